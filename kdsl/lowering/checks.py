@@ -1,7 +1,5 @@
 """The bounds checks that spare programs or warps make beside a launch's work, one flat tile of points at a time."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass, replace
 
@@ -49,7 +47,7 @@ def add_checkers(scope: Scope, wgmma: Formula | None = None) -> Workers:
         return Workers()
     checkers, program = count("checkers", checker_count(scope.launch)), ops.named("checker", ops.program_id(INT))
     with scope.builder.only_if(program < checkers, "The first programs only check subscripts."):
-        scope.builder.call("kl.pdl_wait", constant("OVERLAP", scope.launch.overlap))
+        scope.wait_for_previous_launch()
         _check_tile(scope, program, None if wgmma is None else constant("TRAPS", wgmma), None)
         scope.builder.add(Return())
     return Workers(checkers)

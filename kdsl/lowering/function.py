@@ -1,27 +1,31 @@
 """A launch as a function of the tile IR."""
 
 from collections.abc import Callable
+from typing import Any
 
 from kdsl.ir.statements import Function
 from kdsl.lowering.attention.hopper import lower_hopper_attention
 from kdsl.lowering.attention.portable import lower_attention
-from kdsl.lowering.gemm.hopper import lower_hopper_gemm
+from kdsl.lowering.attention.rows import lower_bounds
+from kdsl.lowering.gemm.hopper import lower_hopper_gemm, lower_scales
+from kdsl.lowering.gemm.packed import lower_packed
 from kdsl.lowering.gemm.portable import lower_gemm, lower_split_k_merge
 from kdsl.lowering.nest import lower_nest
-from kdsl.lowering.scope import Scope
+from kdsl.lowering.scope import Rule, Scope
+from kdsl.lowering.values import lower_value
 from kdsl.schedules.contract.hopper import HopperGemm
 from kdsl.schedules.contract.model import Contraction, SplitKMerge
 from kdsl.schedules.plan import Launch, Plan, Variant
 from kdsl.schedules.stream.body import HopperStream, PortableStream
 
-# By the type of a launch's body.
-_LOWERINGS: dict[type, Callable[[Plan, Launch], Scope]] = {
-    type(None): lower_nest,
-    Contraction: lower_gemm,
-    SplitKMerge: lower_split_k_merge,
-    HopperGemm: lower_hopper_gemm,
-    PortableStream: lower_attention,
-    HopperStream: lower_hopper_attention,
+# By the type of a launch's body: how its expressions are lowered, and what builds its statements.
+_LOWERINGS: dict[type, tuple[Rule, Callable[[Scope, Any], None]]] = {
+    type(None): (lower_value, lower_nest),
+    Contraction: (lower_packed, lower_gemm),
+    SplitKMerge: (lower_packed, lower_split_k_merge),
+    HopperGemm: (lower_scales, lower_hopper_gemm),
+    PortableStream: (lower_bounds, lower_attention),
+    HopperStream: (lower_bounds, lower_hopper_attention),
 }
 _PURPOSES = {
     "merge": "Merges the partial results.",
@@ -32,9 +36,10 @@ _PURPOSES = {
 
 
 def lower_launch(plan: Plan, variant: Variant, launch: Launch, name: str) -> Function:
-    body = _LOWERINGS[type(launch.body)](plan, launch).builder.body
+    rule, build = _LOWERINGS[type(launch.body)]
+    build(scope := Scope(plan, launch, rule), launch.body)
     is_gluon = isinstance(launch.body, HopperGemm | HopperStream)
-    return Function(name, _summary(variant, launch), body, is_gluon, tuple(plan.kernel.tensors))
+    return Function(name, _summary(variant, launch), scope.builder.body, is_gluon, tuple(plan.kernel.tensors))
 
 
 def _summary(variant: Variant, launch: Launch) -> str:

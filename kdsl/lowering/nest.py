@@ -1,21 +1,18 @@
 """A launch of the map and reduce schedules: its grid, loops and stores."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 
 from kdsl.diagnostics import error
 from kdsl.ir import ops
-from kdsl.ir.values import FALSE, TRUE, Type, Value
+from kdsl.ir.values import TRUE, Type, Value
 from kdsl.lowering import latency, memory, pairs, reducers, stores
 from kdsl.lowering.checks import add_checkers
 from kdsl.lowering.parameters import INT, constant, presence, size
 from kdsl.lowering.scope import Binding, Scope
-from kdsl.lowering.values import lower_value
 from kdsl.schedules.nest import loops
-from kdsl.schedules.nest.pairs import Pair, find_pairs
-from kdsl.schedules.plan import BoundsCheck, Launch, Plan, Strided
+from kdsl.schedules.nest.pairs import find_pairs
+from kdsl.schedules.plan import BoundsCheck, Launch, Strided
 from kdsl.semantics import build, expr
 from kdsl.semantics.expr import Expr, Index, Load, Reduce, loads_in, reduces
 from kdsl.semantics.formula import config, divides, equal, gpu, where
@@ -25,26 +22,19 @@ from kdsl.transforms.loaded_bounds import may_be_any
 _Accumulators = dict[Reduce, reducers.Accumulator]
 
 
-def lower_nest(plan: Plan, launch: Launch) -> Scope:
-    found = find_pairs(loads_in(*launch.fusion.expressions), launch.tiling, plan.prover)
-    scope = Scope(plan, launch, functools.partial(_lower, {each: p for p in found for each in (p.even, p.odd)}))
+def lower_nest(scope: Scope, _: None) -> None:
+    launch = scope.launch
+    found = find_pairs(loads_in(*launch.fusion.expressions), launch.tiling, scope.plan.prover)
+    scope.rule = functools.partial(pairs.lower_paired, found) if found else scope.rule
     positions = _bind_grid(scope, add_checkers(scope).program)
     for index in (each for each in launch.fusion.indices if each in launch.fusion.held):
         _bind_tile(scope, index, scope(index.lo))
     block = loops.build_nest(launch.fusion)
     # All that needs no memory comes first, since it can be done while the previous launch still runs.
-    overlap = constant("OVERLAP", launch.overlap)
-    with scope.builder.only_if(overlap.eq("prefetch")):
+    with scope.builder.only_if(constant("OVERLAP", launch.overlap).eq("prefetch")):
         _prefetch(scope.inner(), block, positions)
-    scope.builder.call("kl.pdl_wait", overlap)
+    scope.wait_for_previous_launch()
     _block(scope, block, {}, True, 0)
-    return scope
-
-
-def _lower(paired: dict[Load, Pair], scope: Scope, node: Expr) -> Value:
-    if isinstance(node, Load) and node in paired:
-        return pairs.load_half(scope, paired[node], node)
-    return lower_value(scope, node)
 
 
 def _bind_grid(scope: Scope, program: Value) -> dict[Index, Value]:
@@ -68,23 +58,19 @@ def _bind_grid(scope: Scope, program: Value) -> dict[Index, Value]:
     return positions
 
 
-def _bind_tile(
-    scope: Scope,
-    index: Index,
-    start: Value,
-    lo: Value | None = None,
-    hi: Value | None = None,
-    is_last_pass: bool = True,
-    suffix: str = "",
-) -> None:
-    launch, name = scope.launch, index.name + suffix
-    lanes = scope.builder.let(name, start + scope.lanes(index))
-    even: Value = FALSE
+def _tile(scope: Scope, index: Index, start: Value, hi: Value, suffix: str = "") -> tuple[Value, Value]:
+    """Its lanes, and which of them are below `hi`."""
+    launch, lanes = scope.launch, scope.builder.let(index.name + suffix, start + scope.lanes(index))
     # The length of a row is worth a compile of its own when tiles divide it. A batch size is not.
     if _has_static_range(index) and (index in launch.tiling.contiguous or index in launch.fusion.held):
-        even = constant(f"EVEN_{index.name.upper()}", divides(launch.tiles[index], build.length(index)))
-    mask = ((lanes < (hi or scope(index.hi))) & (TRUE if lo is None else lanes >= lo)) | even
-    scope.bind(index, lanes, Binding(scope.builder.let(f"{name}_mask", mask), start, is_last_pass))
+        is_even = divides(launch.tiles[index], build.length(index))
+        return lanes, (lanes < hi) | constant(f"EVEN_{index.name.upper()}", is_even)
+    return lanes, lanes < hi
+
+
+def _bind_tile(scope: Scope, index: Index, start: Value, suffix: str = "") -> None:
+    lanes, mask = _tile(scope, index, start, scope(index.hi), suffix)
+    scope.bind(index, lanes, Binding(scope.builder.let(f"{index.name}{suffix}_mask", mask), start))
 
 
 def _prefetch(scope: Scope, block: loops.Block, positions: dict[Index, Value]) -> None:
@@ -146,7 +132,9 @@ def _loop(scope: Scope, loop: loops.Loop, outer: _Accumulators, is_last_pass: bo
     stages = _stages(launch) if "stages" in launch.knobs and not loop.body.loops else None
     with scope.builder.loop(f"{index.name}_start", *bounds, carries=carries, num_stages=stages) as start:
         inner = scope.inner()
-        _bind_tile(inner, index, start, lo if _is_tile(scope, index.lo) else None, hi, is_last_pass)
+        lanes, mask = _tile(inner, index, start, hi)
+        mask = scope.builder.let(f"{index.name}_mask", mask & (lanes >= lo if _is_tile(scope, index.lo) else TRUE))
+        inner.bind(index, lanes, Binding(mask, start, is_last_pass))
         _block(inner, loop.body, accumulators, is_last_pass, depth)
     for accumulator in dict.fromkeys(own.values()):
         accumulator.finish(scope)

@@ -3,8 +3,6 @@
 Partial results go through the same update, since a merge is a reducer over the parts.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterable
 

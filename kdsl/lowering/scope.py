@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from kdsl.diagnostics import Span
 from kdsl.ir import ops
 from kdsl.ir.builder import Builder
-from kdsl.ir.values import ONE, TRUE, ZERO, Operand, Value, aligned, broadcast, lift
+from kdsl.ir.values import FALSE, ONE, TRUE, ZERO, Operand, Value, aligned, broadcast, lift
 from kdsl.lowering.casts import dtype_of
 from kdsl.lowering.parameters import INT, Variables, constant
 from kdsl.schedules.plan import Launch, Plan
 from kdsl.semantics.expr import Expr, Index, Knob, conjuncts
+
+Rule = Callable[["Scope", Expr], Value]
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Binding:
 class Scope:
     """`rule` lowers a node that is neither bound nor defined. No value depends on the conditions around it."""
 
-    def __init__(self, plan: Plan, launch: Launch, rule: Callable[[Scope, Expr], Value]) -> None:
+    def __init__(self, plan: Plan, launch: Launch, rule: Rule) -> None:
         self.plan, self.launch, self.rule = plan, launch, rule
         self.builder = Builder()
         self.variables = Variables(plan.kernel, launch.fusion)
@@ -43,6 +45,11 @@ class Scope:
         if index in self.bindings:
             self.values = {node: each for node, each in self.values.items() if index not in node.reach}
         self.bindings[index], self.values[index] = binding or Binding(), lift(value)
+
+    def bind_lanes(self, index: Index, lanes: Value, end: Value, even: Value = FALSE) -> None:
+        """They are in range below `end`, or all of them where the tile is `even`."""
+        lanes = ops.named(index.name, lanes)
+        self.bind(index, lanes, Binding(ops.named(f"{index.name}_mask", (lanes < end) | even)))
 
     def define(self, node: Expr, value: Operand) -> None:
         """For a value that statements have worked out."""
@@ -100,6 +107,9 @@ class Scope:
 
     def from_start(self, index: Index, position: Value) -> Value:
         return self(index.lo) + position
+
+    def wait_for_previous_launch(self) -> None:
+        self.builder.call("kl.pdl_wait", constant("OVERLAP", self.launch.overlap))
 
 
 def spec_line(span: Span) -> str:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-import operator
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from kdsl.ir import ops
-from kdsl.ir.values import FALSE, ONE, TRUE, ZERO, Type, Value
+from kdsl.ir.values import FALSE, ONE, TRUE, ZERO, Type, Value, Variable
 from kdsl.lowering.attention import rows
 from kdsl.lowering.parameters import INT, stride
 from kdsl.lowering.scope import Scope
 from kdsl.schedules.stream.body import Stream, TmaLoad
+from kdsl.schedules.stream.spans import Prepass
 from kdsl.semantics import expr
 from kdsl.semantics.expr import Expr, Op, walk
 
@@ -23,7 +21,7 @@ class KeyRange:
 
     stream: Stream
     block: Value
-    bounds: list[tuple[Value, Value]]
+    bounds: list[tuple[Value, Value]] = field(default_factory=list)
     steps_before: list[Value] = field(default_factory=list)  # each interval but the first
     steps: Value = ZERO
     unsure: Value | None = None  # how many of the prepass's columns some row may not see
@@ -52,21 +50,22 @@ class KeyRange:
 
 
 def find_keys(scope: Scope, stream: Stream, by_lanes: bool) -> KeyRange:
-    builder, name = scope.builder, stream.column.name
-    bounds = [
-        (
-            builder.define(f"{name}_lo", _bound(scope, span.lo, f"{name}_lo")),
-            builder.define(f"{name}_hi", _bound(scope, span.hi, f"{name}_hi")),
+    keys, names = KeyRange(stream, scope.block(stream.column)), (f"{stream.column.name}_lo", f"{stream.column.name}_hi")
+    for span in stream.spans.looped:
+        lo, hi = (
+            scope.builder.define(x, _bound(scope, end, x)) for end, x in zip((span.lo, span.hi), names, strict=True)
         )
-        for span in stream.spans.looped
-    ]
-    keys = KeyRange(stream, scope.block(stream.column), bounds)
+        keys.bounds.append((lo, hi))
     if stream.spans.prepass is not None:
-        _narrow(scope, keys, by_lanes)
+        first, last, sure = _prepass(scope, stream.spans.prepass, keys.bounds[0][0], keys.bounds[-1][1], by_lanes)
+        for at, (lo, hi) in enumerate(keys.bounds):
+            # The minimum shows the compiler when there is one step at most.
+            lo = scope.builder.define(names[0], ops.minimum(ops.maximum(lo, first), hi))
+            keys.bounds[at] = lo, scope.builder.define(names[1], ops.maximum(ops.minimum(hi, last), lo))
+        keys.unsure = scope.builder.define("unsure", last - first - sure)
     for lo, hi in keys.bounds:
-        if keys.steps is not ZERO:
-            keys.steps_before.append(keys.steps)
-        keys.steps = builder.define("steps", keys.steps + ops.apply("tl.cdiv", hi - lo, keys.block))
+        keys.steps_before += [keys.steps] * (keys.steps is not ZERO)
+        keys.steps = scope.builder.define("steps", keys.steps + ops.apply("tl.cdiv", hi - lo, keys.block))
     return keys
 
 
@@ -74,42 +73,27 @@ def _bound(scope: Scope, node: Expr, name: str) -> Value:
     return ops.cast(ops.hinted(name, scope(node)), INT)
 
 
-def _narrow(scope: Scope, keys: KeyRange, by_lanes: bool) -> None:
-    """To the columns that some row may see. Keeping a result for each lane is quicker, where there are registers."""
-    builder, prepass, (lo, _), (_, hi) = scope.builder, keys.stream.spans.prepass, keys.bounds[0], keys.bounds[-1]
-    assert prepass is not None
-    block = scope.block(prepass.index)
+def _prepass(outer: Scope, prepass: Prepass, lo: Value, hi: Value, by_lanes: bool) -> list[Variable]:
+    """What `kl.extend_span` finds. Keeping a result for each lane is quicker, where there are registers for that."""
+    scope, builder, block = outer.inner(), outer.builder, outer.block(prepass.index)
     zero = ops.full((ONE, block), 0, INT) if by_lanes else lo * 0
-    why = "Narrows the loop to the columns that some row may see."
-    found = [
-        builder.variable("first", zero + hi, why),
-        builder.variable("last", zero + lo),
-        builder.variable("sure", zero),
-    ]
+    first = builder.variable("first", zero + hi, "Narrows the loop to the columns that some row may see.")
+    found = [first, builder.variable("last", zero + lo), builder.variable("sure", zero)]
     with builder.loop("prepass_start", lo, hi, block, carries=found) as start:
-        inner = scope.inner()
-        rows.bind(inner, prepass.index, start, hi, rows.scan_layout(scope))
-        may, surely = (inner.mask([prepass.index], [x]) for x in (prepass.some_row_may_see, prepass.every_row_sees))
-        masks = ops.hinted("may_be_seen", may), ops.hinted("is_seen", surely)
-        builder.assign(found, ops.call(Type(), "kl.extend_span", *found, inner(prepass.index), *masks))
+        rows.bind(scope, prepass.index, start, hi)
+        may = ops.hinted("may_be_seen", scope.mask([prepass.index], [prepass.some_row_may_see]))
+        surely = ops.hinted("is_seen", scope.mask([prepass.index], [prepass.every_row_sees]))
+        builder.assign(found, ops.call(Type(), "kl.extend_span", *found, scope(prepass.index), may, surely))
     for variable, function in zip(found, ("tl.min", "tl.max", "tl.sum"), strict=True) if by_lanes else ():
         builder.assign(variable, ops.reduce(function, variable.value))
-    first, last, sure = found
-    for at, (lo, hi) in enumerate(keys.bounds):
-        # The minimum shows the compiler when there is one step at most.
-        lo = builder.define(f"{keys.stream.column.name}_lo", ops.minimum(ops.maximum(lo, first), hi))
-        keys.bounds[at] = (
-            lo,
-            builder.define(f"{keys.stream.column.name}_hi", ops.maximum(ops.minimum(hi, last), lo)),
-        )
-    keys.unsure = builder.define("unsure", last - first - sure)
+    return found
 
 
 class Interior:
     """The columns that every row of a tile sees. A step that stays inside them needs no mask."""
 
     def __init__(self, scope: Scope, keys: KeyRange) -> None:
-        self._keys, self._spans, column = keys, keys.stream.spans, keys.stream.column
+        self.keys, self._spans, column = keys, keys.stream.spans, keys.stream.column
         self._unmasked = [
             (None if span.lo is column.lo else scope.local(span.lo, "unmasked_lo"), scope.local(span.hi, "unmasked_hi"))
             for span in self._spans.unmasked
@@ -118,23 +102,23 @@ class Interior:
         self._certain = [ops.named(name, _bound(scope, node, name)) for node, name in ends]
         scope.builder.pin(*(each for pair in self._unmasked for each in pair if each), *self._certain)
 
-    def is_edge(self, start: Value, end: Value, others: Iterable[Value], is_partial: Value = FALSE) -> Value:
-        """`others` are further reasons for a mask. `is_partial` is what a block mask says of the tile."""
-        spans, past = self._spans, start + self._keys.block
+    def is_edge(self, start: Value, end: Value, is_partial: Value = FALSE) -> Value:
+        """`is_partial` is what a block mask says of the tile."""
+        spans, past = self._spans, start + self.keys.block
         outside = ops.all_of((FALSE if lo is None else start < lo) | (past > hi) for lo, hi in self._unmasked)
         outside |= past > end if self._unmasked[1:] or spans.prepass else FALSE
-        outside |= (FALSE if self._keys.unsure is None else self._keys.unsure.ne(0)) | is_partial
+        outside |= (FALSE if self.keys.unsure is None else self.keys.unsure.ne(0)) | is_partial
         if spans.has_left_overs and not spans.prepass:
             outside = TRUE
         if self._certain:
             outside &= (start < self._certain[0]) | (past > ops.minimum(self._certain[1], end))
-        return outside if outside is TRUE else functools.reduce(operator.or_, others, outside)
+        return outside
 
     def rows_differ(self) -> Value:
         """Whether only some rows may see one of the loop's columns. It is true if there is no quick test."""
-        if self._keys.bounds[1:] or self._spans.has_left_overs:
+        if self.keys.bounds[1:] or self._spans.has_left_overs:
             return TRUE
-        (lo, hi), (inner_lo, inner_hi) = self._keys.bounds[0], self._unmasked[0]
+        (lo, hi), (inner_lo, inner_hi) = self.keys.bounds[0], self._unmasked[0]
         return (FALSE if inner_lo is None else lo < inner_lo) | (hi > inner_hi)
 
 

@@ -1,8 +1,7 @@
 """Attention's dots in plain Triton: queries by keys, and weights by values."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from kdsl.analysis.operands import element_of, stored_alternatives, stored_operand, without_tf32
 from kdsl.ir import ops
@@ -12,18 +11,18 @@ from kdsl.lowering.attention import rows
 from kdsl.lowering.attention.keys import tma_rows
 from kdsl.lowering.casts import converted, dtype_of, narrowed
 from kdsl.lowering.parameters import constant, descriptor, element_type
-from kdsl.lowering.scope import Binding, Scope
+from kdsl.lowering.scope import Scope
 from kdsl.lowering.values import is_compile_time
-from kdsl.schedules.stream.body import Dot, FeatureTile, PortableStream, Sum, TmaLoad, Weights
+from kdsl.schedules.stream.body import Dot, FeatureTile, PortableStream, Stream, Sum, TmaLoad, Weights
 from kdsl.schedules.stream.geometry import shared_keys
 from kdsl.semantics import expr
 from kdsl.semantics.expr import Cast, Expr, Index, Load, Select
 from kdsl.semantics.formula import config, equal, gpu
 
+_Fetch = Callable[[Value], Value]
 
-def _tile(
-    scope: Scope, node: Expr, indices: set[Index], live: Expr, fetch: Callable[[Value], Value] | None = None
-) -> Value:
+
+def _tile(scope: Scope, node: Expr, indices: set[Index], live: Expr, fetch: _Fetch | None = None) -> Value:
     """With 0 in the lanes that are out of range or not `live`. `fetch` may replace the load of a stored operand."""
     node, indices = without_tf32(node), indices | node.reach
     if (load := stored_operand(node)) is not None:
@@ -47,9 +46,8 @@ def _name(operand: Expr, otherwise: str, is_rest: bool = False) -> str:
 def _bind_rest(outer: Scope, dot: Dot) -> Scope:
     """The features past the main tile's. There are none unless their block is above 0."""
     scope, feature = outer.inner(), dot.rest.feature
-    lanes = ops.guarded(scope.lanes(feature), scope.block(feature))
-    lanes = ops.named(feature.name, scope.block(dot.main.feature) + scope.from_start(feature, lanes))
-    scope.bind(feature, lanes, Binding(ops.named(f"{feature.name}_mask", lanes < scope(feature.hi))))
+    lanes = scope.from_start(feature, ops.guarded(scope.lanes(feature), scope.block(feature)))
+    scope.bind_lanes(feature, scope.block(dot.main.feature) + lanes, scope(feature.hi))
     return scope
 
 
@@ -65,78 +63,71 @@ def load_queries(scope: Scope, body: PortableStream) -> dict[FeatureTile, Value]
     return queries
 
 
-class Step:
-    """The operands of one step through the keys, whose tile runs from `start`, and stops at `end` if that is sooner."""
+@dataclass(frozen=True)
+class Operands:
+    """Those of one step through the keys, whose tile runs from `start`, and stops at `end` if that is sooner."""
 
-    def __init__(
-        self, body: PortableStream, queries: dict[FeatureTile, Value], start: Value, end: Value, by_tma: bool
-    ) -> None:
-        self._body, self._stream, self._queries, self._bounds = body, body.stream, queries, (start, end)
-        self._loads: dict[Expr, TmaLoad] = body.tma_loads if by_tma else {}
-        self._keys: dict[Expr, Value] = {}
+    stream: Stream
+    tma_loads: dict[Expr, TmaLoad]
+    start: Value
+    end: Value
+    _keys: dict[Expr, Value] = field(default_factory=dict)
 
     def _fetch(self, scope: Scope, operand: Expr, feature: Index, first_feature: Value = ZERO) -> Value:
         def by_tma(loaded: Value) -> Value:
-            when = equal(config.loads, "tma") & (scope.launch.tiles[feature] > 0)
-            found, exists = descriptor(self._loads[operand].view, when, "_rest" * (first_feature is not ZERO))
-            at = tma_rows(scope, self._loads[operand], *self._bounds)
+            load, when = self.tma_loads[operand], equal(config.loads, "tma") & (scope.launch.tiles[feature] > 0)
+            found, exists = descriptor(load.view, when, "_rest" * (first_feature is not ZERO))
+            at = tma_rows(scope, load, self.start, self.end)
             return ops.choose(exists, ops.read(loaded.type, "kl.tma_load_rows", found, *at, first_feature), loaded)
 
-        return _tile(scope, operand, {self._stream.key, feature}, self._stream.live, by_tma if self._loads else None)
+        return _tile(scope, operand, {self.stream.key, feature}, self.stream.live, by_tma if self.tma_loads else None)
 
-    def _multiply(
-        self, scope: Scope, dot: Dot, part: FeatureTile, query: Value, acc: Value | None, first: Value = ZERO
-    ) -> Value:
-        names = _name(part.query, "query", part is dot.rest), _name(part.key, "key", part is dot.rest)
-        key = self._keys[part.key] = ops.named(
-            names[1], self._fetch(scope, part.key, part.feature, first), scope.comment(dot.node) * (part is dot.main)
-        )
+    def _dot(self, scope: Scope, dot: Dot, part: FeatureTile, query: Value, acc: Variable | None) -> Value:
+        is_rest = part is dot.rest
+        names = _name(part.query, "query", is_rest), _name(part.key, "key", is_rest)
+        key = self._fetch(scope, part.key, part.feature, scope.block(dot.main.feature) if is_rest else ZERO)
+        key = self._keys[part.key] = ops.named(names[1], key, "" if is_rest else scope.comment(dot.node))
         query, key = dots.promoted(query, key, (f"{names[0]}_operand", f"{names[1]}_operand"))
-        return dots.dot(query, ops.transposed(key), acc, dots.precision(part.query, part.key))
+        return dots.dot(query, ops.transposed(key), acc.value if acc else None, dots.precision(part.query, part.key))
 
-    def multiply_keys(self, scope: Scope, dot: Dot) -> None:
+    def multiply(self, scope: Scope, dot: Dot, queries: dict[FeatureTile, Value]) -> Value:
         builder, name = scope.builder, scope.name(dot.node, "qk")
-        if self._body.is_deep:
-            scope.define(dot.node, self._multiply_in_a_loop(scope, dot, name))
-            return
-        qk = builder.variable(name, self._multiply(scope, dot, dot.main, self._queries[dot.main], None))
+        qk = builder.variable(name, self._dot(scope, dot, dot.main, queries[dot.main], None))
         with builder.only_if(scope.block(dot.rest.feature)):
-            first = scope.block(dot.main.feature)
-            builder.assign(
-                qk, self._multiply(_bind_rest(scope, dot), dot, dot.rest, self._queries[dot.rest], qk.value, first)
-            )
+            builder.assign(qk, self._dot(_bind_rest(scope, dot), dot, dot.rest, queries[dot.rest], qk))
         is_exact = "i8" in element_of(dot.main.query).choices or dot.node.is_integer
-        scope.define(dot.node, ops.named(name, qk.to(dtype_of(dot.node))) if is_exact else qk)
+        return ops.named(name, qk.to(dtype_of(dot.node))) if is_exact else qk.value
 
-    def _multiply_in_a_loop(self, scope: Scope, dot: Dot, name: str) -> Variable:
-        builder, part, stream, feature = scope.builder, dot.main, self._stream, dot.main.feature
-        qk = builder.variable(name, ops.full(scope.shape((stream.row, stream.column)), 0, F32))
+    def multiply_in_a_loop(self, outer: Scope, dot: Dot) -> Value:
+        """For features that are too many to hold."""
+        scope, builder, part, feature = outer.inner(), outer.builder, dot.main, dot.main.feature
+        zeros = ops.full(scope.shape((self.stream.row, self.stream.column)), 0, F32)
+        qk, stages = builder.variable(scope.name(dot.node, "qk"), zeros), constant("STAGES", config.stages)
         bounds = scope(feature.lo), scope(feature.hi), scope.block(feature)
-        with builder.loop(
-            f"{feature.name}_start", *bounds, carries=[qk], num_stages=constant("STAGES", config.stages)
-        ) as start:
-            rows.bind(inner := scope.inner(), feature, start, bounds[1])
-            query = _tile(inner, part.query, {stream.row, feature}, expr.TRUE)
+        with builder.loop(f"{feature.name}_start", *bounds, carries=[qk], num_stages=stages) as start:
+            rows.bind(scope, feature, start, bounds[1])
+            query = _tile(scope, part.query, {self.stream.row, feature}, expr.TRUE)
             query = builder.let(_name(part.query, "query"), query, scope.comment(dot.node))
-            builder.assign(qk, self._multiply(inner, dot, part, query, qk.value))
+            builder.assign(qk, self._dot(scope, dot, part, query, qk))
             if not isinstance(part.query, Load) or element_of(part.query) != element_of(part.key):
                 builder.assign(qk, ops.apply("kl.wait_for_dot", qk, constant("WAIT", gpu.reuses_registers)))
-        return qk
+        return qk.value
 
     def load_values(self, scope: Scope, total: Sum) -> Value:
         assert total.value is not None and total.feature is not None
         tile = self._fetch(scope, total.value, total.feature)
-        if (shared := shared_keys(self._stream, dict(scope.launch.tiles)).get(total.value)) is not None:
+        if (shared := shared_keys(self.stream, dict(scope.launch.tiles)).get(total.value)) is not None:
             tile = ops.choose(constant("KEY_IS_VALUE", shared[1]), ops.retyped(self._keys[shared[0]], tile.type), tile)
         return scope.builder.let(_name(total.value, "value"), tile, scope.comment(total.node))
 
 
-def weighted_sum(weights: Weights, total: Sum, p: Value, values: Value, acc: Value, is_scaled: bool) -> Value:
+def weighted_sum(weights: Weights, total: Sum, p: Value, values: Value, acc: Value) -> Value:
     """`acc + p @ values`. Weights that may be rounded take the values' type, but no fewer than 16 bits.
 
     Scaled weights may be of any size, so f16 cannot hold them. Against bytes they are exact, as three bf16 each.
     """
     assert total.value is not None
+    is_scaled = total.scale is not None
     kinds, precision = dots.choices(values), dots.precision(weights.rest, total.value)
     if weights.may_round and kinds <= dots.HALVES | {"f32"} and not is_scaled:
         rounded = p.to(values.type.dtype or F32)

@@ -4,38 +4,34 @@ from kdsl.ir import ops
 from kdsl.ir.values import FALSE, ONE, Type, Value, Variable, symbol
 from kdsl.lowering import reducers
 from kdsl.lowering.parameters import INT, constant, count, pointer, size, stride
-from kdsl.lowering.scope import Binding, Scope
+from kdsl.lowering.scope import Scope
 from kdsl.lowering.values import lower_value
-from kdsl.schedules.stream.body import HopperStream, Stream
+from kdsl.schedules.stream.body import HopperStream, PortableStream, Stream
 from kdsl.schedules.stream.geometry import DECODES, batch_count, tile_count, unsegmented_batch
 from kdsl.semantics import build
 from kdsl.semantics.expr import Expr, Index, Reduce
 from kdsl.semantics.formula import config, num_tiles
 
 
-def lower_stream_value(stream: Stream, scope: Scope, node: Expr) -> Value:
+def lower_bounds(scope: Scope, node: Expr) -> Value:
     """A bound's least or greatest over a tile's rows is a scalar."""
-    if not isinstance(node, Reduce) or node.indices != (stream.rows.each,):
+    assert isinstance(scope.launch.body, PortableStream | HopperStream)
+    if not isinstance(node, Reduce) or node.indices != (scope.launch.body.stream.rows.each,):
         return lower_value(scope, node)
     function, name = ("tl.max", "greatest") if node.kind == "max" else ("tl.min", "least")
     return ops.named(name, ops.reduce(function, ops.reduce(function, reducers.masked_body(scope, node), 1), 0))
 
 
-def scan_layout(scope: Scope) -> Value | None:
-    """For the tiles of bounds that no dot meets."""
-    return symbol("hopper.ROW_LAYOUT") if isinstance(scope.launch.body, HopperStream) else None
-
-
 def bind(scope: Scope, index: Index, start: Value, end: Value, layout: Value | None = None) -> None:
-    lanes = ops.named(index.name, start + scope.lanes(index, layout))
-    scope.bind(index, lanes, Binding(ops.named(f"{index.name}_mask", lanes < end)))
+    """In Gluon, a tile that no dot meets needs no layout of its own."""
+    layout = layout or (symbol("hopper.ROW_LAYOUT") if isinstance(scope.launch.body, HopperStream) else None)
+    scope.bind_lanes(index, start + scope.lanes(index, layout), end)
 
 
 def bind_features(scope: Scope, stream: Stream, layout: Value | None = None) -> None:
     for index in (*stream.features, *stream.held, *(dot.main.feature for dot in stream.dots)):
-        lanes = ops.named(index.name, scope.from_start(index, scope.lanes(index, layout)))
         even = constant(f"EVEN_{index.name.upper()}", scope.launch.tiles[index] <= build.length(index))
-        scope.bind(index, lanes, Binding(ops.named(f"{index.name}_mask", (lanes < scope(index.hi)) | even)))
+        scope.bind_lanes(index, scope.from_start(index, scope.lanes(index, layout)), scope(index.hi), even)
 
 
 def tile_counts(scope: Scope, stream: Stream, may_decode: bool = False) -> tuple[Value, Value]:
@@ -44,9 +40,7 @@ def tile_counts(scope: Scope, stream: Stream, may_decode: bool = False) -> tuple
     return count("row_tiles", tiles), count("batch_count", batch_count(stream))
 
 
-def locate(
-    scope: Scope, stream: Stream, work: Value, split: Index | None = None, may_decode: bool = False
-) -> tuple[Variable, Variable]:
+def locate(scope: Scope, stream: Stream, work: Value, split: Index | None, may_decode: bool) -> list[Variable]:
     """Binds the batch indices of a piece of work. Returns its first row, and how many its batch element has."""
     builder, (tiles, batches) = scope.builder, tile_counts(scope, stream, may_decode)
     block, per_step = scope.block(stream.rows.each), scope(stream.rows_per_step)
@@ -56,9 +50,7 @@ def locate(
     if split:
         scope.bind(split, builder.variable(split.name, tile % splits))
         builder.assign(tile, tile // splits)
-    counts = {
-        index: size(f"{index.name}_count", num_tiles(build.length(index), 1)) for index in unsegmented_batch(stream)
-    }
+    counts = {i: size(f"{i.name}_count", num_tiles(build.length(i), 1)) for i in unsegmented_batch(stream)}
     for index, position in ops.unravel(element.value, counts).items():
         scope.bind(index, builder.variable(index.name, scope.from_start(index, position)))
     if (segments := stream.segments) is not None:
@@ -70,7 +62,7 @@ def locate(
     end = builder.variable("row_count", ops.cast(scope(stream.row.hi), INT))
     if may_decode:
         builder.assign(end, ops.choose(decodes, ops.minimum(end, start + per_step), end))
-    return start, end
+    return [start, end]
 
 
 def tile_end(scope: Scope, index: Index, start: Value, end: Value) -> Value:
@@ -79,9 +71,8 @@ def tile_end(scope: Scope, index: Index, start: Value, end: Value) -> Value:
 
 def bind_extremes(scope: Scope, stream: Stream, start: Value, end: Value) -> None:
     """What the bounds of a tile's loop over keys are worked out from."""
-    rows = stream.rows
-    for node, row in (
-        ((rows.first, start), (rows.last, tile_end(scope, rows.each, start, end) - 1)) if rows.indices else ()
-    ):
-        scope.define(node, ops.named(node.name, scope.from_start(rows.indices[0], row // scope(stream.rows_per_step))))
-    bind(scope, rows.each, start, end, scan_layout(scope))
+    rows, per_step = stream.rows, scope(stream.rows_per_step)
+    bind(scope, rows.each, start, end)
+    if rows.indices:
+        for node, row in ((rows.first, start), (rows.last, tile_end(scope, rows.each, start, end) - 1)):
+            scope.define(node, ops.named(node.name, scope.from_start(rows.indices[0], row // per_step)))

@@ -1,17 +1,18 @@
 """A tile of scores, and the sums that take it in: an online softmax, or plain sums of weights."""
 
-from __future__ import annotations
-
+import functools
 import math
+import operator
+from collections.abc import Iterable
 
 from kdsl.analysis.contraction import UNSCALED
 from kdsl.analysis.operands import without_tf32
 from kdsl.ir import ops
-from kdsl.ir.values import BOOL, F32, FALSE, Type, Value, Variable, lift, symbol
+from kdsl.ir.values import BOOL, F32, FALSE, TRUE, Type, Value, Variable, lift, symbol
 from kdsl.lowering import reducers
 from kdsl.lowering.casts import dtype_of, narrowed
 from kdsl.lowering.scope import Scope
-from kdsl.schedules.stream.body import Stream, Sum, Weights
+from kdsl.schedules.stream.body import Stream, Weights
 from kdsl.semantics import expr
 from kdsl.semantics.expr import Cast, walk
 
@@ -31,12 +32,12 @@ class RowSums:
         if weights.row_max is None and all(each.feature for each in weights.sums):
             rest = without_tf32(rest)
         # Weights are rounded after they are masked, so that they reach a dot in the narrow type.
-        self._cast = (
-            rest if weights.row_max is None and isinstance(rest, Cast) and rest.value.types == expr.F32 else None
-        )
+        is_cast = isinstance(rest, Cast) and rest.value.types == expr.F32 and weights.row_max is None
+        self._cast = rest if isinstance(rest, Cast) and is_cast else None
         self._unrounded = rest if self._cast is None else self._cast.value
         self.row_max = None if weights.row_max is None else scope.builder.declare("row_max", Type())
-        self.sums = {each: scope.builder.declare(_name(each), Type()) for each in weights.sums}
+        names = {each: "acc" if each.feature else f"row_{each.node.kind.partition('_')[0]}" for each in weights.sums}
+        self.sums = {each: scope.builder.declare(name, Type()) for each, name in names.items()}
 
     @property
     def carries(self) -> list[Variable]:
@@ -44,7 +45,6 @@ class RowSums:
 
     @property
     def is_negated(self) -> Value:
-        """A scale that is not positive takes the masked path, which applies its sign."""
         return FALSE if self.sign is None else self.sign.ne(1.0)
 
     def start(self, scope: Scope, row_layout: Value | None = None, layout: Value | None = None) -> None:
@@ -66,9 +66,8 @@ class RowSums:
         if self.sign is not None and self.row_max is not None:
             with self._builder.only_if(self.is_negated):
                 self._builder.assign(score, score * self.sign)
-        self._builder.assign(
-            score, ops.where(mask, score, -math.inf if self.row_max else reducers.identity(self.weights.sums[0].node))
-        )
+        unseen = -math.inf if self.row_max else reducers.identity(self.weights.sums[0].node)
+        self._builder.assign(score, ops.where(mask, score, unseen))
 
     def rounded(self, weights: Value) -> Value:
         return weights if self._cast is None else narrowed(weights, self._cast.value, self._cast.element)
@@ -82,15 +81,13 @@ class RowSums:
             p = tile = targets[2].value
         elif self._cast is not None:
             tile = self.rounded(p).to(dtype_of(self.weights.sums[0].node))
-        for each, acc in self.sums.items():
-            if each.feature is None:
-                terms = (
-                    tile if each.value is None else ops.where(tile.eq(0), 0.0, tile * scope.local(each.value, "value"))
-                )
-                before = acc.value if self.row_max is None else acc * rescale
-                self._builder.assign(
-                    acc, reducers.merge(each.node, before, reducers.across(each.node, terms, [1], False))
-                )
+        for each in (each for each in self.sums if each.feature is None):
+            acc = self.sums[each]
+            terms = (
+                ops.where(tile.eq(0), 0.0, tile * scope.local(each.value, "value")) if each.value is not None else tile
+            )
+            before, own = acc * (rescale if self.row_max else 1), reducers.across(each.node, terms, [1], keep=False)
+            self._builder.assign(acc, reducers.merge(each.node, before, own))
         return p
 
     def define_results(self, scope: Scope, layout: Value | None = None) -> None:
@@ -106,22 +103,20 @@ class RowSums:
         for each, acc in self.sums.items():
             scope.define(each.node, acc if each.feature else ops.hinted(f"{acc.name}_column", down(acc)))
 
-    def rows_with_nan(self) -> list[Value]:
-        """For each dot's sum, the rows with a NaN that a masked value may have left."""
-        sums = (acc for each, acc in self.sums.items() if each.feature)
-        return [
-            ops.call(Type(BOOL, acc.value.shape[:1]), "kl.rows_with_nan", acc, *filter(None, [self.row_max]))
-            for acc in sums
-        ]
+
+def any_negated(sums: Iterable[RowSums], is_edge: Value) -> Value:
+    """A scale that is not positive takes the masked path too, which applies its sign."""
+    return is_edge if is_edge is TRUE else functools.reduce(operator.or_, (each.is_negated for each in sums), is_edge)
+
+
+def rows_with_nan(sums: Iterable[RowSums]) -> Value:
+    """Those in which a dot's sum has a NaN that a masked value may have left."""
+    found: Value = FALSE
+    for state in sums:
+        for acc in (acc for each, acc in state.sums.items() if each.feature):
+            found |= ops.call(Type(BOOL, acc.value.shape[:1]), "kl.rows_with_nan", acc, *filter(None, [state.row_max]))
+    return found
 
 
 def as_rows(vector: Value, layout: Value) -> Value:
     return ops.call(Type(vector.type.dtype, vector.shape), "hopper.as_rows", vector, layout)
-
-
-def _name(each: Sum) -> str:
-    return (
-        "acc"
-        if each.feature
-        else {"max": "row_max", "min": "row_min", "prod": "row_product"}.get(each.node.kind, "row_sum")
-    )

@@ -1,9 +1,10 @@
 """The Hopper fp8 GEMM, in Gluon. A producer loads by TMA, and two consumers each take half of a tile's rows."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from kdsl.ir import ops
-from kdsl.ir.values import F32, FALSE, ZERO, Type, Value, Variable, lift
+from kdsl.ir.values import F32, ZERO, Type, Value, Variable, lift
 from kdsl.lowering import stores
 from kdsl.lowering import warp_specialisation as ws
 from kdsl.lowering.gemm import axes
@@ -12,133 +13,110 @@ from kdsl.lowering.gemm.scheduler import Tile, TileScheduler
 from kdsl.lowering.parameters import INT, constant, descriptor
 from kdsl.lowering.scope import Scope
 from kdsl.schedules.contract.hopper import WGMMA_ROWS, WIDTH, HopperGemm
-from kdsl.schedules.contract.model import BlockLoop
+from kdsl.schedules.contract.model import BlockLoop, Contraction
 from kdsl.schedules.contract.packing import Repeat
 from kdsl.schedules.contract.wave_tail import backs_up
-from kdsl.schedules.plan import Launch, Plan
 from kdsl.semantics import expr
 from kdsl.semantics.expr import Expr, loads_in, walk
 
-
-def lower_hopper_gemm(plan: Plan, launch: Launch) -> Scope:
-    assert isinstance(launch.body, HopperGemm)
-    scope = Scope(plan, launch, _lower)
-    _Kernel(scope, launch.body).build()
-    return scope
+_LAYOUT = ws.accumulator_layout("ACC_LAYOUT", lift(WIDTH), 8)
 
 
-def _lower(scope: Scope, node: Expr) -> Value:
+def lower_scales(scope: Scope, node: Expr) -> Value:
     """A scale's run of lanes covers the tile."""
     return scope.tensor(node.value) if type(node) is Repeat else lower_packed(scope, node)
 
 
-class _Kernel:
-    def __init__(self, scope: Scope, gemm: HopperGemm) -> None:
-        self._scope, self._gemm, self._body = scope, gemm, gemm.contraction
-        (self._loop,), rows = self._body.loops, self._body.settings.rows
-        self._left, self._right, self._result = (
-            descriptor(x.view, expr.TRUE)[0] for x in (gemm.left, gemm.right, gemm.result)
-        )
-        self._subtiles = constant("SUBTILES", rows // (2 * WGMMA_ROWS))  # of a consumer's rows, each a wgmma high
-        self._layout = ws.accumulator_layout("ACC_LAYOUT", lift(WIDTH), 8)
+def lower_hopper_gemm(scope: Scope, gemm: HopperGemm) -> None:
+    body, builder = gemm.contraction, scope.builder
+    left, right, result = (descriptor(each.view, expr.TRUE)[0] for each in (gemm.left, gemm.right, gemm.result))
+    height = axes.block_of(body.rows, body.settings.rows)
+    tiles = [(ops.dtype_of(left), height, WIDTH), (ops.dtype_of(right), lift(WIDTH), WIDTH)]
+    ring = ws.Ring(builder, "ring", constant("STAGES", body.settings.stages), tiles, consumers=2)
+    staging = builder.variable("staging", ws.allocate(2, ops.dtype_of(result), WGMMA_ROWS, WIDTH))
+    scope.wait_for_previous_launch()
 
-    def build(self) -> None:
-        builder, settings = self._scope.builder, self._body.settings
-        stages, height = constant("STAGES", settings.stages), axes.block_of(self._body.rows, settings.rows)
-        tiles = [(ops.dtype_of(self._left), height, WIDTH), (ops.dtype_of(self._right), lift(WIDTH), WIDTH)]
-        self._ring = ws.Ring(builder, "ring", stages, tiles, consumers=2)
-        self._staging = builder.variable("staging", ws.allocate(2, ops.dtype_of(self._result), WGMMA_ROWS, WIDTH))
-        builder.call("kl.pdl_wait", constant("OVERLAP", self._scope.launch.overlap))
-        producer = "Keeps the ring full.", lambda: self._each_tile(self._produce)
-        builder.pipeline(
-            [self._ring.variable], producer, ("Works out half of each tile's rows.", self._consume), 2, lift((232, 232))
-        )
+    def produce() -> None:
+        with _each_tile(inner := scope.inner(), body) as (tile, step), _each_step(inner, body, step) as depth:
+            left_at = axes.coordinates(inner, gemm.left, tile.row, depth)
+            ring.tma_load(step, (left, right), (left_at, axes.coordinates(inner, gemm.right, tile.column, depth)))
 
-    def _each_tile(self, work: Callable[[Scope, Tile, Variable], None]) -> None:
-        scope, settings = self._scope.inner(), self._body.settings
-        scheduler = TileScheduler(scope, self._body, settings.rows, settings.columns)
-        step = scope.builder.variable("step", 0)
-        with scope.builder.loop(
-            "tile", ops.program_id(INT), scheduler.count, ops.PROGRAMS, carries=[step], hoists=False
-        ) as number:
-            work(scope, scheduler.locate(scope, number, constant("GROUP", settings.group), backs_up(self._body)), step)
+    def consume(consumer: Value) -> None:
+        builder.pin(_LAYOUT)
+        with _each_tile(outer := scope.inner(), body) as (tile, step):
+            type = Type(F32, (lift(WGMMA_ROWS), tile.width), _LAYOUT)
+            totals = builder.variable("totals", (ops.full(type.shape, 0, F32, _LAYOUT),) * 2)
+            with (
+                _each_step(inner := outer.inner(), body, step, totals),
+                _each_subtile(inner, body, tile, consumer, totals) as (subtile, offset),
+            ):
+                _multiply(inner, gemm, tile, ring, step, subtile, offset)
+                builder.assign(totals, ops.effect("hopper.accumulate", totals, subtile, inner(gemm.term)))
+            with _each_subtile(outer, body, tile, consumer) as (subtile, offset):
+                (total,), (equation,) = body.totals, body.equations
+                outer.define(total, ops.named(outer.name(total, "total"), ops.item(totals.value, subtile, type)))
+                at = axes.coordinates(outer, gemm.result, ops.named("subtile_start", tile.row + offset), tile.column)
+                value = ops.broadcast_to(stores.rounded(outer, equation), type.shape)
+                own = ops.call(Type(), ".index", staging, consumer)
+                builder.call("hopper.tma_store", result, at, value, own, comment=stores.comment(equation))
+        builder.call("hopper.wait_for_stores")
 
-    def _each_step(
-        self, scope: Scope, step: Variable, carries: list[Variable], work: Callable[[Scope, Value], None]
-    ) -> None:
-        loop, inner = self._loop, scope.inner()
-        bounds = (
-            (scope(loop.index.lo), scope(loop.index.hi))
-            if isinstance(loop, BlockLoop)
-            else (0, scope(loop.axis.length), WIDTH)
-        )
-        with scope.builder.loop("k_tile", *bounds, carries=[step, *carries], hoists=False) as at:
-            if isinstance(loop, BlockLoop):
-                inner.bind(loop.index, at)
-            work(inner, ZERO if isinstance(loop, BlockLoop) else at)
-            scope.builder.assign(step, step + 1)
+    roles = ("Keeps the ring full.", produce), ("Works out half of each tile's rows.", consume)
+    builder.pipeline([ring.variable], *roles, 2, lift((232, 232)))
 
-    def _produce(self, scope: Scope, tile: Tile, step: Variable) -> None:
-        def fill(inner: Scope, depth: Value) -> None:
-            at = (
-                axes.coordinates(inner, x, start, depth)
-                for x, start in ((self._gemm.left, tile.row), (self._gemm.right, tile.column))
-            )
-            self._ring.tma_load(step, (self._left, self._right), tuple(at))
 
-        self._each_step(scope, step, [], fill)
+@contextmanager
+def _each_tile(scope: Scope, body: Contraction) -> Iterator[tuple[Tile, Variable]]:
+    """With the count of steps so far."""
+    settings, builder = body.settings, scope.builder
+    scheduler, step = TileScheduler(scope, body, settings.rows, settings.columns), builder.variable("step", 0)
+    with builder.loop("tile", ops.program_id(INT), scheduler.count, ops.PROGRAMS, carries=[step], hoists=False) as at:
+        yield scheduler.locate(scope, at, constant("GROUP", settings.group), backs_up(body)), step
 
-    def _consume(self, consumer: Value) -> None:
-        def work(scope: Scope, tile: Tile, step: Variable) -> None:
-            zeros = ops.full((lift(WGMMA_ROWS), tile.width), 0, F32, self._layout)
-            totals = scope.builder.variable("totals", (zeros, zeros))
-            self._each_step(scope, step, [totals], lambda inner, _: self._multiply(inner, tile, consumer, step, totals))
-            self._store(scope, tile, consumer, totals)
 
-        self._scope.builder.pin(self._layout)
-        self._each_tile(work)
-        self._scope.builder.call("hopper.wait_for_stores")
+@contextmanager
+def _each_step(scope: Scope, body: Contraction, step: Variable, *carries: Variable) -> Iterator[Value]:
+    """Gives the tiles' last TMA coordinate."""
+    (loop,) = body.loops
+    bounds = map(scope, loop.index.children) if isinstance(loop, BlockLoop) else (0, scope(loop.axis.length), WIDTH)
+    with scope.builder.loop("k_tile", *bounds, carries=[step, *carries], hoists=False) as at:
+        if isinstance(loop, BlockLoop):
+            scope.bind(loop.index, at)
+        yield ZERO if isinstance(loop, BlockLoop) else at
+        scope.builder.assign(step, step + 1)
 
-    def _bind_subtile(self, scope: Scope, tile: Tile, first_row: Value) -> None:
-        body = self._body
-        axes.bind_axis(scope, body.rows, axes.lanes(first_row, lift(WGMMA_ROWS), 0, self._layout), FALSE)
+
+def _subtiles(body: Contraction) -> Value:
+    return constant("SUBTILES", body.settings.rows // (2 * WGMMA_ROWS))
+
+
+@contextmanager
+def _each_subtile(
+    scope: Scope, body: Contraction, tile: Tile, consumer: Value, *carries: Variable
+) -> Iterator[tuple[Value, Value]]:
+    """Of a consumer's rows, each as high as a wgmma. Gives its number, and its first row within the tile."""
+    with scope.builder.loop("subtile", _subtiles(body), carries=carries, unroll=True) as subtile:
+        offset = (consumer * _subtiles(body) + subtile) * WGMMA_ROWS
+        start = ops.named("subtile_start", tile.row + offset)
+        axes.bind_axis(scope, body.rows, axes.lanes(start, lift(WGMMA_ROWS), 0, _LAYOUT))
         even = axes.is_even(body.columns, body.settings.columns)
-        axes.bind_axis(scope, body.columns, axes.lanes(tile.column, tile.width, 1, self._layout), even)
+        axes.bind_axis(scope, body.columns, axes.lanes(tile.column, tile.width, 1, _LAYOUT), even)
+        yield subtile, offset
 
-    def _multiply(self, scope: Scope, tile: Tile, consumer: Value, step: Variable, totals: Variable) -> None:
-        builder, ring, term, matmul = scope.builder, self._ring, self._gemm.term, self._body.dots[0].matmuls[0]
-        with builder.loop("subtile", self._subtiles, carries=[totals], unroll=True) as subtile:
-            offset = (consumer * self._subtiles + subtile) * WGMMA_ROWS
-            self._bind_subtile(scope, tile, ops.named("subtile_start", tile.row + offset))
-            for group in self._loop.lane_groups if isinstance(self._loop, BlockLoop) else ():
-                scope.bind(group.coarse, ops.named(group.coarse.name, tile.column // scope(group.run)))
-            # The scales are loaded first, so that they arrive while the wgmma runs.
-            builder.pin(*(scope(each) for each in loads_in(term, skipping=[matmul]) if matmul not in walk(each)))
-            with builder.only_if(subtile.eq(0)):
-                ring.wait(step)
-            a = ops.call(Type(), ".slice", ring.tile(step), offset, WGMMA_ROWS)
-            type = Type(F32, (lift(WGMMA_ROWS), tile.width), self._layout)
-            started = builder.variable("pending", ws.wgmma(ops.named("a", a), ws.transposed(ring.tile(step, 1)), type))
-            block = builder.variable("block", ws.wait(started, 0))
-            with builder.only_if(subtile.eq(self._subtiles - 1)):
-                ring.release(step)
-            scope.define(matmul, block)
-            builder.assign(totals, ops.effect("hopper.accumulate", totals, subtile, scope(term)))
 
-    def _store(self, scope: Scope, tile: Tile, consumer: Value, totals: Variable) -> None:
-        builder, (equation,), (total,) = scope.builder, self._body.equations, self._body.totals
-        with builder.loop("subtile", self._subtiles, unroll=True) as subtile:
-            start = builder.let("subtile_start", tile.row + (consumer * self._subtiles + subtile) * WGMMA_ROWS)
-            self._bind_subtile(scope, tile, start)
-            type = Type(F32, (lift(WGMMA_ROWS), tile.width), self._layout)
-            scope.define(total, ops.named(scope.name(total, "total"), ops.item(totals.value, subtile, type)))
-            at, value = axes.coordinates(scope, self._gemm.result, start, tile.column), stores.rounded(scope, equation)
-            staged = ops.call(Type(), ".index", self._staging, consumer)
-            builder.call(
-                "hopper.tma_store",
-                self._result,
-                at,
-                ops.broadcast_to(value, type.shape),
-                staged,
-                comment=stores.comment(equation),
-            )
+def _multiply(scope: Scope, gemm: HopperGemm, tile: Tile, ring: ws.Ring, step: Variable, at: Value, row: Value) -> None:
+    """A consumer's first subtile waits for the slot, and its last releases it."""
+    builder, (loop,), matmul = scope.builder, gemm.contraction.loops, gemm.contraction.dots[0].matmuls[0]
+    for group in loop.lane_groups if isinstance(loop, BlockLoop) else ():
+        scope.bind(group.coarse, ops.named(group.coarse.name, tile.column // scope(group.run)))
+    # The scales are loaded first, so that they arrive while the wgmma runs.
+    builder.pin(*(scope(each) for each in loads_in(gemm.term, skipping=[matmul]) if matmul not in walk(each)))
+    with builder.only_if(at.eq(0)):
+        ring.wait(step)
+    a, b = ops.named("a", ops.call(Type(), ".slice", ring.tile(step), row, WGMMA_ROWS)), ring.tile(step, 1)
+    started = builder.variable(
+        "pending", ws.wgmma(a, ws.transposed(b), Type(F32, (lift(WGMMA_ROWS), tile.width), _LAYOUT))
+    )
+    scope.define(matmul, builder.variable("block", ws.wait(started, 0)))
+    with builder.only_if(at.eq(_subtiles(gemm.contraction) - 1)):
+        ring.release(step)

@@ -1,8 +1,5 @@
 """The loops that work out one tile's sums."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from kdsl.ir import ops
 from kdsl.ir.values import F32, FALSE, I32, TRUE, Type, Value, Variable, lift
 from kdsl.lowering import dots
@@ -92,13 +89,12 @@ class Mainloop:
             first, end = self._share(scope, axis.name, first, end, block, loop.needed)
             # Without the test, ptxas sees a way round the loop to its last wait, and waits after every dot.
             has_steps = ops.either(flatten(self._body), first < end)
-        elif (
-            not axis.is_ragged
-        ):  # so a block of one tile has no loop, which would keep the outer one from loading ahead
+        elif not axis.is_ragged:
+            # A block of one tile then has no loop, which would keep the one around it from loading ahead.
             end = constant(f"{axis.name.upper()}_LENGTH", axis.length)
         stages, even = self._stages if is_outermost else None, axes.is_even(axis, loop.tile)
         with (
-            self._if_needed(scope, loop.needed),
+            builder.only_if(_is_needed(scope, loop.needed)),
             builder.only_if(has_steps),
             builder.loop(f"{axis.name}_start", first, end, block, carries=accumulators, num_stages=stages) as start,
         ):
@@ -133,15 +129,12 @@ class Mainloop:
         right = OperandTile(scope, dot.right, dot.columns, summed, (*column, start), TRUE)
         a, b = dots.promoted(left.value(), right.value(), (left.name, right.name))
         scope.builder.pin(a, b)
-        options = (
-            dots.precision(dot.left.value, dot.right.value),
-            scope(dot.fast) if is_compile_time(dot.fast) else constant("FAST", dot.fast),
-        )
-        sides = (dots.dot(x, ops.transposed(y), acc.value, *options) for x, y in ((b, a), (a, b)))
+        is_fast = scope(dot.fast) if is_compile_time(dot.fast) else constant("FAST", dot.fast)
+        precision = dots.precision(dot.left.value, dot.right.value)
+        sides = (dots.dot(x, ops.transposed(y), acc.value, precision, is_fast) for x, y in ((b, a), (a, b)))
         scope.builder.assign(acc, ops.choose(self._swap, *sides))
-        if (
-            waits := flag("WAIT", footprint.is_first_in_registers(dot, self._body) & gpu.reuses_registers)
-        ) is not FALSE:
+        waits = flag("WAIT", footprint.is_first_in_registers(dot, self._body) & gpu.reuses_registers)
+        if waits is not FALSE:
             scope.builder.assign(acc, ops.apply("kl.wait_for_dot", acc, waits))
 
     def _finish(self, scope: Scope, dot: Dot, acc: Variable) -> Totals:
@@ -160,7 +153,7 @@ class Mainloop:
         total = builder.variable("total", tile)
         has_nan = ops.any(total.ne(total) & scope.mask(body.rows.members + body.columns.members))
         why = "A NaN may come from a term that the condition leaves out, so such a tile is summed again term by term."
-        with self._if_needed(scope, loop.needed), builder.only_if(has_nan, why):
+        with builder.only_if(_is_needed(scope, loop.needed)), builder.only_if(has_nan, why):
             # Plain zeros would get a layout in which each thread has an address for every row.
             again = builder.variable("again", ops.where(total.ne(total), 0.0 if tile.type.dtype is F32 else 0, total))
             with builder.loop(f"{axis.name}_term", *bounds, carries=[again]) as at:
@@ -177,17 +170,13 @@ class Mainloop:
         builder, tile, index = scope.builder, self._tile, loop.index
         for group in loop.lane_groups:
             axes.bind_lane_group(scope, group, tile.column, tile.width, self._even)
-        totals = {
-            total: builder.variable(
-                f"{scope.name(total, 'total')}_acc",
-                ops.full((tile.height, tile.width), 0, dtype_of(total)),
-                scope.comment(total),
-            )
-            for total in loop.totals
-        }
+        totals = {}
+        for total in loop.totals:
+            zeros = ops.full((tile.height, tile.width), 0, dtype_of(total))
+            totals[total] = builder.variable(f"{scope.name(total, 'total')}_acc", zeros, scope.comment(total))
         bounds = self._share(scope, index.name, scope(index.lo), scope(index.hi), lift(1), loop.needed)
         with (
-            self._if_needed(scope, loop.needed),
+            builder.only_if(_is_needed(scope, loop.needed)),
             builder.loop(index.name, *bounds, carries=totals.values(), num_stages=self._stages) as at,
         ):
             inner = scope.inner()
@@ -203,14 +192,12 @@ class Mainloop:
         """This split's part of a range. It is empty if no result of the tile uses the sums."""
         if (is_used := scope.mask((), [each for each in conjuncts(needed) if not is_compile_time(each)])) is not TRUE:
             hi = ops.where(is_used, hi, lo)
-        share = ops.call(
-            Type(), "kl.split_k_range", lo, hi, self._tile.split, constant("SPLIT", self._body.settings.split), step
-        )
-        bounds = ops.results(share, [(f"{name}_{end}", Type(INT)) for end in ("first", "end")])
-        scope.builder.pin(*bounds)
+        splits = constant("SPLIT", self._body.settings.split)
+        share = ops.call(Type(), "kl.split_k_range", lo, hi, self._tile.split, splits, step)
+        scope.builder.pin(*(bounds := ops.results(share, [(f"{name}_{end}", Type(INT)) for end in ("first", "end")])))
         return bounds
 
-    @contextmanager
-    def _if_needed(self, scope: Scope, needed: Expr) -> Iterator[None]:
-        with scope.builder.only_if(scope(build.all_of(filter(is_compile_time, conjuncts(needed))))):
-            yield
+
+def _is_needed(scope: Scope, needed: Expr) -> Value:
+    """The part of the condition that is known at compile time."""
+    return scope(build.all_of(filter(is_compile_time, conjuncts(needed))))

@@ -12,25 +12,21 @@ from kdsl.lowering.casts import BITCAST
 from kdsl.lowering.checks import ON_HOPPER, add_checkers
 from kdsl.lowering.gemm import axes
 from kdsl.lowering.gemm.mainloop import Mainloop, Totals, accumulator_type, define_total, flatten
-from kdsl.lowering.gemm.packed import lower_packed
 from kdsl.lowering.gemm.scheduler import Tile, TileScheduler
 from kdsl.lowering.memory import access
 from kdsl.lowering.parameters import constant, descriptor, stride
 from kdsl.lowering.scope import Scope
 from kdsl.schedules.contract.model import Contraction, SplitKMerge, TmaAccess
-from kdsl.schedules.contract.wave_tail import backs_up, can_halve_rows, can_have_tail
-from kdsl.schedules.plan import Launch, Plan
+from kdsl.schedules.contract.wave_tail import backs_up, can_halve_rows
 from kdsl.semantics import expr
 
 
-def lower_gemm(plan: Plan, launch: Launch) -> Scope:
-    body = launch.body
-    assert isinstance(body, Contraction)
-    scope, settings = Scope(plan, launch, lower_packed), body.settings
+def lower_gemm(scope: Scope, body: Contraction) -> None:
+    settings = body.settings
     builder, workers, splits = scope.builder, add_checkers(scope, ON_HOPPER), constant("SPLIT", settings.split)
     pid = builder.let("pid", workers.program)
-    builder.call("kl.pdl_wait", constant("OVERLAP", launch.overlap))
-    scheduler = TileScheduler(scope, body, settings.rows, settings.columns, splits, can_have_tail(body))
+    scope.wait_for_previous_launch()
+    scheduler = TileScheduler(scope, body, settings.rows, settings.columns, splits)
     with ExitStack() as loops:
         if body.rows.is_ragged:
             number = loops.enter_context(builder.loop("tile", pid, scheduler.count, workers.programs))
@@ -54,14 +50,12 @@ def lower_gemm(plan: Plan, launch: Launch) -> Scope:
             lambda: _store_partials(scope.inner(), body, tile, totals),
             lambda: _epilogue(scope.inner(), body, tile, totals),
         )
-    return scope
 
 
-def lower_split_k_merge(plan: Plan, launch: Launch) -> Scope:
-    assert isinstance(launch.body, SplitKMerge)
-    scope, body = Scope(plan, launch, lower_packed), launch.body.contraction
+def lower_split_k_merge(scope: Scope, merge: SplitKMerge) -> None:
+    body, launch = merge.contraction, scope.launch
     number = scope.builder.let("pid", add_checkers(scope, ON_HOPPER).program)
-    scope.builder.call("kl.pdl_wait", constant("OVERLAP", launch.overlap))
+    scope.wait_for_previous_launch()
     scheduler = TileScheduler(scope, body, launch.tiles[body.rows.members[0]], launch.tiles[body.columns.members[0]])
     with ExitStack() as loops:
         if body.rows.is_ragged:
@@ -72,13 +66,10 @@ def lower_split_k_merge(plan: Plan, launch: Launch) -> Scope:
             for index in split.axes:
                 scope.bind(index, 0)
             pointers, mask = access(scope, place.tensor, (which, expr.ZERO, *point), place.reach, exists=True)
-            dtype, splits = accumulator_type(body, total), constant("SPLIT", body.settings.split)
-            merged = ops.read(
-                Type(dtype, pointers.shape), "kl.sum_partials", pointers, stride(place.tensor, 1), mask, splits, dtype
-            )
-            define_total(scope, total, merged)
+            dtype, step = accumulator_type(body, total), stride(place.tensor, 1)
+            arguments = pointers, step, mask, constant("SPLIT", body.settings.split), dtype
+            define_total(scope, total, ops.read(Type(dtype, pointers.shape), "kl.sum_partials", *arguments))
         _store_results(scope, body, tile, [None] * len(body.equations))
-    return scope
 
 
 def _bind_tile(scope: Scope, body: Contraction, tile: Tile, even: Value, suffix: str) -> None:

@@ -1,9 +1,5 @@
 """The tile scheduler, which numbers a GEMM's tiles: by batch, then by split, then by row and column."""
 
-from __future__ import annotations
-
-import functools
-import operator
 from dataclasses import dataclass
 
 from kdsl.ir import ops
@@ -12,6 +8,7 @@ from kdsl.lowering.gemm.axes import block_of, digits
 from kdsl.lowering.parameters import INT, constant, count, flag
 from kdsl.lowering.scope import Binding, Scope
 from kdsl.schedules.contract.model import Contraction, points
+from kdsl.schedules.contract.wave_tail import can_have_tail
 from kdsl.semantics import build
 from kdsl.semantics.formula import Formula, next_power_of_2, num_tiles
 
@@ -28,27 +25,19 @@ class Tile:
 
 
 class TileScheduler:
-    def __init__(
-        self,
-        scope: Scope,
-        body: Contraction,
-        rows: Formula,
-        columns: Formula,
-        splits: Value = ONE,
-        has_tail: bool = False,
-    ) -> None:
+    def __init__(self, scope: Scope, body: Contraction, rows: Formula, columns: Formula, splits: Value = ONE) -> None:
         self._body, self._splits = body, splits
         self._height, self._width = block_of(body.rows, rows), block_of(body.columns, columns)
+        has_tail = scope.launch.body is body and can_have_tail(body)
         across = body.settings.column_tiles if has_tail else num_tiles(body.columns.length, columns)
         self._columns = count(f"{body.columns.name}_tiles", across)
         self._first = count(f"first_{body.columns.name}_tile", body.settings.first_tile) if has_tail else ZERO
         self._batches = count("batches", build.product(map(points, body.outer))) if body.outer else ONE
-        self._rows = (
-            count(f"{body.rows.name}_tiles", num_tiles(body.rows.length, rows))
-            if not body.rows.is_ragged
-            else self._count_ragged(scope)
-        )
-        self.count = functools.reduce(operator.mul, (self._batches, splits, self._rows, self._columns))
+        if body.rows.is_ragged:
+            self._rows = self._count_ragged(scope)
+        else:
+            self._rows = count(f"{body.rows.name}_tiles", num_tiles(body.rows.length, rows))
+        self.count = self._batches * splits * self._rows * self._columns
 
     def _count_ragged(self, outer: Scope) -> Value:
         """In a grouped GEMM, each lane counts the tiles of one group."""
@@ -83,18 +72,11 @@ class TileScheduler:
         start = row * self._height
         if body.rows.is_ragged:
             (rows,) = body.rows.members
-            scope.values |= {
-                rows.lo: scope.local(rows.lo, f"{rows.name}_lo"),
-                rows.hi: scope.local(rows.hi, f"{rows.name}_hi"),
-            }
+            scope.define(rows.lo, scope.local(rows.lo, f"{rows.name}_lo"))
+            scope.define(rows.hi, scope.local(rows.hi, f"{rows.name}_hi"))
             start = scope.from_start(rows, start)
         elif backs_up is not None and (moves := flag("BACKS_UP", backs_up)) is not FALSE:
             start = ops.choose(moves, ops.maximum(ops.minimum(start, scope(body.rows.length) - self._height), 0), start)
         row = builder.let(f"{body.rows.name}_start", start)
-        return Tile(
-            row,
-            builder.let(f"{body.columns.name}_start", (self._first + column) * self._width),
-            self._height,
-            self._width,
-            split,
-        )
+        column = builder.let(f"{body.columns.name}_start", (self._first + column) * self._width)
+        return Tile(row, column, self._height, self._width, split)

@@ -9,12 +9,12 @@ from kdsl.lowering import warp_specialisation as ws
 from kdsl.lowering.attention import rows
 from kdsl.lowering.attention.hopper.shared import COPY_LAYOUT, Shared, Work
 from kdsl.lowering.attention.keys import Interior, name_row_bounds
-from kdsl.lowering.attention.softmax import RowSums, as_rows
+from kdsl.lowering.attention.softmax import RowSums, any_negated, as_rows
 from kdsl.lowering.casts import narrowed
 from kdsl.lowering.checks import check_while_idle
 from kdsl.lowering.memory import access
 from kdsl.lowering.parameters import INT, constant, presence
-from kdsl.lowering.scope import Binding, Scope
+from kdsl.lowering.scope import Scope
 from kdsl.semantics.formula import config, equal
 
 
@@ -135,12 +135,11 @@ class Consumer:
         (start, end), type = work.keys.tile_at(outer, step), Type(INT, (ONE, columns), layout)
         near = ops.named(stream.near.name, ops.call(type, "hopper.near", start, columns, layout))
         far = ops.call(type, "hopper.far", columns, layout)
-        column = ops.named(stream.column.name, near + far)
-        scope.bind(stream.column, column, Binding(ops.named(f"{stream.column.name}_mask", column < end)))
+        scope.bind_lanes(stream.column, near + far, end)
         scope.values |= {stream.near: near, stream.far: ops.named(stream.far.name, far.to(F32)), stream.end: end}
         scope.define(self._shared.dot.node, qk)
         score = sums.score(scope)
-        with self._builder.only_if(self._interior.is_edge(start, end, [sums.is_negated])):
+        with self._builder.only_if(any_negated([sums], self._interior.is_edge(start, end))):
             sums.mask(score, ops.named("mask", scope.mask((), [stream.mask]), scope.comment(stream.mask)))
         return sums.update(scope, score, rescale)
 

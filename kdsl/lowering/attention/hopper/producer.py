@@ -41,7 +41,7 @@ class Producer:
         work, turn = builder.variable("work", ops.choose(redo, 0, ops.PROGRAM)), builder.variable("turn", 0)
         tiles, batches = rows.tile_counts(scope, stream)
         with builder.loop_while(lambda: work < tiles * batches, (work, turn, self._tile, self._step)):
-            start, end = rows.locate(scope, stream, work.to(INT))
+            start, end = rows.locate(scope, stream, work.to(INT), None, False)
             with builder.only_if(TRUE if stream.row.is_rectangular else start < end), ExitStack() as loops:
                 if redo is not FALSE:
                     self._loop_over_runs(scope, loops, redo, work.value, start, end)

@@ -1,0 +1,158 @@
+"""Attention's loop over keys, in plain Triton."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kdsl.ir import ops
+from kdsl.ir.values import BOOL, F32, FALSE, I32, ONE, TRUE, Type, Value, Variable, symbol
+from kdsl.lowering.attention import rows
+from kdsl.lowering.attention.keys import Interior
+from kdsl.lowering.attention.operands import Operands, weighted_sum
+from kdsl.lowering.attention.softmax import RowSums, any_negated
+from kdsl.lowering.casts import dtype_of
+from kdsl.lowering.parameters import INT, constant, flag
+from kdsl.lowering.scope import Binding, Scope
+from kdsl.schedules.stream.body import FeatureTile, Pass, PortableStream
+from kdsl.schedules.stream.geometry import row_run, tiles_fit_blocks
+from kdsl.schedules.stream.spans import BlockMask
+from kdsl.semantics.expr import walk
+from kdsl.semantics.formula import config
+
+
+@dataclass(frozen=True)
+class KeyLoop:
+    scope: Scope
+    body: PortableStream
+    work: Pass
+    sums: list[RowSums]
+    queries: dict[FeatureTile, Value]
+    interior: Interior
+    rows: tuple[Value, Value]
+    steps: tuple[Value, Value]
+    is_cold: bool  # it must add no registers
+    masks_all: bool = False  # so that it can skip a tile, or keep values out of a dot
+    is_exact: bool = False
+
+    @property
+    def carries(self) -> list[Variable]:
+        return [variable for each in self.sums for variable in each.carries]
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        cold = {"num_stages": 1, "disable_licm": True}
+        return cold if self.is_cold else {"num_stages": constant("STAGES", config.stages)}
+
+    def exact(self) -> KeyLoop:
+        """One that keeps NaN and infinity out of the dots."""
+        return replace(self, is_cold=True, masks_all=True, is_exact=True)
+
+    def start(self) -> None:
+        for each in self.sums:
+            each.start(self.scope)
+
+    def run(self) -> None:
+        with self.scope.builder.loop("step", *self.steps, carries=self.carries, **self._options) as step:
+            self._step(step)
+
+    def run_over_blocks(self, blocks: BlockMask) -> None:
+        """Sets a bit for each of the next tiles that some row may see, and for each that is whole, and visits those."""
+        scope, stream, builder, keys = self.scope.inner(), self.body.stream, self.scope.builder, self.interior.keys
+        run = builder.let("run", ops.maximum(ops.minimum(scope(blocks.length), keys.block), 1).to(INT))
+        row = self.rows[0] + scope.lanes(blocks.row) * constant(
+            "ROW_RUN", row_run(stream, scope.launch.tiles[stream.row])
+        )
+        row = ops.named(blocks.row.name, ops.minimum(row, rows.tile_end(scope, stream.row, *self.rows) - 1))
+        scope.bind(blocks.row, row, Binding(row >= 0))
+        with builder.loop("chunk", *self.steps, ahead := scope.block(blocks.column), carries=self.carries) as chunk:
+            steps = builder.let("steps_ahead", chunk + scope.lanes(blocks.column))
+            exists, (starts, ends) = builder.let("exists", steps < self.steps[1]), keys.tile_at(scope, steps)
+            some = builder.variable("some", ops.full((ONE, ahead), False, BOOL))
+            every = builder.variable("every", exists)
+            with builder.loop("offset", 0, keys.block + run - 1, run, carries=(some, every)) as offset:
+                sample = ops.minimum(starts + ops.minimum(offset, keys.block - 1), ends - 1)
+                scope.bind(blocks.column, ops.named(blocks.column.name, sample), Binding(exists))
+                holds = ops.hinted("holds", scope.mask([blocks.row, blocks.column], [blocks.condition]))
+                builder.assign((some, every), ops.call(Type(), "kl.some_and_every", some, every, holds))
+            wanted = builder.variable("wanted", ops.call(Type(symbol("tl.uint64")), "kl.as_bits", some))
+            whole = builder.let("whole", ops.call(wanted.value.type, "kl.as_bits", every))
+            visits, carries = builder.let("visits", ops.reduce("tl.sum", some.to(I32))), [*self.carries, wanted]
+            with builder.only_if(visits > 0), builder.loop("visit", visits, carries=carries, **self._options):
+                bit = builder.declare("bit", Type(I32))
+                builder.assign((bit, wanted), ops.call(Type(), "kl.take_lowest", wanted))
+                is_partial = (ops.apply(">>", whole, bit) & 1).eq(0) if blocks.is_all else FALSE
+                self._step(ops.named("step", chunk + bit), is_partial)
+
+    def _step(self, number: Value, is_partial: Value = FALSE) -> None:
+        scope, stream, builder = self.scope.inner(), self.body.stream, self.scope.builder
+        start, end = self.interior.keys.tile_at(scope, number)
+        builder.pin(start, end)
+        for index in (stream.column, stream.key):
+            rows.bind(scope, index, start, end)
+        far = ops.named(stream.far.name, scope.lanes(stream.column).to(F32))
+        scope.values |= {stream.end: end, stream.near: start, stream.far: far}
+        mask = ops.named("mask", scope.mask([stream.row] * self.masks_all, [stream.mask]), scope.comment(stream.mask))
+        is_edge = is_seen = TRUE
+        if self.masks_all:
+            builder.pin(mask)
+            is_seen = TRUE if self.is_exact else ops.reduce("tl.max", ops.reduce("tl.max", mask.to(I32), 1), 0)
+        else:
+            is_edge = any_negated(self.sums, self.interior.is_edge(start, end, is_partial))
+            mask = self._load_mask(scope, mask, is_edge) if stream.whole_tiles(stream.mask) else mask
+        with builder.only_if(is_seen):
+            operands = Operands(stream, {} if self.masks_all else self.body.copies, start, end)
+            scores = self._score(scope, operands, mask, is_edge)
+            for sums, score in zip(self.sums, scores, strict=True):
+                self._accumulate(scope, operands, sums, score, mask)
+
+    def _load_mask(self, scope: Scope, mask: Value, is_edge: Value) -> Value:
+        """One that is read from a tensor goes before the dots too. A tile within one block needs just bounds."""
+        stream, builder = self.body.stream, scope.builder
+        fits = flag("FITS_BLOCKS", tiles_fit_blocks(stream, scope.launch.tiles[stream.row]))
+        if is_edge is TRUE:
+            builder.pin(mask)
+        else:
+            loaded = builder.variable("mask", ops.full(scope.shape((stream.row, stream.column)), True, BOOL))
+            with builder.only_if(ops.both(ops.negated(fits), is_edge)):
+                builder.assign(loaded, mask)
+            mask = loaded.value
+        return mask if fits is FALSE else ops.choose(fits, mask & scope.mask((), [stream.within_bounds]), mask)
+
+    def _score(self, scope: Scope, operands: Operands, mask: Value, is_edge: Value) -> list[Variable]:
+        builder, dots = scope.builder, self.work.dots
+        # Loads of whole tiles go before the dots, or Triton gives the softmax their layout.
+        builder.pin(*map(scope, self.body.stream.whole_tiles(*(each.rest for each in self.work.weights))))
+        for dot in dots:
+            qk = (
+                operands.multiply_in_a_loop(scope, dot)
+                if self.body.is_deep
+                else operands.multiply(scope, dot, self.queries)
+            )
+            scope.define(dot.node, qk)
+        scores = {each: each.score(scope) for each in self.sums}
+        with builder.only_if(is_edge):
+            for sums, score in scores.items():
+                sums.mask(score, mask)
+        for sums, score in scores.items() if self.sums[1:] or not self.masks_all else ():
+            source = next((dot.node for dot in dots if dot.node in walk(sums.weights.rest)), None)
+            if source is not None and dtype_of(sums.weights.sums[0].node) is F32:
+                builder.assign(score, ops.apply("kl.depend_on", score, scope(source), operands.start))
+        return list(scores.values())
+
+    def _accumulate(self, scope: Scope, operands: Operands, sums: RowSums, score: Variable, mask: Value) -> None:
+        builder, weights = scope.builder, sums.weights
+        products = {each: operands.load_values(scope, each) for each in weights.sums if each.feature is not None}
+        small = (each.value if each.feature is None else each.scale for each in weights.sums)
+        builder.pin(*(scope(each) for each in small if each is not None))
+        rescale = builder.declare("rescale", Type(F32, (scope.block(self.body.stream.row),)))
+        p = sums.update(scope, score, rescale)
+        for each, values in products.items():
+            acc, scale = sums.sums[each], ONE if each.scale is None else scope.tensor(each.scale)
+            before = acc.value if sums.row_max is None else acc * ops.expand(rescale.value, 0)
+            factor = sums.rounded(p) if scale is ONE else ops.named("p_scaled", ops.where(p.eq(0), 0.0, p * scale))
+            finite = ops.named("finite", ops.apply("kl.finite_values", values)) if self.is_exact else values
+            builder.assign(acc, weighted_sum(weights, each, factor, finite, before))
+            if self.is_exact:
+                others = ops.call(acc.value.type, "kl.add_nonfinite", sums.rounded(p) * scale, values, acc, mask)
+                builder.assign(acc, others)
