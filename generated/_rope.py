@@ -70,7 +70,7 @@ def rope_tiled(
     x_pair_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + i_pairs * x_stride_2
     i_pairs_mask = i_pairs < 2 * R
     x_pair_mask = t_mask & h_mask & i_pairs_mask
-    x_pairs = tl.load(x_pair_ptrs, x_pair_mask, eviction_policy=EVICT).to(tl.float32)
+    x_pairs = tl.load(x_pair_ptrs, x_pair_mask & (not neox), eviction_policy=EVICT).to(tl.float32)
     x_even, x_odd = tl.split(tl.reshape(x_pairs, (BLOCK_T, BLOCK_H, BLOCK_I, 2)))
 
     # let a = i if neox else 2 * i
@@ -108,7 +108,7 @@ def rope_tiled(
         # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
         x_out = (x * c - x_b * s).to(T)
         tl.store(x_ptrs, x_out, x_mask, eviction_policy=EVICT_STORES)
-    if neox:
+
         # x[t, h, b] = x[t, h, b] * c + x[t, h, a] * s
         x_out_2 = (x_b * c + x * s).to(T)
         tl.store(x_b_ptrs, x_out_2, x_b_mask, eviction_policy=EVICT_STORES)
@@ -124,4 +124,4 @@ def rope_tiled(
         tl.store(x_pair_ptrs, tl.interleave(x_out, x_out_2), x_pair_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rope, DESCRIPTION, digest="4d9262a748b7")
+KERNEL = runtime.Kernel(rope, DESCRIPTION, digest="45ec17388b0f")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rope",
-    digest="4d9262a748b7",
+    digest="45ec17388b0f",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,7 +27,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="f043d038bf7e",
+            digest="48938a258dd8",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -1,9 +1,10 @@
 """Loads and stores of even and odd elements, made as one access to a tile that is twice as wide."""
 
+import itertools
 from collections.abc import Iterable
 
 from kdsl.ir import ops
-from kdsl.ir.statements import Statement, Store
+from kdsl.ir.statements import If, Statement, Store
 from kdsl.ir.values import ZERO, Type, Value
 from kdsl.lowering import memory, stores
 from kdsl.lowering.parameters import INT, stride
@@ -20,7 +21,8 @@ def lower_paired(pairs: list[Pair], scope: Scope, node: Expr) -> Value:
     if pair is None or not isinstance(node, Load):
         return lower_value(scope, node)
     name, shape = node.tensor.name, scope.shape(node.reach)
-    both = ops.named(f"{name}_pairs", memory.load_from(scope, pair.even, *_access(scope, pair, node.reach)))
+    pointers, mask = _access(scope, pair, node.reach)  # unless they pair up, another program may be writing there
+    both = ops.named(f"{name}_pairs", memory.load_from(scope, pair.even, pointers, mask & scope(pair.condition)))
     split = ops.call(Type(), "tl.split", ops.call(Type(), "tl.reshape", both, (*shape, 2)))
     halves = ops.results(split, [(f"{name}_{each}", Type(both.type.dtype, shape)) for each in ("even", "odd")])
     value = ops.choose(scope(pair.condition), halves[node is pair.odd], memory.load(scope, node))
@@ -40,8 +42,12 @@ def paired_stores(scope: Scope, equations: tuple[Equation, ...]) -> list[Stateme
             if pair.even.reach == set(even.indices) and pair.index not in even.predicate.reach:
                 together.append(stores.only_if(scope(pair.condition), _store(scope, pair, even, odd)))
                 unless[even] = unless[odd] = pair.condition
-    needed = ((each, build.negate(condition)) for each, condition in unless.items() if condition is not expr.TRUE)
-    return [*(stores.only_if(scope(when), stores.store(scope, each)) for each, when in needed), *together]
+    apart: list[Statement] = []
+    for condition, group in itertools.groupby(equations, unless.__getitem__):
+        if condition is not expr.TRUE:
+            made = [stores.store(scope, each) for each in group]
+            apart += made if condition is expr.FALSE else [If(scope(build.negate(condition)), made)]
+    return [*apart, *together]
 
 
 def _store(scope: Scope, pair: Pair, even: Equation, odd: Equation) -> Store:

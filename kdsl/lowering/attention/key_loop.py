@@ -101,7 +101,7 @@ class KeyLoop:
             is_edge = any_negated(self.sums, self.interior.is_edge(start, end, is_partial))
             mask = self._load_mask(scope, mask, is_edge) if stream.whole_tiles(stream.mask) else mask
         with builder.only_if(is_seen):
-            operands = Operands(stream, {} if self.masks_all else self.body.copies, start, end)
+            operands = Operands(stream, {} if self.masks_all else self.body.tma_loads, start, end)
             scores = self._score(scope, operands, mask, is_edge)
             for sums, score in zip(self.sums, scores, strict=True):
                 self._accumulate(scope, operands, sums, score, mask)

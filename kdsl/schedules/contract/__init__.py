@@ -85,8 +85,8 @@ def _variants(jobs: list[Job], scratch: tuple[Scratch, ...], rewriter: Rewriter)
         space, (main, *rest) = Space(body, own), launches_of(body, job.fusion, own)
         terms |= space.terms()
         for reduction in body.tile_reductions:  # the knob in each count of tiles is fixed at this launch's tile
-            for index, number in zip(reduction.indices, reduction.tiles, strict=True):
-                terms[number.hi.children[1]] = settings.rows if index in body.rows.members else settings.columns
+            for index, tiles in zip(reduction.indices, reduction.tiles, strict=True):
+                terms[tiles.hi.children[1]] = settings.rows if index in body.rows.members else settings.columns
         terms |= {} if job is tuned else space.defaults()
         if job is tuned:
             tuned_space = space

@@ -77,7 +77,7 @@ def test_infinities_and_nan_with_a_maximum_for_each_run(build, device, variant, 
         configs.variant_of({"variant": variant}, trial.built.variants), knobs, trial.binding.known
     )
     request = trial.built.launches(trial.binding, config).steps[0].request
-    assert request.args[request.function.arg_names.index("PEAKS")] > 1
+    assert request.args[request.function.arg_names.index("MAXIMA")] > 1
     result = {name: value.cpu() for name, value in trial.run(config).items()}
     assert_equal(result["lse"], x.double().logsumexp(1).tolist())
     assert_equal(result["top"], x.amax(1).tolist())
