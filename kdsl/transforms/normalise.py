@@ -6,12 +6,11 @@ from collections.abc import Callable
 from kdsl.semantics.expr import Expr, reducers_in
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.reducers import to_primitives
+from kdsl.transforms import simplify
 from kdsl.transforms.accumulation import lower_accumulation
 from kdsl.transforms.loaded_bounds import end_capped_ranges, guard_loaded_bounds
-from kdsl.transforms.logsumexp import add_logarithm_last
 from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.segments import cover_tails
-from kdsl.transforms.simplify import divide_exactly_before_rounding, guard_zero_divisors, skip_neutral_operand
 from kdsl.transforms.widening import widen_integers
 from kdsl.transforms.writes import store_zeros_inline
 
@@ -32,13 +31,13 @@ without_fast_sums: Transform = functools.partial(_lower_reducers, fast_sums=True
 
 
 _OF_VALUES: dict[str, Transform] = {
-    "zero_divisors": guard_zero_divisors,
+    "zero_divisors": simplify.guard_zero_divisors,
     "loaded_bounds": guard_loaded_bounds,
     "inline_zeros": store_zeros_inline,
-    "neutral_operands": _on_each_node(skip_neutral_operand),
+    "neutral_operands": _on_each_node(simplify.skip_neutral_operand),
     "primitive_reducers": _lower_reducers,
-    "logsumexp": _on_each_node(add_logarithm_last),
-    "exact_division": divide_exactly_before_rounding,
+    "logsumexp": _on_each_node(simplify.add_logarithm_last),
+    "exact_division": simplify.divide_exactly_before_rounding,
     "index_width": widen_integers,
 }
 TRANSFORMS: dict[str, Transform] = {

@@ -1,9 +1,11 @@
-"""Rewrites of values that every variant starts from."""
+"""Local rewrites of values and ranges, for speed or for accuracy."""
+
+import math
 
 from kdsl.analysis.subscripts import load_along, whole_dimension
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import ZERO, Cast, Const, Expr, Index, Op, Reduce, Select, conjuncts, walk
+from kdsl.semantics.expr import F32, ZERO, Cast, Const, Expr, Index, Op, Reduce, Select, conjuncts, walk
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.ops import COMPARISONS, DIVISIONS, ROUNDINGS
 from kdsl.transforms.rewriter import Equations, Rewriter
@@ -11,6 +13,8 @@ from kdsl.transforms.rewriter import Equations, Rewriter
 _NEUTRAL = {"*": Const(1.0), "/": Const(1.0), "+": Const(0.0), "-": Const(0.0)}
 _EXACT = {"/": "div_rn", "sqrt": "sqrt_rn"}
 _FINE_TYPES = {"f32", "f16", "bf16"}
+_MOST_TERMS = 16
+_LOG2_E = Const(math.log2(math.e))
 
 
 def skip_neutral_operand(node: Expr) -> Expr:
@@ -20,6 +24,38 @@ def skip_neutral_operand(node: Expr) -> Expr:
             if otherwise is _NEUTRAL[op]:
                 return Select(condition, Op(op, (value, then)), value)
     return node
+
+
+def add_logarithm_last(node: Expr) -> Expr:
+    """`logsumexp - x` as `(shift - x) + log(total)`, since a large shift would round the logarithm away."""
+    match node:
+        case Op("exp", (Op("-", (rest, log)),)) if _is_logarithm(log):  # a multiply-add hides the second subtraction
+            return build.op("exp2", rest * _LOG2_E - build.op("log2", *log.children))
+        case Op("+" | "-" as op, (left, right)) if node.types == F32 and not _is_logarithm(right):
+            (a, a_log), (b, b_log) = _split_logarithms(left), _split_logarithms(right)
+            if a_log or b_log:
+                flipped = [(sign * (-1 if op == "-" else 1), log) for sign, log in b_log]
+                node = Op(op, (a, b))
+                for sign, log in a_log + flipped:
+                    node = build.op("+" if sign > 0 else "-", node, log)
+    return node
+
+
+def _split_logarithms(node: Expr, depth: int = _MOST_TERMS) -> tuple[Expr, list[tuple[int, Expr]]]:
+    """The value without the logarithms that were added to it last, and those with their signs."""
+    match node:
+        case Op("+" | "-" as op, (rest, log)) if depth and _is_logarithm(log):
+            rest, logs = _split_logarithms(rest, depth - 1)
+            return rest, [*logs, (1 if op == "+" else -1, log)]
+        case Op("neg", (value,)) if depth:
+            rest, logs = _split_logarithms(value, depth - 1)
+            return Op("neg", (rest,)), [(-sign, log) for sign, log in logs]
+    return node, []
+
+
+def _is_logarithm(node: Expr) -> bool:
+    total = node.args[0] if isinstance(node, Op) and node.op == "log" else None
+    return isinstance(total, Reduce) and total.kind == "sum_of_exp"
 
 
 def divide_exactly_before_rounding(equations: Equations, rewriter: Rewriter) -> Equations:

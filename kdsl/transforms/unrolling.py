@@ -7,7 +7,7 @@ import math
 from kdsl.analysis.subscripts import steps_by_one
 from kdsl.analysis.tiny_matmul import MOST_POINTS, barely_reused
 from kdsl.semantics import build
-from kdsl.semantics.expr import F32, Const, Expr, Index, Reduce, loads_in, reducers_in, walk
+from kdsl.semantics.expr import F32, Const, Expr, Reduce, loads_in, reducers_in, walk
 from kdsl.semantics.primitives import PRIMITIVES
 from kdsl.transforms.rewriter import Rewriter
 
@@ -17,7 +17,8 @@ _MOST_NODES = 60
 def unrolled(node: Expr, rewriter: Rewriter) -> Expr:
     if not isinstance(node, Reduce) or node.value is not None or node.types != F32:
         return node
-    ranges = list(map(_values_of, node.indices))
+    bounds = [[int(each.value) for each in index.children if isinstance(each, Const)] for index in node.indices]
+    ranges = [range(*each) if len(each) == 2 else () for each in bounds]  # only if the spec gives both as numbers
     parts = list(walk(node.predicate, node.body))
     if not 1 < math.prod(map(len, ranges)) <= MOST_POINTS or len(parts) > _MOST_NODES:
         return node
@@ -27,14 +28,6 @@ def unrolled(node: Expr, rewriter: Rewriter) -> Expr:
     term = build.select(node.predicate, build.as_float(node.body), Const(identity))
     points = (dict(zip(node.indices, map(Const, point), strict=True)) for point in itertools.product(*ranges))
     return functools.reduce(functools.partial(build.op, operator), (rewriter.substitute(term, at) for at in points))
-
-
-def _values_of(index: Index) -> range:
-    """The index's values, if the spec gives its bounds as numbers, or else none."""
-    match index.lo, index.hi:
-        case Const(int(lo)), Const(int(hi)):
-            return range(lo, hi)
-    return range(0)
 
 
 def _reads_runs(reducer: Reduce) -> bool:

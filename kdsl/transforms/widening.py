@@ -10,8 +10,7 @@ from dataclasses import replace
 from kdsl.semantics import expr, primitives
 from kdsl.semantics.dtypes import Element, ValueType
 from kdsl.semantics.expr import I64, INT, ZERO, Cast, Const, Expr, Index, Load, Op, Reduce, Select, walk
-from kdsl.semantics.formula import Formula
-from kdsl.semantics.index_width import LONGEST_LOOP, estimate, magnitude, points
+from kdsl.semantics.index_width import LONGEST_LOOP, estimate, magnitude
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.ops import COMPARISONS, Trait, ops_with
 from kdsl.semantics.prover import Prover
@@ -19,7 +18,6 @@ from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
 
 _LIMIT = 2**31 - 2**27  # the runtime's, from which a call is in 64 bits
 _NEARLY_AN_I32 = 2**31 + 2**27
-_MOST_I8_PRODUCTS = 2**31 // 128**2
 _WRAPPING_TYPES = {"i16", "u16", "i32", "u32"}
 _GROWING, _MODULAR = ops_with(Trait.GROWS), ops_with(Trait.MODULAR)
 
@@ -53,11 +51,6 @@ def widen_integers(equations: Equations, rewriter: Rewriter) -> Equations:
     done: dict[Expr, Expr] = {}
     rewriter.magnitudes |= dict.fromkeys(widths.magnitudes)
     return tuple(map_equation(each, lambda part: expr.rewrite(part, step, done)) for each in equations)
-
-
-def short_enough(matmul: Reduce) -> Formula:
-    """When tensor cores, which add products of i8 in an i32, can take the sum."""
-    return points(matmul) < _MOST_I8_PRODUCTS
 
 
 class _Widths:

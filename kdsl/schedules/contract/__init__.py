@@ -84,11 +84,9 @@ def _variants(jobs: list[Job], scratch: tuple[Scratch, ...], rewriter: Rewriter)
         scratch += tuple(Scratch(load.tensor) for load in body.partials[:1])
         space, (main, *rest) = Space(body, own), launches_of(body, job.fusion, own)
         terms |= space.terms()
-        for reduction in body.tile_reductions:  # the knob in each count of tiles is fixed at this launch's tile
-            for index, tiles in zip(reduction.indices, reduction.tiles, strict=True):
-                terms[tiles.hi.children[1]] = settings.rows if index in body.rows.members else settings.columns
-        terms |= {} if job is tuned else space.defaults()
-        if job is tuned:
+        if job is not tuned:
+            terms |= space.defaults()
+        else:
             tuned_space = space
             if can_have_tail(body):
                 tail, tail_terms = tail_launch(main, body)

@@ -51,14 +51,10 @@ def operand_bytes(factor: Factor) -> Formula:
     return type_bytes(element_in_dot(factor.value))
 
 
-def _is_computed(factor: Factor) -> bool:
-    return not is_as_loaded(factor.value) or factor.kept is not TRUE
-
-
 def needs_work(body: Contraction) -> Formula:
     """Whether the right factor passes through registers, so that one program cannot keep the tensor cores busy."""
     left, right = body.dots[-1].left, body.dots[-1].right
-    return TRUE if _is_computed(right) else ~equal(operand_bytes(left), operand_bytes(right))
+    return TRUE if right.is_computed else ~equal(operand_bytes(left), operand_bytes(right))
 
 
 def gathers(body: Contraction) -> Formula:
@@ -112,7 +108,7 @@ def conversion_bytes(body: Contraction) -> Formula:
 
     def bits(factor: Factor, dot: Dot, _: KLoop) -> Formula:
         size = widest_operand(dot)
-        is_direct = FALSE if _is_computed(factor) else equal(operand_bytes(factor), size)
+        is_direct = FALSE if factor.is_computed else equal(operand_bytes(factor), size)
         return where(size > 2, 64, where(is_direct, 0, 8 * size))
 
     return _shared_bytes(body, bits)
@@ -159,7 +155,7 @@ def is_first_in_registers(dot: Dot, body: Contraction) -> Formula:
     """Whether the dot's first operand comes from registers, having been computed, widened or transposed."""
 
     def in_registers(own: Factor, other: Factor) -> Formula:
-        if _is_computed(own):
+        if own.is_computed:
             return TRUE
         if without_tf32(own.value) is not own.value:  # the dot cannot transpose 32-bit elements itself
             return own.transposed if own.copies else TRUE

@@ -7,7 +7,7 @@ one adds while the other multiplies.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from kdsl.analysis.operands import element_in_dot, is_as_loaded, when_i8
+from kdsl.analysis.operands import element_in_dot, when_i8
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.loops import arrange
 from kdsl.schedules.contract.model import TUNED, BlockLoop, Contraction, Settings, TmaAccess
@@ -87,7 +87,7 @@ def _suits(body: Contraction) -> bool:
     for factor in (dot.left, dot.right):
         choices = set(element_in_dot(factor.value).choices)
         is_fp8 = choices != {"i8"} and choices <= {"i8", *TYPE_CLASSES["fp8"]}
-        if not (is_fp8 and is_as_loaded(factor.value) and len(factor.copies) == 1 and factor.kept is TRUE):
+        if not is_fp8 or factor.is_computed or len(factor.copies) != 1:
             return False
     has_ragged_blocks = isinstance(loop, BlockLoop) and not loop.index.is_rectangular
     return len(dot.matmuls) == 1 and loop.needed is TRUE and not has_ragged_blocks

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from kdsl.analysis.operands import is_as_loaded
 from kdsl.schedules.contract.epilogue_reduction import TileReduce
 from kdsl.schedules.contract.matmul import Matmul
 from kdsl.schedules.contract.packing import LaneGroup
@@ -67,6 +68,10 @@ class Factor:
     copies: tuple[tuple[Load, TmaAccess], ...]
 
     @property
+    def is_computed(self) -> bool:
+        return not is_as_loaded(self.value) or self.kept is not TRUE
+
+    @property
     def transposed(self) -> Formula:
         """When TMA loads it with its own axis contiguous, and not the summed one."""
         return build.any_of(copy.transposed for _, copy in self.copies)
@@ -106,6 +111,17 @@ class KLoop:
     def totals(self) -> tuple[Reduce, ...]:
         return tuple(matmul for dot in self.dots for matmul in dot.matmuls)
 
+    def describe(self) -> Iterator[str]:
+        proviso = "" if self.needed is TRUE else f", if {show(self.needed)}"
+        yield f"loop over {show_domain(self.axis.members)}{proviso}"
+        for dot in self.dots:
+            kind = "one wide dot for" if len(dot.matmuls) == 2 else "dot"
+            yield f"  {kind} {' and '.join(show(each.body) for each in dot.matmuls)}"
+            if copied := dict.fromkeys(load.tensor.name for load, _ in dot.left.copies + dot.right.copies):
+                yield f"    TMA can load {' and '.join(copied)}"
+            for run, axis in dict.fromkeys((show(group.run), group.fine.name) for group in dot.lane_groups):
+                yield f"    what {run} values of {axis} share is loaded once"
+
 
 @dataclass(frozen=True)
 class BlockLoop:
@@ -120,6 +136,10 @@ class BlockLoop:
     @property
     def totals(self) -> tuple[Reduce, ...]:
         return tuple(total for total, _ in self.terms)
+
+    def describe(self) -> Iterator[str]:
+        yield f"loop over the blocks {show_domain((self.index,))}"
+        yield from (f"  {line}" for k_loop in self.k_loops for line in k_loop.describe())
 
 
 @dataclass(frozen=True)
@@ -220,12 +240,7 @@ class Contraction:
     def describe(self) -> Iterator[str]:
         roles = {"rows": self.rows.members, "columns": self.columns.members, "batch": self.batch}
         yield "launch over " + "; ".join(f"{role} {show_domain(each)}" for role, each in roles.items() if each)
-        for loop in self.loops:
-            if isinstance(loop, BlockLoop):
-                yield f"  loop over the blocks {show_domain((loop.index,))}"
-                yield from (f"    {line}" for k_loop in loop.k_loops for line in _describe(k_loop))
-            else:
-                yield from (f"  {line}" for line in _describe(loop))
+        yield from (f"  {line}" for loop in self.loops for line in loop.describe())
         for equation, copy in zip(self.equations, self.copies, strict=True):
             action = "add atomically to" if equation.accumulates else "store"
             yield f"  {action} {equation.target.name}" + ", by TMA where it is aligned" * (copy is not None)
@@ -239,15 +254,3 @@ class SplitKMerge:
 
     def describe(self) -> Iterator[str]:
         yield "launch to merge the parts, if the sums are split"
-
-
-def _describe(k_loop: KLoop) -> Iterator[str]:
-    proviso = "" if k_loop.needed is TRUE else f", if {show(k_loop.needed)}"
-    yield f"loop over {show_domain(k_loop.axis.members)}{proviso}"
-    for dot in k_loop.dots:
-        kind = "one wide dot for" if len(dot.matmuls) == 2 else "dot"
-        yield f"  {kind} {' and '.join(show(each.body) for each in dot.matmuls)}"
-        if copied := dict.fromkeys(load.tensor.name for load, _ in dot.left.copies + dot.right.copies):
-            yield f"    TMA can load {' and '.join(copied)}"
-        for run, axis in dict.fromkeys((show(group.run), group.fine.name) for group in dot.lane_groups):
-            yield f"    what {run} values of {axis} share is loaded once"

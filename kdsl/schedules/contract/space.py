@@ -10,16 +10,16 @@ from kdsl.schedules.contract.packing import BitFields
 from kdsl.schedules.contract.roles import Roles, main_matmul
 from kdsl.schedules.contract.wave_tail import can_halve_rows, can_have_tail
 from kdsl.schedules.plan import KnobRange, knob_for
-from kdsl.semantics import build, formula
+from kdsl.semantics import build, formula, index_width
 from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Cast, Const, Expr, Given, Knob, Load, Reduce, loads_in, walk
 from kdsl.semantics.formula import Formula, Terms, config, equal, fit, gpu, maximum, minimum, next_power_of_2, where
 from kdsl.semantics.kernel import expressions_of
-from kdsl.transforms.widening import short_enough
 
 _TILES = (16, 32, 64, 128, 256)
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 _SPARE_BYTES = 2048  # of shared memory, for barriers and small loads
 _MULTIPLIED_BYTES, _LOADED_BYTES = 4096, 60  # by one of an H100's SMs, in a cycle
+_MOST_I8_PRODUCTS = 2**31 // 128**2  # that tensor cores can add in an i32
 _IS_ROOMY = gpu.shared_bytes > 160000
 _HEADROOM = 16384  # that a default leaves for the epilogue's layout conversion, while the next tile loads
 
@@ -72,6 +72,8 @@ class Space:
             for axis in (body.rows, *(loop.axis for loop in body.k_loops))
         )
         blocks = footprint.likely_length(first.index, body) if isinstance(first, BlockLoop) else None
+        # An epilogue reduction counts its tiles as `cdiv(length, knob)`. That knob is this launch's tile.
+        reduced = (pair for each in body.tile_reductions for pair in zip(each.indices, each.tiles, strict=True))
         return {
             t.height: rows,
             t.width: body.columns.length,
@@ -89,6 +91,7 @@ class Space:
             t.result_bytes: footprint.stored_bytes(body) * s.rows * s.columns // s.pieces,
             t.other_bytes: footprint.conversion_bytes(body) + _SPARE_BYTES + where(s.resident, t.result_bytes, 0),
             t.shared_bytes: maximum(s.stages * t.stage_bytes + t.other_bytes, t.result_bytes),
+            **{tile.hi.children[1]: s.rows if index in body.rows.members else s.columns for index, tile in reduced},
         }
 
     def cost(self) -> Formula:
@@ -221,7 +224,7 @@ class Space:
         return [
             *(equal(step % group.run, 0) for group in self._words for step in group.steps),
             fits_a_tile(self.body.columns.length) if self.body.has_whole_rows else TRUE,
-            *(short_enough(dot.matmuls[0]) | ~dot.is_integer for dot in self.body.dots),
+            *((index_width.points(dot.matmuls[0]) < _MOST_I8_PRODUCTS) | ~dot.is_integer for dot in self.body.dots),
         ]
 
     def legal(self) -> list[Formula]:
