@@ -86,8 +86,8 @@ class _Overlap:
         self._primes = primes
         self._guards = guards
         self._base = prover
-        self._current: Prover | None = None
         self._merged: dict[Index, Expr] = {}
+        self._update_prover()
         self._equal: dict[tuple[Expr, Expr], None] = {}
         self._zeros: dict[Polynomial, None] = {}
         for a, b in pairs:
@@ -120,11 +120,8 @@ class _Overlap:
                 guards += [substitute(guard, {index: value}) for guard in guards if index in guard.axes]
         return is_contradictory(guards, prover.assuming(guards))
 
-    @property
-    def _prover(self) -> Prover:
-        if self._current is None:
-            self._current = self._base.assuming(map(self._merge, self._guards), self._indices)
-        return self._current
+    def _update_prover(self) -> None:
+        self._prover = self._base.assuming(map(self._merge, self._guards), self._indices)
 
     def _merge(self, node: Expr) -> Expr:
         """The node with each matched primed index replaced by its match."""
@@ -142,7 +139,7 @@ class _Overlap:
             self._merged[primed] = a
             if (a.lo, a.hi) != (b.lo, b.hi):
                 self._guards += (primed.lo <= a, a < primed.hi)
-            self._current = None
+            self._update_prover()
             b = primed
         self._equal[a, b] = None
 

@@ -31,7 +31,7 @@ def _with_own_limits(element: Element, value: Expr, depth: int = 4) -> Expr:
 def _has_points(reducer: Reduce) -> Expr:
     indices = reducer.indices
     if reducer.predicate is TRUE and all(index.reach.isdisjoint(set(indices) - {index}) for index in indices):
-        return build.all_of(build.op("<", index.lo, index.hi) for index in indices)
+        return build.all_of(index.lo < index.hi for index in indices)
     return reducers.reduction("any", indices, reducer.predicate, TRUE)
 
 
@@ -56,9 +56,8 @@ def bitcast(value: Expr, target: Element, span: Span) -> Expr:
 
 def _type_of(value: Expr, span: Span) -> Element:
     """The type that the value was loaded as or cast to, or else that of its arithmetic."""
-    if (element := element_of(value)) is not None:
-        return element
-    if isinstance(value, Select) and (element := element_of(value.then)) and element == element_of(value.otherwise):
+    sides = (value.then, value.otherwise) if isinstance(value, Select) else (value,)
+    if (element := element_of(sides[0])) and element == element_of(sides[-1]):
         return element
     if value.types in (F32, BOOL):
         return Element.fixed("f32" if value.types == F32 else "bool")

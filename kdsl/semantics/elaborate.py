@@ -48,10 +48,10 @@ class Elaborator:
             if result.is_static:
                 check_written_out(result, node.span)
         self.origins.setdefault(result, Origin(node.span))
-        if isinstance(result, Index):
-            self._mention(result, node.span, guard_depth=int(result in place.indices))
-        elif isinstance(result, Load | OptionalScalar):
-            self._mention(result, node.span, sum(self._guards))
+        if isinstance(result, Index | Load | OptionalScalar):
+            guard_depth = int(result in place.indices) if isinstance(result, Index) else sum(self._guards)
+            if result not in self._mentions or guard_depth < self._mentions[result][0]:
+                self._mentions[result] = guard_depth, node.span
         return result
 
     def number(self, node: tree.Node, place: Place) -> Expr:
@@ -115,10 +115,6 @@ class Elaborator:
         if len(self._path) >= MOST_DEPTH:
             raise too_deep(outermost.span)
         return _pushed(self._path, node)
-
-    def _mention(self, value: Expr, span: Span, guard_depth: int) -> None:
-        if value not in self._mentions or guard_depth < self._mentions[value][0]:
-            self._mentions[value] = guard_depth, span
 
     def _value(self, node: tree.Node, place: Place) -> Expr:
         match node:

@@ -298,8 +298,7 @@ def conjuncts(predicate: Expr) -> tuple[Expr, ...]:
     seen: set[Expr] = {TRUE}
     pending = [predicate]
     while pending:
-        part = pending.pop()
-        if part not in seen:
+        if (part := pending.pop()) not in seen:
             seen.add(part)
             if isinstance(part, Op) and part.op == "and":
                 pending += reversed(part.args)

@@ -15,7 +15,7 @@ from kdsl.semantics.kernel import Kernel
 from kdsl.semantics.legality import check_writes
 from kdsl.semantics.loader import Loader
 from kdsl.semantics.names import Scope, check_distinct
-from kdsl.semantics.signature import check_signature, prover_of
+from kdsl.semantics.signature import SignatureChecker, prover_of
 from kdsl.semantics.workloads import expand_workload
 from kdsl.syntax import make_source, read_source, tree
 
@@ -64,7 +64,7 @@ def _load(readers: Iterable[Callable[[], Source]]) -> Program:
 
 def check_kernel(node: tree.Kernel, file_scope: Scope) -> tuple[Kernel, Scope]:
     limits.check_kernel(node)
-    kernel, scope = check_signature(node, file_scope)
+    kernel, scope = SignatureChecker(node, file_scope).check()
     prover = prover_of(kernel)
     body = check_body(node.body, scope, prover)
     _check_all_written(node, {equation.target.name for equation in body.equations})
@@ -97,7 +97,10 @@ def _check_file(file: tree.File, file_scope: Scope) -> list[Kernel]:
     faulty = {node.name.text for node in nodes} - kernels.keys()
     seen: set[tuple[str, str | None]] = set()
     for item in file.items:
-        if not isinstance(item, tree.Tune | tree.Workload | tree.Grad) or not faulty.isdisjoint(_kernels_named(item)):
+        if not isinstance(item, tree.Tune | tree.Workload | tree.Grad):
+            continue
+        call = item.backward if isinstance(item, tree.Grad) else None
+        if item.kernel.text in faulty or (isinstance(call, tree.Call) and call.function.text in faulty):
             continue
         with errors.attempt(item.span):
             name = item.kernel.text
@@ -116,9 +119,3 @@ def _check_file(file: tree.File, file_scope: Scope) -> list[Kernel]:
                 kernels[name] = replace(kernel, cases=(*kernel.cases, *expand_workload(item, kernel, scope)))
     errors.raise_if_any()
     return list(kernels.values())
-
-
-def _kernels_named(item: tree.Tune | tree.Workload | tree.Grad) -> list[str]:
-    if isinstance(item, tree.Grad) and isinstance(item.backward, tree.Call):
-        return [item.kernel.text, item.backward.function.text]
-    return [item.kernel.text]

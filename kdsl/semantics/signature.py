@@ -20,12 +20,6 @@ _RESERVED_TYPES = DTYPES.keys() - {"i16", "u16", "u32"}  # those three give way 
 _SHAPE_FUNCTIONS = ("cdiv", "minimum", "maximum")
 
 
-def check_signature(node: tree.Kernel, file_scope: Scope) -> tuple[Kernel, Scope]:
-    """The kernel as yet without equations, and the scope of its body."""
-    checker = _SignatureChecker(node, file_scope)
-    return checker.check(), checker.scope
-
-
 def prover_of(kernel: Kernel) -> Prover:
     """A prover that knows the requirements, and that each `/` in the shape of a required tensor is exact."""
     sizes = [size for each in kernel.tensors if not each.optional and each.condition is TRUE for size in each.shape]
@@ -48,7 +42,7 @@ def static_value(value: Expr, node: tree.Node, what: str) -> Expr:
     return value
 
 
-class _SignatureChecker:
+class SignatureChecker:
     def __init__(self, node: tree.Kernel, file_scope: Scope) -> None:
         self.node = node
         self.file_scope = file_scope
@@ -62,7 +56,8 @@ class _SignatureChecker:
         self.arguments = [each for each in node.parameters if isinstance(each, tree.Argument)]
         self.options = [each for each in node.parameters if isinstance(each, tree.Option)]
 
-    def check(self) -> Kernel:
+    def check(self) -> tuple[Kernel, Scope]:
+        """The kernel as yet without equations, and the scope of its body."""
         check_distinct(self.declared, "parameters")
         type_variables = tuple(map(self._type_variable, self.node.type_variables))
         parameters: dict[str, Parameter] = {each.name.text: self._option(each) for each in self.options}
@@ -79,8 +74,8 @@ class _SignatureChecker:
         self._check_types_bound(inputs)
         ordered = tuple(parameters[each.name.text] for each in self.node.parameters)
         requirements = tuple(self.requirements.values())
-        name, doc, span = self.node.name.text, self.node.doc, self.node.span
-        return Kernel(name, doc, span, type_variables, tuple(self.sizes), ordered, outputs, (), requirements, {})
+        name, doc, span, sizes = self.node.name.text, self.node.doc, self.node.span, tuple(self.sizes)
+        return Kernel(name, doc, span, type_variables, sizes, ordered, outputs, (), requirements, {}), self.scope
 
     def _type_variable(self, node: tree.TypeVariable) -> Element:
         _check_not_a_type(node.name)

@@ -6,13 +6,11 @@ from typing import Any
 from kdsl.semantics.expr import Const, Expr, Given, Op, Select, Variable
 from kdsl.semantics.ops import apply_on_host
 
+_Values = Mapping[str, Any]
+_Rounding = Callable[[Expr, Any], Any]
 
-def evaluate(
-    node: Expr,
-    values: Mapping[str, Any],
-    given: Collection[str] = (),
-    rounded: Callable[[Expr, Any], Any] = lambda _, value: value,
-) -> Any:
+
+def evaluate(node: Expr, values: _Values, given: Collection[str] = (), rounded: _Rounding | None = None) -> Any:
     """The node's value. Raises ArithmeticError or ValueError where Python would, and for an inexact `/` of a shape.
 
     `rounded` gets each step with its result, and gives the value to go on with.
@@ -21,7 +19,7 @@ def evaluate(
 
     def visit(part: Expr) -> Any:
         if part not in done:
-            done[part] = rounded(part, compute(part))
+            done[part] = rounded(part, compute(part)) if rounded else compute(part)
         return done[part]
 
     def compute(part: Expr) -> Any:
@@ -45,7 +43,7 @@ def evaluate(
     return visit(node)
 
 
-def evaluate_or(otherwise: Any, node: Expr, values: Mapping[str, Any], given: Collection[str] = ()) -> Any:
+def evaluate_or(otherwise: Any, node: Expr, values: _Values, given: Collection[str] = ()) -> Any:
     """`otherwise` where the expression has no value."""
     try:
         return evaluate(node, values, given)

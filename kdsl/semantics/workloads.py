@@ -19,6 +19,7 @@ from kdsl.semantics.signature import literal_value
 from kdsl.syntax import tree
 
 _Point = dict[str, Value]
+_Reader = Callable[[_Point], Value]
 
 
 def expand_workload(node: tree.Workload, kernel: Kernel, scope: Scope) -> list[Case]:
@@ -93,9 +94,7 @@ def _defaults(node: tree.Workload, kernel: Kernel, names: list[str], given: froz
     return defaults | {option.name: option.default for option in kernel.options} | dict.fromkeys(kernel.sizes, 1)
 
 
-def _reader(
-    setting: tree.Setting, node: tree.Node, kernel: Kernel, scope: Scope, known: Collection[str]
-) -> Callable[[_Point], Value]:
+def _reader(setting: tree.Setting, node: tree.Node, kernel: Kernel, scope: Scope, known: Collection[str]) -> _Reader:
     """A function from the earlier lines' values to one of this line's."""
     name, meaning = setting.name.text, scope[setting.name.text]
     if isinstance(meaning, Tensor) and (meaning.shape or meaning.role == "output"):

@@ -196,8 +196,7 @@ def descendants(*roots: Node) -> list[Node]:
     found: dict[Node, None] = {}
     pending = list(reversed(roots))
     while pending:
-        node = pending.pop()
-        if node not in found:  # a < b < c holds b twice
+        if (node := pending.pop()) not in found:  # a < b < c holds b twice
             found[node] = None
             for value in reversed(vars(node).values()):
                 if isinstance(value, Node):
