@@ -26,7 +26,7 @@ def normal_form(text: str, name: str) -> NormalForm:
     head, keyword, rest = text.partition(f"\ndef {name}")
     if keyword:
         signature, colon, body = rest.partition(":\n")
-        parameters = re.findall(r"[(,][\s*]*([^\W\d]\w*)", signature)
+        parameters = re.findall(r"[(,][\s*]*([^\W\d]\w*)", re.sub(r"\[.*?\]+", "", signature))  # not `tuple[a, b]`
         # `do_not_specialize` names parameters, and one with a default is no keyword argument.
         text = re.sub("['\"]", "", head) + keyword + signature.replace("=", " = ") + colon + body
     code = re.sub(_STRING, "", text)
