@@ -185,4 +185,4 @@ def batched_product_looped(
     tl.store(y_ptrs, total.to(T), i_mask & m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="0c6f43124436")
+KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="edd7548fdc20")

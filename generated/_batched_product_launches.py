@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="batched_product",
-    digest="0c6f43124436",
+    digest="edd7548fdc20",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -21,7 +21,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="7094b047476d",
+            digest="7e7eb50c50c8",
             preferred="not (K <= 9 and (N <= 9 or M <= 9))",
             knobs=(
                 runtime.Knob(

@@ -211,4 +211,4 @@ def cross_entropy_looped(
     )
 
 
-KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="71bc88377686")
+KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="3497915a6f73")

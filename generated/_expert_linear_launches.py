@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="expert_linear",
-    digest="4cbbedf57e55",
+    digest="0ca1c6bfa26e",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="fea7af75b182",
+            digest="dd9f06dc350a",
             applies="E + 1 <= 16384",
             preferred="True",
             knobs=(

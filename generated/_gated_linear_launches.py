@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_linear",
-    digest="79c556386b82",
+    digest="c0e2ad106417",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -23,7 +23,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="2e6b2a9b9d35",
+            digest="612ffd39db96",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_input_gradient",
-    digest="6b568fdfbf0d",
+    digest="f97ff69d7a2e",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -26,7 +26,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="40fe3dd8510f",
+            digest="56581b73c3fd",
             preferred="True",
             knobs=(
                 runtime.Knob(

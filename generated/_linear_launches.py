@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear",
-    digest="110106323165",
+    digest="f0ec40fab8f2",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -39,7 +39,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="04de480f03ad",
+            digest="c7eae294fb38",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_weight_gradient",
-    digest="0af72452279e",
+    digest="b05bedc1cb77",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,7 +27,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="5422c7ec17f8",
+            digest="d10e72325f36",
             preferred="True",
             knobs=(
                 runtime.Knob(

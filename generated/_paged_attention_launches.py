@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention",
-    digest="5f7d359bfb07",
+    digest="351191f0da0b",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -43,7 +43,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="67e4ff60f6ba",
+            digest="5c5ada13a3fa",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -299,7 +299,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="c6d7e3518e48",
+            digest="1134919de9cf",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and D > 32 and D <= 256"
                 " and D % 16 == 0 and E > 32 and E <= 256 and E % 16 == 0 and aligned.q and stride1.q == 1"
@@ -430,7 +430,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="34754b24fc0f",
+            digest="49df55cd0f95",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(

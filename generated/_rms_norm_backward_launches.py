@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rms_norm_backward",
-    digest="b527fc7278f1",
+    digest="b73920bb9cb0",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -29,7 +29,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="columns",
-            digest="636d60631866",
+            digest="d43d59ba55ef",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
