@@ -36,7 +36,7 @@ class Writer:
         self._draw, self.large = draw, large
         self.values, self.types, self.parameters, self.outputs = {}, {}, {}, {}
         self.shapes, self.ranges, self.lets = {}, {}, []
-        self.is_tidy = self.chance(45)  # sizes and strides suit the copy engine
+        self.is_tidy = self.chance(45)  # sizes and strides suit TMA
 
     def pick(self, *choices):
         """The first is the simplest. One that is a function is called."""

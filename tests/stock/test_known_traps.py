@@ -114,7 +114,7 @@ def test_a_backward_overwrites_nothing(device):
     assert all(a.equal(b) for a, b in zip((*first, *before), (*second, h, w, upstream), strict=True))
 
 
-def test_rows_that_the_copy_engine_cannot_step_over(device):
+def test_rows_that_tma_cannot_step_over(device):
     ones = torch.ones(40, 33, dtype=torch.float16, device=device)
     trial = stock().trial("linear", {"x": ones, "w": ones})
     assert trial.run(configuration(trial, COPIED))["y"].unique().tolist() == [33]

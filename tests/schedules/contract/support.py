@@ -12,7 +12,7 @@ from tests.building import ROOT, on
 TEXT = (ROOT / "tests/schedules/contract/products.kspec").read_text(encoding="utf-8")
 HOPPER = typical(TARGETS["sm90"])
 
-# Tiles divide none of them, and all are aligned for the copy engine.
+# Tiles divide none of them, and all are aligned for TMA.
 SIZES = {"M": 40, "N": 48, "K": 192, "B": 2, "E": 3, "P": 45, "R": 8, "V": 40, "S": 5, "H": 3, "D": 16, "G": 2}
 SIZES |= {"W": 16, "C": 24, "O": 24, "L": 24, "Z": 32, "I": 3, "J": 40}
 OWN_SIZES = {

@@ -119,7 +119,7 @@ def test_several_merged_sums_do_not_force_their_layout_on_the_row(build):
         (1024, 2**20, "looped", 8),
     ],
 )
-def test_a_row_that_is_read_again_gets_a_multiprocessor_to_itself(build, rows, length, variant, warps):
+def test_a_row_that_is_read_again_gets_an_sm_to_itself(build, rows, length, variant, warps):
     config, program = default_launches(build(projection(rows, length)), "f")
     assert (config["variant"], config["warps"]) == (variant, warps)
     assert resources(compile_request(program.steps[-1].request, nvidia_target(90))).spilled_bytes == 0
