@@ -1,5 +1,8 @@
 """What the prover leaves to be tested for a subscript to be in range."""
 
+import functools
+from collections.abc import Sequence
+
 from kdsl.semantics import build
 from kdsl.semantics.accesses import guarded_children
 from kdsl.semantics.expr import ZERO, Const, Expr, Index, Load, Op, Reduce
@@ -7,7 +10,8 @@ from kdsl.semantics.ops import DIVISIONS
 from kdsl.semantics.prover import Prover
 
 
-def range_tests(subscript: Expr, size: Expr, prover: Prover) -> list[Expr]:
+@functools.lru_cache(256)  # every variant of a kernel asks the same
+def range_tests(subscript: Expr, size: Expr, prover: Prover) -> Sequence[Expr]:
     if isinstance(subscript, Index) and (subscript.lo, subscript.hi) == (ZERO, size):
         return []
     low, high = subscript >= 0, subscript < size

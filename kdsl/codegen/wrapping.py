@@ -1,15 +1,17 @@
 """Breaks a long line of Python at its loosest operators, or else inside its brackets."""
 
+import itertools
 import re
 import textwrap
 from collections.abc import Iterator
 
 WIDTH = 120
 _TOKENS = re.compile(
-    r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[][(){}]| (?:if|else|or|and|[-+*/%&|^<>=!]+)(?= )|,(?= )"""
+    r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[][(){}]| (?:if|else|or|and|is|[-+*/%&|^<>=!]+)(?= )|,(?= )"""
 )
 # From the loosest. A line ends with a comma, or the next starts with its operator.
-_LEVELS = ((",",), (" if", " else"), (" or",), (" and",), (" |",), (" &",), (" +", " -"), (" *", " /", " //"))
+_LEVELS = (",", "if else", "or", "and", "< <= > >= == != is", "|", "^", "&", "<< >>", "+ -", "* / // %")
+_LEVEL_OF = {op: level for level, ops in enumerate(_LEVELS) for op in ops.split()}
 _STATEMENT = re.compile(r"^((?:el)?if |while |return |for \w+ in |[\w, :.]+ [-+*|&]?= )?(.*?)(:?)$")
 
 
@@ -30,9 +32,9 @@ def _statement(line: str) -> list[str]:
 
 
 def _top_level(text: str) -> list[re.Match[str]]:
-    """The operators outside all brackets, and the outermost brackets."""
+    """The operators outside all brackets, and the outermost brackets. One that closes at its start is passed over."""
     found, depth = [], 0
-    for token in _TOKENS.finditer(text):
+    for token in _TOKENS.finditer(text, text.startswith((")", "]", "}"))):
         depth -= token[0] in ")]}"
         if not depth:
             found.append(token)
@@ -41,11 +43,10 @@ def _top_level(text: str) -> list[re.Match[str]]:
 
 
 def _split(text: str) -> list[str]:
-    tokens = _top_level(text.removesuffix(","))
-    for level in _LEVELS:
-        if cuts := [each.start() + (each[0] == ",") for each in tokens if each[0] in level]:
-            return [text[a:b].strip() for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True)]
-    return []
+    operators = [each for each in _top_level(text.removesuffix(",")) if each[0].strip() in _LEVEL_OF]
+    loosest = min((_LEVEL_OF[each[0].strip()] for each in operators), default=None)
+    cuts = [each.start() + (each[0] == ",") for each in operators if _LEVEL_OF[each[0].strip()] == loosest]
+    return [text[a:b].strip() for a, b in itertools.pairwise([0, *cuts, len(text)]) if cuts]
 
 
 def _expression(text: str, indent: str) -> list[str]:
@@ -70,9 +71,10 @@ def _brackets(text: str, indent: str) -> list[str]:
     """Opens the longest pair. A line with none, such as `def name(`, stays as long as it is."""
     marks = [each.start() for each in _top_level(text) if each[0] in "()[]{}"]
     first, last = max(zip(marks[::2], marks[1::2], strict=False), key=lambda pair: pair[1] - pair[0], default=(0, 0))
-    if last - first < 2:
+    if last - first < 2 or len(indent + text) <= WIDTH:
         return [indent + text]
-    return [indent + text[: first + 1], *_expression(text[first + 1 : last], indent + "    "), indent + text[last:]]
+    inside = _expression(text[first + 1 : last], indent + "    ")
+    return [*_brackets(text[: first + 1], indent), *inside, *_brackets(text[last:], indent)]
 
 
 def string_pieces(literal: str, width: int) -> Iterator[str]:

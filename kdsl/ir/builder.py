@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from kdsl.ir import ops
@@ -24,9 +23,9 @@ class Builder:
         """Computes the locals that these values are or use here, and not at their first use."""
         pending, seen = list(reversed(values)), set[Value]()
         while pending:
-            if (value := pending.pop()) not in seen:
+            if (value := pending.pop()).args and value not in seen:
                 seen.add(value)
-                if ops.is_local(value) and value.args and not value.guards:
+                if ops.is_local(value) and not value.guards:
                     self.body.append(Let(value))
                 else:
                     pending += reversed(value.args)
@@ -86,8 +85,7 @@ class Builder:
             then()
         with self._block() as (second, also_assigned):
             otherwise()
-        results = tuple(each.define(last.type) for each, last in (also_assigned | assigned).items())
-        self.add(If(condition, first, second, results, comment=comment))
+        self.add(If(condition, first, second, _merged(also_assigned | assigned), comment=comment))
 
     @contextmanager
     def only_if(self, condition: Value, comment: str = "") -> Iterator[None]:
@@ -96,8 +94,7 @@ class Builder:
             return
         with self._block() as (body, assigned):
             yield
-        results = tuple(each.define(last.type) for each, last in assigned.items())
-        self.add(If(condition, body, results=results, comment=comment))
+        self.add(If(condition, body, results=_merged(assigned), comment=comment))
 
     @contextmanager
     def _carrying(self, carried: Iterable[Variable]) -> Iterator[tuple[Block, list[Carry]]]:
@@ -133,13 +130,15 @@ class Builder:
         self.add(While(head, tuple(found), body))
 
     @contextmanager
-    def region(self, name: str, summary: str, results: Iterable[Variable] = ()) -> Iterator[None]:
+    def region(
+        self, name: str, summary: str, results: Sequence[Variable] = (), index: Definition | None = None
+    ) -> Iterator[None]:
         """Of the variables that it assigns, its caller sees only `results` change."""
         with self._block() as (body, assigned):
             yield
-        for each in (kept := list(results)):
+        for each in results:
             each.value = assigned[each]
-        self.add(Region(name, summary, body, tuple(each.value for each in kept)))
+        self.add(Region(name, summary, body, tuple(each.value for each in results), index))
 
     def pipeline(
         self,
@@ -154,8 +153,11 @@ class Builder:
         with self._block() as (roles, _):
             with self.region("producer", producer[0]):
                 producer[1]()
-            with self.region("consumer", consumer[0]):
+            with self.region("consumer", consumer[0], index=index):
                 consumer[1](index)
-        assert isinstance(roles[1], Region)
-        roles[1] = replace(roles[1], index=index)
         self.add(Pipeline(tuple(each.value for each in rings), roles, consumers, registers))
+
+
+def _merged(assigned: dict[Variable, Definition]) -> tuple[Definition, ...]:
+    """What these variables hold after a branch."""
+    return tuple(each.define(last.type) for each, last in assigned.items())

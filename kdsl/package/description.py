@@ -10,11 +10,12 @@ from kdsl.package.dependence import output_sources
 from kdsl.package.printing import Call
 from kdsl.schedules.plan import Launch, Plan, Variant
 from kdsl.schedules.stream.body import HopperStream
+from kdsl.schedules.tma import View
 from kdsl.semantics import Program
 from kdsl.semantics.dtypes import INT_ELEMENT, ValueType
 from kdsl.semantics.expr import TRUE, Expr, Tensor
 from kdsl.semantics.formula import Formula, Substitution, replaced, text
-from kdsl.semantics.kernel import Gradient, Kernel
+from kdsl.semantics.kernel import Gradient, Kernel, ScalarParameter
 from kdsl.semantics.names import python_name
 
 _SCALAR_TYPES = {ValueType.F32: "f32", ValueType.BOOL: "bool", ValueType.INT: "i32", ValueType.I64: "i64"}
@@ -62,6 +63,10 @@ def describe_launch(launch: Launch, function: Function, has_work: tuple[Expr, ..
     def sources(*roles: Role) -> list[Any]:
         return [each.source for each in function.parameters if each.role in roles]
 
+    def descriptor(view: View, when: Formula) -> Call:
+        extents = {key: tuple(map(own, getattr(view, key))) for key in ("shape", "strides", "block")}
+        return _call("Descriptor", python_name(view.tensor.name), when=own(when), **extents, offset=own(view.offset))
+
     checkers = "0" if isinstance(launch.body, HopperStream) else own(checker_count(launch))
     return _call(
         "Launch",
@@ -75,18 +80,7 @@ def describe_launch(launch: Launch, function: Function, has_work: tuple[Expr, ..
         tensors=tuple(python_name(each.name) for each in sources("pointer")),
         scalars=tuple(python_name(each.name) for each in sources("scalar")),
         values=tuple(map(own, sources("size", "count", "constexpr"))),
-        descriptors=[
-            _call(
-                "Descriptor",
-                python_name(view.tensor.name),
-                when=own(when),
-                shape=tuple(map(own, view.shape)),
-                strides=tuple(map(own, view.strides)),
-                block=tuple(map(own, view.block)),
-                offset=own(view.offset),
-            )
-            for view, when in sources("descriptor")
-        ],
+        descriptors=[descriptor(view, when) for view, when in sources("descriptor")],
         options=[(name, own(value)) for name, value in launch.options],
     )
 
@@ -98,16 +92,7 @@ def _signature(plan: Plan) -> Call:
         types=[(python_name(each.name), each.choices) for each in kernel.type_variables],
         sizes=tuple(map(python_name, kernel.sizes)),
         tensors=[_tensor(tensor, plan.zeroed.get(tensor.name), {}) for tensor in kernel.tensors],
-        scalars=[
-            _call(
-                "Scalar",
-                python_name(each.name),
-                _SCALAR_TYPES[each.type],
-                default=None if each.default is None else text(each.default),
-                optional=each.optional,
-            )
-            for each in kernel.scalars
-        ],
+        scalars=list(map(_scalar, kernel.scalars)),
         options=[
             _call("Option", python_name(each.name), each.default, choices=each.choices, is_type=each.is_type)
             for each in kernel.options
@@ -115,6 +100,11 @@ def _signature(plan: Plan) -> Call:
         requirements=[(text(each.condition), each.message) for each in kernel.requirements + plan.requirements],
         magnitudes=list(dict.fromkeys(map(text, plan.magnitudes))),
     )
+
+
+def _scalar(scalar: ScalarParameter) -> Call:
+    name, default = python_name(scalar.name), None if scalar.default is None else text(scalar.default)
+    return _call("Scalar", name, _SCALAR_TYPES[scalar.type], default=default, optional=scalar.optional)
 
 
 def _gradient(gradient: Gradient, backward: Kernel) -> Call:

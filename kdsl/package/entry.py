@@ -1,7 +1,7 @@
 """The Python function that users call: its signature and docstring."""
 
 import textwrap
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from kdsl.codegen.wrapping import WIDTH
 from kdsl.ir.names import python_literal
@@ -15,8 +15,7 @@ from kdsl.semantics.printing import show
 _PYTHON_TYPES = {ValueType.F32: "float", ValueType.BOOL: "bool", ValueType.INT: "int", ValueType.I64: "int"}
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     name: str
     parameters: list[str]
     returns: str
@@ -45,9 +44,8 @@ def _annotation_and_default(parameter: Parameter) -> tuple[str, str | None]:
         case Tensor():
             return ("torch.Tensor | None", "None") if parameter.optional else ("torch.Tensor", None)
         case OptionParameter():
-            return "str | torch.dtype" if parameter.is_type else type(parameter.default).__name__, python_literal(
-                parameter.default
-            )
+            annotation = "str | torch.dtype" if parameter.is_type else type(parameter.default).__name__
+            return annotation, python_literal(parameter.default)
         case ScalarParameter(default=Const(value)):
             return _PYTHON_TYPES[parameter.type], python_literal(value)
         case ScalarParameter() if parameter.optional or parameter.default is not None:

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import ast
 import functools
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import kdsl
 from kdsl.codegen.wrapping import WIDTH, wrap
@@ -18,12 +19,12 @@ from kdsl.package.normal_form import NormalForm, normal_form
 DEVICE = "_kdsl_device"  # a package's copy
 _ROOT, _FOLDER = "kdsl.device", Path(kdsl.__file__).parent / "device"
 _PRELUDE = f"{_ROOT}.prelude"
+_NAME = re.compile(r"[^\W\d][\w.]*")
 
 Global = tuple[str, str]  # a module, and a name in it
 
 
-@dataclass(frozen=True)
-class Linked:
+class Linked(NamedTuple):
     text: str  # in normal form, with its locals and its callees numbered
     callees: list[Definition]  # the constants that it uses too
     globals: set[Global]  # with each import on the way to a callee
@@ -42,12 +43,13 @@ class Definition:
     @functools.cached_property
     def linked(self) -> Linked:
         form, used, callees = self._form, set[Global](), list[Definition]()
-        numbers: dict[str, str] = {}
+        unique = dict.fromkeys(form.words)
+        words = {name: f"%{number}" for number, name in enumerate(each for each in unique if each in form.bound)}
 
         def resolved(name: str) -> str:
             first, *members = name.split(".")
             if first in form.bound:
-                return ".".join([numbers.setdefault(first, f"%{len(numbers)}"), *members])
+                return ".".join([words[first], *members])
             found = self._source.find(first, used)
             while isinstance(found, Source):
                 found = found.find(members.pop(0), used)
@@ -57,12 +59,12 @@ class Definition:
                 found = f"@{len(callees)}"
             return ".".join([found or first, *members])
 
-        words = {name: resolved(name) for name in dict.fromkeys(form.names) if name[-1] not in "='\""}
+        words |= {each: resolved(each) for each in unique if each not in words and _NAME.fullmatch(each)}
         # A keyword goes by its place among the parameters of each callee that has it.
-        for keyword in {name for name in form.names if name[-1] == "="}:
+        for keyword in (each for each in unique if each[-1] == "="):
             places = [each._form.parameters.get(keyword[:-1]) for each in callees]
             words[keyword] = f"{places}=" if any(places) else keyword
-        return Linked(" ".join([form.text, *map(words.get, form.names, form.names)]), callees, used)
+        return Linked(" ".join([form.text, *map(words.get, form.words, form.words)]), callees, used)
 
 
 class Source:
@@ -135,6 +137,7 @@ def kernel_source(functions: Iterable[str]) -> Source:
     return source
 
 
+@functools.cache
 def reserved_names() -> list[str]:
     """The globals that generated Triton may use."""
     return list(kernel_source([])._imports)
@@ -172,12 +175,11 @@ def _path_of(module: str) -> Path:
 
 
 def _import_statement(module: str, aliases: list[ast.alias], dots: int) -> str:
-    names = list(map(ast.unparse, aliases))
+    names = ", ".join(map(ast.unparse, aliases))
     if _helper_module(module):
         module = "." * dots + DEVICE + module.removeprefix(_ROOT)
     start = f"from {module} import " if module else "import "
-    line = start + ", ".join(names)
-    return line if len(line) <= WIDTH else wrap(f"{start}({', '.join(names)},)")
+    return start + names if len(start + names) <= WIDTH else wrap(f"{start}({names},)")
 
 
 def _bound_by(alias: ast.alias) -> str:

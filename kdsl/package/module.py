@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from kdsl.codegen.printer import print_functions
 from kdsl.codegen.templates import template
@@ -24,8 +24,7 @@ from kdsl.transforms.loaded_bounds import launch_conditions
 _MODULE_GLOBALS = (*RESERVED, "torch", "runtime", "int", "bool", "str", "tuple", "__name__")
 
 
-@dataclass(frozen=True)
-class Module:
+class Module(NamedTuple):
     text: str
     description: str  # the text of the other module
     function: str
@@ -43,10 +42,8 @@ def render_module(plan: Plan, program: Program, spec: str, description_module: s
     functions, variants = _compile_variants(plan, namer)
     source = linker.kernel_source(functions)
     digests = {own.name: variant_digest(each, source) for own, each in zip(plan.variants, variants, strict=True)}
-    variants = [
-        replace(each, keywords={"name": name, "digest": digests[name], **each.keywords})
-        for name, each in zip(digests, variants, strict=True)
-    ]
+    for name, each in zip(digests, variants, strict=True):
+        each.keywords = {"name": name, "digest": digests[name], **each.keywords}
     used = {name for each in linker.reached(source.definitions.values()) for name in each.linked.globals}
     header, digest = _header(spec), short_digest(repr(digests))
     binding = Call("runtime.Kernel", (Name(function_name), Name(description_variable)), {"digest": digest})

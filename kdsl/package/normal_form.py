@@ -1,22 +1,21 @@
 """A definition's text with no comments or docstrings, and with its names taken out.
 
-The text has one layout, since it is the printer's or `ast.unparse`'s, so patterns can do what a walk of its syntax
-tree would take ten times as long over.
+The text has one layout, since it is the printer's or `ast.unparse`'s, so patterns suffice. Parsing the
+generated functions and walking their trees was a tenth of a build.
 """
 
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 _STRING = r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
 _PROSE = re.compile(r"""\n *+(?:#.*|("{3}|'{3})(?:\\.|[^\\])*?\1)?(?=\n)""")  # and blank lines
-_WORD = re.compile(rf"({_STRING}|(?<![\w.])[^\W\d][\w.]*+=?)")
+_WORD = re.compile(rf"([\w.]++=?|{_STRING})")
 _TARGETS = re.compile(r"\n([\w, ()]++)(?:: [\w.]+ )?= "), re.compile(r" for ([\w, ()]+?) in ")
 
 
-@dataclass(frozen=True)
-class NormalForm:
-    text: str  # with a $ for each name
-    names: list[str]  # a dotted name is one, a keyword argument ends with `=`, and a string has its quotes
+class NormalForm(NamedTuple):
+    text: str  # with a $ for each word
+    words: list[str]  # literals, dotted names, and keyword arguments with their `=`
     bound: set[str]  # its own name, its parameters, and what it assigns
     parameters: dict[str, int]  # from 1
 

@@ -18,7 +18,7 @@ class Name:
         return self.text
 
 
-@dataclass(frozen=True)
+@dataclass
 class Call:
     """Its arguments are literals, names, calls and lists. A list stands for a tuple with one item on each line."""
 

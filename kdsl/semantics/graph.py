@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Self, TypeVar, cast, dataclass_transform
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 N = TypeVar("N", bound="Node")
 _interned: weakref.WeakValueDictionary[tuple[type, object], Any] = weakref.WeakValueDictionary()
@@ -33,21 +33,20 @@ class Node:
             parts += tuple(named.pop(each) if each in named else getattr(cls, each) for each in fields[len(parts) :])
             assert not named and len(parts) == len(fields), f"{cls.__name__} takes {fields}"
         key = cls, repr(parts) if cls.IS_LITERAL else parts
-        node: Self | None = _interned.get(key)
-        if node is None:
-            made = object.__new__(cls)
-            made.__dict__.update(zip(fields, parts))  # noqa: B905
-            made.__post_init__()
-            node = cast(Self, _interned.setdefault(key, made))
-        return node
+        if (node := _interned.get(key)) is None:
+            node = object.__new__(cls)
+            node.__dict__.update(zip(fields, parts))  # noqa: B905
+            node.__post_init__()
+            node = _interned.setdefault(key, node)
+        return node  # type: ignore[no-any-return]
 
     def __post_init__(self) -> None:
         pass
 
     @cached_property
     def children(self) -> tuple[Any, ...]:
-        flat = (item for part in self._parts() for item in (part if isinstance(part, tuple) else (part,)))
-        return tuple(item for item in flat if isinstance(item, Node))
+        flat = [item for part in self._parts() for item in (part if isinstance(part, tuple) else (part,))]
+        return tuple([item for item in flat if isinstance(item, Node)])
 
     def map_children(self, change: Callable[[Any], Node]) -> Self:
         def apply(part: Any) -> Any:

@@ -1,10 +1,13 @@
 """A variant's digest follows what it runs, and nothing else."""
 
+import ast
+
 import pytest
 
 from kdsl.codegen import wrapping
 from kdsl.package import linker, render_package
 from kdsl.package.digest import variant_digest
+from kdsl.package.normal_form import normal_form
 from kdsl.package.printing import Call
 from kdsl.semantics import load_text
 
@@ -158,7 +161,7 @@ def test_it_changes_with(digest, edit):
 
 def test_it_is_the_same_in_every_version_of_python(digest):
     """A change to this number makes every user's entries stale at the next build."""
-    assert digest() == "fe516cf01f38"
+    assert digest() == "766ed06da41d"
 
 
 def test_a_specs_docstring_comments_and_own_names_do_not_count():
@@ -179,10 +182,17 @@ def test_where_lines_are_wrapped_does_not_count(monkeypatch):
     assert after.digests == before.digests
 
 
-def test_a_string_binds_no_name(helpers):
-    helpers({name: text for name, text in PARTS.items() if name.endswith(".py")})
-    source = linker.kernel_source(['def first(x):\n    tl.device_assert(kl.sum(x, 0), "for kl in 0..N")\n'])
-    assert len(source.definitions["first"].linked.callees) == 1
+def test_the_patterns_find_the_names_that_python_binds():
+    """In every helper, and where a string or an annotation looks like a binding."""
+    tricky = 'def f(x: tuple[tl.a, tl.b], y=(1, 2)):\n    tl.device_assert(x, "a for kl in N")\n'
+    for text in (tricky, *(path.read_text(encoding="utf-8") for path in linker._FOLDER.rglob("*.py"))):
+        for node in (each for each in ast.parse(text).body if isinstance(each, ast.FunctionDef)):
+            parameters = [each.arg for each in (*node.args.args, node.args.vararg) if each]
+            names = [each for each in ast.walk(node) if isinstance(each, ast.Name)]
+            stored = {each.id for each in names if isinstance(each.ctx, ast.Store)}
+            form = normal_form(ast.unparse(node), node.name)
+            assert (list(form.parameters), form.bound) == (parameters, {node.name, *parameters, *stored})
+            assert not any(isinstance(each, ast.JoinedStr) for each in ast.walk(node)), "an f-string hides its names"
 
 
 def test_an_edit_to_the_maths_changes_every_variant():

@@ -27,6 +27,7 @@ from kdsl.semantics import load_text
 from kdsl.tuning.packages import built_kernel
 from kdsl.tuning.results import describe_failure
 from tests.assembly import assembly, early_writes, stray_descriptors
+from tests.ir.functions import verifying
 from tests.random_programs import configurations
 from tests.random_programs.crossing import crossings
 from tests.random_programs.inputs import StridedTrial
@@ -66,7 +67,8 @@ def _fault(program, device, folder, outcome):
     loaded, planner, rng = load_text(program.text), functools.cache(plan_kernel), random.Random(program.seed)
     kernel = loaded.kernel("random")
     outcome.schedule = planner(kernel).schedule
-    write_package(render_package(loaded, planner=planner), folder)
+    with verifying():
+        write_package(render_package(loaded, planner=planner), folder)
     described = _described(device, rng)
     with mock.patch.object(gpu, "describe", lambda _: described), wide(program.wide), watched(device):
         trial = _trial(program, kernel, built_kernel(folder, "random"), described, device, outcome)

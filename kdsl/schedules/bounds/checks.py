@@ -73,7 +73,7 @@ def _accesses(kernel: Kernel, prover: Prover) -> Iterator[tuple[Load, Conditions
 
 def _tests(access: Load, prover: Prover) -> list[list[Expr]]:
     pairs = zip(access.subscripts, access.tensor.shape, strict=True)
-    return [[] if _is_inside_by_cases(*each, prover) else range_tests(*each, prover) for each in pairs]
+    return [[] if _is_inside_by_cases(*each, prover) else list(range_tests(*each, prover)) for each in pairs]
 
 
 def _is_inside_by_cases(subscript: Expr, size: Expr, prover: Prover, depth: int = 3) -> bool:
