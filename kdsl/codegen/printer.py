@@ -32,9 +32,9 @@ def print_functions(function: ir.Function, is_kernel: bool = True) -> Iterator[s
 def _parameters(function: ir.Function, is_kernel: bool) -> list[list[str]]:
     """In groups that each start a line: by role, and the strides of a kernel's larger tensors by tensor."""
 
-    def group(each: Parameter) -> object:
+    def group(each: Parameter) -> tuple[str, object]:
         is_large = each.role == "stride" and is_kernel and len(each.source.shape) > 2
-        return each.source.name if is_large else [each.role.replace("count", "size")]
+        return each.role.replace("count", "size"), each.source if is_large else None
 
     def declared(each: Value) -> str:
         name, dtype = function.names[key_of(each)], each.type.dtype
@@ -125,8 +125,8 @@ class _Printer:
             target += ": tl.constexpr" * value.is_constexpr
             value = value.args[0] if isinstance(value, (Named, Results)) else value
         is_own = isinstance(statement, ir.Let) and value is statement.value
-        text, is_copy = texts.spell(value)[0] if is_own else texts[value], value in self._names and not is_own
-        is_choice = isinstance(value, Choice) and not value.is_constexpr and not is_copy
+        text = texts.spell(value)[0] if is_own else texts[value]
+        is_choice = isinstance(value, Choice) and not value.is_constexpr and not text.isidentifier()
         if not is_choice or (len(f"{indent}{target} = {text}") <= WIDTH and texts[value.args[2]] != target):
             self._assign(indent, target, value, text)
             return

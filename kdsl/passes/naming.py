@@ -69,7 +69,7 @@ class _Range:
 
 @dataclass(slots=True)
 class _Local:
-    """Or a variable."""
+    """A local or variable that needs a name."""
 
     wanted: tuple[str, ...]
     ranges: list[_Range]
@@ -84,8 +84,6 @@ def name_locals(function: ir.Function) -> ir.Function:
         if local.is_unused and not any(a.would_be_carried(b) for a in local.ranges for b in taken["_"]):
             return "_"
         *preferred, last = map(ascii_name, local.wanted)
-        if not preferred and last not in taken and last not in reserved:  # the usual case, spared the search
-            return last
         allowed = (each for each in chain(preferred, numbered(last)) if each not in reserved)
         return next(name for name in allowed if not any(a.interferes(b) for a in local.ranges for b in taken[name]))
 
@@ -156,8 +154,8 @@ class _Liveness:
                 self._assign(statement.defines, scope, isinstance(statement, ir.Assign) and len(statement.targets) > 1)
             if isinstance(statement, ir.For):
                 index = statement.index.variable
-                self._define(index, (index.name,), scope).ranges[0].start -= 0.5
-            for side, inner in enumerate(statement.blocks if statement.BLOCKS else ()):
+                self._define(index, (index.name,), scope).ranges[0].start -= 0.5  # apart from what the range reads
+            for side, inner in enumerate(statement.blocks):
                 self._visit(inner, scope.entering(statement, at, side))
             for live in self._lasting.pop(at, ()):
                 live.end = self._position + 0.5
