@@ -68,4 +68,4 @@ def act_and_mul_tiled(
     tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(act_and_mul, DESCRIPTION, digest="6ec8c08b45db")
+KERNEL = runtime.Kernel(act_and_mul, DESCRIPTION, digest="cee974c0fc81")

@@ -92,4 +92,4 @@ def act_and_mul_backward_tiled(
     tl.store(dx_ptrs, dx_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(act_and_mul_backward, DESCRIPTION, digest="f7237ae8a41a")
+KERNEL = runtime.Kernel(act_and_mul_backward, DESCRIPTION, digest="e9883f2d7dc3")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="act_and_mul_backward",
-    digest="f7237ae8a41a",
+    digest="e9883f2d7dc3",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -24,7 +24,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="c95bbd6a260b",
+            digest="0cb18402659f",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="act_and_mul",
-    digest="6ec8c08b45db",
+    digest="cee974c0fc81",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -26,7 +26,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="335014e3ba22",
+            digest="d8cc31376227",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -238,4 +238,4 @@ def add_rms_norm_looped(
         tl.store(x_ptrs, (x.to(T).to(tl.float32) * w).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(add_rms_norm, DESCRIPTION, digest="5474ec36e0b2")
+KERNEL = runtime.Kernel(add_rms_norm, DESCRIPTION, digest="51be621bc4fb")

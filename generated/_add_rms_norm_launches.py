@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="add_rms_norm",
-    digest="5474ec36e0b2",
+    digest="51be621bc4fb",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -24,7 +24,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="9a63c723b6b6",
+            digest="20200dfd9542",
             preferred=(
                 "M < 4 * gpu.sms and N > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
             ),
@@ -113,7 +113,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="b11d604d7161",
+            digest="a121fa57d659",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -177,7 +177,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="689803831cd0",
+            digest="ce35e50e528f",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -1197,4 +1197,4 @@ def attention_looped(
         tl.store(lse_ptrs, lse, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="4ac515b7e560")
+KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="446f5edc002e")

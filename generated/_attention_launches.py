@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="attention",
-    digest="4ac515b7e560",
+    digest="446f5edc002e",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -38,7 +38,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="6224f75b70ff",
+            digest="e8028693201a",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -346,7 +346,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="0e33ddb403a7",
+            digest="eedb1c5f211c",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D > 32 and D <= 256 and D % 16 == 0"
                 " and E > 32 and E <= 256 and E % 16 == 0 and aligned.q and stride1.q == 1 and stride4.q % 16 == 0"
@@ -471,7 +471,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="ed9ce997e8e1",
+            digest="2e2a73999a6c",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(

@@ -185,4 +185,4 @@ def batched_product_looped(
     tl.store(y_ptrs, total.to(T), i_mask & m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="edd7548fdc20")
+KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="e0d4a389940b")

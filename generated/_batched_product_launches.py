@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="batched_product",
-    digest="edd7548fdc20",
+    digest="e0d4a389940b",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -21,7 +21,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="7e7eb50c50c8",
+            digest="7243a4c4f3e9",
             preferred="not (K <= 9 and (N <= 9 or M <= 9))",
             knobs=(
                 runtime.Knob(
@@ -278,7 +278,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="a2ee575957d7",
+            digest="2fc4d31862d7",
             applies="K <= 9 and (N <= 9 or M <= 9)",
             preferred="True",
             knobs=(

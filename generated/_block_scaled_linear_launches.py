@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="block_scaled_linear",
-    digest="41c599e91aef",
+    digest="15d7f7e71dba",
     signature=runtime.Signature(
         sizes=("M", "K", "N"),
         tensors=(
@@ -22,7 +22,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="93e61eaab45e",
+            digest="b8c45920df3c",
             preferred="True",
             knobs=(
                 runtime.Knob("tile.m", (16, 32, 64, 128, 256), "max(fit(launch.height, 64), 16)"),
@@ -368,7 +368,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="a4c09e1ccb6c",
+            digest="dae677483cdb",
             applies=(
                 "gpu.capability == 90 and gpu.tma and aligned.x"
                 " and (stride2.x if stride2.x == 1 else stride1.x) == 1 and (M if stride2.x == 1 else 128) > 0"

@@ -211,4 +211,4 @@ def cross_entropy_looped(
     )
 
 
-KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="3497915a6f73")
+KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="97a1d4003485")

@@ -234,4 +234,4 @@ def cross_entropy_backward_looped(
         tl.store(dlogits_ptrs, dlogits_out, m_mask & v_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(cross_entropy_backward, DESCRIPTION, digest="f0a72a0f0695")
+KERNEL = runtime.Kernel(cross_entropy_backward, DESCRIPTION, digest="0b680ff57651")

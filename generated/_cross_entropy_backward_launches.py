@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="cross_entropy_backward",
-    digest="f0a72a0f0695",
+    digest="0b680ff57651",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="776661ccad47",
+            digest="4ee16e369e13",
             preferred=(
                 "M < 4 * gpu.sms and V > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
             ),
@@ -128,7 +128,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="d47c96ecacbb",
+            digest="1e6bdf7e2620",
             preferred="next_power_of_2(V) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -192,7 +192,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="245fb9dddc36",
+            digest="927b42dbc816",
             preferred="True",
             knobs=(
                 runtime.Knob(

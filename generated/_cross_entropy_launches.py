@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="cross_entropy",
-    digest="3497915a6f73",
+    digest="97a1d4003485",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="37f540be68bf",
+            digest="13d76144f77e",
             preferred="M < 4 * gpu.sms and V > 16384",
             knobs=(
                 runtime.Knob(
@@ -142,7 +142,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="b4ab3a5b3a59",
+            digest="aeec6c813e8f",
             preferred="next_power_of_2(V) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -210,7 +210,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="700787613bfd",
+            digest="09a08adcf238",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -905,4 +905,4 @@ def document_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="ee882c9a18ff")
+KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="bdc296ef9bf8")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="document_attention",
-    digest="ee882c9a18ff",
+    digest="bdc296ef9bf8",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -31,7 +31,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="9288902c75cb",
+            digest="76d0995e129d",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -290,7 +290,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="6b05ced4765e",
+            digest="8c2bb04d89c8",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D > 32 and D <= 256 and D % 16 == 0"
                 " and E > 32 and E <= 256 and E % 16 == 0 and aligned.q and stride1.q == 1 and stride4.q % 16 == 0"
@@ -406,7 +406,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="fc1aa6418b4a",
+            digest="fdcdebc8910c",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(

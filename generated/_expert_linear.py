@@ -270,4 +270,4 @@ def expert_linear_looped(
         tl.store(y_ptrs, tl.where(e < E, total, 0.0).to(T), p_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(expert_linear, DESCRIPTION, digest="0ca1c6bfa26e")
+KERNEL = runtime.Kernel(expert_linear, DESCRIPTION, digest="8bbaccf54bca")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="expert_linear",
-    digest="0ca1c6bfa26e",
+    digest="8bbaccf54bca",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="dd9f06dc350a",
+            digest="97c81d0a1996",
             applies="E + 1 <= 16384",
             preferred="True",
             knobs=(
@@ -252,7 +252,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="659f084197c1",
+            digest="36186f2ab5ab",
             applies="E + 1 > 16384",
             preferred="True",
             knobs=(

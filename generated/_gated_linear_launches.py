@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_linear",
-    digest="c0e2ad106417",
+    digest="1e31ca1d998c",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -23,7 +23,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="612ffd39db96",
+            digest="c273cb30f97a",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -1934,4 +1934,4 @@ def general_paged_attention_looped(
             tl.store(lse_ptrs, tl.where(b < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="80f50ffe5b59")
+KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="564cdb677193")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention",
-    digest="80f50ffe5b59",
+    digest="564cdb677193",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -68,7 +68,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="3e2ffa566728",
+            digest="a237f46feda5",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -400,7 +400,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="bf0707aa9ffe",
+            digest="866d0ad0450a",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_varlen_attention",
-    digest="06302c34aa8d",
+    digest="1ac3dfb4443f",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -42,7 +42,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="cf7e0e7a4d8b",
+            digest="028f249c1b6a",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -348,7 +348,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="f549ecdd8f6a",
+            digest="d5e73ba2fb89",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D > 32 and D <= 256 and D % 16 == 0"
                 " and E > 32 and E <= 256 and E % 16 == 0 and aligned.q and stride1.q == 1 and stride3.q % 16 == 0"
@@ -503,7 +503,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="da1e6d439bb6",
+            digest="e88c8a7e5c2e",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(

@@ -255,4 +255,4 @@ def group_quant_looped(
     tl.store(scale_ptr + m * scale_stride_0 + g * scale_stride_1, s, m_mask & g_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(group_quant, DESCRIPTION, digest="e3639a3b5150")
+KERNEL = runtime.Kernel(group_quant, DESCRIPTION, digest="39dc56d03606")

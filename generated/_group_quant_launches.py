@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="group_quant",
-    digest="e3639a3b5150",
+    digest="39dc56d03606",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="ae8a7e6f7a57",
+            digest="069038d711d0",
             preferred=(
                 "M * (N / group) < 4 * gpu.sms and group > 16384"
                 " and (not launch.l2_tile or 10 * M * (N / group) < 7 * gpu.sms * cdiv(M * (N / group), gpu.sms))"
@@ -182,7 +182,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="e8df44b5e885",
+            digest="dc328a132355",
             preferred="next_power_of_2(group) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -261,7 +261,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="dec2f81a7a0f",
+            digest="65db1e1f79be",
             preferred="True",
             knobs=(
                 runtime.Knob(

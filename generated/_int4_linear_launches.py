@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="int4_linear",
-    digest="20ef58e79b2a",
+    digest="435796946cb7",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="7d7b305752d3",
+            digest="c5944c7d8e81",
             preferred="True",
             knobs=(
                 runtime.Knob("tile.m", (16, 32, 64, 128, 256), "max(fit(launch.height, 128), 16)"),

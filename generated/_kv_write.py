@@ -298,4 +298,4 @@ def kv_write_looped(
         )
 
 
-KERNEL = runtime.Kernel(kv_write, DESCRIPTION, digest="77d1345460f9")
+KERNEL = runtime.Kernel(kv_write, DESCRIPTION, digest="6bab63c6e43a")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="kv_write",
-    digest="77d1345460f9",
+    digest="6bab63c6e43a",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="7788856e0792",
+            digest="a1e2db204d36",
             preferred="N * G < 4 * gpu.sms and D > 16384",
             knobs=(
                 runtime.Knob(
@@ -148,7 +148,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="e29765464ef1",
+            digest="6ed7f9c62932",
             preferred="max(next_power_of_2(D), next_power_of_2(E)) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -233,7 +233,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="7fe896d610f5",
+            digest="8ce0b790c51d",
             preferred="True",
             knobs=(
                 runtime.Knob(

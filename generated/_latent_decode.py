@@ -600,4 +600,4 @@ def latent_decode_looped(
     tl.store(o_ptrs, o_out, h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="c920e9485d7b")
+KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="277b0329d543")

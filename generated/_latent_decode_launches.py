@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode",
-    digest="c920e9485d7b",
+    digest="277b0329d543",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -36,7 +36,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="ae439629f367",
+            digest="204ce1cc94f4",
             applies="D <= 1024 and E <= 512",
             preferred="True",
             knobs=(
@@ -210,7 +210,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="926581ba8f71",
+            digest="e63ccb5fbddc",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D > 32 and D <= 256 and D % 16 == 0"
                 " and E > 32 and E <= 256 and E % 16 == 0 and aligned.q and stride1.q == 1 and stride3.q % 16 == 0"
@@ -320,7 +320,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="99f28ce2982d",
+            digest="30b65f3d9bde",
             applies="not (D <= 1024 and E <= 512)",
             preferred="True",
             knobs=(

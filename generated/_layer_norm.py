@@ -287,4 +287,4 @@ def layer_norm_looped(
         tl.store(y_ptrs, (y + bias if HAS_BIAS else y).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(layer_norm, DESCRIPTION, digest="f9012060bb50")
+KERNEL = runtime.Kernel(layer_norm, DESCRIPTION, digest="45b1099fedd2")

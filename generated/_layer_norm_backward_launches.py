@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="layer_norm_backward",
-    digest="3323e70561be",
+    digest="d8266d4091fe",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -28,7 +28,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="columns",
-            digest="4682ba9e5df2",
+            digest="45bb1fc46a47",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -132,7 +132,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="5ede137965bf",
+            digest="9ee729b97af8",
             preferred="M < 4 * gpu.sms and N > 16384",
             knobs=(
                 runtime.Knob(
@@ -306,7 +306,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="2d31186a0468",
+            digest="bacce7140b25",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="layer_norm",
-    digest="f9012060bb50",
+    digest="45b1099fedd2",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -33,7 +33,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="a72fa77ad04e",
+            digest="beb575f80da3",
             preferred=(
                 "M < 4 * gpu.sms and N > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
             ),
@@ -137,7 +137,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="df8d8ee0d3a8",
+            digest="85809829e1f4",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -201,7 +201,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="dc4bd576c804",
+            digest="8cdace58affc",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -150,4 +150,4 @@ def linear_product_merge(
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, y.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(linear, DESCRIPTION, digest="f0ec40fab8f2")
+KERNEL = runtime.Kernel(linear, DESCRIPTION, digest="e230d4e08d68")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_input_gradient",
-    digest="f97ff69d7a2e",
+    digest="7f06b416adb8",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -26,7 +26,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="56581b73c3fd",
+            digest="0da82ec2f1e1",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear",
-    digest="f0ec40fab8f2",
+    digest="e230d4e08d68",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -39,7 +39,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="c7eae294fb38",
+            digest="f3e23f04a332",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_weight_gradient",
-    digest="b05bedc1cb77",
+    digest="7a910b52ab27",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,7 +27,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="d10e72325f36",
+            digest="735bf454d7d2",
             preferred="True",
             knobs=(
                 runtime.Knob(

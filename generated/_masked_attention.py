@@ -623,4 +623,4 @@ def masked_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="71734c573f8f")
+KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="37e82dd18504")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="masked_attention",
-    digest="71734c573f8f",
+    digest="37e82dd18504",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="47809271043d",
+            digest="17262a6c8eec",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -315,7 +315,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="23eee181bbcd",
+            digest="b8359947db84",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(

@@ -1487,4 +1487,4 @@ def paged_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="351191f0da0b")
+KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="efc52897db6d")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention",
-    digest="351191f0da0b",
+    digest="efc52897db6d",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -43,7 +43,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="5c5ada13a3fa",
+            digest="e060b3adb86b",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -299,7 +299,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="1134919de9cf",
+            digest="8b9767803cc1",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and D > 32 and D <= 256"
                 " and D % 16 == 0 and E > 32 and E <= 256 and E % 16 == 0 and aligned.q and stride1.q == 1"
@@ -430,7 +430,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="49df55cd0f95",
+            digest="63dad733c915",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(

@@ -208,4 +208,4 @@ def rms_norm_looped(
         tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rms_norm, DESCRIPTION, digest="522b4d09c6b6")
+KERNEL = runtime.Kernel(rms_norm, DESCRIPTION, digest="9b4782b924f1")

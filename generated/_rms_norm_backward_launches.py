@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rms_norm_backward",
-    digest="b73920bb9cb0",
+    digest="1afcd8a442bb",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -29,7 +29,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="columns",
-            digest="d43d59ba55ef",
+            digest="f4ef14ac397e",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -127,7 +127,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="27f8f20fe4e2",
+            digest="6a347db2ab47",
             preferred="M < 4 * gpu.sms and N > 16384",
             knobs=(
                 runtime.Knob(
@@ -266,7 +266,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="db1b81226efe",
+            digest="ec90217f22d7",
             preferred="True",
             knobs=(
                 runtime.Knob(

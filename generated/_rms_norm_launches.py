@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rms_norm",
-    digest="522b4d09c6b6",
+    digest="9b4782b924f1",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -35,7 +35,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="b60b1bd62b5e",
+            digest="5f710e8e71eb",
             preferred=(
                 "M < 4 * gpu.sms and N > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
             ),
@@ -121,7 +121,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="60c9cfff6092",
+            digest="9e01c5e6e1e7",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -186,7 +186,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="2da9c7de3a10",
+            digest="af10005a8bc9",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -124,4 +124,4 @@ def rope_tiled(
         tl.store(x_pair_ptrs, tl.interleave(x_out, x_out_2), x_pair_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rope, DESCRIPTION, digest="45ec17388b0f")
+KERNEL = runtime.Kernel(rope, DESCRIPTION, digest="c22e130302e7")

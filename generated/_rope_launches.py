@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rope",
-    digest="45ec17388b0f",
+    digest="c22e130302e7",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,7 +27,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="48938a258dd8",
+            digest="f3f06208083e",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="scaled_linear",
-    digest="7b281e5e3b66",
+    digest="05d44dc8ac66",
     signature=runtime.Signature(
         types=(
             ("Q", ("e4m3", "e5m2", "i8")),
@@ -29,7 +29,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="38fa7eb91ad2",
+            digest="aeabab76a937",
             applies="K < 131072 or Q != 'i8'",
             preferred="True",
             knobs=(
@@ -396,7 +396,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="79168476b0a8",
+            digest="a8b1f65b8221",
             applies=(
                 "gpu.capability == 90 and gpu.tma and aligned.x"
                 " and (stride2.x if stride2.x == 1 else stride1.x) == 1 and (M if stride2.x == 1 else K) > 0"
@@ -480,7 +480,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="3b1d8589f184",
+            digest="ad1526f2cbf9",
             applies="not (K < 131072 or Q != 'i8')",
             preferred="True",
             knobs=(

@@ -617,4 +617,4 @@ def sigmoid_attention_looped(
     tl.store(o_ptrs, total.to(T), h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="4db34918ff13")
+KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="451934cb020f")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sigmoid_attention",
-    digest="4db34918ff13",
+    digest="451934cb020f",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="e4f13db03ee2",
+            digest="e715d6682a29",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -233,7 +233,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="dd10380e5c86",
+            digest="dacb554ed74a",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D > 32 and D <= 256 and D % 16 == 0"
                 " and E > 32 and E <= 256 and E % 16 == 0 and aligned.q and stride1.q == 1 and stride4.q % 16 == 0"
@@ -349,7 +349,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="df38451dbe66",
+            digest="a1c530692930",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(

@@ -194,4 +194,4 @@ def softmax_looped(
         tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax, DESCRIPTION, digest="cebdcc90bba4")
+KERNEL = runtime.Kernel(softmax, DESCRIPTION, digest="0e8a47d93917")

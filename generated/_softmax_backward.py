@@ -186,4 +186,4 @@ def softmax_backward_looped(
         tl.store(dx_ptrs, (y * (dy - total)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax_backward, DESCRIPTION, digest="e8915c45d468")
+KERNEL = runtime.Kernel(softmax_backward, DESCRIPTION, digest="1e8ee3de6812")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="softmax_backward",
-    digest="e8915c45d468",
+    digest="1e8ee3de6812",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -21,7 +21,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="df4ec2bb579a",
+            digest="f3a9bb39afdb",
             preferred=(
                 "M < 4 * gpu.sms and N > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
             ),
@@ -110,7 +110,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="c608e31231f6",
+            digest="f44241d8dd99",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -174,7 +174,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="fd2cc56aed91",
+            digest="4ee62c524db8",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="softmax",
-    digest="cebdcc90bba4",
+    digest="0e8a47d93917",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -23,7 +23,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="820688fa285d",
+            digest="803dcce24d5a",
             preferred=(
                 "M < 4 * gpu.sms and N > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
             ),
@@ -126,7 +126,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="34d9710d4710",
+            digest="4a8d4eef9ce2",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -190,7 +190,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="9c7cdc4b3a68",
+            digest="2824dcc026e9",
             preferred="True",
             knobs=(
                 runtime.Knob(

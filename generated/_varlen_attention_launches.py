@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_attention",
-    digest="1a607af0350b",
+    digest="7ff592f2510f",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -39,7 +39,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="4c7d4a2d55e2",
+            digest="4403e028c191",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -316,7 +316,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="534b7c98e153",
+            digest="f9f450f02393",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D > 32 and D <= 256 and D % 16 == 0"
                 " and E > 32 and E <= 256 and E % 16 == 0 and aligned.q and stride1.q == 1 and stride3.q % 16 == 0"
@@ -469,7 +469,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="6353c8b2ed70",
+            digest="9c3d3acb58b3",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
