@@ -90,7 +90,7 @@ def stored_alternatives(node: Expr) -> tuple[Expr, Load, Load] | None:
     return None
 
 
-def element_of(node: Expr) -> Element:
+def element_in_attention(node: Expr) -> Element:
     """As `element_in_dot`, for attention, which computes in f32 any operand that is neither stored nor cast."""
     is_narrow = isinstance(without_tf32(node), Cast) or stored_operand(node) or stored_alternatives(node)
     return element_in_dot(node) if is_narrow else Element.fixed("f32")

@@ -46,19 +46,6 @@ def linear_in(node: Expr, index: Index) -> tuple[Polynomial, Polynomial] | None:
     return terms.split(index)
 
 
-def replaced(root: Expr, changes: dict[Expr, Expr]) -> Expr:
-    """The root with some nodes replaced, and integer and logical constants folded."""
-
-    def step(old: Expr, new: Expr) -> Expr:
-        if old in changes or new is old:
-            return changes.get(old, old)
-        if isinstance(new, Select):
-            return build.select(*new.children)
-        return build.op(new.op, *new.args) if isinstance(new, Op) and new.types != expr.F32 else new
-
-    return rewrite(root, step)
-
-
 def as_division(node: Expr) -> tuple[str, Expr, Expr] | None:
     """The operator, dividend and divisor of `//` or `%` by a static value, however it is spelt."""
     if isinstance(node, Op) and node.is_integer and node.op in ("//", "%", ">>", "&"):

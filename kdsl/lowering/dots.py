@@ -44,14 +44,11 @@ def dot(a: Value, b: Value, acc: Value | None, input_precision: Value, is_fast: 
     """`acc + a @ b` of promoted operands, with the options that their types may need."""
     left, right, depth = choices(a), choices(b), a.shape[1]
     is_narrow = (left | right) <= FP8 or (a.type.dtype is b.type.dtype and left <= FP8 | HALVES | {"i8"})
-    is_narrow = is_narrow or any(
-        len(x) == 1 and x <= HALVES and y <= FP8 | BYTES | x for x, y in ((left, right), (right, left))
-    )
+    is_narrow |= any(len(x) == 1 and x <= HALVES and y <= FP8 | BYTES | x for x, y in ((left, right), (right, left)))
     options: dict[str, Any] = {"input_precision": None if is_narrow else input_precision}
     if left & FP8 and right & FP8:
-        options["max_num_imprecise_acc"] = ops.choose(
-            is_fast, None, ops.choose(depth < _MOST_IMPRECISE, depth, _MOST_IMPRECISE)
-        )
+        terms = ops.choose(depth < _MOST_IMPRECISE, depth, _MOST_IMPRECISE)
+        options["max_num_imprecise_acc"] = ops.choose(is_fast, None, terms)
     if "i8" not in left & right:
         return ops.dot(a, b, acc, F32, **options)
     if acc is None:

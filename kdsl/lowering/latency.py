@@ -3,6 +3,7 @@
 from kdsl.schedules.nest.loops import Block
 from kdsl.schedules.plan import Fusion, Launch, is_part
 from kdsl.semantics.expr import F32, Expr, Index, Load, Reduce, walk
+from kdsl.semantics.graph import descend
 from kdsl.semantics.kernel import expressions_of
 
 
@@ -45,14 +46,7 @@ def _contains(node: Expr, kind: type[Expr]) -> bool:
 
 
 def _computed_in(block: Block, fusion: Fusion) -> list[Expr]:
-    roots = [part for each in block.updates for part in each.children]
-    roots += expressions_of(block.stores)
-    found: dict[Expr, None] = {}
-    pending = roots[::-1]
-    while pending:
-        node = pending.pop()
-        if node not in found:
-            found[node] = None
-            if not isinstance(node, Index) and not (isinstance(node, Reduce) and fusion.looped(node)):
-                pending += reversed(node.children)
-    return list(found)
+    def below(node: Expr) -> tuple[Expr, ...]:
+        return () if isinstance(node, Index) or (isinstance(node, Reduce) and fusion.looped(node)) else node.children
+
+    return descend((*(part for each in block.updates for part in each.children), *expressions_of(block.stores)), below)

@@ -59,9 +59,8 @@ def name_of(scope: Scope, tensor: Tensor, subscripts: tuple[Expr, ...]) -> str:
     first = next((each for each in scope.launch.fusion.accesses if each.tensor.name == tensor.name), None)
     for own, other in zip(subscripts, first.subscripts if first else (), strict=False):
         word, others = _word_for(scope, own), _word_for(scope, other)
-        if word in _NEIGHBOURS.values() or (
-            word and others not in _NEIGHBOURS.values() and not word.startswith(others)
-        ):
+        differs = word and others not in _NEIGHBOURS.values() and not word.startswith(others)
+        if differs or word in _NEIGHBOURS.values():
             return f"{tensor.name}_{word}"
     return tensor.name
 
@@ -95,10 +94,9 @@ def load(scope: Scope, node: Load) -> Value:
 
 def load_from(scope: Scope, node: Load, pointers: Value, mask: Value) -> Value:
     """Widened to the type that it is computed in."""
-    tensor, policy = node.tensor, _EVICT if _is_last_use(scope, node) else None
-    value = ops.load(
-        pointers, mask, element_type(tensor.element), other=0 if node.is_integer else None, eviction_policy=policy
-    )
+    tensor, other = node.tensor, 0 if node.is_integer else None
+    policy = _EVICT if _is_last_use(scope, node) else None
+    value = ops.load(pointers, mask, element_type(tensor.element), other=other, eviction_policy=policy)
     value = widened(value, tensor.element)
     if tensor.splits is not None and not isinstance(node, UnclampedLoad):
         value = ops.elementwise("kl.clamp_offset", value, scope(tensor.splits))

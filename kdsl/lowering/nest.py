@@ -14,7 +14,7 @@ from kdsl.schedules.nest import loops
 from kdsl.schedules.nest.pairs import find_pairs
 from kdsl.schedules.plan import BoundsCheck, Launch, Strided
 from kdsl.semantics import build, expr
-from kdsl.semantics.expr import Expr, Index, Load, Reduce, loads_in, reduces
+from kdsl.semantics.expr import Expr, Index, Load, Reduce, reduces
 from kdsl.semantics.formula import config, divides, equal, gpu, where
 from kdsl.semantics.limits import MOST_LOOPS
 from kdsl.transforms.loaded_bounds import may_be_any
@@ -24,7 +24,7 @@ _Accumulators = dict[Reduce, reducers.Accumulator]
 
 def lower_nest(scope: Scope, _: None) -> None:
     launch = scope.launch
-    found = find_pairs(loads_in(*launch.fusion.expressions), launch.tiling, scope.plan.prover)
+    found = find_pairs(launch.fusion.loads, launch.tiling, scope.plan.prover)
     scope.rule = functools.partial(pairs.lower_paired, found) if found else scope.rule
     positions = _bind_grid(scope, add_checkers(scope).program)
     for index in (each for each in launch.fusion.indices if each in launch.fusion.held):

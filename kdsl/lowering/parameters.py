@@ -1,21 +1,7 @@
 """A kernel's parameters, each with what the host passes for it. Those that end up unused are dropped."""
 
 from kdsl.ir import ops
-from kdsl.ir.values import (
-    BOOL,
-    F32,
-    I32,
-    I64,
-    NONE,
-    TRUE,
-    Parameter,
-    Role,
-    Type,
-    Value,
-    lift,
-    operator,
-    symbol,
-)
+from kdsl.ir.values import BOOL, F32, I32, I64, NONE, TRUE, Parameter, Role, Type, Value, lift, operator, symbol
 from kdsl.schedules.plan import Fusion
 from kdsl.schedules.tma import View
 from kdsl.semantics import expr, formula
@@ -97,7 +83,7 @@ class Variables:
     def __init__(self, kernel: Kernel, fusion: Fusion) -> None:
         self.types = {each.name: each.choices for each in kernel.type_variables}
         self.types |= {each.name: tuple(map(str, each.choices or ())) for each in kernel.options if each.is_type}
-        divisions = (n for n in walk(*fusion.expressions) if isinstance(n, Op) and n.op in (*DIVISIONS, "exact_div"))
+        divisions = (n for n in fusion.nodes if isinstance(n, Op) and n.op in (*DIVISIONS, "exact_div"))
         # A division by a constant is a multiplication.
         self._divisors = set(walk(*(n.args[1] for n in divisions if n.is_integer and n.args[1].is_static)))
         # A compile for multiples of 16 helps only where a size bounds a row in memory.

@@ -10,7 +10,6 @@ from kdsl.lowering.memory import access
 from kdsl.lowering.parameters import constant, presence
 from kdsl.lowering.scope import Scope, spec_line
 from kdsl.schedules.plan import BoundsCheck
-from kdsl.semantics.expr import loads_in
 from kdsl.semantics.formula import config, equal, where
 from kdsl.semantics.kernel import Equation
 
@@ -60,7 +59,7 @@ def after_loads(scope: Scope, equations: Iterable[Equation], stores: list[Statem
     """Makes all the stores' loads here, since an `inout` is read as it was on entry. The caller adds the result."""
     scope.builder.pin(*(value for each in statements(stores) for value in each.operands))
     written = {each.target for each in equations}
-    if not written or written.isdisjoint(each.tensor for each in loads_in(*scope.launch.fusion.expressions)):
+    if written.isdisjoint(each.tensor for each in scope.launch.fusion.loads):
         return stores
     barrier = ops.effect("tl.debug_barrier")
     return [Evaluate(barrier, comment="Every thread has read what is about to be overwritten."), *stores]

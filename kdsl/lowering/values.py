@@ -33,11 +33,8 @@ def lower_value(scope: Scope, node: Expr) -> Value:
         case Given(name):
             return constant(f"HAS_{name.upper()}", node)
         case Load(tensor, subscripts):
-            return ops.named(
-                scope.name(node, memory.name_of(scope, tensor, subscripts)),
-                memory.load(scope, node),
-                scope.comment(node),
-            )
+            name = scope.name(node, memory.name_of(scope, tensor, subscripts))
+            return ops.named(name, memory.load(scope, node), scope.comment(node))
         case Cast(element, Bitcast() as bits) if bits.element == element:
             return scope(bits)
         case Bitcast(element, source, value):

@@ -4,7 +4,8 @@ They are also the operators of `Expr`: `a + 1` is `op("+", a, ONE)`.
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from kdsl.semantics import expr
 from kdsl.semantics.dtypes import ValueType
@@ -96,6 +97,19 @@ def total(terms: Iterable[Expr]) -> Expr:
 def length(index: expr.Index) -> Expr:
     """`hi - lo`, which is negative for some empty ranges."""
     return op("-", index.hi, index.lo)
+
+
+def refolded(root: Expr, changes: Mapping[Any, Expr]) -> Expr:
+    """The root with some nodes replaced, and with integer and logical constants folded again."""
+
+    def step(old: Expr, new: Expr) -> Expr:
+        if old in changes or new is old:
+            return changes.get(old, old)
+        if isinstance(new, Select):
+            return select(*new.children)
+        return op(new.op, *new.args) if isinstance(new, Op) and new.types != F32 else new
+
+    return expr.rewrite(root, step)
 
 
 def as_number(value: Expr) -> Expr:

@@ -294,17 +294,10 @@ def axes_in_order(*roots: Expr) -> tuple[Index, ...]:
 
 @cached_on_node
 def conjuncts(predicate: Expr) -> tuple[Expr, ...]:
-    found: list[Expr] = []
-    seen: set[Expr] = {TRUE}
-    pending = [predicate]
-    while pending:
-        if (part := pending.pop()) not in seen:
-            seen.add(part)
-            if isinstance(part, Op) and part.op == "and":
-                pending += reversed(part.args)
-            else:
-                found.append(part)
-    return tuple(found)
+    def operands(node: Expr) -> tuple[Expr, ...]:
+        return node.args if isinstance(node, Op) and node.op == "and" else ()
+
+    return tuple(each for each in graph.descend([predicate], operands) if each is not TRUE and not operands(each))
 
 
 def rewrite(root: Expr, rule: Callable[[Expr, Expr], Expr], done: dict[Expr, Expr] | None = None) -> Expr:

@@ -12,7 +12,7 @@ from kdsl.diagnostics import Span, error
 from kdsl.semantics import build
 from kdsl.semantics.accesses import Access, accesses_in
 from kdsl.semantics.body import Body
-from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Expr, Index, Op, Select, conjuncts, rewrite, substitute, walk
+from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Expr, Index, Op, Select, conjuncts, walk
 from kdsl.semantics.kernel import Requirement
 from kdsl.semantics.limits import MOST_WRITTEN_OUT
 from kdsl.semantics.polynomial import polynomial
@@ -29,7 +29,7 @@ class _Corner(NamedTuple):
     conditions: tuple[Expr, ...]
 
     def at(self, index: Index, position: Expr) -> _Corner:
-        parts = [_fold(substitute(part, {index: position})) for part in (self.value, *self.conditions)]
+        parts = [build.refolded(part, {index: position}) for part in (self.value, *self.conditions)]
         return _Corner(parts[0], (index.lo < index.hi, *parts[1:]))
 
 
@@ -98,7 +98,7 @@ def _corners(access: Access, subscript: Expr, upper: bool, prover: Prover) -> li
     corners = [_Corner(subscript, access.guards)]
     # Inner indices first, because their bounds use outer ones. One that is bound twice is put in place twice.
     for index in reversed(access.outer + access.inner):
-        ends = (_fold(index.hi - 1), index.lo)
+        ends = (index.hi - 1, index.lo)
         corners = [each for corner in corners for each in _worst(corner, index, ends, upper, prover)][:_MOST_CORNERS]
     return corners
 
@@ -111,16 +111,3 @@ def _worst(corner: _Corner, index: Index, ends: tuple[Expr, Expr], upper: bool, 
     if prover.nonnegative(rise):
         return [last]
     return [first] if prover.nonnegative(-rise) else [last, first]
-
-
-def _fold(root: Expr) -> Expr:
-    """Folds the constants that a substitution has made."""
-
-    def rebuild(old: Expr, new: Expr) -> Expr:
-        if isinstance(new, Select):
-            return build.select(new.condition, new.then, new.otherwise)
-        if isinstance(new, Op) and new.op not in ("int", "float"):
-            return build.op(new.op, *new.args)
-        return old if isinstance(old, Index) else new
-
-    return rewrite(root, rebuild)

@@ -13,7 +13,7 @@ from typing import Any
 
 from kdsl.semantics import build, expr, printing
 from kdsl.semantics.dtypes import DTYPES, Element, ValueType
-from kdsl.semantics.expr import ONE, Const, Expr, Given, Knob, Op, Operand, Option, Select, Term, Types, rewrite
+from kdsl.semantics.expr import ONE, Const, Expr, Given, Knob, Op, Operand, Option, Select, Term, Types, walk
 from kdsl.semantics.limits import MOST_WRITTEN_OUT, check_written_out
 from kdsl.semantics.names import python_name
 from kdsl.semantics.ops import OPS
@@ -122,15 +122,9 @@ def host_call(function: str, *args: Operand, type: ValueType = ValueType.INT) ->
 def replaced(formula: Formula, changes: Substitution) -> Formula:
     """With other formulas in place of some knobs and terms. A knob and a term of one name are the same variable."""
     by_name = {text(variable): new for variable, new in changes.items()}
-
-    def rule(old: Expr, new: Expr) -> Expr:
-        if isinstance(old, Knob | Term):
-            return by_name.get(text(old), old)
-        if isinstance(new, Op) and new is not old:
-            return build.op(new.op, *new.args)
-        return build.select(*new.children) if isinstance(new, Select) and new is not old else new
-
-    return rewrite(formula, rule) if changes else formula
+    variables = (each for each in walk(formula) if isinstance(each, Knob | Term)) if changes else ()
+    found = {each: by_name[text(each)] for each in variables if text(each) in by_name}
+    return build.refolded(formula, found) if found else formula
 
 
 def dotted_name(name: str) -> str:

@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 N = TypeVar("N", bound="Node")
+T = TypeVar("T")
 _interned: weakref.WeakValueDictionary[tuple[type, object], Any] = weakref.WeakValueDictionary()
 
 
@@ -60,6 +61,16 @@ class Node:
 
     def _parts(self) -> list[Any]:
         return [getattr(self, name) for name in self.__match_args__]
+
+
+def descend(roots: Iterable[T], below: Callable[[T], Iterable[T]]) -> list[T]:
+    """The roots and all that `below` leads to, each once, parents first and from the left."""
+    found, pending = dict[T, None](), list(roots)[::-1]
+    while pending:
+        if (node := pending.pop()) not in found:
+            found[node] = None
+            pending += list(below(node))[::-1]
+    return list(found)
 
 
 def walk(*roots: N, skipping: Iterable[N] = ()) -> Iterator[N]:

@@ -60,9 +60,8 @@ class KeyLoop:
         """Sets a bit for each of the next tiles that some row may see, and for each that is whole, and visits those."""
         scope, stream, builder, keys = self.scope.inner(), self.body.stream, self.scope.builder, self.interior.keys
         run = builder.let("run", ops.maximum(ops.minimum(scope(blocks.length), keys.block), 1).to(INT))
-        row = self.rows[0] + scope.lanes(blocks.row) * constant(
-            "ROW_RUN", row_run(stream, scope.launch.tiles[stream.row])
-        )
+        height = constant("ROW_RUN", row_run(stream, scope.launch.tiles[stream.row]))
+        row = self.rows[0] + scope.lanes(blocks.row) * height
         row = ops.named(blocks.row.name, ops.minimum(row, rows.tile_end(scope, stream.row, *self.rows) - 1))
         scope.bind(blocks.row, row, Binding(row >= 0))
         with builder.loop("chunk", *self.steps, ahead := scope.block(blocks.column), carries=self.carries) as chunk:
@@ -90,8 +89,8 @@ class KeyLoop:
         builder.pin(start, end)
         for index in (stream.column, stream.key):
             rows.bind(scope, index, start, end)
-        far = ops.named(stream.far.name, scope.lanes(stream.column).to(F32))
-        scope.values |= {stream.end: end, stream.near: start, stream.far: far}
+        offset = ops.named(stream.offset.name, scope.lanes(stream.column).to(F32))
+        scope.values |= {stream.end: end, stream.base: start, stream.offset: offset}
         mask = ops.named("mask", scope.mask([stream.row] * self.masks_all, [stream.mask]), scope.comment(stream.mask))
         is_edge = is_seen = TRUE
         if self.masks_all:
@@ -124,12 +123,10 @@ class KeyLoop:
         # Loads of whole tiles go before the dots, or Triton gives the softmax their layout.
         builder.pin(*map(scope, self.body.stream.whole_tiles(*(each.rest for each in self.work.weights))))
         for dot in dots:
-            qk = (
-                operands.multiply_in_a_loop(scope, dot)
-                if self.body.is_deep
-                else operands.multiply(scope, dot, self.queries)
-            )
-            scope.define(dot.node, qk)
+            if self.body.is_deep:
+                scope.define(dot.node, operands.multiply_in_a_loop(scope, dot))
+            else:
+                scope.define(dot.node, operands.multiply(scope, dot, self.queries))
         scores = {each: each.score(scope) for each in self.sums}
         with builder.only_if(is_edge):
             for sums, score in scores.items():

@@ -52,10 +52,8 @@ class KeyRange:
 def find_keys(scope: Scope, stream: Stream, by_lanes: bool) -> KeyRange:
     keys, names = KeyRange(stream, scope.block(stream.column)), (f"{stream.column.name}_lo", f"{stream.column.name}_hi")
     for span in stream.spans.looped:
-        lo, hi = (
-            scope.builder.define(x, _bound(scope, end, x)) for end, x in zip((span.lo, span.hi), names, strict=True)
-        )
-        keys.bounds.append((lo, hi))
+        lo = scope.builder.define(names[0], _bound(scope, span.lo, names[0]))
+        keys.bounds.append((lo, scope.builder.define(names[1], _bound(scope, span.hi, names[1]))))
     if stream.spans.prepass is not None:
         first, last, sure = _prepass(scope, stream.spans.prepass, keys.bounds[0][0], keys.bounds[-1][1], by_lanes)
         for at, (lo, hi) in enumerate(keys.bounds):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kdsl.analysis.operands import element_of, stored_alternatives, stored_operand, without_tf32
+from kdsl.analysis.operands import element_in_attention, stored_alternatives, stored_operand, without_tf32
 from kdsl.ir import ops
 from kdsl.ir.values import F32, TRUE, ZERO, Value, Variable
 from kdsl.lowering import dots, memory
@@ -95,7 +95,7 @@ class Operands:
         qk = builder.variable(name, self._dot(scope, dot, dot.main, queries[dot.main], None))
         with builder.only_if(scope.block(dot.rest.feature)):
             builder.assign(qk, self._dot(_bind_rest(scope, dot), dot, dot.rest, queries[dot.rest], qk))
-        is_exact = "i8" in element_of(dot.main.query).choices or dot.node.is_integer
+        is_exact = "i8" in element_in_attention(dot.main.query).choices or dot.node.is_integer
         return ops.named(name, qk.to(dtype_of(dot.node))) if is_exact else qk.value
 
     def multiply_in_a_loop(self, outer: Scope, dot: Dot) -> Value:
@@ -109,7 +109,7 @@ class Operands:
             query = _tile(scope, part.query, {self.stream.row, feature}, expr.TRUE)
             query = builder.let(_name(part.query, "query"), query, scope.comment(dot.node))
             builder.assign(qk, self._dot(scope, dot, part, query, qk))
-            if not isinstance(part.query, Load) or element_of(part.query) != element_of(part.key):
+            if not isinstance(part.query, Load) or element_in_attention(part.query) != element_in_attention(part.key):
                 builder.assign(qk, ops.apply("kl.wait_for_dot", qk, constant("WAIT", gpu.reuses_registers)))
         return qk.value
 

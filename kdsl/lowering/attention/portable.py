@@ -135,12 +135,9 @@ def _redo_exactly(loop: KeyLoop, work: Value) -> None:
 
     def here() -> None:
         # It loads the rows' values again: Triton 3.6 may move one that two loops share into the first.
-        with (
-            builder.only_if(ops.any(ops.expand(has_nan.to(I32), 0))),
-            builder.region(
-                "redo_exactly", "Sums a tile again, keeping NaN and infinity out of the dots.", loop.carries
-            ),
-        ):
+        any_nan = ops.any(ops.expand(has_nan.to(I32), 0))
+        summary = "Sums a tile again, keeping NaN and infinity out of the dots."
+        with builder.only_if(any_nan), builder.region("redo_exactly", summary, loop.carries):
             loop.start()
             loop.exact().run()
 

@@ -82,10 +82,8 @@ class RowSums:
         elif self._cast is not None:
             tile = self.rounded(p).to(dtype_of(self.weights.sums[0].node))
         for each in (each for each in self.sums if each.feature is None):
-            acc = self.sums[each]
-            terms = (
-                ops.where(tile.eq(0), 0.0, tile * scope.local(each.value, "value")) if each.value is not None else tile
-            )
+            acc, value = self.sums[each], each.value
+            terms = tile if value is None else ops.where(tile.eq(0), 0.0, tile * scope.local(value, "value"))
             before, own = acc * (rescale if self.row_max else 1), reducers.across(each.node, terms, [1], keep=False)
             self._builder.assign(acc, reducers.merge(each.node, before, own))
         return p

@@ -114,9 +114,8 @@ def _multiply(scope: Scope, gemm: HopperGemm, tile: Tile, ring: ws.Ring, step: V
     with builder.only_if(at.eq(0)):
         ring.wait(step)
     a, b = ops.named("a", ops.call(Type(), ".slice", ring.tile(step), row, WGMMA_ROWS)), ring.tile(step, 1)
-    started = builder.variable(
-        "pending", ws.wgmma(a, ws.transposed(b), Type(F32, (lift(WGMMA_ROWS), tile.width), _LAYOUT))
-    )
+    type = Type(F32, (lift(WGMMA_ROWS), tile.width), _LAYOUT)
+    started = builder.variable("pending", ws.wgmma(a, ws.transposed(b), type))
     scope.define(matmul, builder.variable("block", ws.wait(started, 0)))
     with builder.only_if(at.eq(_subtiles(gemm.contraction) - 1)):
         ring.release(step)

@@ -66,9 +66,8 @@ def _unpacked(scope: Scope, node: BitFields, dtype: Value, function: str, *furth
     body = getattr(scope.launch.body, "contraction", scope.launch.body)
     assert isinstance(body, Contraction)
     inner = next(each.inner for each in body.lane_groups if each.coarse is node.coarse)
-    return _along(
-        scope, node, scope.local(node.value, "words"), dtype, function, node.shifts, node.bits, inner, *further
-    )
+    words = scope.local(node.value, "words")
+    return _along(scope, node, words, dtype, function, node.shifts, node.bits, inner, *further)
 
 
 def _decoded(scope: Scope, node: LookupTable, element: Element) -> Value:
@@ -76,9 +75,8 @@ def _decoded(scope: Scope, node: LookupTable, element: Element) -> Value:
     assert isinstance(node.code, BitFields)
     dtype, first = element_type(element), node.entries[0]
     if isinstance(first, Load):
-        table = ops.read(
-            Type(), "kl.load_table", pointer(first.tensor), stride(first.tensor, 0), len(node.entries), dtype
-        )
+        entries = pointer(first.tensor), stride(first.tensor, 0), len(node.entries)
+        table = ops.read(Type(), "kl.load_table", *entries, dtype)
     else:
         table = ops.call(Type(), "kl.table", lift(node.constants[:8] if node.is_mirrored else node.constants), dtype)
     return _unpacked(scope, node.code, dtype, "kl.decode", ops.named("table", table), _NATIVE)
@@ -108,9 +106,8 @@ def _half(scope: Scope, node: Expr, element: Element) -> Value:
         case Op("-", (BitFields() as codes, Const(int(zero)))) if codes.bits <= _MANTISSA_BITS and 0 <= zero <= 128:
             return _unpacked(scope, codes, dtype, "kl.unpack_as", zero, dtype, _NATIVE)
         case Op("-", (codes, Select(condition, then, otherwise))) if is_compile_time(condition):
-            return ops.choose(
-                scope(condition), *(_half(scope, Op("-", (codes, x)), element) for x in (then, otherwise))
-            )
+            sides = (_half(scope, Op("-", (codes, zero)), element) for zero in (then, otherwise))
+            return ops.choose(scope(condition), *sides)
         case Op("-", (codes, zero)) if _is_field(codes) and _is_field(zero):
             return ops.apply("kl.half_subtract", _biased(scope, codes, dtype), _biased(scope, zero, dtype), _NATIVE)
         case Op("-", (BitFields() as codes, zero)) if zero.axes and all(is_exact(x, element) for x in (codes, zero)):

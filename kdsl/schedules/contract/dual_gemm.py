@@ -4,7 +4,7 @@ import functools
 
 from kdsl.analysis.lookup_tables import as_table
 from kdsl.analysis.operands import DualLoad, is_always_given
-from kdsl.analysis.subscripts import expression_of, replaced
+from kdsl.analysis.subscripts import expression_of
 from kdsl.semantics import build
 from kdsl.semantics.expr import ONE, Cast, Expr, Index, Load, Op, Select
 from kdsl.semantics.polynomial import polynomial
@@ -19,7 +19,7 @@ def concatenated(first: Expr, second: Expr, selector: Index) -> Expr:
         if a is b:
             return a
         if (one := as_table(a)) and (other := as_table(b)) and one.entries == other.entries:
-            return replaced(a, {one.code: merge(one.code, other.code)})
+            return build.refolded(a, {one.code: merge(one.code, other.code)})
         match a, b:
             case Load(), Load() if a.tensor == b.tensor:
                 return Load(a.tensor, tuple(map(merge_subscripts, a.subscripts, b.subscripts)))

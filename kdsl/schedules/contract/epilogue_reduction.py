@@ -1,11 +1,13 @@
 """Epilogue reductions over a matmul's rows or columns. Each tile stores a partial result, for a later merge."""
 
 from dataclasses import replace
+from typing import TypeGuard
 
 from kdsl.diagnostics import Span
 from kdsl.schedules.contract.roles import Roles
 from kdsl.semantics import build
 from kdsl.semantics.expr import ZERO, Expr, Index, Knob, Op, Reduce, Scalar, reduces, rewrite
+from kdsl.semantics.graph import descend
 from kdsl.transforms.online import to_two_passes
 from kdsl.transforms.scratch import Materialiser
 from kdsl.transforms.split_reduction import split_reducer
@@ -22,15 +24,11 @@ class TileReduce(Reduce):
 
 def topmost(*roots: Expr) -> list[Reduce]:
     """The reducers that are reached without entering another, except one that stays within a tile."""
-    found, seen, pending = list[Reduce](), set[Expr](), list(roots[::-1])
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            if isinstance(node, Reduce) and not isinstance(node, TileReduce):
-                found.append(node)
-            else:
-                pending += node.children[::-1]
-    return found
+    return list(filter(_is_whole, descend(roots, lambda node: () if _is_whole(node) else node.children)))
+
+
+def _is_whole(node: Expr) -> TypeGuard[Reduce]:
+    return isinstance(node, Reduce) and not isinstance(node, TileReduce)
 
 
 def split_by_tiles(reducer: Reduce, roles: Roles, scratch: Materialiser, span: Span, when: Expr) -> Reduce:

@@ -8,9 +8,10 @@ from dataclasses import replace
 from functools import partial
 
 from kdsl.analysis.contraction import is_matmul
-from kdsl.analysis.subscripts import as_division, count_blocks, replaced
+from kdsl.analysis.subscripts import as_division, count_blocks
 from kdsl.schedules.contract.matmul import matmuls_in, to_matmul
 from kdsl.schedules.plan import Missed
+from kdsl.semantics.build import refolded
 from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Reduce, loads_in, reducers_in, walk
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
@@ -27,10 +28,8 @@ def with_matmuls(equations: Equations, rewriter: Rewriter) -> Equations:
         is_short = isinstance(run, Const) and int(run.value) < _FEWEST_ROWS
         if isinstance(index, Index) and index.is_rectangular and index.lo is ZERO and not is_short:
             with suppress(Missed):
-                grouped = _as_matmuls(
-                    tuple(_split_into_blocks(each, index, run, rewriter) for each in equations), rewriter
-                )
-                if len(_other_sums(grouped)) < len(others):
+                split = tuple(_split_into_blocks(each, index, run, rewriter) for each in equations)
+                if len(_other_sums(grouped := _as_matmuls(split, rewriter))) < len(others):
                     return grouped
     return plain
 
@@ -63,4 +62,4 @@ def _split_into_blocks(equation: Equation, index: Index, run: Expr, rewriter: Re
     indices = tuple(new for old in equation.indices for new in ((block, member) if old is index else (old,)))
     predicate = (TRUE if is_whole else index < index.hi) & equation.predicate
     parted = replace(equation, indices=indices, predicate=predicate)
-    return map_equation(parted, lambda part: rewriter.substitute(replaced(part, changes), {index: position}))
+    return map_equation(parted, lambda part: rewriter.substitute(refolded(part, changes), {index: position}))

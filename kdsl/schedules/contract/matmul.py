@@ -7,7 +7,7 @@ from dataclasses import replace
 from kdsl.analysis.contraction import UNSCALED, Summand, flatten_summand, free_indices, product_of, widest
 from kdsl.analysis.intervals import is_within
 from kdsl.analysis.operands import element_in_dot, unwidened
-from kdsl.analysis.subscripts import as_division, count_blocks, flattened, load_along, replaced, whole_dimension
+from kdsl.analysis.subscripts import as_division, count_blocks, flattened, load_along, whole_dimension
 from kdsl.schedules.contract.exactness import exact_pieces, is_exact, is_small_integer
 from kdsl.schedules.plan import Missed
 from kdsl.semantics import build, expr
@@ -81,7 +81,7 @@ def _choice_of_precision(node: Select) -> Expr:
     if replace(otherwise[0], fast=either.fast) is not either:
         return node
     changes: dict[Expr, Expr] = dict.fromkeys([*then, *otherwise], either)
-    return build.select(node.condition, replaced(node.then, changes), replaced(node.otherwise, changes))
+    return build.select(node.condition, build.refolded(node.then, changes), build.refolded(node.otherwise, changes))
 
 
 class _MatmulBuilder:
@@ -155,7 +155,7 @@ class _MatmulBuilder:
             run = next(iter(polynomial(quotient).atoms)).children[1]
             count, is_whole = count_blocks(index.hi, run, loads_in(self._reducer), self._rewriter.prover)
             block = Index(f"{index.name}_block", ZERO, count)
-            blocked = [[replaced(factor, {quotient: block}) for factor in side] for side in sides]
+            blocked = [[build.refolded(factor, {quotient: block}) for factor in side] for side in sides]
             left, right = ([factor for factor in side if index in factor.axes] for side in blocked)
             if (len(left), len(right)) != (1, 1) or self._sides(left + right) is None:
                 continue
@@ -167,7 +167,7 @@ class _MatmulBuilder:
             live, first, second = (self._rewriter.substitute(each, {index: position}) for each in (live, *left, *right))
             scale = product_of(factor for side in blocked for factor in side if index not in factor.axes)
             # The scale of a block that has no terms may be NaN.
-            conditions = [replaced(each, {quotient: block}) for each in conjuncts(predicate)]
+            conditions = [build.refolded(each, {quotient: block}) for each in conjuncts(predicate)]
             is_used = build.all_of(each for each in conditions if index not in each.reach)
             if any(index in each.reach for each in conditions):
                 is_used = _has_terms((within,), live)

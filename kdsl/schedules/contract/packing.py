@@ -7,7 +7,7 @@ from functools import cached_property
 from kdsl.analysis.intervals import Limits, limits
 from kdsl.analysis.lookup_tables import LookupTable, as_table
 from kdsl.analysis.operands import DualLoad
-from kdsl.analysis.subscripts import as_division, expression_of, linear_in, replaced
+from kdsl.analysis.subscripts import as_division, expression_of, linear_in
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import DTYPES
 from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Index, Load, Op, Reduce, Select, Types, loads_in, rewrite, walk
@@ -39,7 +39,7 @@ class LaneGroup:
     def steps(self) -> list[Expr]:
         """Numbers such that whatever divides them all divides the base."""
         terms = (expression_of(term) or ONE for term in polynomial(self.base).summands())
-        return [replaced(term, dict.fromkeys(term.axes, ONE)) for term in terms]
+        return [build.refolded(term, dict.fromkeys(term.axes, ONE)) for term in terms]
 
 
 class Repeat(Expr):
@@ -128,10 +128,10 @@ class Packing:
             return None
         shape = rewrite(node, {word: stand_in}.get)
         cycles = [each for each in walk(shape) if self._repeats_within(each, group)]
-        if run // group.inner not in _FIELD_COUNTS or replaced(shape, dict.fromkeys(cycles, ZERO)).axes:
+        if run // group.inner not in _FIELD_COUNTS or build.refolded(shape, dict.fromkeys(cycles, ZERO)).axes:
             return None
         fixed: dict[Expr, Expr] = dict.fromkeys(group.base.axes, ZERO)
-        taken = [_field(replaced(shape, fixed | {self._index: Const(at)}), stand_in) for at in range(run)]
+        taken = [_field(build.refolded(shape, fixed | {self._index: Const(at)}), stand_in) for at in range(run)]
         fields = [each for each in taken[:: group.inner] if each is not None]
         if taken != [each for each in fields for _ in range(group.inner)] or len({bits for _, bits in fields}) > 1:
             return None

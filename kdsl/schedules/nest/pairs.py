@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from kdsl.schedules.plan import Tiling
 from kdsl.semantics import build
-from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Load, Op, Option, Select, rewrite, walk
+from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Load, Op, Option, Select, walk
 from kdsl.semantics.ops import DIVISIONS
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.prover import Prover
@@ -49,7 +49,7 @@ def _pairings(even: Load, odd: Load, tiling: Tiling, prover: Prover) -> Iterator
     seconds = _alternatives(odd.subscripts[-1])
     for condition, first in _alternatives(even.subscripts[-1]).items():
         if condition in seconds and polynomial(seconds[condition]) == polynomial(first + 1):
-            base = _at_zero(first, index)
+            base = build.refolded(first, {index: ZERO})
             steps_by_two = polynomial(first) == polynomial(base + 2 * index)
             if steps_by_two and index not in base.reach and _is_in_range(first, even.tensor.shape[-1], prover):
                 yield Pair(even, odd, index, base, condition)
@@ -67,12 +67,3 @@ def _alternatives(subscript: Expr) -> dict[Expr, Expr]:
     if isinstance(subscript, Select) and isinstance(subscript.condition, Option):
         return {subscript.condition: subscript.then, ~subscript.condition: subscript.otherwise}
     return {TRUE: subscript}
-
-
-def _at_zero(subscript: Expr, index: Index) -> Expr:
-    def fold(old: Expr, new: Expr) -> Expr:
-        if old is index:
-            return ZERO
-        return build.op(new.op, *new.args) if isinstance(new, Op) and new.op in ("+", "-", "*") else old
-
-    return rewrite(subscript, fold)

@@ -100,9 +100,9 @@ class Stream:
     mask: Expr
     within_bounds: Expr  # the same, without the conditions that are left over
     end: Local  # of the columns that a step may take
-    # A column is `near + far`: an integer that a thread's elements of a tile share, and a small float.
-    near: Local
-    far: Local
+    # A column is `base + offset`: an integer that a thread's elements of a tile share, and a small float.
+    base: Local
+    offset: Local
     live: Expr  # the keys that may be loaded
     has_holes: bool
     mask_varies: Expr  # the options under which the rows of a tile may see different keys

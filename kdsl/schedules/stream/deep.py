@@ -1,6 +1,6 @@
 """The deep stream variant, for reductions over a matmul whose K is too long to hold, such as a vocabulary's logits."""
 
-from kdsl.analysis.operands import element_of
+from kdsl.analysis.operands import element_in_attention
 from kdsl.schedules.nest.knobs import OVERLAP_IS_LEGAL, with_merges
 from kdsl.schedules.plan import THREADS, KnobRange, Scratch, Variant, knob_for
 from kdsl.schedules.stream import geometry
@@ -12,7 +12,7 @@ from kdsl.transforms.rewriter import Rewriter
 
 
 def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
-    elements = [element_of(side) for dot in stream.dots for side in (dot.main.query, dot.main.key)]
+    elements = [element_in_attention(side) for dot in stream.dots for side in (dot.main.query, dot.main.key)]
     if stream.products or stream.split_kv is None or any("i8" in each.choices for each in elements):
         return None
     rows, columns = geometry.row_knob(stream), geometry.column_knob(stream)

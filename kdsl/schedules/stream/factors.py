@@ -112,8 +112,8 @@ def _with_op_replaced(score: Expr, op: str, rule: Callable[[Expr], Expr | None],
     return expr.rewrite(score, step)
 
 
-def with_float_distances(score: Expr, column: Index, near: Expr, far: Expr, rewriter: Rewriter) -> Expr:
-    """`float(i - j)` as `float(i - near) - far`, which spares each element its integer arithmetic and conversion."""
+def with_float_distances(score: Expr, column: Index, base: Expr, offset: Expr, rewriter: Rewriter) -> Expr:
+    """`float(i - j)` as `float(i - base) - offset`, which spares each element its integer arithmetic and conversion."""
 
     def converted(node: Expr) -> Expr | None:
         if isinstance(node, Op) and node.op == "abs":
@@ -123,7 +123,7 @@ def with_float_distances(score: Expr, column: Index, near: Expr, far: Expr, rewr
             return None
         if (slope := linear[0]).atoms or abs(slope.offset) != 1:
             return None
-        return Op("+" if slope.offset > 0 else "-", (Op("float", (expr.substitute(node, {column: near}),)), far))
+        return Op("+" if slope.offset > 0 else "-", (Op("float", (expr.substitute(node, {column: base}),)), offset))
 
     return _with_op_replaced(score, "float", converted, rewriter)
 

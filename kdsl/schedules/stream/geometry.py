@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kdsl.analysis.operands import element_of
+from kdsl.analysis.operands import element_in_attention
 from kdsl.schedules.plan import Fusion, KnobRange, Launch, Tiling, is_part, knob_for
 from kdsl.schedules.stream.body import HopperStream, PortableStream, Stream, TmaLoad
 from kdsl.semantics import build, formula
@@ -95,7 +95,7 @@ def tile_sizes(stream: Stream, rows: Formula, with_rest: bool) -> Tiles:
         tiles[blocks.column] = Const(_BLOCK_MASK_TILES)
     for dot in stream.dots:
         length = build.length(dot.main.feature)
-        least = maximum(32 // type_bytes(element_of(dot.main.query)), 16)  # a dot takes 32 bytes at a time
+        least = maximum(32 // type_bytes(element_in_attention(dot.main.query)), 16)  # a dot takes 32 bytes at a time
         main = formula.host_call("main_tile", length, least) if with_rest else formula.next_power_of_2(length)
         tiles[dot.main.feature] = main
         tiles[dot.rest.feature] = formula.host_call("rest_tile", length, least) if with_rest else ZERO
@@ -138,7 +138,7 @@ def likely_shape(stream: Stream) -> dict[Term, Formula]:
 def terms(stream: Stream, tiles: Tiles, tma_loads: dict[Expr, TmaLoad], with_rest: bool) -> dict[Term, Formula]:
     def row_bytes(operands: dict[Expr, Index]) -> Formula:
         """An f32 that is split for the tensor cores takes twice its size."""
-        sizes = ((feature, type_bytes(element_of(node))) for node, feature in operands.items())
+        sizes = ((feature, type_bytes(element_in_attention(node))) for node, feature in operands.items())
         return build.total(tiles[feature] * where(equal(size, 4), 8, 2) for feature, size in sizes)
 
     streamed, shared = stream.keys_and_values(with_rest), shared_keys(stream, tiles) if with_rest else {}

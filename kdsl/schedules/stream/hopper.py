@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kdsl.analysis.operands import element_of, stored_operand
+from kdsl.analysis.operands import element_in_attention, stored_operand
 from kdsl.schedules.nest.knobs import overlap_knob
 from kdsl.schedules.plan import KnobRange, Scratch, Variant
 from kdsl.schedules.stream import geometry
@@ -93,8 +93,8 @@ def _suits_the_call(stream: Stream) -> Formula | None:
         if load is None or not _starts_aligned(load.subscripts[-1], feature):
             return None
         tensors[load.tensor] = None
-    elements = [*map(element_of, features), *(each.element for each in tensors)]
-    elements += [] if weights.may_round else [element_of(weights.rest)]
+    elements = [*map(element_in_attention, features), *(each.element for each in tensors)]
+    elements += [] if weights.may_round else [element_in_attention(weights.rest)]
     if any({"f16", "bf16"}.isdisjoint(each.choices) for each in elements):
         return None
     first, *others = map(type_name, elements)

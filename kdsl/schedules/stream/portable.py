@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kdsl.analysis.operands import element_of, stored_operand
+from kdsl.analysis.operands import element_in_attention, stored_operand
 from kdsl.analysis.subscripts import steps_by_one
 from kdsl.schedules.nest.knobs import OVERLAP_IS_LEGAL, with_merges
 from kdsl.schedules.plan import THREADS, KnobRange, Scratch, Variant
@@ -84,7 +84,7 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
 def _fewest_columns(stream: Stream) -> int:
     """Weights that reach the tensor cores in 8 bits go 32 at a time."""
     plain = (weights.rest for weights in stream.weights if weights.row_max is None)
-    return 32 if any({"e4m3", "e5m2", "i8"}.intersection(element_of(each).choices) for each in plain) else 16
+    return 32 if any({"e4m3", "e5m2", "i8"}.intersection(element_in_attention(each).choices) for each in plain) else 16
 
 
 def _tile_knobs(stream: Stream, rows: Knob, columns: Knob, has_tma: bool) -> list[KnobRange]:

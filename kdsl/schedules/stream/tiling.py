@@ -41,8 +41,8 @@ class Tiler:
             lo = ZERO if rewriter.prover.nonnegative(lo) else Local("least")
         self._column = Index(roles.column.name, lo, hi if hi.axes.isdisjoint(varying) else Local("most"), _COLUMN)
         self._key = replace(self._column, name=f"{self._column.name}_key", tag=_KEY)
-        self._near = Local(f"{self._column.name}_near", anchor=self._column)
-        self._far = Local(f"{self._column.name}_far", ValueType.F32, self._column)
+        self._base = Local(f"{self._column.name}_base", anchor=self._column)
+        self._offset = Local(f"{self._column.name}_offset", ValueType.F32, self._column)
         self._regrouped: dict[Expr, Expr] = {}
         self._tiled = functools.cache(lambda node: rewriter.substitute(self._ungrouped(node), self._flattening))
         maxima = (reducers.maximum_of(each) for each in roles.loops if each.kind == "sum_of_exp")
@@ -92,8 +92,8 @@ class Tiler:
             mask=rewriter.substitute(mask, tiled),
             within_bounds=rewriter.substitute(row_mask(replace(domain, left_over=()), column, rows, end), tiled),
             end=replace(end, anchor=self._column),
-            near=self._near,
-            far=self._far,
+            base=self._base,
+            offset=self._offset,
             live=rewriter.substitute(by_column, {column: self._key}),
             has_holes=domain.has_holes,
             mask_varies=varies,
@@ -226,7 +226,7 @@ class Tiler:
 
     def _score(self, node: Expr) -> Expr:
         score = self._inside(node, self._column)
-        return with_float_distances(score, self._column, self._near, self._far, self._rewriter)
+        return with_float_distances(score, self._column, self._base, self._offset, self._rewriter)
 
     def _sum(self, loop: Reduce) -> Sum:
         node, value = cast(Reduce, self._tiled(loop)), value_of(loop)

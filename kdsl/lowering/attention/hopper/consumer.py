@@ -72,11 +72,9 @@ class Consumer:
             if has_nan is not None:
                 row_max = sums.row_max and as_rows(sums.row_max.value, self._acc_layout)
                 may_change = ops.hinted("may_change", (row_max.eq(row_max) if row_max else TRUE) & round.eq(0))
+                flagged = ops.effect("hopper.flag_nan", acc, may_change, shared.redo_flags + work.number)
                 with builder.only_if(shared.may_leak):
-                    builder.assign(
-                        has_nan,
-                        has_nan | ops.effect("hopper.flag_nan", acc, may_change, shared.redo_flags + work.number),
-                    )
+                    builder.assign(has_nan, has_nan | flagged)
             self._store(scope, work, sums)
             builder.assign(qk, ws.wait(next_qk, 0))
 
@@ -133,10 +131,14 @@ class Consumer:
     def _softmax(self, outer: Scope, work: Work, sums: RowSums, step: Value, qk: Variable, rescale: Variable) -> Value:
         scope, stream, layout, columns = outer.inner(), self._stream, self._score_layout, self._shared.columns
         (start, end), type = work.keys.tile_at(outer, step), Type(INT, (ONE, columns), layout)
-        near = ops.named(stream.near.name, ops.call(type, "hopper.near", start, columns, layout))
-        far = ops.call(type, "hopper.far", columns, layout)
-        scope.bind_lanes(stream.column, near + far, end)
-        scope.values |= {stream.near: near, stream.far: ops.named(stream.far.name, far.to(F32)), stream.end: end}
+        base = ops.named(stream.base.name, ops.call(type, "hopper.column_base", start, columns, layout))
+        offset = ops.call(type, "hopper.column_offset", columns, layout)
+        scope.bind_lanes(stream.column, base + offset, end)
+        scope.values |= {
+            stream.base: base,
+            stream.offset: ops.named(stream.offset.name, offset.to(F32)),
+            stream.end: end,
+        }
         scope.define(self._shared.dot.node, qk)
         score = sums.score(scope)
         with self._builder.only_if(any_negated([sums], self._interior.is_edge(start, end))):

@@ -15,6 +15,8 @@ from kdsl.semantics import expr
 from kdsl.semantics.expr import Expr, Index
 from kdsl.semantics.formula import config, equal
 
+_DYNAMIC = constant("DYNAMIC", equal(config.grid, "dynamic"))
+
 
 class Producer:
     work: Work  # what it posts, once it has run
@@ -28,10 +30,9 @@ class Producer:
         if shared.may_leak is FALSE:
             self._round(FALSE)
             return
+        rounds = ops.choose(shared.may_leak, 2, 1)
         with (
-            builder.loop(
-                "REDO", ops.choose(shared.may_leak, 2, 1), carries=(self._tile, self._step), unroll=True
-            ) as redo,
+            builder.loop("REDO", rounds, carries=(self._tile, self._step), unroll=True) as redo,
             builder.only_if(ops.either(ops.negated(redo), ops.effect("hopper.any_flag", shared.flags))),
         ):
             self._round(redo)
@@ -47,13 +48,9 @@ class Producer:
                     self._loop_over_runs(scope, loops, redo, work.value, start, end)
                 self._load_tile(scope, redo, work.value, start.value, end.value)
             builder.assign(turn, turn + 1)
-            counter, is_dynamic = (
-                pointer(self._shared.body.tile_counter),
-                constant("DYNAMIC", equal(config.grid, "dynamic")),
-            )
-            builder.assign(
-                work, ops.choose(redo, turn, ops.effect("hopper.next_work", turn, counter, is_dynamic, type=Type(I32)))
-            )
+            counter = pointer(self._shared.body.tile_counter)
+            taken = ops.effect("hopper.next_work", turn, counter, _DYNAMIC, type=Type(I32))
+            builder.assign(work, ops.choose(redo, turn, taken))
         self._post(redo, (0,), "No steps: the round ends.")
 
     def _post(self, redo: Value, fields: tuple[Operand, ...], comment: str = "") -> None:
@@ -85,9 +82,8 @@ class Producer:
         rows.bind_features(scope, stream, COPY_LAYOUT)
         with builder.loop("HALF", 2, unroll=True) as half:
             rows.bind(inner := scope.inner(), stream.row, start + half * shared.rows, end, COPY_LAYOUT)
-            shared.q.gather(
-                2 * self._tile + half, *_pointers(inner, qk.query, (stream.row, qk.feature), expr.TRUE), FALSE
-            )
+            pointers, mask = _pointers(inner, qk.query, (stream.row, qk.feature), expr.TRUE)
+            shared.q.gather(2 * self._tile + half, pointers, mask, FALSE)
         with builder.loop("step", keys.steps, carries=[self._step], hoists=False) as step:
             self._load_step(scope.inner(), redo, start, *keys.tile_at(scope, step))
             builder.assign(self._step, self._step + 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kdsl.analysis.operands import element_of
+from kdsl.analysis.operands import element_in_attention
 from kdsl.ir import ops
 from kdsl.ir.values import FALSE, Value, symbol
 from kdsl.lowering.attention.keys import KeyRange
@@ -48,7 +48,7 @@ class Shared:
         self.scope, self.body, self.stream, builder = scope, body, body.stream, scope.builder
         (self.dot,), (self.product,) = self.stream.dots, self.stream.products
         assert self.product.feature is not None
-        self.feature, self.dtype = self.product.feature, element_type(element_of(self.dot.main.query))
+        self.feature, self.dtype = self.product.feature, element_type(element_in_attention(self.dot.main.query))
         self.may_leak = FALSE if self.stream.may_leak is expr.FALSE else constant("MAY_LEAK", self.stream.may_leak)
         self.tma = constant("TMA", BY_TMA) if body.tma_loads else FALSE
         self.rows, self.columns = scope.block(self.stream.row), scope.block(self.stream.column)
