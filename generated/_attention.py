@@ -135,7 +135,7 @@ def attention_stream(
 
     # let pos = i + J - I
     pos = i + J - I
-    j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+    j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
     window_maximum = tl.maximum(0, J + i + 1 - I - window.to(tl.int64))
     i_term = tl.minimum(J, J + i + 1 - I) if causal else J
     row_hi = tl.minimum(i_term, ahead.to(tl.int64) + J + i + 1 - I) if HAS_AHEAD else i_term
@@ -168,9 +168,9 @@ def attention_stream(
                 k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk)
         score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
-        slope_times_j_far = slope * tl.abs((pos - start).to(tl.float32) - j_far)
+        slope_times_j_offset = slope * tl.abs((pos - start).to(tl.float32) - j_offset)
         if HAS_SLOPE:
-            score = (cap if HAS_CAP else scale) * score - slope_times_j_far
+            score = (cap if HAS_CAP else scale) * score - slope_times_j_offset
         if (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi) | (sign != 1.0):
             if sign != 1.0:
                 score *= sign
@@ -291,7 +291,7 @@ def attention_stream_redo_exactly(
 
     # let pos = i + J - I
     pos = i + J - I
-    j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+    j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
     sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else cap if HAS_CAP else scale, tl.float32))
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     e_mask = (e < E) | EVEN_E
@@ -315,9 +315,9 @@ def attention_stream_redo_exactly(
             k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk)
         score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
-        slope_times_j_far = slope * tl.abs((pos - start).to(tl.float32) - j_far)
+        slope_times_j_offset = slope * tl.abs((pos - start).to(tl.float32) - j_offset)
         if HAS_SLOPE:
-            score = (cap if HAS_CAP else scale) * score - slope_times_j_far
+            score = (cap if HAS_CAP else scale) * score - slope_times_j_offset
         if sign != 1.0:
             score *= sign
         score = tl.where(mask, score, float("-inf"))
@@ -405,7 +405,7 @@ def attention_stream_redo_runs(
 
         # let pos = i + J - I
         pos = i + J - I
-        j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+        j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
         window_maximum = tl.maximum(0, J + i + 1 - I - window.to(tl.int64))
         i_term = tl.minimum(J, J + i + 1 - I) if causal else J
         row_hi = tl.minimum(i_term, ahead.to(tl.int64) + J + i + 1 - I) if HAS_AHEAD else i_term
@@ -438,9 +438,9 @@ def attention_stream_redo_runs(
                     k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
                 qk = tl.dot(q_rest, k_rest.T, qk)
             score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
-            slope_times_j_far = slope * tl.abs((pos - start).to(tl.float32) - j_far)
+            slope_times_j_offset = slope * tl.abs((pos - start).to(tl.float32) - j_offset)
             if HAS_SLOPE:
-                score = (cap if HAS_CAP else scale) * score - slope_times_j_far
+                score = (cap if HAS_CAP else scale) * score - slope_times_j_offset
             if (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi) | (sign != 1.0):
                 if sign != 1.0:
                     score *= sign
@@ -580,7 +580,7 @@ def attention_stream_redo(
 
                 # let pos = i + J - I
                 pos = i + J - I
-                j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+                j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
                 e = tl.arange(0, BLOCK_E).to(INT)[None, :]
                 e_mask = (e < E) | EVEN_E
                 for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
@@ -605,9 +605,9 @@ def attention_stream_redo(
                         k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
                         qk = tl.dot(q_rest, k_rest.T, qk)
                     score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
-                    slope_times_j_far = slope * tl.abs((pos - start).to(tl.float32) - j_far)
+                    slope_times_j_offset = slope * tl.abs((pos - start).to(tl.float32) - j_offset)
                     if HAS_SLOPE:
-                        score = (cap if HAS_CAP else scale) * score - slope_times_j_far
+                        score = (cap if HAS_CAP else scale) * score - slope_times_j_offset
                     if sign != 1.0:
                         score *= sign
                     score = tl.where(mask, score, float("-inf"))
@@ -966,14 +966,14 @@ def attention_hopper_consumer(
 
             # let pos = i + J - I
             pos = i + J - I
-            j_near_2 = hopper.near(j_lo, BLOCK_J, SCORE_LAYOUT)
-            j_far = hopper.far(BLOCK_J, SCORE_LAYOUT).to(tl.float32)
-            slope_times_j_far_2 = slope * tl.abs((pos - j_near_2).to(tl.float32) - j_far)
-            score_2 = (cap if HAS_CAP else scale) * qk_term - slope_times_j_far_2 if HAS_SLOPE else qk_term
+            j_base_2 = hopper.column_base(j_lo, BLOCK_J, SCORE_LAYOUT)
+            j_offset = hopper.column_offset(BLOCK_J, SCORE_LAYOUT).to(tl.float32)
+            slope_times_j_offset_2 = slope * tl.abs((pos - j_base_2).to(tl.float32) - j_offset)
+            score_2 = (cap if HAS_CAP else scale) * qk_term - slope_times_j_offset_2 if HAS_SLOPE else qk_term
             if (j_lo < unmasked_lo) | (j_lo + BLOCK_J > unmasked_hi) | (sign != 1.0):
                 if sign != 1.0:
                     score_2 *= sign
-                j = j_near_2 + hopper.far(BLOCK_J, SCORE_LAYOUT)
+                j = j_base_2 + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
                 window_maximum = tl.maximum(0, J + i + 1 - I - window.to(tl.int64))
                 i_term = tl.minimum(J, J + i + 1 - I) if causal else J
                 row_hi = tl.minimum(i_term, ahead.to(tl.int64) + J + i + 1 - I) if HAS_AHEAD else i_term
@@ -1009,14 +1009,14 @@ def attention_hopper_consumer(
                 hopper.release(k_ring, steps_done + 1)
                 score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
                 start = j_lo + step * BLOCK_J
-                j_near = hopper.near(start, BLOCK_J, SCORE_LAYOUT)
-                slope_times_j_far = slope * tl.abs((pos - j_near).to(tl.float32) - j_far)
+                j_base = hopper.column_base(start, BLOCK_J, SCORE_LAYOUT)
+                slope_times_j_offset = slope * tl.abs((pos - j_base).to(tl.float32) - j_offset)
                 if HAS_SLOPE:
-                    score = (cap if HAS_CAP else scale) * score - slope_times_j_far
+                    score = (cap if HAS_CAP else scale) * score - slope_times_j_offset
                 if (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi) | (sign != 1.0):
                     if sign != 1.0:
                         score *= sign
-                    j = j_near + hopper.far(BLOCK_J, SCORE_LAYOUT)
+                    j = j_base + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
 
                     # let seen = (j <= pos or not causal) and (j > pos - window ?? true) and (j <= pos + ahead ?? true)
                     mask = (j >= row_lo if HAS_WINDOW else True) & (j < row_hi_minimum)

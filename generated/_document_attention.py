@@ -720,8 +720,8 @@ def document_attention_hopper_consumer(
             if unmasked_hi_test_2 | (sign != 1.0):
                 if sign != 1.0:
                     score_2 *= sign
-                j_near = hopper.near(j_lo, BLOCK_J, SCORE_LAYOUT)
-                j = j_near + hopper.far(BLOCK_J, SCORE_LAYOUT)
+                j_base = hopper.column_base(j_lo, BLOCK_J, SCORE_LAYOUT)
+                j = j_base + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
                 first_row = row_start + CONSUMER * BLOCK_ROW
                 row = first_row + hopper.lanes(BLOCK_ROW, 0, SCORE_LAYOUT, INT)
                 i = row // R
@@ -766,8 +766,8 @@ def document_attention_hopper_consumer(
                 if unmasked_hi_test | (sign != 1.0):
                     if sign != 1.0:
                         score *= sign
-                    j_near = hopper.near(start, BLOCK_J, SCORE_LAYOUT)
-                    j = j_near + hopper.far(BLOCK_J, SCORE_LAYOUT)
+                    j_base = hopper.column_base(start, BLOCK_J, SCORE_LAYOUT)
+                    j = j_base + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
                     document_j_ptrs = document_ptr + (b * document_stride_0 + j * document_stride_1)
                     j_mask = j < j_hi
 

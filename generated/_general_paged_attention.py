@@ -507,7 +507,7 @@ def general_paged_attention_stream(
         row_term = row * bias_stride_0
         h_group_term = h_group * k_scales_stride_2
         slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & (b < B)) if HAS_SLOPE else 0.0
-        j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+        j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
         e = tl.arange(0, BLOCK_E).to(INT)[None, :]
         e_mask = (e < E) | EVEN_E
         h_group_term_2 = h_group * v_scales_stride_2
@@ -568,10 +568,16 @@ def general_paged_attention_stream(
                 score = qk * k_scales if HAS_K_SCALES else qk
                 if HAS_CAP:
                     score = kl.fast_tanh(k_scale_or_scale / cap * score, HAS_TANH)
-                pos_minus_j_far = (pos - start).to(tl.float32) - j_far
-                j_far_or_pos = pos_minus_j_far if alibi == "signed" else tl.sqrt(tl.maximum(pos - j, 0).to(tl.float32))
+                pos_minus_j_offset = (pos - start).to(tl.float32) - j_offset
+                if alibi == "signed":
+                    j_offset_or_pos = pos_minus_j_offset
+                else:
+                    j_offset_or_pos = tl.sqrt(tl.maximum(pos - j, 0).to(tl.float32))
                 if HAS_SLOPE:
-                    score = cap_or_scale * score - slope * (tl.abs(pos_minus_j_far) if alibi == "abs" else j_far_or_pos)
+                    score = (
+                        cap_or_scale * score
+                        - slope * (tl.abs(pos_minus_j_offset) if alibi == "abs" else j_offset_or_pos)
+                    )
                 bias_term = tl.where((row < drafts) & ((0 <= column) & (column < drafts)), bias, 0.0)
                 if HAS_BIAS:
                     score = cap_term * score + bias_term
@@ -606,7 +612,7 @@ def general_paged_attention_stream(
         # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
         h_group_term = h_group * k_scales_stride_2
         slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & (b < B)) if HAS_SLOPE else 0.0
-        j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+        j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
 
         # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
         if HAS_WINDOW:
@@ -689,10 +695,15 @@ def general_paged_attention_stream(
             score = qk * k_scales if HAS_K_SCALES else qk
             if HAS_CAP:
                 score = kl.fast_tanh(k_scale_or_scale / cap * score, HAS_TANH)
-            pos_minus_j_far = (pos - start).to(tl.float32) - j_far
-            j_far_or_pos = pos_minus_j_far if alibi == "signed" else tl.sqrt(tl.maximum(pos - j, 0).to(tl.float32))
+            pos_minus_j_offset = (pos - start).to(tl.float32) - j_offset
+            if alibi == "signed":
+                j_offset_or_pos = pos_minus_j_offset
+            else:
+                j_offset_or_pos = tl.sqrt(tl.maximum(pos - j, 0).to(tl.float32))
             if HAS_SLOPE:
-                score = cap_or_scale * score - slope * (tl.abs(pos_minus_j_far) if alibi == "abs" else j_far_or_pos)
+                score = (
+                    cap_or_scale * score - slope * (tl.abs(pos_minus_j_offset) if alibi == "abs" else j_offset_or_pos)
+                )
             bias_term = tl.where((row < drafts) & ((0 <= column) & (column < drafts)), bias, 0.0)
             if HAS_BIAS:
                 score = cap_term * score + bias_term
@@ -882,7 +893,7 @@ def general_paged_attention_stream_redo_exactly(
 
     # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
     slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & (b < B)) if HAS_SLOPE else 0.0
-    j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+    j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
     sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_BIAS else softmax_scale, tl.float32))
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     e_mask = (e < E) | EVEN_E
@@ -940,10 +951,10 @@ def general_paged_attention_stream_redo_exactly(
         score = qk * k_scales if HAS_K_SCALES else qk
         if HAS_CAP:
             score = kl.fast_tanh(k_scale_or_scale / cap * score, HAS_TANH)
-        pos_minus_j_far = (pos - start).to(tl.float32) - j_far
-        j_far_or_pos = pos_minus_j_far if alibi == "signed" else tl.sqrt(tl.maximum(pos - j, 0).to(tl.float32))
+        pos_minus_j_offset = (pos - start).to(tl.float32) - j_offset
+        j_offset_or_pos = pos_minus_j_offset if alibi == "signed" else tl.sqrt(tl.maximum(pos - j, 0).to(tl.float32))
         if HAS_SLOPE:
-            score = cap_or_scale * score - slope * (tl.abs(pos_minus_j_far) if alibi == "abs" else j_far_or_pos)
+            score = cap_or_scale * score - slope * (tl.abs(pos_minus_j_offset) if alibi == "abs" else j_offset_or_pos)
         bias_term = tl.where((row_2 < drafts) & ((0 <= column) & (column < drafts)), bias, 0.0)
         if HAS_BIAS:
             score = softmax_scale * score + bias_term
@@ -1177,7 +1188,7 @@ def general_paged_attention_stream_redo(
                     slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & (b < B))
                 else:
                     slope = 0.0
-                j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+                j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
                 e = tl.arange(0, BLOCK_E).to(INT)[None, :]
                 e_mask = (e < E) | EVEN_E
                 for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
@@ -1246,14 +1257,15 @@ def general_paged_attention_stream_redo(
                     score = qk * k_scales if HAS_K_SCALES else qk
                     if HAS_CAP:
                         score = kl.fast_tanh(k_scale_or_scale / cap * score, HAS_TANH)
-                    pos_minus_j_far = (pos - start).to(tl.float32) - j_far
+                    pos_minus_j_offset = (pos - start).to(tl.float32) - j_offset
                     if alibi == "signed":
-                        j_far_or_pos = pos_minus_j_far
+                        j_offset_or_pos = pos_minus_j_offset
                     else:
-                        j_far_or_pos = tl.sqrt(tl.maximum(pos - j, 0).to(tl.float32))
+                        j_offset_or_pos = tl.sqrt(tl.maximum(pos - j, 0).to(tl.float32))
                     if HAS_SLOPE:
                         score = (
-                            cap_or_scale * score - slope * (tl.abs(pos_minus_j_far) if alibi == "abs" else j_far_or_pos)
+                            cap_or_scale * score
+                            - slope * (tl.abs(pos_minus_j_offset) if alibi == "abs" else j_offset_or_pos)
                         )
                     bias_term = tl.where((row < drafts) & ((0 <= column) & (column < drafts)), bias, 0.0)
                     if HAS_BIAS:
@@ -1934,4 +1946,4 @@ def general_paged_attention_looped(
             tl.store(lse_ptrs, tl.where(b < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="564cdb677193")
+KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="cf58bcc50c74")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention",
-    digest="564cdb677193",
+    digest="cf58bcc50c74",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -68,7 +68,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="a237f46feda5",
+            digest="12684b77ca97",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(

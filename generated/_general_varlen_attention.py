@@ -193,7 +193,7 @@ def general_varlen_attention_stream(
 
     # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
     pos = cu_k_next - (cu_q_next - t)
-    j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+    j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
     t_minus_cu_q_next = cu_k_next + t + 1 - cu_q_next
     cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q_next - window.to(tl.int64))
     cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q_next) if causal else cu_k_next
@@ -232,9 +232,9 @@ def general_varlen_attention_stream(
                 k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk)
         score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
-        slope_times_j_far = slope * tl.abs((pos - start).to(tl.float32) - j_far)
+        slope_times_j_offset = slope * tl.abs((pos - start).to(tl.float32) - j_offset)
         if HAS_SLOPE:
-            score = (cap if HAS_CAP else scale) * score - slope_times_j_far
+            score = (cap if HAS_CAP else scale) * score - slope_times_j_offset
         if (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi) | (sign != 1.0):
             if sign != 1.0:
                 score *= sign
@@ -362,7 +362,7 @@ def general_varlen_attention_stream_redo_exactly(
 
     # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
     pos = cu_k_next - (cu_q_next - t)
-    j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+    j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
     sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else cap if HAS_CAP else scale, tl.float32))
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     e_mask = (e < E) | EVEN_E
@@ -384,9 +384,9 @@ def general_varlen_attention_stream_redo_exactly(
             k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk)
         score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
-        slope_times_j_far = slope * tl.abs((pos - start).to(tl.float32) - j_far)
+        slope_times_j_offset = slope * tl.abs((pos - start).to(tl.float32) - j_offset)
         if HAS_SLOPE:
-            score = (cap if HAS_CAP else scale) * score - slope_times_j_far
+            score = (cap if HAS_CAP else scale) * score - slope_times_j_offset
         if sign != 1.0:
             score *= sign
         score = tl.where(mask, score, float("-inf"))
@@ -489,7 +489,7 @@ def general_varlen_attention_stream_redo_runs(
 
         # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
         pos = cu_k_next - (cu_q_next - t)
-        j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+        j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
         t_minus_cu_q_next = cu_k_next + t + 1 - cu_q_next
         cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q_next - window.to(tl.int64))
         cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q_next) if causal else cu_k_next
@@ -528,9 +528,9 @@ def general_varlen_attention_stream_redo_runs(
                     k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
                 qk = tl.dot(q_rest, k_rest.T, qk)
             score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
-            slope_times_j_far = slope * tl.abs((pos - start).to(tl.float32) - j_far)
+            slope_times_j_offset = slope * tl.abs((pos - start).to(tl.float32) - j_offset)
             if HAS_SLOPE:
-                score = (cap if HAS_CAP else scale) * score - slope_times_j_far
+                score = (cap if HAS_CAP else scale) * score - slope_times_j_offset
             if (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi) | (sign != 1.0):
                 if sign != 1.0:
                     score *= sign
@@ -683,7 +683,7 @@ def general_varlen_attention_stream_redo(
 
                 # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
                 pos = cu_k_next - (cu_q_next - t)
-                j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+                j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
                 e = tl.arange(0, BLOCK_E).to(INT)[None, :]
                 e_mask = (e < E) | EVEN_E
                 for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
@@ -704,9 +704,9 @@ def general_varlen_attention_stream_redo(
                         k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
                         qk = tl.dot(q_rest, k_rest.T, qk)
                     score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
-                    slope_times_j_far = slope * tl.abs((pos - start).to(tl.float32) - j_far)
+                    slope_times_j_offset = slope * tl.abs((pos - start).to(tl.float32) - j_offset)
                     if HAS_SLOPE:
-                        score = (cap if HAS_CAP else scale) * score - slope_times_j_far
+                        score = (cap if HAS_CAP else scale) * score - slope_times_j_offset
                     if sign != 1.0:
                         score *= sign
                     score = tl.where(mask, score, float("-inf"))
@@ -1122,14 +1122,14 @@ def general_varlen_attention_hopper_consumer(
 
             # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
             pos = cu_k_next - (cu_q_next - t)
-            j_near_2 = hopper.near(j_lo, BLOCK_J, SCORE_LAYOUT)
-            j_far = hopper.far(BLOCK_J, SCORE_LAYOUT).to(tl.float32)
-            slope_times_j_far_2 = slope * tl.abs((pos - j_near_2).to(tl.float32) - j_far)
-            score_2 = (cap if HAS_CAP else scale) * qk_term - slope_times_j_far_2 if HAS_SLOPE else qk_term
+            j_base_2 = hopper.column_base(j_lo, BLOCK_J, SCORE_LAYOUT)
+            j_offset = hopper.column_offset(BLOCK_J, SCORE_LAYOUT).to(tl.float32)
+            slope_times_j_offset_2 = slope * tl.abs((pos - j_base_2).to(tl.float32) - j_offset)
+            score_2 = (cap if HAS_CAP else scale) * qk_term - slope_times_j_offset_2 if HAS_SLOPE else qk_term
             if (j_lo < unmasked_lo) | (j_lo + BLOCK_J > unmasked_hi) | (sign != 1.0):
                 if sign != 1.0:
                     score_2 *= sign
-                j = j_near_2 + hopper.far(BLOCK_J, SCORE_LAYOUT)
+                j = j_base_2 + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
                 t_minus_cu_q_next = cu_k_next + t + 1 - cu_q_next
                 cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q_next - window.to(tl.int64))
                 cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q_next) if causal else cu_k_next
@@ -1173,14 +1173,14 @@ def general_varlen_attention_hopper_consumer(
                 hopper.release(k_ring, steps_done + 1)
                 score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
                 start = j_lo + step * BLOCK_J
-                j_near = hopper.near(start, BLOCK_J, SCORE_LAYOUT)
-                slope_times_j_far = slope * tl.abs((pos - j_near).to(tl.float32) - j_far)
+                j_base = hopper.column_base(start, BLOCK_J, SCORE_LAYOUT)
+                slope_times_j_offset = slope * tl.abs((pos - j_base).to(tl.float32) - j_offset)
                 if HAS_SLOPE:
-                    score = (cap if HAS_CAP else scale) * score - slope_times_j_far
+                    score = (cap if HAS_CAP else scale) * score - slope_times_j_offset
                 if (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi) | (sign != 1.0):
                     if sign != 1.0:
                         score *= sign
-                    j = j_near + hopper.far(BLOCK_J, SCORE_LAYOUT)
+                    j = j_base + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
                     mask = (j >= row_lo if HAS_WINDOW else True) & (j < row_hi_minimum)
                     score = tl.where(mask, score, float("-inf"))
                 row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)

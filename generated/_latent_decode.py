@@ -434,8 +434,8 @@ def latent_decode_hopper_consumer(
         if (start_2 + BLOCK_J > lens) | (sign != 1.0):
             if sign != 1.0:
                 score_2 *= sign
-            j_near = hopper.near(start_2, BLOCK_J, SCORE_LAYOUT)
-            j = j_near + hopper.far(BLOCK_J, SCORE_LAYOUT)
+            j_base = hopper.column_base(start_2, BLOCK_J, SCORE_LAYOUT)
+            j = j_base + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
             lens_minimum = tl.minimum(tl.maximum(lens, 0), j_hi)
             mask = j < lens_minimum
             score_2 = tl.where(mask, score_2, float("-inf"))
@@ -460,8 +460,8 @@ def latent_decode_hopper_consumer(
             if (start + BLOCK_J > lens) | (sign != 1.0):
                 if sign != 1.0:
                     score *= sign
-                j_near = hopper.near(start, BLOCK_J, SCORE_LAYOUT)
-                j = j_near + hopper.far(BLOCK_J, SCORE_LAYOUT)
+                j_base = hopper.column_base(start, BLOCK_J, SCORE_LAYOUT)
+                j = j_base + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
                 mask = j < lens_minimum
                 score = tl.where(mask, score, float("-inf"))
             row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)

@@ -228,7 +228,7 @@ def paged_attention_stream(
 
     # let pos = lens[b] - (cu_q[b + 1] - t)
     pos = lens - (cu_q_next - t)
-    j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+    j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
     row_hi = lens.to(tl.int64) + t + 1 - cu_q_next
     cu_q_next_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
     row_hi = tl.minimum(lens, row_hi)
@@ -265,7 +265,7 @@ def paged_attention_stream(
             qk = tl.dot(q_rest, kc_rest.T, qk)
         score = kl.fast_tanh(k_scale_or_scale / cap * qk, HAS_TANH) if HAS_CAP else qk
         if HAS_SLOPE:
-            score = cap_or_scale * score - slope * ((pos - start).to(tl.float32) - j_far)
+            score = cap_or_scale * score - slope * ((pos - start).to(tl.float32) - j_offset)
         if (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi) | (sign != 1.0):
             if sign != 1.0:
                 score *= sign
@@ -393,7 +393,7 @@ def paged_attention_stream_redo_exactly(
 
     # let pos = lens[b] - (cu_q[b + 1] - t)
     pos = lens - (cu_q_next - t)
-    j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+    j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
     sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else softmax_scale, tl.float32))
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     e_mask = (e < E) | EVEN_E
@@ -426,7 +426,7 @@ def paged_attention_stream_redo_exactly(
             qk = tl.dot(q_rest, kc_rest.T, qk)
         score = kl.fast_tanh(k_scale_or_scale / cap * qk, HAS_TANH) if HAS_CAP else qk
         if HAS_SLOPE:
-            score = softmax_scale * score - slope * ((pos - start).to(tl.float32) - j_far)
+            score = softmax_scale * score - slope * ((pos - start).to(tl.float32) - j_offset)
         if sign != 1.0:
             score *= sign
         score = tl.where(mask, score, float("-inf"))
@@ -525,7 +525,7 @@ def paged_attention_stream_redo_runs(
 
         # let pos = lens[b] - (cu_q[b + 1] - t)
         pos = lens - (cu_q_next - t)
-        j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+        j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
         row_hi = lens.to(tl.int64) + t + 1 - cu_q_next
         cu_q_next_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
         row_hi = tl.minimum(lens, row_hi)
@@ -563,7 +563,7 @@ def paged_attention_stream_redo_runs(
                 qk = tl.dot(q_rest, kc_rest.T, qk)
             score = kl.fast_tanh(k_scale_or_scale / cap * qk, HAS_TANH) if HAS_CAP else qk
             if HAS_SLOPE:
-                score = cap_or_scale * score - slope * ((pos - start).to(tl.float32) - j_far)
+                score = cap_or_scale * score - slope * ((pos - start).to(tl.float32) - j_offset)
             if (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi) | (sign != 1.0):
                 if sign != 1.0:
                     score *= sign
@@ -710,7 +710,7 @@ def paged_attention_stream_redo(
 
                 # let pos = lens[b] - (cu_q[b + 1] - t)
                 pos = lens - (cu_q_next - t)
-                j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+                j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
                 e = tl.arange(0, BLOCK_E).to(INT)[None, :]
                 e_mask = (e < E) | EVEN_E
                 for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
@@ -749,7 +749,7 @@ def paged_attention_stream_redo(
                         qk = tl.dot(q_rest, kc_rest.T, qk)
                     score = kl.fast_tanh(k_scale_or_scale / cap * qk, HAS_TANH) if HAS_CAP else qk
                     if HAS_SLOPE:
-                        score = cap_or_scale * score - slope * ((pos - start).to(tl.float32) - j_far)
+                        score = cap_or_scale * score - slope * ((pos - start).to(tl.float32) - j_offset)
                     if sign != 1.0:
                         score *= sign
                     score = tl.where(mask, score, float("-inf"))
@@ -1188,16 +1188,16 @@ def paged_attention_hopper_consumer(
             # let pos = lens[b] - (cu_q[b + 1] - t)
             pos = lens - (cu_q_next - t)
             start_2 = tl.maximum(j_lo, 0)
-            j_near_2 = hopper.near(start_2, BLOCK_J, SCORE_LAYOUT)
-            j_far = hopper.far(BLOCK_J, SCORE_LAYOUT).to(tl.float32)
+            j_base_2 = hopper.column_base(start_2, BLOCK_J, SCORE_LAYOUT)
+            j_offset = hopper.column_offset(BLOCK_J, SCORE_LAYOUT).to(tl.float32)
             if HAS_SLOPE:
-                score_2 = cap_or_scale * qk_term - slope * ((pos - j_near_2).to(tl.float32) - j_far)
+                score_2 = cap_or_scale * qk_term - slope * ((pos - j_base_2).to(tl.float32) - j_offset)
             else:
                 score_2 = qk_term
             if (start_2 < unmasked_lo) | (start_2 + BLOCK_J > unmasked_hi) | (sign != 1.0):
                 if sign != 1.0:
                     score_2 *= sign
-                j = j_near_2 + hopper.far(BLOCK_J, SCORE_LAYOUT)
+                j = j_base_2 + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
                 row_hi = lens.to(tl.int64) + t + 1 - cu_q_next
                 cu_q_next_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
                 row_hi = tl.minimum(lens, row_hi)
@@ -1231,13 +1231,13 @@ def paged_attention_hopper_consumer(
                 hopper.release(k_ring, steps_done + 1)
                 score = kl.fast_tanh(k_scale_or_scale / cap * qk, HAS_TANH) if HAS_CAP else qk
                 start = tl.maximum(j_lo + step * BLOCK_J, 0)
-                j_near = hopper.near(start, BLOCK_J, SCORE_LAYOUT)
+                j_base = hopper.column_base(start, BLOCK_J, SCORE_LAYOUT)
                 if HAS_SLOPE:
-                    score = cap_or_scale * score - slope * ((pos - j_near).to(tl.float32) - j_far)
+                    score = cap_or_scale * score - slope * ((pos - j_base).to(tl.float32) - j_offset)
                 if (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi) | (sign != 1.0):
                     if sign != 1.0:
                         score *= sign
-                    j = j_near + hopper.far(BLOCK_J, SCORE_LAYOUT)
+                    j = j_base + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
                     mask = (j >= row_lo if HAS_WINDOW else True) & (j < row_hi_minimum)
                     score = tl.where(mask, score, float("-inf"))
                 row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)

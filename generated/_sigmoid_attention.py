@@ -479,8 +479,8 @@ def sigmoid_attention_hopper_consumer(
             # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
             weight_2 = kl.fast_sigmoid(s_2)
             if j_lo + BLOCK_J > unmasked_hi:
-                j_near = hopper.near(j_lo, BLOCK_J, SCORE_LAYOUT)
-                j = j_near + hopper.far(BLOCK_J, SCORE_LAYOUT)
+                j_base = hopper.column_base(j_lo, BLOCK_J, SCORE_LAYOUT)
+                j = j_base + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
                 first_row = row_start + CONSUMER * BLOCK_ROW
                 row = first_row + hopper.lanes(BLOCK_ROW, 0, SCORE_LAYOUT, INT)
                 i = row // R
@@ -509,8 +509,8 @@ def sigmoid_attention_hopper_consumer(
                 weight = kl.fast_sigmoid(s)
                 start = j_lo + step * BLOCK_J
                 if start + BLOCK_J > unmasked_hi:
-                    j_near = hopper.near(start, BLOCK_J, SCORE_LAYOUT)
-                    j = j_near + hopper.far(BLOCK_J, SCORE_LAYOUT)
+                    j_base = hopper.column_base(start, BLOCK_J, SCORE_LAYOUT)
+                    j = j_base + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
                     mask = j < i_minimum
                     weight = tl.where(mask, weight, 0.0)
                 if UNDER:

@@ -82,7 +82,7 @@ def lanes(COUNT: gl.constexpr, DIMENSION: gl.constexpr, LAYOUT: gl.constexpr, IN
 
 
 @gluon.jit
-def near(start: gl.tensor, COUNT: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+def column_base(start: gl.tensor, COUNT: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
     """For each column of an accumulator, the first that the same thread holds. Threads differ only in bits 1 and 2."""
     own = lanes(COUNT, 1, LAYOUT, gl.int32) & 6
     # The move hides that this never changes, or the compiler would keep every column in a register of its own.
@@ -92,6 +92,6 @@ def near(start: gl.tensor, COUNT: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tens
 
 
 @gluon.jit
-def far(COUNT: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    """How far each column is from `near`, which the compiler works out."""
+def column_offset(COUNT: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    """How far each column is from its base, which the compiler works out."""
     return lanes(COUNT, 1, LAYOUT, gl.int32) & ~6
