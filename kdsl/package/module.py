@@ -42,8 +42,8 @@ def render_module(plan: Plan, program: Program, spec: str, description_module: s
     functions, variants = _compile_variants(plan, namer)
     source = linker.kernel_source(functions)
     digests = {own.name: variant_digest(each, source) for own, each in zip(plan.variants, variants, strict=True)}
-    for name, each in zip(digests, variants, strict=True):
-        each.keywords = {"name": name, "digest": digests[name], **each.keywords}
+    for name, variant in zip(digests, variants, strict=True):
+        variant.keywords = {"name": name, "digest": digests[name], **variant.keywords}
     used = {name for each in linker.reached(source.definitions.values()) for name in each.linked.globals}
     header, digest = _header(spec), short_digest(repr(digests))
     binding = Call("runtime.Kernel", (Name(function_name), Name(description_variable)), {"digest": digest})
