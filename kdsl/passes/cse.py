@@ -11,7 +11,7 @@ from dataclasses import replace
 from kdsl.ir import ops
 from kdsl.ir import statements as ir
 from kdsl.ir.printing import Texts, name_of
-from kdsl.ir.values import BOOL, POINTER, Choice, Dot, Item, Named, Operator, Results, Value, conjuncts
+from kdsl.ir.values import BOOL, F32, POINTER, Choice, Dot, Item, Named, Operator, Parameter, Results, Value, conjuncts
 from kdsl.semantics.graph import walk
 
 _LONGEST_REPEATED, _LONGEST_REPEATED_TILE, _LONGEST_INLINE = 26, 18, 86  # characters
@@ -121,12 +121,22 @@ class _Locals:
         self._short.add(value)
 
     def _describe(self, value: Value) -> str:
-        """Its operation, with what that is done to: `x_exp`, `x_times_w` or `x_test`."""
+        """By its part in a named integer, as `hi_if_causal` and `lo_from_window`, or else by its operation: `x_exp`."""
         word = value.op if isinstance(value, Operator) else getattr(value, "function", "where").rpartition(".")[2]
         found = (self._subject(each) for each in value.args[word == "where" :])
         subjects = list(dict.fromkeys(name_of(each).lower() for each in found if each)) or ["value"]
+        goal, inputs = self._goals.get(value), list(walk(value, skipping=self.names))
+        is_step = goal and _kind(goal) == _kind(value) and F32 not in (goal.type.dtype, value.type.dtype)
+        whole = name_of(goal) if goal and is_step else ""
         if value.type.dtype is BOOL:
             return "mask" if word == "&" and value.shape else f"{subjects[0]}_test"
+        if whole and isinstance(value, Choice):
+            option = next(filter(None, map(name_of, walk(value.args[0]))), "option")
+            return f"{whole}_if_{option.lower().removeprefix('has_')}"
+        if word in ("+", "*") and (strides := [x for x in inputs if isinstance(x, Parameter) and x.role == "stride"]):
+            return f"{strides[0].source.name}_{'ptrs' if value.type.dtype is POINTER else 'offset'}"
+        if word in ("minimum", "maximum") and whole not in ("", *subjects):
+            return f"{whole}_from_{subjects[-1]}"
         if word in ("to", "cast"):
             return f"{subjects[0]}_{self._texts[value.args[1]].removeprefix('tl.').lower()}"
         if word in _WORDS and subjects[1:]:
