@@ -136,12 +136,12 @@ def attention_stream(
     # let pos = i + J - I
     pos = i + J - I
     j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-    window_maximum = tl.maximum(0, J + i + 1 - I - window.to(tl.int64))
-    i_term = tl.minimum(J, J + i + 1 - I) if causal else J
-    row_hi = tl.minimum(i_term, ahead.to(tl.int64) + J + i + 1 - I) if HAS_AHEAD else i_term
+    row_lo_from_window = tl.maximum(0, J + i + 1 - I - window.to(tl.int64))
+    row_hi_if_causal = tl.minimum(J, J + i + 1 - I) if causal else J
+    row_hi = tl.minimum(row_hi_if_causal, ahead.to(tl.int64) + J + i + 1 - I) if HAS_AHEAD else row_hi_if_causal
     row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
     row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
-    row_lo = tl.minimum(window_maximum if HAS_WINDOW else 0, row_hi).to(INT)
+    row_lo = tl.minimum(row_lo_from_window if HAS_WINDOW else 0, row_hi).to(INT)
     row_hi = row_hi.to(INT)
     v_offset = b * v_stride_0 + h_group * v_stride_1
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
@@ -272,14 +272,14 @@ def attention_stream_redo_exactly(
     row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
     row_mask = row < row_count
     i = row // R
-    window_maximum = tl.maximum(0, J + i + 1 - I - window.to(tl.int64))
+    row_lo_from_window = tl.maximum(0, J + i + 1 - I - window.to(tl.int64))
     ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
     window_test = (HAS_WINDOW and causal) & (window.to(tl.int64) <= 0)
-    i_term = tl.minimum(J, J + i + 1 - I) if causal else J
-    row_hi = tl.minimum(i_term, ahead.to(tl.int64) + J + i + 1 - I) if HAS_AHEAD else i_term
+    row_hi_if_causal = tl.minimum(J, J + i + 1 - I) if causal else J
+    row_hi = tl.minimum(row_hi_if_causal, ahead.to(tl.int64) + J + i + 1 - I) if HAS_AHEAD else row_hi_if_causal
     row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
     row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
-    row_lo = tl.minimum(window_maximum if HAS_WINDOW else 0, row_hi).to(INT)
+    row_lo = tl.minimum(row_lo_from_window if HAS_WINDOW else 0, row_hi).to(INT)
     row_hi = row_hi.to(INT)
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
     d_mask = (d < D) | EVEN_D
@@ -406,12 +406,12 @@ def attention_stream_redo_runs(
         # let pos = i + J - I
         pos = i + J - I
         j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-        window_maximum = tl.maximum(0, J + i + 1 - I - window.to(tl.int64))
-        i_term = tl.minimum(J, J + i + 1 - I) if causal else J
-        row_hi = tl.minimum(i_term, ahead.to(tl.int64) + J + i + 1 - I) if HAS_AHEAD else i_term
+        row_lo_from_window = tl.maximum(0, J + i + 1 - I - window.to(tl.int64))
+        row_hi_if_causal = tl.minimum(J, J + i + 1 - I) if causal else J
+        row_hi = tl.minimum(row_hi_if_causal, ahead.to(tl.int64) + J + i + 1 - I) if HAS_AHEAD else row_hi_if_causal
         row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
         row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
-        row_lo = tl.minimum(window_maximum if HAS_WINDOW else 0, row_hi).to(INT)
+        row_lo = tl.minimum(row_lo_from_window if HAS_WINDOW else 0, row_hi).to(INT)
         row_hi = row_hi.to(INT)
         v_offset = b * v_stride_0 + h_group * v_stride_1
         e = tl.arange(0, BLOCK_E).to(INT)[None, :]
@@ -567,12 +567,15 @@ def attention_stream_redo(
                 row_max = tl.full((BLOCK_I,), float("-inf"), tl.float32)
                 row_sum = tl.zeros((BLOCK_I,), tl.float32)
                 acc = tl.zeros((BLOCK_I, BLOCK_E), tl.float32)
-                window_maximum = tl.maximum(0, J + i + 1 - I - window.to(tl.int64))
-                i_term = tl.minimum(J, J + i + 1 - I) if causal else J
-                row_hi = tl.minimum(i_term, ahead.to(tl.int64) + J + i + 1 - I) if HAS_AHEAD else i_term
+                row_lo_from_window = tl.maximum(0, J + i + 1 - I - window.to(tl.int64))
+                row_hi_if_causal = tl.minimum(J, J + i + 1 - I) if causal else J
+                if HAS_AHEAD:
+                    row_hi = tl.minimum(row_hi_if_causal, ahead.to(tl.int64) + J + i + 1 - I)
+                else:
+                    row_hi = row_hi_if_causal
                 row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
                 row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
-                row_lo = tl.minimum(window_maximum if HAS_WINDOW else 0, row_hi).to(INT)
+                row_lo = tl.minimum(row_lo_from_window if HAS_WINDOW else 0, row_hi).to(INT)
                 row_hi = row_hi.to(INT)
 
                 # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
@@ -974,12 +977,15 @@ def attention_hopper_consumer(
                 if sign != 1.0:
                     score_2 *= sign
                 j = j_base_2 + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
-                window_maximum = tl.maximum(0, J + i + 1 - I - window.to(tl.int64))
-                i_term = tl.minimum(J, J + i + 1 - I) if causal else J
-                row_hi = tl.minimum(i_term, ahead.to(tl.int64) + J + i + 1 - I) if HAS_AHEAD else i_term
+                row_lo_from_window = tl.maximum(0, J + i + 1 - I - window.to(tl.int64))
+                row_hi_if_causal = tl.minimum(J, J + i + 1 - I) if causal else J
+                if HAS_AHEAD:
+                    row_hi = tl.minimum(row_hi_if_causal, ahead.to(tl.int64) + J + i + 1 - I)
+                else:
+                    row_hi = row_hi_if_causal
                 row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
                 row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
-                row_lo = tl.minimum(window_maximum if HAS_WINDOW else 0, row_hi).to(INT)
+                row_lo = tl.minimum(row_lo_from_window if HAS_WINDOW else 0, row_hi).to(INT)
                 row_hi = row_hi.to(INT)
 
                 # let seen = (j <= pos or not causal) and (j > pos - window ?? true) and (j <= pos + ahead ?? true)
@@ -990,12 +996,12 @@ def attention_hopper_consumer(
             row_sum = row_sum * rescale + tl.sum(p_2, 1)
             p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
             q = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
-            window_maximum = tl.maximum(0, J + i + 1 - I - window.to(tl.int64))
-            i_term = tl.minimum(J, J + i + 1 - I) if causal else J
-            row_hi = tl.minimum(i_term, ahead.to(tl.int64) + J + i + 1 - I) if HAS_AHEAD else i_term
+            row_lo_from_window = tl.maximum(0, J + i + 1 - I - window.to(tl.int64))
+            row_hi_if_causal = tl.minimum(J, J + i + 1 - I) if causal else J
+            row_hi = tl.minimum(row_hi_if_causal, ahead.to(tl.int64) + J + i + 1 - I) if HAS_AHEAD else row_hi_if_causal
             row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
             row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
-            row_lo = tl.minimum(window_maximum if HAS_WINDOW else 0, row_hi).to(INT)
+            row_lo = tl.minimum(row_lo_from_window if HAS_WINDOW else 0, row_hi).to(INT)
             row_hi = row_hi.to(INT)
             row_hi_minimum = tl.minimum(row_hi, j_hi)
             for step in range(1, steps):
@@ -1197,4 +1203,4 @@ def attention_looped(
         tl.store(lse_ptrs, lse, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="446f5edc002e")
+KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="57f0997cf6ed")

@@ -87,12 +87,12 @@ def gated_linear_product(
             m_out_mask = m_out < M
             n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
             n_out_mask = (n_out < N) | EVEN_N
-            m_out_term = m_out * partial_stride_2
-            n_out_term = n_out * partial_stride_3
-            partial_ptrs = partial_ptr + split * partial_stride_1 + m_out_term + n_out_term
+            partial_offset = m_out * partial_stride_2
+            partial_offset_2 = n_out * partial_stride_3
+            partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
             partial_mask = m_out_mask & n_out_mask
             tl.store(partial_ptrs, total_acc, partial_mask)
-            partial_ptrs = partial_ptr + partial_stride_0 + split * partial_stride_1 + m_out_term + n_out_term
+            partial_ptrs = partial_ptr + partial_stride_0 + split * partial_stride_1 + partial_offset + partial_offset_2
             tl.store(partial_ptrs, total_acc_2, partial_mask)
         else:
             for piece in tl.static_range(PIECES):
@@ -135,14 +135,14 @@ def gated_linear_product_merge(
     m_mask = m < M
     n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = n < N
-    m_term = m * partial_stride_2
-    n_term = n * partial_stride_3
-    partial_ptrs = partial_ptr + m_term + n_term
+    partial_offset = m * partial_stride_2
+    partial_offset_2 = n * partial_stride_3
+    partial_ptrs = partial_ptr + partial_offset + partial_offset_2
     total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, SPLIT, tl.float32)
     y = 0.5 * total * (1.0 + tl.erf(total * 0.7071067811865476))
     total_term = 0.7978845608028654 * (total + 0.044715 * (total * total * total))
     y = y if act == "gelu" else 0.5 * total * (1.0 + libdevice.tanh(total_term))
-    partial_ptrs = partial_ptr + partial_stride_0 + m_term + n_term
+    partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
     total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, SPLIT, tl.float32)
     y = (total * kl.fast_sigmoid(total) if act == "silu" else y) * total_2
 

@@ -371,11 +371,11 @@ def general_paged_attention_stream(
     first = tl.load(first_ptr + b * first_stride_0, b < B, other=0).to(INT) if HAS_FIRST else 0
 
     # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-    first_term = tl.maximum(0, first.to(tl.int64)) if HAS_FIRST else 0
+    row_lo_if_first = tl.maximum(0, first.to(tl.int64)) if HAS_FIRST else 0
     lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
     t_first = cu_q + row_start // R
-    j_lo = lens.to(tl.int64) + t_first + 1 - cu_q_next
-    j_lo = tl.maximum(first_term, j_lo - window.to(tl.int64)) if HAS_WINDOW else first_term
+    j_lo = lens.to(tl.int64) + t_first + 1 - cu_q_next - window.to(tl.int64)
+    j_lo = tl.maximum(row_lo_if_first, j_lo) if HAS_WINDOW else row_lo_if_first
     tile_row = row_start + tl.arange(0, BLOCK_T).to(INT)[None, :]
     tile_row_mask = tile_row < row_count
     t_2 = cu_q + tile_row // R
@@ -388,18 +388,18 @@ def general_paged_attention_stream(
     least = tl.min(tl.min(tl.where(tile_row_mask, pos_int64, kl.highest(tl.int64)), 1), 0)
 
     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-    lens_minimum_2 = tl.minimum(lens, -2147483647)
-    lens_term_2 = tl.where(~tl.cast((0 < E) | (with_lse | (0 < E) & HAS_SINK), tl.int1), lens_minimum_2, lens)
+    row_hi_from_lens = tl.minimum(lens, -2147483647)
+    lens_term = tl.where(~tl.cast((0 < E) | (with_lse | (0 < E) & HAS_SINK), tl.int1), row_hi_from_lens, lens)
     is_causal = tl.load(is_causal_ptr + b * is_causal_stride_0, b < B, other=0).to(INT) if HAS_IS_CAUSAL else 0
     is_causal_test = is_causal != 0 if HAS_IS_CAUSAL else causal
     t_last = cu_q + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
 
     # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
     j_hi = lens - (cu_q_next - t_last)
-    ahead_or_lens_2 = tl.cast(j_hi, tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
-    j_hi = tl.minimum(lens_term_2, tl.where(is_causal_test, j_hi, ahead_or_lens_2) + 1)
-    b_maximum_2 = tl.maximum(tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi), 0)
-    least_minimum = tl.minimum(tl.maximum(j_lo, least) if HAS_CHUNK else j_lo, b_maximum_2)
+    j_hi_if_ahead = tl.cast(j_hi, tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
+    j_hi = tl.minimum(lens_term, tl.where(is_causal_test, j_hi, j_hi_if_ahead) + 1)
+    j_hi_from_b = tl.maximum(tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi), 0)
+    j_lo_from_b = tl.minimum(tl.maximum(j_lo, least) if HAS_CHUNK else j_lo, j_hi_from_b)
     prefix = tl.load(prefix_ptr + b * prefix_stride_0, b < B, other=0).to(INT) if HAS_PREFIX else 0
 
     # let in_span = span[t, 0] <= j < span[t, 1] ?? false
@@ -407,54 +407,63 @@ def general_paged_attention_stream(
         j_hi = tl.minimum(j_hi, prefix.to(tl.int64))
     if HAS_WINDOW and not HAS_PREFIX:
         j_hi = tl.minimum(j_hi, -2147483647)
-    b_maximum_3 = tl.maximum(tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi), 0)
-    least_minimum_2 = tl.minimum(tl.maximum(first_term, least) if HAS_CHUNK else first_term, b_maximum_3)
+    j_hi_from_b_2 = tl.maximum(tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi), 0)
+    j_lo_from_b_2 = tl.minimum(tl.maximum(row_lo_if_first, least) if HAS_CHUNK else row_lo_if_first, j_hi_from_b_2)
     span_2 = tl.load(span_ptr + t_2 * span_stride_0, tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
     span_int64 = tl.cast(span_2.to(tl.int64), tl.int64)
     least = tl.min(tl.min(tl.where(tile_row_mask, span_int64, kl.highest(tl.int64)), 1), 0)
-    t_term = t_2 * span_stride_0 + span_stride_1
-    span_2 = tl.load(span_ptr + t_term, tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
+    span_offset = t_2 * span_stride_0 + span_stride_1
+    span_2 = tl.load(span_ptr + span_offset, tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
     span_int64_2 = tl.cast(span_2.to(tl.int64), tl.int64)
     greatest = tl.max(tl.max(tl.where(tile_row_mask, span_int64_2, kl.lowest(tl.int64)), 1), 0)
-    j_hi = tl.minimum(lens_term_2, greatest) if HAS_SPAN else lens_term_2
+    j_hi = tl.minimum(lens_term, greatest) if HAS_SPAN else lens_term
     if not HAS_SPAN:
         j_hi = tl.minimum(j_hi, -2147483647)
-    b_maximum_4 = tl.maximum(tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi), 0)
-    least_minimum_3 = tl.minimum(tl.maximum(first_term, least) if HAS_SPAN else first_term, b_maximum_4)
-    j_lo = tl.cast(tl.minimum(tl.minimum(least_minimum, least_minimum_2), least_minimum_3), INT)
-    j_hi = tl.cast(tl.minimum(tl.minimum(b_maximum_2, b_maximum_3), b_maximum_4), INT)
-    least_maximum = tl.maximum(tl.minimum(least_minimum, least_minimum_2), least_minimum_3)
-    least_minimum_3 = tl.minimum(tl.maximum(least_minimum, least_minimum_2), least_maximum)
-    j_lo_2 = tl.cast(tl.maximum(least_minimum_3, tl.minimum(tl.minimum(b_maximum_2, b_maximum_3), b_maximum_4)), INT)
-    b_maximum_4 = tl.maximum(tl.minimum(b_maximum_2, b_maximum_3), b_maximum_4)
-    j_hi_2 = tl.cast(tl.minimum(tl.maximum(b_maximum_2, b_maximum_3), b_maximum_4), INT)
-    least_maximum = tl.maximum(tl.maximum(least_minimum, least_minimum_2), least_maximum)
-    j_lo_3 = tl.cast(tl.maximum(least_maximum, tl.minimum(tl.maximum(b_maximum_2, b_maximum_3), b_maximum_4)), INT)
-    j_hi_3 = tl.cast(tl.maximum(tl.maximum(b_maximum_2, b_maximum_3), b_maximum_4), INT)
+    j_hi_from_b_3 = tl.maximum(tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi), 0)
+    j_lo_from_b_3 = tl.minimum(tl.maximum(row_lo_if_first, least) if HAS_SPAN else row_lo_if_first, j_hi_from_b_3)
+    j_lo = tl.cast(tl.minimum(tl.minimum(j_lo_from_b, j_lo_from_b_2), j_lo_from_b_3), INT)
+    j_hi = tl.cast(tl.minimum(tl.minimum(j_hi_from_b, j_hi_from_b_2), j_hi_from_b_3), INT)
+    j_lo_from_least = tl.maximum(tl.minimum(j_lo_from_b, j_lo_from_b_2), j_lo_from_b_3)
+    j_lo_from_least_2 = tl.minimum(tl.maximum(j_lo_from_b, j_lo_from_b_2), j_lo_from_least)
+    j_lo_2 = tl.cast(
+        tl.maximum(j_lo_from_least_2, tl.minimum(tl.minimum(j_hi_from_b, j_hi_from_b_2), j_hi_from_b_3)), INT
+    )
+    j_hi_from_b_3 = tl.maximum(tl.minimum(j_hi_from_b, j_hi_from_b_2), j_hi_from_b_3)
+    j_hi_2 = tl.cast(tl.minimum(tl.maximum(j_hi_from_b, j_hi_from_b_2), j_hi_from_b_3), INT)
+    j_lo_from_least = tl.maximum(tl.maximum(j_lo_from_b, j_lo_from_b_2), j_lo_from_least)
+    j_lo_3 = tl.cast(
+        tl.maximum(j_lo_from_least, tl.minimum(tl.maximum(j_hi_from_b, j_hi_from_b_2), j_hi_from_b_3)), INT
+    )
+    j_hi_3 = tl.cast(tl.maximum(tl.maximum(j_hi_from_b, j_hi_from_b_2), j_hi_from_b_3), INT)
     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
     steps_2 = steps + tl.cdiv(j_hi_2 - j_lo_2, BLOCK_J)
     steps_3 = steps_2 + tl.cdiv(j_hi_3 - j_lo_3, BLOCK_J)
     first_step = j_part * steps_3 // split_j if SPLIT else 0
     end_step = (j_part + 1) * steps_3 // split_j if SPLIT else steps_3
-    unmasked_lo = lens.to(tl.int64) + t_last + 1 - cu_q_next
-    unmasked_lo = tl.maximum(first_term, unmasked_lo - window.to(tl.int64)) if HAS_WINDOW else first_term
+    unmasked_lo = lens.to(tl.int64) + t_last + 1 - cu_q_next - window.to(tl.int64)
+    unmasked_lo = tl.maximum(row_lo_if_first, unmasked_lo) if HAS_WINDOW else row_lo_if_first
     greatest = tl.max(tl.max(tl.where(tile_row_mask, pos_int64, kl.lowest(tl.int64)), 1), 0)
     if HAS_CHUNK:
         unmasked_lo = tl.maximum(unmasked_lo, greatest)
     unmasked_hi = lens - (cu_q_next - t_first)
-    ahead_or_lens_2 = tl.cast(unmasked_hi, tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
-    lens_minimum_2 = tl.minimum(lens_term_2, tl.where(is_causal_test, unmasked_hi, ahead_or_lens_2) + 1)
-    unmasked_hi = tl.where(b >= B, tl.minimum(lens_minimum_2, -2147483647), lens_minimum_2)
-    unmasked_lo_2 = tl.maximum(first_term, greatest) if HAS_CHUNK else first_term
-    prefix_or_lens = tl.minimum(lens_minimum_2, prefix.to(tl.int64)) if HAS_WINDOW and HAS_PREFIX else lens_minimum_2
-    prefix_term = tl.minimum(prefix_or_lens, -2147483647) if HAS_WINDOW and not HAS_PREFIX else prefix_or_lens
-    unmasked_hi_2 = tl.where(b >= B, tl.minimum(prefix_term, -2147483647), prefix_term)
+    unmasked_hi_if_ahead = tl.cast(unmasked_hi, tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
+    unmasked_hi_from_lens = tl.minimum(lens_term, tl.where(is_causal_test, unmasked_hi, unmasked_hi_if_ahead) + 1)
+    unmasked_hi = tl.where(b >= B, tl.minimum(unmasked_hi_from_lens, -2147483647), unmasked_hi_from_lens)
+    unmasked_lo_2 = tl.maximum(row_lo_if_first, greatest) if HAS_CHUNK else row_lo_if_first
+    if HAS_WINDOW and HAS_PREFIX:
+        unmasked_hi_if_window = tl.minimum(unmasked_hi_from_lens, prefix.to(tl.int64))
+    else:
+        unmasked_hi_if_window = unmasked_hi_from_lens
+    if HAS_WINDOW and not HAS_PREFIX:
+        unmasked_hi_if_window = tl.minimum(unmasked_hi_if_window, -2147483647)
+    unmasked_hi_2 = tl.where(b >= B, tl.minimum(unmasked_hi_if_window, -2147483647), unmasked_hi_if_window)
     greatest = tl.max(tl.max(tl.where(tile_row_mask, span_int64, kl.lowest(tl.int64)), 1), 0)
-    unmasked_lo_3 = tl.maximum(first_term, greatest) if HAS_SPAN else first_term
+    unmasked_lo_3 = tl.maximum(row_lo_if_first, greatest) if HAS_SPAN else row_lo_if_first
     least = tl.min(tl.min(tl.where(tile_row_mask, span_int64_2, kl.highest(tl.int64)), 1), 0)
-    least_or_lens = tl.minimum(lens_term_2, least) if HAS_SPAN else lens_term_2
-    least_term = tl.minimum(least_or_lens, -2147483647) if not HAS_SPAN else least_or_lens
-    unmasked_hi_3 = tl.where(b >= B, tl.minimum(least_term, -2147483647), least_term)
+    unmasked_hi_if_span = tl.minimum(lens_term, least) if HAS_SPAN else lens_term
+    if not HAS_SPAN:
+        unmasked_hi_if_span = tl.minimum(unmasked_hi_if_span, -2147483647)
+    unmasked_hi_3 = tl.where(b >= B, tl.minimum(unmasked_hi_if_span, -2147483647), unmasked_hi_if_span)
 
     # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
@@ -468,49 +477,52 @@ def general_paged_attention_stream(
     acc = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
     if SKIP_EMPTY:
         # let pos = lens[b] - (cu_q[b + 1] - t)
-        if HAS_WINDOW:
-            cu_q_next_or_first = tl.maximum(first_term, lens.to(tl.int64) + t + 1 - cu_q_next - window.to(tl.int64))
-        else:
-            cu_q_next_or_first = first_term
+        row_lo = lens.to(tl.int64) + t + 1 - cu_q_next - window.to(tl.int64)
+        row_lo_if_window = tl.maximum(row_lo_if_first, row_lo) if HAS_WINDOW else row_lo_if_first
         pos = lens - (cu_q_next - t)
 
         # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
         pos_minus_chunk = kl.floor_div(pos, chunk) * chunk.to(tl.int64) - chunk_times_lookback
-        row_lo = tl.maximum(cu_q_next_or_first, pos_minus_chunk)
-        ahead_or_lens = tl.cast(pos, tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
-        last = tl.where(is_causal_test, pos, ahead_or_lens)
-        lens_minimum = tl.minimum(lens_term_2, last + 1)
-        row_hi = tl.maximum(tl.where(b >= B, tl.minimum(lens_minimum, -2147483647), lens_minimum), 0)
-        row_lo = tl.minimum(row_lo if HAS_CHUNK else cu_q_next_or_first, row_hi).to(INT)
+        row_lo = tl.maximum(row_lo_if_window, pos_minus_chunk)
+        last_if_ahead = tl.cast(pos, tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
+        last = tl.where(is_causal_test, pos, last_if_ahead)
+        row_hi_from_last = tl.minimum(lens_term, last + 1)
+        row_hi = tl.maximum(tl.where(b >= B, tl.minimum(row_hi_from_last, -2147483647), row_hi_from_last), 0)
+        row_lo = tl.minimum(row_lo if HAS_CHUNK else row_lo_if_window, row_hi).to(INT)
         row_hi = row_hi.to(INT)
-        pos_or_first = tl.maximum(first_term, pos_minus_chunk) if HAS_CHUNK else first_term
-        prefix_or_last = tl.minimum(lens_minimum, prefix.to(tl.int64)) if HAS_WINDOW and HAS_PREFIX else lens_minimum
-        last_term = tl.minimum(prefix_or_last, -2147483647) if HAS_WINDOW and not HAS_PREFIX else prefix_or_last
-        b_maximum = tl.maximum(tl.where(b >= B, tl.minimum(last_term, -2147483647), last_term), 0)
-        row_lo_2 = tl.minimum(pos_or_first, b_maximum).to(INT)
-        row_hi_2 = b_maximum.to(INT)
+        row_lo_from_pos = tl.maximum(row_lo_if_first, pos_minus_chunk)
+        if HAS_WINDOW and HAS_PREFIX:
+            row_hi_if_window = tl.minimum(row_hi_from_last, prefix.to(tl.int64))
+        else:
+            row_hi_if_window = row_hi_from_last
+        if HAS_WINDOW and not HAS_PREFIX:
+            row_hi_if_window = tl.minimum(row_hi_if_window, -2147483647)
+        row_hi_from_b = tl.maximum(tl.where(b >= B, tl.minimum(row_hi_if_window, -2147483647), row_hi_if_window), 0)
+        row_lo_2 = tl.minimum(row_lo_from_pos if HAS_CHUNK else row_lo_if_first, row_hi_from_b).to(INT)
+        row_hi_2 = row_hi_from_b.to(INT)
 
         # let in_span = span[t, 0] <= j < span[t, 1] ?? false
         span = tl.load(span_ptr + t * span_stride_0, row_mask, other=0).to(INT) if HAS_SPAN else 0
-        first_maximum = tl.maximum(first_term, span.to(tl.int64))
+        row_lo_from_span = tl.maximum(row_lo_if_first, span.to(tl.int64))
         span = tl.load(span_ptr + (t * span_stride_0 + span_stride_1), row_mask, other=0).to(INT) if HAS_SPAN else 0
-        span_or_lens = tl.minimum(lens_term_2, span.to(tl.int64)) if HAS_SPAN else lens_term_2
-        lens_term = tl.minimum(span_or_lens, -2147483647) if not HAS_SPAN else span_or_lens
-        b_maximum = tl.maximum(tl.where(b >= B, tl.minimum(lens_term, -2147483647), lens_term), 0)
-        row_lo_3 = tl.minimum(first_maximum if HAS_SPAN else first_term, b_maximum).to(INT)
-        row_hi_3 = b_maximum.to(INT)
+        row_hi_if_span = tl.minimum(lens_term, span.to(tl.int64)) if HAS_SPAN else lens_term
+        if not HAS_SPAN:
+            row_hi_if_span = tl.minimum(row_hi_if_span, -2147483647)
+        row_hi_from_b = tl.maximum(tl.where(b >= B, tl.minimum(row_hi_if_span, -2147483647), row_hi_if_span), 0)
+        row_lo_3 = tl.minimum(row_lo_from_span if HAS_SPAN else row_lo_if_first, row_hi_from_b).to(INT)
+        row_hi_3 = row_hi_from_b.to(INT)
 
         # let row = t - cu_q[b]
         row = t - cu_q
 
         # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
-        row_term = row * bias_stride_0
-        h_group_term = h_group * k_scales_stride_2
+        bias_offset = row * bias_stride_0
+        k_scales_offset_2 = h_group * k_scales_stride_2
         slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & (b < B)) if HAS_SLOPE else 0.0
         j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
         e = tl.arange(0, BLOCK_E).to(INT)[None, :]
         e_mask = (e < E) | EVEN_E
-        h_group_term_2 = h_group * v_scales_stride_2
+        v_scales_offset_2 = h_group * v_scales_stride_2
         for step in tl.range(first_step, end_step, num_stages=STAGES):
             start = tl.where(step < steps, j_lo + step * BLOCK_J, j_lo_2 + (step - steps) * BLOCK_J)
             start = tl.maximum(tl.where(step < steps_2, start, j_lo_3 + (step - steps_2) * BLOCK_J), 0)
@@ -528,7 +540,7 @@ def general_paged_attention_stream(
 
                 # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
                 bias_mask = row_mask & j_mask & (row < drafts) & (column >= 0) & (column < drafts)
-                bias = tl.load(bias_ptr + (row_term + column * bias_stride_1), bias_mask) if HAS_BIAS else 0.0
+                bias = tl.load(bias_ptr + (bias_offset + column * bias_stride_1), bias_mask) if HAS_BIAS else 0.0
                 j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
                 table_index = j_key // S
                 table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
@@ -547,9 +559,9 @@ def general_paged_attention_stream(
                 qk = tl.dot(q, kc.T, input_precision=PRECISION)
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                    d_rest_term = d_rest * kc_stride_3
+                    kc_offset = d_rest * kc_stride_3
                     kc_ptrs = (
-                        kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest_term)
+                        kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + kc_offset)
                     )
                     d_rest_mask = d_rest < D
                     kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
@@ -562,9 +574,9 @@ def general_paged_attention_stream(
                 page_2 = tl.load(table_ptrs, j_mask & (b < B) & (table_index < W) & (S != 0), other=0).to(INT)
 
                 # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
-                page_plus_h_group = page_2 * k_scales_stride_0 + j % S * k_scales_stride_1 + h_group_term
+                k_scales_offset = page_2 * k_scales_stride_0 + j % S * k_scales_stride_1 + k_scales_offset_2
                 k_scales_mask = j_mask & (page_2 >= 0) & (page_2 < P) & (S != 0)
-                k_scales = tl.load(k_scales_ptr + page_plus_h_group, k_scales_mask) if HAS_K_SCALES else 0.0
+                k_scales = tl.load(k_scales_ptr + k_scales_offset, k_scales_mask) if HAS_K_SCALES else 0.0
                 score = qk * k_scales if HAS_K_SCALES else qk
                 if HAS_CAP:
                     score = kl.fast_tanh(k_scale_or_scale / cap * score, HAS_TANH)
@@ -594,9 +606,9 @@ def general_paged_attention_stream(
 
                 # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
                 value = stored.to(tl.float32)
-                page_plus_h_group = page * v_scales_stride_0 + j_key % S * v_scales_stride_1 + h_group_term_2
+                v_scales_offset = page * v_scales_stride_0 + j_key % S * v_scales_stride_1 + v_scales_offset_2
                 v_scales_mask = j_key_mask & (page >= 0) & (page < P) & (S != 0)
-                v_scales = tl.load(v_scales_ptr + page_plus_h_group, v_scales_mask) if HAS_V_SCALES else 0.0
+                v_scales = tl.load(v_scales_ptr + v_scales_offset, v_scales_mask) if HAS_V_SCALES else 0.0
                 value = tl.where(mask_2, value * v_scales if HAS_V_SCALES else value, 0.0).to(T)
                 row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
                 row_sum = row_sum * rescale + tl.sum(p, 1)
@@ -606,46 +618,49 @@ def general_paged_attention_stream(
         row = t - cu_q
 
         # let pos = lens[b] - (cu_q[b + 1] - t)
-        row_term = row * bias_stride_0
+        bias_offset = row * bias_stride_0
         pos = lens - (cu_q_next - t)
 
         # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
-        h_group_term = h_group * k_scales_stride_2
+        k_scales_offset_2 = h_group * k_scales_stride_2
         slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & (b < B)) if HAS_SLOPE else 0.0
         j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
 
         # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-        if HAS_WINDOW:
-            cu_q_next_or_first = tl.maximum(first_term, lens.to(tl.int64) + t + 1 - cu_q_next - window.to(tl.int64))
-        else:
-            cu_q_next_or_first = first_term
+        row_lo = lens.to(tl.int64) + t + 1 - cu_q_next - window.to(tl.int64)
+        row_lo_if_window = tl.maximum(row_lo_if_first, row_lo) if HAS_WINDOW else row_lo_if_first
         pos_minus_chunk = kl.floor_div(pos, chunk) * chunk.to(tl.int64) - chunk_times_lookback
-        row_lo = tl.maximum(cu_q_next_or_first, pos_minus_chunk)
-        ahead_or_lens = tl.cast(pos, tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
-        last = tl.where(is_causal_test, pos, ahead_or_lens)
-        lens_minimum = tl.minimum(lens_term_2, last + 1)
-        row_hi = tl.maximum(tl.where(b >= B, tl.minimum(lens_minimum, -2147483647), lens_minimum), 0)
-        row_lo = tl.minimum(row_lo if HAS_CHUNK else cu_q_next_or_first, row_hi).to(INT)
+        row_lo = tl.maximum(row_lo_if_window, pos_minus_chunk)
+        last_if_ahead = tl.cast(pos, tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
+        last = tl.where(is_causal_test, pos, last_if_ahead)
+        row_hi_from_last = tl.minimum(lens_term, last + 1)
+        row_hi = tl.maximum(tl.where(b >= B, tl.minimum(row_hi_from_last, -2147483647), row_hi_from_last), 0)
+        row_lo = tl.minimum(row_lo if HAS_CHUNK else row_lo_if_window, row_hi).to(INT)
         row_hi = row_hi.to(INT)
-        pos_or_first = tl.maximum(first_term, pos_minus_chunk) if HAS_CHUNK else first_term
-        prefix_or_last = tl.minimum(lens_minimum, prefix.to(tl.int64)) if HAS_WINDOW and HAS_PREFIX else lens_minimum
-        last_term = tl.minimum(prefix_or_last, -2147483647) if HAS_WINDOW and not HAS_PREFIX else prefix_or_last
-        b_maximum = tl.maximum(tl.where(b >= B, tl.minimum(last_term, -2147483647), last_term), 0)
-        row_lo_2 = tl.minimum(pos_or_first, b_maximum).to(INT)
-        row_hi_2 = b_maximum.to(INT)
+        row_lo_from_pos = tl.maximum(row_lo_if_first, pos_minus_chunk)
+        if HAS_WINDOW and HAS_PREFIX:
+            row_hi_if_window = tl.minimum(row_hi_from_last, prefix.to(tl.int64))
+        else:
+            row_hi_if_window = row_hi_from_last
+        if HAS_WINDOW and not HAS_PREFIX:
+            row_hi_if_window = tl.minimum(row_hi_if_window, -2147483647)
+        row_hi_from_b = tl.maximum(tl.where(b >= B, tl.minimum(row_hi_if_window, -2147483647), row_hi_if_window), 0)
+        row_lo_2 = tl.minimum(row_lo_from_pos if HAS_CHUNK else row_lo_if_first, row_hi_from_b).to(INT)
+        row_hi_2 = row_hi_from_b.to(INT)
 
         # let in_span = span[t, 0] <= j < span[t, 1] ?? false
         span = tl.load(span_ptr + t * span_stride_0, row_mask, other=0).to(INT) if HAS_SPAN else 0
-        first_maximum = tl.maximum(first_term, span.to(tl.int64))
+        row_lo_from_span = tl.maximum(row_lo_if_first, span.to(tl.int64))
         span = tl.load(span_ptr + (t * span_stride_0 + span_stride_1), row_mask, other=0).to(INT) if HAS_SPAN else 0
-        span_or_lens = tl.minimum(lens_term_2, span.to(tl.int64)) if HAS_SPAN else lens_term_2
-        lens_term = tl.minimum(span_or_lens, -2147483647) if not HAS_SPAN else span_or_lens
-        b_maximum = tl.maximum(tl.where(b >= B, tl.minimum(lens_term, -2147483647), lens_term), 0)
-        row_lo_3 = tl.minimum(first_maximum if HAS_SPAN else first_term, b_maximum).to(INT)
-        row_hi_3 = b_maximum.to(INT)
+        row_hi_if_span = tl.minimum(lens_term, span.to(tl.int64)) if HAS_SPAN else lens_term
+        if not HAS_SPAN:
+            row_hi_if_span = tl.minimum(row_hi_if_span, -2147483647)
+        row_hi_from_b = tl.maximum(tl.where(b >= B, tl.minimum(row_hi_if_span, -2147483647), row_hi_if_span), 0)
+        row_lo_3 = tl.minimum(row_lo_from_span if HAS_SPAN else row_lo_if_first, row_hi_from_b).to(INT)
+        row_hi_3 = row_hi_from_b.to(INT)
         e = tl.arange(0, BLOCK_E).to(INT)[None, :]
         e_mask = (e < E) | EVEN_E
-        h_group_term_2 = h_group * v_scales_stride_2
+        v_scales_offset_2 = h_group * v_scales_stride_2
         for step in tl.range(first_step, end_step, num_stages=STAGES):
             start = tl.where(step < steps, j_lo + step * BLOCK_J, j_lo_2 + (step - steps) * BLOCK_J)
             start = tl.maximum(tl.where(step < steps_2, start, j_lo_3 + (step - steps_2) * BLOCK_J), 0)
@@ -659,7 +674,7 @@ def general_paged_attention_stream(
 
             # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
             bias_mask = row_mask & j_mask & (row < drafts) & (column >= 0) & (column < drafts)
-            bias = tl.load(bias_ptr + (row_term + column * bias_stride_1), bias_mask) if HAS_BIAS else 0.0
+            bias = tl.load(bias_ptr + (bias_offset + column * bias_stride_1), bias_mask) if HAS_BIAS else 0.0
             j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
             table_index = j_key // S
             table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
@@ -676,8 +691,8 @@ def general_paged_attention_stream(
             qk = tl.dot(q, kc.T, input_precision=PRECISION)
             if BLOCK_D_REST:
                 d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                d_rest_term = d_rest * kc_stride_3
-                kc_ptrs = kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest_term)
+                kc_offset = d_rest * kc_stride_3
+                kc_ptrs = kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + kc_offset)
                 d_rest_mask = d_rest < D
                 kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
                 kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
@@ -689,9 +704,9 @@ def general_paged_attention_stream(
             page_2 = tl.load(table_ptrs, j_mask & (b < B) & (table_index < W) & (S != 0), other=0).to(INT)
 
             # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
-            page_plus_h_group = page_2 * k_scales_stride_0 + j % S * k_scales_stride_1 + h_group_term
+            k_scales_offset = page_2 * k_scales_stride_0 + j % S * k_scales_stride_1 + k_scales_offset_2
             k_scales_mask = j_mask & (page_2 >= 0) & (page_2 < P) & (S != 0)
-            k_scales = tl.load(k_scales_ptr + page_plus_h_group, k_scales_mask) if HAS_K_SCALES else 0.0
+            k_scales = tl.load(k_scales_ptr + k_scales_offset, k_scales_mask) if HAS_K_SCALES else 0.0
             score = qk * k_scales if HAS_K_SCALES else qk
             if HAS_CAP:
                 score = kl.fast_tanh(k_scale_or_scale / cap * score, HAS_TANH)
@@ -727,9 +742,9 @@ def general_paged_attention_stream(
 
             # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
             value = stored.to(tl.float32)
-            page_plus_h_group = page * v_scales_stride_0 + j_key % S * v_scales_stride_1 + h_group_term_2
+            v_scales_offset = page * v_scales_stride_0 + j_key % S * v_scales_stride_1 + v_scales_offset_2
             v_scales_mask = j_key_mask & (page >= 0) & (page < P) & (S != 0)
-            v_scales = tl.load(v_scales_ptr + page_plus_h_group, v_scales_mask) if HAS_V_SCALES else 0.0
+            v_scales = tl.load(v_scales_ptr + v_scales_offset, v_scales_mask) if HAS_V_SCALES else 0.0
             value = tl.where(mask, value * v_scales if HAS_V_SCALES else value, 0.0).to(T)
             row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
             row_sum = row_sum * rescale + tl.sum(p, 1)
@@ -828,7 +843,7 @@ def general_paged_attention_stream_redo_exactly(
     first = tl.load(first_ptr + b * first_stride_0, b < B, other=0).to(INT) if HAS_FIRST else 0
 
     # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-    first_term = tl.maximum(0, first.to(tl.int64)) if HAS_FIRST else 0
+    row_lo_if_first = tl.maximum(0, first.to(tl.int64)) if HAS_FIRST else 0
     lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
@@ -839,44 +854,47 @@ def general_paged_attention_stream_redo_exactly(
     cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
 
     # let pos = lens[b] - (cu_q[b + 1] - t)
-    if HAS_WINDOW:
-        cu_q_next_or_first = tl.maximum(first_term, lens.to(tl.int64) + t + 1 - cu_q_next - window.to(tl.int64))
-    else:
-        cu_q_next_or_first = first_term
+    row_lo = lens.to(tl.int64) + t + 1 - cu_q_next - window.to(tl.int64)
+    row_lo_if_window = tl.maximum(row_lo_if_first, row_lo) if HAS_WINDOW else row_lo_if_first
     pos = lens - (cu_q_next - t)
 
     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
     row_lo = kl.floor_div(pos, chunk) * chunk.to(tl.int64)
     pos_minus_chunk = row_lo - chunk.to(tl.int64) * lookback.to(tl.int64)
-    row_lo = tl.maximum(cu_q_next_or_first, pos_minus_chunk)
-    lens_minimum = tl.minimum(lens, -2147483647)
-    lens_term = tl.where(~tl.cast((0 < E) | (with_lse | (0 < E) & HAS_SINK), tl.int1), lens_minimum, lens)
+    row_lo = tl.maximum(row_lo_if_window, pos_minus_chunk)
+    row_hi_from_lens = tl.minimum(lens, -2147483647)
+    lens_term = tl.where(~tl.cast((0 < E) | (with_lse | (0 < E) & HAS_SINK), tl.int1), row_hi_from_lens, lens)
     is_causal = tl.load(is_causal_ptr + b * is_causal_stride_0, b < B, other=0).to(INT) if HAS_IS_CAUSAL else 0
-    ahead_or_lens = tl.cast(pos, tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
-    last = tl.where(is_causal != 0 if HAS_IS_CAUSAL else causal, pos, ahead_or_lens)
-    lens_minimum = tl.minimum(lens_term, last + 1)
-    row_hi = tl.maximum(tl.where(b >= B, tl.minimum(lens_minimum, -2147483647), lens_minimum), 0)
-    row_lo = tl.minimum(row_lo if HAS_CHUNK else cu_q_next_or_first, row_hi).to(INT)
+    last_if_ahead = tl.cast(pos, tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
+    last = tl.where(is_causal != 0 if HAS_IS_CAUSAL else causal, pos, last_if_ahead)
+    row_hi_from_last = tl.minimum(lens_term, last + 1)
+    row_hi = tl.maximum(tl.where(b >= B, tl.minimum(row_hi_from_last, -2147483647), row_hi_from_last), 0)
+    row_lo = tl.minimum(row_lo if HAS_CHUNK else row_lo_if_window, row_hi).to(INT)
     row_hi = row_hi.to(INT)
 
     # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-    pos_or_first = tl.maximum(first_term, pos_minus_chunk) if HAS_CHUNK else first_term
+    row_lo_from_pos = tl.maximum(row_lo_if_first, pos_minus_chunk)
     prefix = tl.load(prefix_ptr + b * prefix_stride_0, b < B, other=0).to(INT) if HAS_PREFIX else 0
-    prefix_or_last = tl.minimum(lens_minimum, prefix.to(tl.int64)) if HAS_WINDOW and HAS_PREFIX else lens_minimum
-    last_term = tl.minimum(prefix_or_last, -2147483647) if HAS_WINDOW and not HAS_PREFIX else prefix_or_last
-    b_maximum = tl.maximum(tl.where(b >= B, tl.minimum(last_term, -2147483647), last_term), 0)
-    row_lo_2 = tl.minimum(pos_or_first, b_maximum).to(INT)
-    row_hi_2 = b_maximum.to(INT)
+    if HAS_WINDOW and HAS_PREFIX:
+        row_hi_if_window = tl.minimum(row_hi_from_last, prefix.to(tl.int64))
+    else:
+        row_hi_if_window = row_hi_from_last
+    if HAS_WINDOW and not HAS_PREFIX:
+        row_hi_if_window = tl.minimum(row_hi_if_window, -2147483647)
+    row_hi_from_b = tl.maximum(tl.where(b >= B, tl.minimum(row_hi_if_window, -2147483647), row_hi_if_window), 0)
+    row_lo_2 = tl.minimum(row_lo_from_pos if HAS_CHUNK else row_lo_if_first, row_hi_from_b).to(INT)
+    row_hi_2 = row_hi_from_b.to(INT)
 
     # let in_span = span[t, 0] <= j < span[t, 1] ?? false
     span = tl.load(span_ptr + t * span_stride_0, row_mask, other=0).to(INT) if HAS_SPAN else 0
-    first_maximum = tl.maximum(first_term, span.to(tl.int64))
+    row_lo_from_span = tl.maximum(row_lo_if_first, span.to(tl.int64))
     span = tl.load(span_ptr + (t * span_stride_0 + span_stride_1), row_mask, other=0).to(INT) if HAS_SPAN else 0
-    span_or_lens = tl.minimum(lens_term, span.to(tl.int64)) if HAS_SPAN else lens_term
-    lens_term = tl.minimum(span_or_lens, -2147483647) if not HAS_SPAN else span_or_lens
-    b_maximum = tl.maximum(tl.where(b >= B, tl.minimum(lens_term, -2147483647), lens_term), 0)
-    row_lo_3 = tl.minimum(first_maximum if HAS_SPAN else first_term, b_maximum).to(INT)
-    row_hi_3 = b_maximum.to(INT)
+    row_hi_if_span = tl.minimum(lens_term, span.to(tl.int64)) if HAS_SPAN else lens_term
+    if not HAS_SPAN:
+        row_hi_if_span = tl.minimum(row_hi_if_span, -2147483647)
+    row_hi_from_b = tl.maximum(tl.where(b >= B, tl.minimum(row_hi_if_span, -2147483647), row_hi_if_span), 0)
+    row_lo_3 = tl.minimum(row_lo_from_span if HAS_SPAN else row_lo_if_first, row_hi_from_b).to(INT)
+    row_hi_3 = row_hi_from_b.to(INT)
 
     # let row = t - cu_q[b]
     row_2 = t - cu_q
@@ -945,9 +963,9 @@ def general_paged_attention_stream_redo_exactly(
         page_2 = tl.load(table_ptrs, j_mask & (b < B) & (table_index < W) & (S != 0), other=0).to(INT)
 
         # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
-        page_plus_h_group = page_2 * k_scales_stride_0 + j % S * k_scales_stride_1 + h_group * k_scales_stride_2
+        k_scales_offset = page_2 * k_scales_stride_0 + j % S * k_scales_stride_1 + h_group * k_scales_stride_2
         k_scales_mask = j_mask & (page_2 >= 0) & (page_2 < P) & (S != 0)
-        k_scales = tl.load(k_scales_ptr + page_plus_h_group, k_scales_mask) if HAS_K_SCALES else 0.0
+        k_scales = tl.load(k_scales_ptr + k_scales_offset, k_scales_mask) if HAS_K_SCALES else 0.0
         score = qk * k_scales if HAS_K_SCALES else qk
         if HAS_CAP:
             score = kl.fast_tanh(k_scale_or_scale / cap * score, HAS_TANH)
@@ -969,9 +987,9 @@ def general_paged_attention_stream_redo_exactly(
 
         # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
         value = stored.to(tl.float32)
-        page_plus_h_group = page * v_scales_stride_0 + j_key % S * v_scales_stride_1 + h_group * v_scales_stride_2
+        v_scales_offset = page * v_scales_stride_0 + j_key % S * v_scales_stride_1 + h_group * v_scales_stride_2
         v_scales_mask = j_key_mask & (page >= 0) & (page < P) & (S != 0)
-        v_scales = tl.load(v_scales_ptr + page_plus_h_group, v_scales_mask) if HAS_V_SCALES else 0.0
+        v_scales = tl.load(v_scales_ptr + v_scales_offset, v_scales_mask) if HAS_V_SCALES else 0.0
         value = tl.where(mask_2, value * v_scales if HAS_V_SCALES else value, 0.0).to(T)
         row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
         row_sum = row_sum * rescale + tl.sum(p, 1)
@@ -1055,11 +1073,11 @@ def general_paged_attention_stream_redo(
                 first = tl.load(first_ptr + b * first_stride_0, b < B, other=0).to(INT) if HAS_FIRST else 0
 
                 # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-                first_term = tl.maximum(0, first.to(tl.int64)) if HAS_FIRST else 0
+                row_lo_if_first = tl.maximum(0, first.to(tl.int64)) if HAS_FIRST else 0
                 lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
                 t_first = cu_q + row_start // R
-                j_lo = lens.to(tl.int64) + t_first + 1 - cu_q_next
-                j_lo = tl.maximum(first_term, j_lo - window.to(tl.int64)) if HAS_WINDOW else first_term
+                j_lo = lens.to(tl.int64) + t_first + 1 - cu_q_next - window.to(tl.int64)
+                j_lo = tl.maximum(row_lo_if_first, j_lo) if HAS_WINDOW else row_lo_if_first
                 tile_row = row_start + tl.arange(0, BLOCK_T).to(INT)[None, :]
                 tile_row_mask = tile_row < row_count
                 t_2 = cu_q + tile_row // R
@@ -1072,8 +1090,10 @@ def general_paged_attention_stream_redo(
                 least = tl.min(tl.min(tl.where(tile_row_mask, pos_int64, kl.highest(tl.int64)), 1), 0)
 
                 # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-                lens_minimum = tl.minimum(lens, -2147483647)
-                lens_term = tl.where(~tl.cast((0 < E) | (with_lse | (0 < E) & HAS_SINK), tl.int1), lens_minimum, lens)
+                row_hi_from_lens = tl.minimum(lens, -2147483647)
+                lens_term = tl.where(
+                    ~tl.cast((0 < E) | (with_lse | (0 < E) & HAS_SINK), tl.int1), row_hi_from_lens, lens
+                )
                 if HAS_IS_CAUSAL:
                     is_causal = tl.load(is_causal_ptr + b * is_causal_stride_0, b < B, other=0).to(INT)
                 else:
@@ -1083,10 +1103,10 @@ def general_paged_attention_stream_redo(
 
                 # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
                 j_hi = lens - (cu_q_next - t_last)
-                ahead_or_lens = tl.cast(j_hi, tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
-                j_hi = tl.minimum(lens_term, tl.where(is_causal_test, j_hi, ahead_or_lens) + 1)
-                b_maximum = tl.maximum(tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi), 0)
-                least_minimum = tl.minimum(tl.maximum(j_lo, least) if HAS_CHUNK else j_lo, b_maximum)
+                j_hi_if_ahead = tl.cast(j_hi, tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
+                j_hi = tl.minimum(lens_term, tl.where(is_causal_test, j_hi, j_hi_if_ahead) + 1)
+                j_hi_from_b = tl.maximum(tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi), 0)
+                j_lo_from_b = tl.minimum(tl.maximum(j_lo, least) if HAS_CHUNK else j_lo, j_hi_from_b)
                 prefix = tl.load(prefix_ptr + b * prefix_stride_0, b < B, other=0).to(INT) if HAS_PREFIX else 0
 
                 # let in_span = span[t, 0] <= j < span[t, 1] ?? false
@@ -1094,34 +1114,39 @@ def general_paged_attention_stream_redo(
                     j_hi = tl.minimum(j_hi, prefix.to(tl.int64))
                 if HAS_WINDOW and not HAS_PREFIX:
                     j_hi = tl.minimum(j_hi, -2147483647)
-                b_maximum_2 = tl.maximum(tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi), 0)
-                least_minimum_2 = tl.minimum(tl.maximum(first_term, least) if HAS_CHUNK else first_term, b_maximum_2)
+                j_hi_from_b_2 = tl.maximum(tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi), 0)
+                j_lo_from_b_2 = tl.minimum(
+                    tl.maximum(row_lo_if_first, least) if HAS_CHUNK else row_lo_if_first, j_hi_from_b_2
+                )
                 span = tl.load(span_ptr + t_2 * span_stride_0, tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
                 span_int64 = tl.cast(span.to(tl.int64), tl.int64)
                 least = tl.min(tl.min(tl.where(tile_row_mask, span_int64, kl.highest(tl.int64)), 1), 0)
-                t_term = t_2 * span_stride_0 + span_stride_1
-                span = tl.load(span_ptr + t_term, tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
+                span_offset = t_2 * span_stride_0 + span_stride_1
+                span = tl.load(span_ptr + span_offset, tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
                 span_int64 = tl.cast(span.to(tl.int64), tl.int64)
                 greatest = tl.max(tl.max(tl.where(tile_row_mask, span_int64, kl.lowest(tl.int64)), 1), 0)
                 j_hi = tl.minimum(lens_term, greatest) if HAS_SPAN else lens_term
                 if not HAS_SPAN:
                     j_hi = tl.minimum(j_hi, -2147483647)
-                b_maximum_3 = tl.maximum(tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi), 0)
-                least_minimum_3 = tl.minimum(tl.maximum(first_term, least) if HAS_SPAN else first_term, b_maximum_3)
-                j_lo = tl.cast(tl.minimum(tl.minimum(least_minimum, least_minimum_2), least_minimum_3), INT)
-                j_hi = tl.cast(tl.minimum(tl.minimum(b_maximum, b_maximum_2), b_maximum_3), INT)
-                least_maximum = tl.maximum(tl.minimum(least_minimum, least_minimum_2), least_minimum_3)
-                least_minimum_3 = tl.minimum(tl.maximum(least_minimum, least_minimum_2), least_maximum)
+                j_hi_from_b_3 = tl.maximum(tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi), 0)
+                j_lo_from_b_3 = tl.minimum(
+                    tl.maximum(row_lo_if_first, least) if HAS_SPAN else row_lo_if_first, j_hi_from_b_3
+                )
+                j_lo = tl.cast(tl.minimum(tl.minimum(j_lo_from_b, j_lo_from_b_2), j_lo_from_b_3), INT)
+                j_hi = tl.cast(tl.minimum(tl.minimum(j_hi_from_b, j_hi_from_b_2), j_hi_from_b_3), INT)
+                j_lo_from_least = tl.maximum(tl.minimum(j_lo_from_b, j_lo_from_b_2), j_lo_from_b_3)
+                j_lo_from_least_2 = tl.minimum(tl.maximum(j_lo_from_b, j_lo_from_b_2), j_lo_from_least)
                 j_lo_2 = tl.cast(
-                    tl.maximum(least_minimum_3, tl.minimum(tl.minimum(b_maximum, b_maximum_2), b_maximum_3)), INT
+                    tl.maximum(j_lo_from_least_2, tl.minimum(tl.minimum(j_hi_from_b, j_hi_from_b_2), j_hi_from_b_3)),
+                    INT
                 )
-                b_maximum_3 = tl.maximum(tl.minimum(b_maximum, b_maximum_2), b_maximum_3)
-                j_hi_2 = tl.cast(tl.minimum(tl.maximum(b_maximum, b_maximum_2), b_maximum_3), INT)
-                least_maximum = tl.maximum(tl.maximum(least_minimum, least_minimum_2), least_maximum)
+                j_hi_from_b_3 = tl.maximum(tl.minimum(j_hi_from_b, j_hi_from_b_2), j_hi_from_b_3)
+                j_hi_2 = tl.cast(tl.minimum(tl.maximum(j_hi_from_b, j_hi_from_b_2), j_hi_from_b_3), INT)
+                j_lo_from_least = tl.maximum(tl.maximum(j_lo_from_b, j_lo_from_b_2), j_lo_from_least)
                 j_lo_3 = tl.cast(
-                    tl.maximum(least_maximum, tl.minimum(tl.maximum(b_maximum, b_maximum_2), b_maximum_3)), INT
+                    tl.maximum(j_lo_from_least, tl.minimum(tl.maximum(j_hi_from_b, j_hi_from_b_2), j_hi_from_b_3)), INT
                 )
-                j_hi_3 = tl.cast(tl.maximum(tl.maximum(b_maximum, b_maximum_2), b_maximum_3), INT)
+                j_hi_3 = tl.cast(tl.maximum(tl.maximum(j_hi_from_b, j_hi_from_b_2), j_hi_from_b_3), INT)
                 steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
                 steps_2 = steps + tl.cdiv(j_hi_2 - j_lo_2, BLOCK_J)
                 steps_3 = steps_2 + tl.cdiv(j_hi_3 - j_lo_3, BLOCK_J)
@@ -1140,45 +1165,45 @@ def general_paged_attention_stream_redo(
                 acc = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
 
                 # let pos = lens[b] - (cu_q[b + 1] - t)
-                if HAS_WINDOW:
-                    cu_q_next_or_first = tl.maximum(
-                        first_term, lens.to(tl.int64) + t + 1 - cu_q_next - window.to(tl.int64)
-                    )
-                else:
-                    cu_q_next_or_first = first_term
+                row_lo = lens.to(tl.int64) + t + 1 - cu_q_next - window.to(tl.int64)
+                row_lo_if_window = tl.maximum(row_lo_if_first, row_lo) if HAS_WINDOW else row_lo_if_first
                 pos = lens - (cu_q_next - t)
 
                 # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
                 pos_minus_chunk = kl.floor_div(pos, chunk) * chunk.to(tl.int64) - chunk_times_lookback
-                row_lo = tl.maximum(cu_q_next_or_first, pos_minus_chunk)
-                ahead_or_lens = tl.cast(pos, tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
-                last = tl.where(is_causal_test, pos, ahead_or_lens)
-                lens_minimum = tl.minimum(lens_term, last + 1)
-                row_hi = tl.maximum(tl.where(b >= B, tl.minimum(lens_minimum, -2147483647), lens_minimum), 0)
-                row_lo = tl.minimum(row_lo if HAS_CHUNK else cu_q_next_or_first, row_hi).to(INT)
+                row_lo = tl.maximum(row_lo_if_window, pos_minus_chunk)
+                last_if_ahead = tl.cast(pos, tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
+                last = tl.where(is_causal_test, pos, last_if_ahead)
+                row_hi_from_last = tl.minimum(lens_term, last + 1)
+                row_hi = tl.maximum(tl.where(b >= B, tl.minimum(row_hi_from_last, -2147483647), row_hi_from_last), 0)
+                row_lo = tl.minimum(row_lo if HAS_CHUNK else row_lo_if_window, row_hi).to(INT)
                 row_hi = row_hi.to(INT)
-                pos_or_first = tl.maximum(first_term, pos_minus_chunk) if HAS_CHUNK else first_term
+                row_lo_from_pos = tl.maximum(row_lo_if_first, pos_minus_chunk)
                 if HAS_WINDOW and HAS_PREFIX:
-                    prefix_or_last = tl.minimum(lens_minimum, prefix.to(tl.int64))
+                    row_hi_if_window = tl.minimum(row_hi_from_last, prefix.to(tl.int64))
                 else:
-                    prefix_or_last = lens_minimum
-                last_term = tl.minimum(prefix_or_last, -2147483647) if HAS_WINDOW and not HAS_PREFIX else prefix_or_last
-                b_maximum = tl.maximum(tl.where(b >= B, tl.minimum(last_term, -2147483647), last_term), 0)
-                row_lo_2 = tl.minimum(pos_or_first, b_maximum).to(INT)
-                row_hi_2 = b_maximum.to(INT)
+                    row_hi_if_window = row_hi_from_last
+                if HAS_WINDOW and not HAS_PREFIX:
+                    row_hi_if_window = tl.minimum(row_hi_if_window, -2147483647)
+                row_hi_from_b = tl.maximum(
+                    tl.where(b >= B, tl.minimum(row_hi_if_window, -2147483647), row_hi_if_window), 0
+                )
+                row_lo_2 = tl.minimum(row_lo_from_pos if HAS_CHUNK else row_lo_if_first, row_hi_from_b).to(INT)
+                row_hi_2 = row_hi_from_b.to(INT)
 
                 # let in_span = span[t, 0] <= j < span[t, 1] ?? false
                 span = tl.load(span_ptr + t * span_stride_0, row_mask, other=0).to(INT) if HAS_SPAN else 0
-                first_maximum = tl.maximum(first_term, span.to(tl.int64))
+                row_lo_from_span = tl.maximum(row_lo_if_first, span.to(tl.int64))
                 if HAS_SPAN:
                     span = tl.load(span_ptr + (t * span_stride_0 + span_stride_1), row_mask, other=0).to(INT)
                 else:
                     span = 0
-                span_or_lens = tl.minimum(lens_term, span.to(tl.int64)) if HAS_SPAN else lens_term
-                lens_term = tl.minimum(span_or_lens, -2147483647) if not HAS_SPAN else span_or_lens
-                b_maximum = tl.maximum(tl.where(b >= B, tl.minimum(lens_term, -2147483647), lens_term), 0)
-                row_lo_3 = tl.minimum(first_maximum if HAS_SPAN else first_term, b_maximum).to(INT)
-                row_hi_3 = b_maximum.to(INT)
+                row_hi_if_span = tl.minimum(lens_term, span.to(tl.int64)) if HAS_SPAN else lens_term
+                if not HAS_SPAN:
+                    row_hi_if_span = tl.minimum(row_hi_if_span, -2147483647)
+                row_hi_from_b = tl.maximum(tl.where(b >= B, tl.minimum(row_hi_if_span, -2147483647), row_hi_if_span), 0)
+                row_lo_3 = tl.minimum(row_lo_from_span if HAS_SPAN else row_lo_if_first, row_hi_from_b).to(INT)
+                row_hi_3 = row_hi_from_b.to(INT)
 
                 # let row = t - cu_q[b]
                 row = t - cu_q
@@ -1249,11 +1274,11 @@ def general_paged_attention_stream_redo(
                     page_2 = tl.load(table_ptrs, j_mask & (b < B) & (table_index < W) & (S != 0), other=0).to(INT)
 
                     # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
-                    page_plus_h_group = (
+                    k_scales_offset = (
                         page_2 * k_scales_stride_0 + j % S * k_scales_stride_1 + h_group * k_scales_stride_2
                     )
                     k_scales_mask = j_mask & (page_2 >= 0) & (page_2 < P) & (S != 0)
-                    k_scales = tl.load(k_scales_ptr + page_plus_h_group, k_scales_mask) if HAS_K_SCALES else 0.0
+                    k_scales = tl.load(k_scales_ptr + k_scales_offset, k_scales_mask) if HAS_K_SCALES else 0.0
                     score = qk * k_scales if HAS_K_SCALES else qk
                     if HAS_CAP:
                         score = kl.fast_tanh(k_scale_or_scale / cap * score, HAS_TANH)
@@ -1284,11 +1309,11 @@ def general_paged_attention_stream_redo(
 
                     # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
                     value = stored.to(tl.float32)
-                    page_plus_h_group = (
+                    v_scales_offset = (
                         page * v_scales_stride_0 + j_key % S * v_scales_stride_1 + h_group * v_scales_stride_2
                     )
                     v_scales_mask = j_key_mask & (page >= 0) & (page < P) & (S != 0)
-                    v_scales = tl.load(v_scales_ptr + page_plus_h_group, v_scales_mask) if HAS_V_SCALES else 0.0
+                    v_scales = tl.load(v_scales_ptr + v_scales_offset, v_scales_mask) if HAS_V_SCALES else 0.0
                     value = tl.where(mask_2, value * v_scales if HAS_V_SCALES else value, 0.0).to(T)
                     row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
                     row_sum = row_sum * rescale + tl.sum(p, 1)
@@ -1723,8 +1748,8 @@ def general_paged_attention_looped(
         slope = tl.load(slope_ptr + b * slope_stride_0 + h * slope_stride_1, h_mask & (b < B), eviction_policy=EVICT)
     else:
         slope = 0.0
-    h_term = h // R * k_scales_stride_2
-    h_term_2 = h // R * kc_stride_2
+    k_scales_offset = h // R * k_scales_stride_2
+    kc_offset = h // R * kc_stride_2
     is_causal_test = is_causal != 0 if HAS_IS_CAUSAL else causal
     k_scale_or_scale = scale * k_scale if HAS_K_SCALE else scale
     for e_start in range(0, E, BLOCK_E):
@@ -1749,8 +1774,8 @@ def general_paged_attention_looped(
 
             # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
             pos_int64 = tl.cast(pos, tl.int64)
-            ahead_or_lens = pos_int64 + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
-            last = tl.where(is_causal_test, pos, ahead_or_lens)
+            last_if_ahead = pos_int64 + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
+            last = tl.where(is_causal_test, pos, last_if_ahead)
             for j_start in range(0, j_end, BLOCK_J):
                 j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
                 j_mask = j < lens
@@ -1764,7 +1789,8 @@ def general_paged_attention_looped(
                 k_scales_mask = h_mask & j_mask & (page >= 0) & (page < P) & (S != 0)
                 if HAS_K_SCALES:
                     k_scales = tl.load(
-                        k_scales_ptr + page * k_scales_stride_0 + j % S * k_scales_stride_1 + h_term, k_scales_mask
+                        k_scales_ptr + page * k_scales_stride_0 + j % S * k_scales_stride_1 + k_scales_offset,
+                        k_scales_mask
                     )
                 else:
                     k_scales = 0.0
@@ -1799,7 +1825,7 @@ def general_paged_attention_looped(
                     # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
                     q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
                     q = tl.load(q_ptrs, h_mask & t_mask & d_mask).to(tl.float32)
-                    kc_ptrs = kc_ptr + page * kc_stride_0 + j % S * kc_stride_1 + h_term_2 + d * kc_stride_3
+                    kc_ptrs = kc_ptr + page * kc_stride_0 + j % S * kc_stride_1 + kc_offset + d * kc_stride_3
                     kc_mask = h_mask & j_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
                     kc = kl.widen(tl.load(kc_ptrs, kc_mask), INT)
                     qk_acc += tl.where(d_mask, q * kl.narrow(kc, T).to(tl.float32), 0.0)
@@ -1868,8 +1894,8 @@ def general_paged_attention_looped(
 
         # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
         pos_int64 = tl.cast(pos, tl.int64)
-        ahead_or_lens = pos_int64 + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
-        last = tl.where(is_causal_test, pos, ahead_or_lens)
+        last_if_ahead = pos_int64 + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
+        last = tl.where(is_causal_test, pos, last_if_ahead)
         for j_start in range(0, j_end, BLOCK_J):
             j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
             j_mask = j < lens
@@ -1883,8 +1909,8 @@ def general_paged_attention_looped(
             k_scales_mask = h_mask & j_mask & (page >= 0) & (page < P) & (S != 0)
             if HAS_K_SCALES:
                 k_scales = tl.load(
-                    k_scales_ptr + page * k_scales_stride_0 + j % S * k_scales_stride_1 + h_term, k_scales_mask,
-                    eviction_policy=EVICT
+                    k_scales_ptr + page * k_scales_stride_0 + j % S * k_scales_stride_1 + k_scales_offset,
+                    k_scales_mask, eviction_policy=EVICT
                 )
             else:
                 k_scales = 0.0
@@ -1903,7 +1929,7 @@ def general_paged_attention_looped(
                 # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
                 q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
                 q = tl.load(q_ptrs, h_mask & t_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
-                kc_ptrs = kc_ptr + page * kc_stride_0 + j % S * kc_stride_1 + h_term_2 + d * kc_stride_3
+                kc_ptrs = kc_ptr + page * kc_stride_0 + j % S * kc_stride_1 + kc_offset + d * kc_stride_3
                 kc_mask = h_mask & j_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
                 kc = kl.widen(tl.load(kc_ptrs, kc_mask, eviction_policy=EVICT), INT)
                 qk_acc += tl.where(d_mask, q * kl.narrow(kc, T).to(tl.float32), 0.0)
@@ -1946,4 +1972,4 @@ def general_paged_attention_looped(
             tl.store(lse_ptrs, tl.where(b < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="cf58bcc50c74")
+KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="baa0fd5f939c")

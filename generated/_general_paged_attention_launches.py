@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention",
-    digest="cf58bcc50c74",
+    digest="baa0fd5f939c",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -68,7 +68,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="12684b77ca97",
+            digest="0fc063e73324",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(

@@ -116,8 +116,8 @@ def masked_attention_stream(
             mask = row_mask & (j < j_hi_minimum) & mask
             if tl.max(tl.max(mask.to(tl.int32), 1), 0):
                 # let s = (-30000 if bias[b, h, i, j] <= -30000 else capped + bias[b, h, i, j]) ?? capped
-                i_plus_j = b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3
-                bias = tl.load(bias_ptr + i_plus_j, row_mask & j_mask).to(tl.float32) if HAS_BIAS else 0.0
+                bias_offset = b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3
+                bias = tl.load(bias_ptr + bias_offset, row_mask & j_mask).to(tl.float32) if HAS_BIAS else 0.0
                 j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
                 k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
                 j_key_mask = j_key < j_hi
@@ -127,8 +127,8 @@ def masked_attention_stream(
                 qk = tl.dot(q, k.T, input_precision=PRECISION)
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                    d_rest_term = d_rest * k_stride_3
-                    k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_term)
+                    k_offset_2 = d_rest * k_stride_3
+                    k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + k_offset_2)
                     d_rest_mask = d_rest < D
                     k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
                     qk = tl.dot(q_rest, k_rest.T, qk, input_precision=PRECISION)
@@ -167,8 +167,8 @@ def masked_attention_stream(
             mask = (j < j_hi_minimum) & mask
 
             # let s = (-30000 if bias[b, h, i, j] <= -30000 else capped + bias[b, h, i, j]) ?? capped
-            i_plus_j = b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3
-            bias = tl.load(bias_ptr + i_plus_j, row_mask & j_mask).to(tl.float32) if HAS_BIAS else 0.0
+            bias_offset = b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3
+            bias = tl.load(bias_ptr + bias_offset, row_mask & j_mask).to(tl.float32) if HAS_BIAS else 0.0
             j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
             k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
             j_key_mask = j_key < j_hi
@@ -181,8 +181,8 @@ def masked_attention_stream(
             qk = tl.dot(q, k.T, input_precision=PRECISION)
             if BLOCK_D_REST:
                 d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                d_rest_term = d_rest * k_stride_3
-                k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_term)
+                k_offset_2 = d_rest * k_stride_3
+                k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + k_offset_2)
                 d_rest_mask = d_rest < D
                 if k_rest_desc is not None:
                     k_rest = kl.tma_load_rows(k_rest_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), BLOCK_D)
@@ -296,8 +296,8 @@ def masked_attention_stream_redo_exactly(
         mask = row_mask & (j < tl.minimum(tl.maximum(J, 0), j_hi)) & mask
 
         # let s = (-30000 if bias[b, h, i, j] <= -30000 else capped + bias[b, h, i, j]) ?? capped
-        i_plus_j = b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3
-        bias = tl.load(bias_ptr + i_plus_j, row_mask & j_mask).to(tl.float32) if HAS_BIAS else 0.0
+        bias_offset = b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3
+        bias = tl.load(bias_ptr + bias_offset, row_mask & j_mask).to(tl.float32) if HAS_BIAS else 0.0
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
         k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
         j_key_mask = j_key < j_hi
@@ -407,8 +407,8 @@ def masked_attention_stream_redo(
                     mask = row_mask & (j < tl.minimum(tl.maximum(J, 0), j_hi)) & mask
 
                     # let s = (-30000 if bias[b, h, i, j] <= -30000 else capped + bias[b, h, i, j]) ?? capped
-                    i_plus_j = b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3
-                    bias = tl.load(bias_ptr + i_plus_j, row_mask & j_mask).to(tl.float32) if HAS_BIAS else 0.0
+                    bias_offset = b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3
+                    bias = tl.load(bias_ptr + bias_offset, row_mask & j_mask).to(tl.float32) if HAS_BIAS else 0.0
                     j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
                     k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
                     j_key_mask = j_key < j_hi

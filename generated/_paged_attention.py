@@ -230,11 +230,11 @@ def paged_attention_stream(
     pos = lens - (cu_q_next - t)
     j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
     row_hi = lens.to(tl.int64) + t + 1 - cu_q_next
-    cu_q_next_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
+    row_lo_if_window = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
     row_hi = tl.minimum(lens, row_hi)
     row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
     row_hi = tl.maximum(tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
-    row_lo = tl.minimum(cu_q_next_term, row_hi).to(INT)
+    row_lo = tl.minimum(row_lo_if_window, row_hi).to(INT)
     row_hi = row_hi.to(INT)
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     e_mask = (e < E) | EVEN_E
@@ -371,12 +371,12 @@ def paged_attention_stream_redo_exactly(
     cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
     cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
     row_hi = lens.to(tl.int64) + t + 1 - cu_q_next
-    cu_q_next_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
+    row_lo_if_window = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
     window_test = HAS_WINDOW & (window.to(tl.int64) <= 0)
     row_hi = tl.minimum(lens, row_hi)
     row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
     row_hi = tl.maximum(tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
-    row_lo = tl.minimum(cu_q_next_term, row_hi).to(INT)
+    row_lo = tl.minimum(row_lo_if_window, row_hi).to(INT)
     row_hi = row_hi.to(INT)
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
     d_mask = (d < D) | EVEN_D
@@ -527,11 +527,11 @@ def paged_attention_stream_redo_runs(
         pos = lens - (cu_q_next - t)
         j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
         row_hi = lens.to(tl.int64) + t + 1 - cu_q_next
-        cu_q_next_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
+        row_lo_if_window = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
         row_hi = tl.minimum(lens, row_hi)
         row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
         row_hi = tl.maximum(tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
-        row_lo = tl.minimum(cu_q_next_term, row_hi).to(INT)
+        row_lo = tl.minimum(row_lo_if_window, row_hi).to(INT)
         row_hi = row_hi.to(INT)
         e = tl.arange(0, BLOCK_E).to(INT)[None, :]
         e_mask = (e < E) | EVEN_E
@@ -698,11 +698,11 @@ def paged_attention_stream_redo(
                 row_sum = tl.zeros((BLOCK_T,), tl.float32)
                 acc = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
                 row_hi = lens.to(tl.int64) + t + 1 - cu_q_next
-                cu_q_next_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
+                row_lo_if_window = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
                 row_hi = tl.minimum(lens, row_hi)
                 row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
                 row_hi = tl.maximum(tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
-                row_lo = tl.minimum(cu_q_next_term, row_hi).to(INT)
+                row_lo = tl.minimum(row_lo_if_window, row_hi).to(INT)
                 row_hi = row_hi.to(INT)
 
                 # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
@@ -1199,11 +1199,11 @@ def paged_attention_hopper_consumer(
                     score_2 *= sign
                 j = j_base_2 + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
                 row_hi = lens.to(tl.int64) + t + 1 - cu_q_next
-                cu_q_next_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
+                row_lo_if_window = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
                 row_hi = tl.minimum(lens, row_hi)
                 row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
                 row_hi = tl.maximum(tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
-                row_lo = tl.minimum(cu_q_next_term, row_hi).to(INT)
+                row_lo = tl.minimum(row_lo_if_window, row_hi).to(INT)
                 row_hi = row_hi.to(INT)
                 row_hi_minimum = tl.minimum(row_hi, j_hi)
                 mask = (j >= row_lo if HAS_WINDOW else True) & (j < row_hi_minimum)
@@ -1213,11 +1213,11 @@ def paged_attention_hopper_consumer(
             p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
             q = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
             row_hi = lens.to(tl.int64) + t + 1 - cu_q_next
-            cu_q_next_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
+            row_lo_if_window = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
             row_hi = tl.minimum(lens, row_hi)
             row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
             row_hi = tl.maximum(tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
-            row_lo = tl.minimum(cu_q_next_term, row_hi).to(INT)
+            row_lo = tl.minimum(row_lo_if_window, row_hi).to(INT)
             row_hi = row_hi.to(INT)
             row_hi_minimum = tl.minimum(row_hi, j_hi)
             for step in range(1, steps):

@@ -188,16 +188,16 @@ def varlen_attention_stream(
     pos = cu_k_next - (cu_q_next - t)
     j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
     t_minus_cu_q_next = cu_k_next + t + 1 - cu_q_next
-    cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q_next - window.to(tl.int64))
-    cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q_next) if causal else cu_k_next
+    row_lo_from_cu_q_next = tl.maximum(cu_k, t_minus_cu_q_next - window.to(tl.int64))
+    row_hi_if_causal = tl.minimum(cu_k_next, t_minus_cu_q_next) if causal else cu_k_next
     if HAS_AHEAD:
-        row_hi = tl.minimum(cu_k_next_term, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q_next)
+        row_hi = tl.minimum(row_hi_if_causal, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q_next)
     else:
-        row_hi = cu_k_next_term
+        row_hi = row_hi_if_causal
     row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
     row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
     row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), cu_k)
-    row_lo = tl.minimum(cu_k_maximum if HAS_WINDOW else cu_k, row_hi).to(INT)
+    row_lo = tl.minimum(row_lo_from_cu_q_next if HAS_WINDOW else cu_k, row_hi).to(INT)
     row_hi = row_hi.to(INT)
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     e_mask = (e < E) | EVEN_E
@@ -326,18 +326,18 @@ def varlen_attention_stream_redo_exactly(
     cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
     cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
     t_minus_cu_q_next = cu_k_next + t + 1 - cu_q_next
-    cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q_next - window.to(tl.int64))
+    row_lo_from_cu_q_next = tl.maximum(cu_k, t_minus_cu_q_next - window.to(tl.int64))
     ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
     window_test = (HAS_WINDOW and causal) & (window.to(tl.int64) <= 0)
-    cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q_next) if causal else cu_k_next
+    row_hi_if_causal = tl.minimum(cu_k_next, t_minus_cu_q_next) if causal else cu_k_next
     if HAS_AHEAD:
-        row_hi = tl.minimum(cu_k_next_term, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q_next)
+        row_hi = tl.minimum(row_hi_if_causal, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q_next)
     else:
-        row_hi = cu_k_next_term
+        row_hi = row_hi_if_causal
     row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
     row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
     row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), cu_k)
-    row_lo = tl.minimum(cu_k_maximum if HAS_WINDOW else cu_k, row_hi).to(INT)
+    row_lo = tl.minimum(row_lo_from_cu_q_next if HAS_WINDOW else cu_k, row_hi).to(INT)
     row_hi = row_hi.to(INT)
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
     d_mask = (d < D) | EVEN_D
@@ -476,16 +476,16 @@ def varlen_attention_stream_redo_runs(
         pos = cu_k_next - (cu_q_next - t)
         j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
         t_minus_cu_q_next = cu_k_next + t + 1 - cu_q_next
-        cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q_next - window.to(tl.int64))
-        cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q_next) if causal else cu_k_next
+        row_lo_from_cu_q_next = tl.maximum(cu_k, t_minus_cu_q_next - window.to(tl.int64))
+        row_hi_if_causal = tl.minimum(cu_k_next, t_minus_cu_q_next) if causal else cu_k_next
         if HAS_AHEAD:
-            row_hi = tl.minimum(cu_k_next_term, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q_next)
+            row_hi = tl.minimum(row_hi_if_causal, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q_next)
         else:
-            row_hi = cu_k_next_term
+            row_hi = row_hi_if_causal
         row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
         row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
         row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), cu_k)
-        row_lo = tl.minimum(cu_k_maximum if HAS_WINDOW else cu_k, row_hi).to(INT)
+        row_lo = tl.minimum(row_lo_from_cu_q_next if HAS_WINDOW else cu_k, row_hi).to(INT)
         row_hi = row_hi.to(INT)
         e = tl.arange(0, BLOCK_E).to(INT)[None, :]
         e_mask = (e < E) | EVEN_E
@@ -642,16 +642,16 @@ def varlen_attention_stream_redo(
                 row_sum = tl.zeros((BLOCK_T,), tl.float32)
                 acc = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
                 t_minus_cu_q_next = cu_k_next + t + 1 - cu_q_next
-                cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q_next - window.to(tl.int64))
-                cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q_next) if causal else cu_k_next
+                row_lo_from_cu_q_next = tl.maximum(cu_k, t_minus_cu_q_next - window.to(tl.int64))
+                row_hi_if_causal = tl.minimum(cu_k_next, t_minus_cu_q_next) if causal else cu_k_next
                 if HAS_AHEAD:
-                    row_hi = tl.minimum(cu_k_next_term, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q_next)
+                    row_hi = tl.minimum(row_hi_if_causal, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q_next)
                 else:
-                    row_hi = cu_k_next_term
+                    row_hi = row_hi_if_causal
                 row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
                 row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
                 row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), cu_k)
-                row_lo = tl.minimum(cu_k_maximum if HAS_WINDOW else cu_k, row_hi).to(INT)
+                row_lo = tl.minimum(row_lo_from_cu_q_next if HAS_WINDOW else cu_k, row_hi).to(INT)
                 row_hi = row_hi.to(INT)
 
                 # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
@@ -1050,16 +1050,16 @@ def varlen_attention_hopper_consumer(
                     score_2 *= sign
                 j = j_base_2 + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
                 t_minus_cu_q_next = cu_k_next + t + 1 - cu_q_next
-                cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q_next - window.to(tl.int64))
-                cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q_next) if causal else cu_k_next
+                row_lo_from_cu_q_next = tl.maximum(cu_k, t_minus_cu_q_next - window.to(tl.int64))
+                row_hi_if_causal = tl.minimum(cu_k_next, t_minus_cu_q_next) if causal else cu_k_next
                 if HAS_AHEAD:
-                    row_hi = tl.minimum(cu_k_next_term, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q_next)
+                    row_hi = tl.minimum(row_hi_if_causal, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q_next)
                 else:
-                    row_hi = cu_k_next_term
+                    row_hi = row_hi_if_causal
                 row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
                 row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
                 row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), cu_k)
-                row_lo = tl.minimum(cu_k_maximum if HAS_WINDOW else cu_k, row_hi).to(INT)
+                row_lo = tl.minimum(row_lo_from_cu_q_next if HAS_WINDOW else cu_k, row_hi).to(INT)
                 row_hi = row_hi.to(INT)
                 row_hi_minimum = tl.minimum(row_hi, j_hi)
                 mask = (j >= row_lo if HAS_WINDOW else True) & (j < row_hi_minimum)
@@ -1069,16 +1069,16 @@ def varlen_attention_hopper_consumer(
             p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
             q = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
             t_minus_cu_q_next = cu_k_next + t + 1 - cu_q_next
-            cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q_next - window.to(tl.int64))
-            cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q_next) if causal else cu_k_next
+            row_lo_from_cu_q_next = tl.maximum(cu_k, t_minus_cu_q_next - window.to(tl.int64))
+            row_hi_if_causal = tl.minimum(cu_k_next, t_minus_cu_q_next) if causal else cu_k_next
             if HAS_AHEAD:
-                row_hi = tl.minimum(cu_k_next_term, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q_next)
+                row_hi = tl.minimum(row_hi_if_causal, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q_next)
             else:
-                row_hi = cu_k_next_term
+                row_hi = row_hi_if_causal
             row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
             row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
             row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), cu_k)
-            row_lo = tl.minimum(cu_k_maximum if HAS_WINDOW else cu_k, row_hi).to(INT)
+            row_lo = tl.minimum(row_lo_from_cu_q_next if HAS_WINDOW else cu_k, row_hi).to(INT)
             row_hi = row_hi.to(INT)
             row_hi_minimum = tl.minimum(row_hi, j_hi)
             for step in range(1, steps):
