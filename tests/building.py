@@ -11,7 +11,7 @@ import triton
 
 from kdsl.package import render_package, write_package
 from kdsl.runtime import configs, tables
-from kdsl.runtime.internals.compiler import compile_request, nvidia_target
+from kdsl.runtime.internals.compiler import compile_request
 from kdsl.runtime.internals.gpu import typical
 from kdsl.runtime.kernel import Kernel
 from kdsl.runtime.launches import plan_launches
@@ -20,6 +20,7 @@ from kdsl.semantics import Program, load_files, load_text
 from kdsl.tuning.checking import fault_of, usual_configs
 from kdsl.tuning.packages import built_kernel, import_package
 from kdsl.tuning.trial import Trial
+from tests.targets import nvidia_target
 
 ROOT = Path(__file__).parent.parent
 H100 = typical(TARGETS["sm90"]).values

@@ -25,7 +25,7 @@ from kdsl.tuning.trial import Trial
 from kdsl.tuning.work import operations_of, work_of
 
 _ROUNDS, _SECONDS = 7, 0.5
-_PRODUCT_SIZE = 4096
+_GEMM_SIZE = 4096
 
 
 @dataclass(frozen=True)
@@ -44,14 +44,14 @@ def run(paths: list[Path], names: list[str] | None, output: Path, store_path: Pa
     program, kernels = specs.load(paths, names)
     kernels = with_workloads(kernels, "bench")
     require_gpu("bench")
-    product_rate, results = _product_rate(), []
+    gemm_rate, results = _gemm_rate(), []
     with temporary_package(program, kernels) as folder, closing(Store(store_path or default_store())) as store:
         (folder / "tuned").mkdir()
         for number, path in enumerate(tables.table_paths(output)):
             shutil.copyfile(path, folder / "tuned" / f"{number:04}-{path.name}")
         for kernel in kernels:
             for case in kernel.cases:
-                results.append(_measure(kernel, built_kernel(folder, kernel.name), case, product_rate, store))
+                results.append(_measure(kernel, built_kernel(folder, kernel.name), case, gemm_rate, store))
                 torch.cuda.empty_cache()
     if as_json:
         print_json(gpu=torch.cuda.get_device_name(), timed=list(map(asdict, results)))
@@ -60,11 +60,11 @@ def run(paths: list[Path], names: list[str] | None, output: Path, store_path: Pa
     for each in results:
         rows.add_row(each.kernel, each.workload, *_figures(each), f"{each.source}: {show_config(each.config)}")
     console.print(rows)
-    limit = f"a copy of as many bytes, or as much arithmetic at the {product_rate / 1e6:.0f} TFLOP/s of a bf16 product"
+    limit = f"a copy of as many bytes, or as much arithmetic at the {gemm_rate / 1e6:.0f} TFLOP/s of a bf16 GEMM"
     console.print(f"On {torch.cuda.get_device_name()}. The limit is the slower of {limit}.")
 
 
-def _measure(kernel: Kernel, built: runtime.Kernel, case: Case, product_rate: float, store: Store) -> _Timed:
+def _measure(kernel: Kernel, built: runtime.Kernel, case: Case, gemm_rate: float, store: Store) -> _Timed:
     trial = Trial(kernel, built, reference.make_inputs(kernel, case, "cuda"))
     choice, work = built.prepare_best(trial.binding)[0], work_of(kernel, case, trial.binding)
     operations = operations_of(kernel, trial.inputs)
@@ -73,7 +73,7 @@ def _measure(kernel: Kernel, built: runtime.Kernel, case: Case, product_rate: fl
     stopwatch = Stopwatch(trial, work)
     copies = timing.copy_replays(stopwatch.recorder, work.moved, len(stopwatch.sets))
     times = timing.race({"kernel": stopwatch.replay(choice.config), **copies}, _ROUNDS, _SECONDS)
-    taken, limit = times["kernel"], max(min(times[name] for name in copies), (operations or 0) / product_rate)
+    taken, limit = times["kernel"], max(min(times[name] for name in copies), (operations or 0) / gemm_rate)
     store.add_comparison(problem_of(built, trial.binding), Comparison(ROOFLINE, limit, taken))
     return _Timed(kernel.name, case.label, taken, limit, work.moved, operations, choice.source, choice.config)
 
@@ -84,8 +84,8 @@ def _figures(timed: _Timed) -> list[str]:
     return [f"{taken:.2f}", f"{timed.bytes / taken / 1e3:.0f}", arithmetic, f"{timed.limit_microseconds / taken:.0%}"]
 
 
-def _product_rate() -> float:
-    """Operations a microsecond in PyTorch's own matrix product."""
-    matrices = [torch.randn(_PRODUCT_SIZE, _PRODUCT_SIZE, dtype=torch.bfloat16, device="cuda") for _ in range(2)]
+def _gemm_rate() -> float:
+    """Operations a microsecond in PyTorch's own GEMM."""
+    matrices = [torch.randn(_GEMM_SIZE, _GEMM_SIZE, dtype=torch.bfloat16, device="cuda") for _ in range(2)]
     replay = timing.Recorder().record(lambda matrix: matrix @ matrix.T, matrices)
-    return 2 * _PRODUCT_SIZE**3 / timing.race({"product": replay}, _ROUNDS)["product"]
+    return 2 * _GEMM_SIZE**3 / timing.race({"GEMM": replay}, _ROUNDS)["GEMM"]

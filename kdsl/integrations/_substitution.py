@@ -14,7 +14,7 @@ _Function = Callable[..., torch.Tensor]
 def operands(is_training: bool, *tensors: Any, autocast: bool = False) -> list[Any] | None:
     """The tensors as a kernel takes them, or None if it should not. Any but the first may be None.
 
-    With `autocast`, they are converted as for one of PyTorch's matrix products.
+    With `autocast`, they are converted as for one of PyTorch's matmuls.
     """
     if not is_plain_tensor(tensors[0]) or are_functions_intercepted():
         return None

@@ -14,7 +14,7 @@ from kdsl.reference.binding import bind
 from kdsl.reference.elements import widen
 from kdsl.reference.frames import Context, Frame, Points, sweep
 from kdsl.semantics import Kernel
-from kdsl.semantics.expr import Cast, Expr, Index, Load
+from kdsl.semantics.expr import Cast, Expr, Load
 
 
 def differentiate(
@@ -41,11 +41,6 @@ def differentiate(
 
 class _DifferentiableFrame(Frame):
     """Loads stay on the autograd graph, and a cast rounds its value but passes gradients on unchanged."""
-
-    def bind(self, indices: Mapping[Index, Tensor], length: int) -> Frame:
-        child = _DifferentiableFrame(self.context)
-        vars(child).update(vars(super().bind(indices, length)))
-        return child
 
     def _compute(self, node: Expr, live: Tensor | None) -> Approx:
         binding = self.context.binding

@@ -93,11 +93,11 @@ class Expectation:
         return None
 
 
-def expect(kernel: Kernel, arguments: Mapping[str, Any], points: int = DEFAULT_POINTS, seed: int = 0) -> Expectation:
+def expect(kernel: Kernel, arguments: Mapping[str, Any], points: int = DEFAULT_POINTS) -> Expectation:
     """The expectation for at most about `points` elements of each tensor. Call it before the kernel writes inouts."""
     binding = bind(kernel, arguments)
     budget = (_WORK_ON_CPU if binding.device.type == "cpu" else _WORK_ON_GPU) / max(1, len(binding.results))
-    rng = random.Random(seed)
+    rng = random.Random(0)
     return Expectation([_expect_tensor(binding, target, points, budget, rng) for target in binding.results])
 
 

@@ -113,7 +113,7 @@ class Frame:
 
     def bind(self, indices: Mapping[Index, Tensor], length: int) -> Frame:
         """A frame with one more dimension, along which the indices run together."""
-        child = Frame(self.context)
+        child = type(self)(self.context)
         child.parent, child.own = self, frozenset(indices)
         child.indices, child.shape = {**self.indices, **indices}, (length, *self.shape)
         return child

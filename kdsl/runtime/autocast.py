@@ -16,7 +16,7 @@ def state() -> tuple[torch.dtype | None, ...]:
 
 
 def conversions(signature: Signature, multiplied: Sequence[str], tensors: Sequence[Any]) -> dict[int, torch.dtype]:
-    """By position. Matrix products drop from f32, as PyTorch's do. Other tensors change only if they must."""
+    """By position. Matmuls drop from f32, as PyTorch's do. Other tensors change only if they must."""
     groups: dict[str, list[int]] = {}
     for at, (described, tensor) in enumerate(zip(signature.tensors, tensors, strict=True)):
         if isinstance(tensor, torch.Tensor) and tensor.dtype in _FLOATS:

@@ -18,7 +18,7 @@ _COST, _COSTLIER = "estimate.cost", 1.1
 _USUAL_SIZES = {"invariance.batch": 1024, "invariance.columns": 4096}
 _OBSTACLES = {
     "invariance.has_atomics": "it adds to colliding targets atomically, in no fixed order",
-    "invariance.follows_sizes": "it has sums beside its main product, whose tiles follow the size of the batch",
+    "invariance.follows_sizes": "it has sums beside its main GEMM, whose tiles follow the size of the batch",
 }
 
 

@@ -193,7 +193,7 @@ class Kernel:
     @classmethod
     def choose_afresh(cls) -> None:
         """Makes every kernel's next calls read the tables again."""
-        tables.forget_tables()
+        tables.tables_of.cache_clear()
         for kernel in list(cls._all):
             kernel._warm.clear()
 

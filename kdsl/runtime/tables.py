@@ -111,10 +111,6 @@ def tables_of(package: Path) -> list[Table]:
     return tables
 
 
-def forget_tables() -> None:
-    tables_of.cache_clear()
-
-
 def read_table(path: Path) -> Table:
     try:
         data = json.loads(path.read_bytes())
@@ -145,7 +141,7 @@ def add_entry(package: Path, device: Device, kernel: str, *entries: Entry) -> Pa
         temporary.replace(target)
     finally:
         os.close(folder)
-    forget_tables()
+    tables_of.cache_clear()
     return path
 
 

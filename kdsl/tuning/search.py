@@ -92,9 +92,7 @@ class RandomSearch(Search):
 class ModelSearch(Search):
     """Fits a forest to the times so far, and tries what it rates best or is least sure of among nearby settings."""
 
-    def __init__(self, space: Space, seeds: Iterable[Config] = (), seed: int = 0) -> None:
-        super().__init__(space, seeds, seed)
-        self._since_gain = 0
+    _since_gain = 0
 
     @staticmethod
     def import_ahead() -> None:

@@ -49,12 +49,12 @@ def work_of(kernel: Kernel, case: Case, binding: Binding) -> Work:
 
 
 def operations_of(kernel: Kernel, inputs: Mapping[str, Any]) -> int | None:
-    """Two for each term of a matrix product that the masks and lengths leave. None if there is none, or no telling."""
+    """Two for each term of a matmul that the masks and lengths leave. None if there is none, or no telling."""
     call = reference_binding.bind(kernel, inputs)
     terms: dict[Reduce, float] = {}
     for equation in (each for each in kernel.equations if each.target in call.results):
-        for product, conditions in _products(call, equation.value, conjuncts(equation.predicate), set()):
-            terms[product] = max(terms.get(product, 0), _count_terms(call, product, conditions))
+        for matmul, conditions in _matmuls(call, equation.value, conjuncts(equation.predicate), set()):
+            terms[matmul] = max(terms.get(matmul, 0), _count_terms(call, matmul, conditions))
     total = 2 * sum(terms.values())
     return int(total) if 0 < total < math.inf else None
 
@@ -62,7 +62,7 @@ def operations_of(kernel: Kernel, inputs: Mapping[str, Any]) -> int | None:
 _Guarded = tuple[Expr, tuple[Expr, ...]]
 
 
-def _products(
+def _matmuls(
     call: reference_binding.Binding, node: Expr, conditions: tuple[Expr, ...], seen: set[_Guarded]
 ) -> Iterator[tuple[Reduce, tuple[Expr, ...]]]:
     """Each with the predicates around it, since a score is not needed where its key is hidden."""
@@ -75,16 +75,16 @@ def _products(
         if is_matmul(node) or node.kind == "attend":
             yield node, conditions
     for child in node.children:
-        yield from _products(call, child, conditions, seen)
+        yield from _matmuls(call, child, conditions, seen)
 
 
-def _count_terms(call: reference_binding.Binding, product: Reduce, conditions: tuple[Expr, ...]) -> float:
+def _count_terms(call: reference_binding.Binding, matmul: Reduce, conditions: tuple[Expr, ...]) -> float:
     """Only the indices that a mask or a varying bound mentions are gone through. The others multiply."""
 
     def points(indices: frozenset[Index]) -> int:
         return math.prod(max(call.static(i.hi) - call.static(i.lo), 0) for i in indices if i.is_rectangular)
 
-    domain = product.reach.union(*(index.reach for index in product.indices))
+    domain = matmul.reach.union(*(index.reach for index in matmul.indices))
     masks = [each for each in conditions if each.reach <= domain and not call.decide(each)]
     tested = axes_in_order(*masks, *(index for index in domain if not index.is_rectangular))
     if points(frozenset(tested)) > _MOST_POINTS_TESTED:

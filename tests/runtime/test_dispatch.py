@@ -14,12 +14,12 @@ import kdsl
 from kdsl.runtime import configs, controls, places, tables
 from kdsl.runtime.choice import tuned_choices
 from kdsl.runtime.controls import contiguous_call
-from kdsl.runtime.internals.compiler import nvidia_target
 from kdsl.runtime.internals.gpu import typical
 from kdsl.runtime.launches import plan_launches
 from kdsl.runtime.targets import TARGETS
 from kdsl.tuning.packages import built_kernel
 from tests.building import H100, ROOT, build_text, failing, stock, table_entry
+from tests.targets import nvidia_target
 
 SPEC = """
 kernel centre<T: float>(x: T[M, N]) -> (y: T[M, N]):

@@ -17,9 +17,9 @@ from triton.language.extra import libdevice
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
 
 from kdsl import kernels
-from kdsl.runtime.internals.compiler import nvidia_target
 from kdsl.runtime.kernel import Kernel
 from tests.building import build_text
+from tests.targets import nvidia_target
 
 TWICE = "kernel twice(x: f32[N]) -> (y: f32[N]):\n    y[n] = 2 * x[n]\n"
 

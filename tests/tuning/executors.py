@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import torch
 
-from kdsl.runtime.internals.compiler import nvidia_target
 from kdsl.tuning.executor import CheckedExecutor
+from tests.targets import nvidia_target
 
 
 class Pretend(CheckedExecutor):

@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kdsl.runtime.internals.compiler import nvidia_target
 from kdsl.runtime.internals.gpu import Device
 from kdsl.tuning.pool import CompilePool
 from kdsl.tuning.results import Verdict
 from tests.building import build_text
+from tests.targets import nvidia_target
 
 SPEC = """
 kernel total(x: f32[M, N]) -> (y: f32[M]):

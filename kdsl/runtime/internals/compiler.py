@@ -72,10 +72,6 @@ class Listing:
     binary: bytes  # an ELF file, for either vendor
 
 
-def nvidia_target(capability: int) -> GPUTarget:
-    return GPUTarget("cuda", capability, 32)
-
-
 def warm_up() -> None:
     """Hashes Triton's own files, which takes a second of each process's first compile."""
     triton_key()

@@ -11,7 +11,6 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -30,7 +29,6 @@ from kdsl.runtime.internals.translation import Function, Translator, as_jit
 _RAW_BITS = {TRITON_TYPES[n].name: TORCH_TYPES[n] for n in ("bf16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz")}
 _LIBDEVICE = {
     "tanh": np.tanh,
-    "rint": np.rint,
     "nearbyint": np.rint,
     "pow": np.power,
     "fmod": np.fmod,
@@ -187,16 +185,10 @@ class _Reduction(interpreter.ReduceOps):  # type: ignore[misc]
 
 
 class _Scan(interpreter.ScanOps):  # type: ignore[misc]
-    def __init__(self, axis: int, combiner: Function, reverse: bool) -> None:
-        super().__init__(axis, combiner.original, reverse)
-        self._combiner = combiner
+    """For `tl.cumsum`, which Triton gives to NumPy without calling its combiner."""
 
     def to_tensor(self, data: Any, dtype: Any) -> Any:
         return _TRANSLATOR.adopt(super().to_tensor(data, dtype))
-
-    def generic_scan(self, inputs: Any) -> Any:
-        self.combine_fn: Any = SimpleNamespace(fn=self._combiner)
-        return super().generic_scan(inputs)
 
 
 def _static_range(first: Any, second: Any = None, step: Any = 1) -> range:
@@ -221,8 +213,7 @@ _CONTROL = {
     "static_assert": _static_assert,
     "condition": lambda value, **_hints: value,
     "reduce": lambda inputs, axis, combine_fn, keep_dims=False: _Reduction(axis, combine_fn, keep_dims).apply(inputs),
-    "associative_scan": lambda inputs, axis, combine_fn, reverse=False: _Scan(axis, combine_fn, reverse).apply(inputs),
-    **dict.fromkeys(("multiple_of", "max_contiguous", "max_constancy"), lambda value, _hint: value),
+    "associative_scan": lambda inputs, axis, combiner, reverse: _Scan(axis, combiner.original, reverse).apply(inputs),
 }
 _BUILDER = _Builder()
 _SEMANTIC = _Semantic(_BUILDER)

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from kdsl.runtime import configs
-from kdsl.runtime.internals.compiler import compile_request, nvidia_target
+from kdsl.runtime.internals.compiler import compile_request
 from kdsl.runtime.launches import plan_launches
 from tests.assembly import assembly, early_writes
 from tests.building import H100
+from tests.targets import nvidia_target
 
 TEXT = """
 kernel unpacked(x: bf16[M, K], w: u8[N, K / 2], s: bf16[K / 128, N]) -> (y: f32[M, N]):

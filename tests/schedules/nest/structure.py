@@ -6,11 +6,12 @@ import torch
 
 from kdsl.runtime import configs
 from kdsl.runtime.dtypes import TORCH_TYPES
-from kdsl.runtime.internals.compiler import compile_request, nvidia_target
+from kdsl.runtime.internals.compiler import compile_request
 from kdsl.runtime.launches import plan_launches
 from kdsl.semantics import static
 from kdsl.tuning.packages import built_kernel
 from tests.building import H100
+from tests.targets import nvidia_target
 
 
 def default_launches(built, name):

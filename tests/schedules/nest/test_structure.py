@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from kdsl.runtime import configs
-from kdsl.runtime.internals.compiler import compile_request, nvidia_target, resources
+from kdsl.runtime.internals.compiler import compile_request, resources
 from kdsl.runtime.launches import plan_launches
 from kdsl.schedules import plan_kernel
 from tests.building import H100, ROOT
 from tests.schedules.nest.structure import access_widths, default_launches
+from tests.targets import nvidia_target
 
 ROWS = (ROOT / "tests/schedules/nest/rows.kspec").read_text(encoding="utf-8")
 

@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from kdsl.runtime.internals import interpreter
-from kdsl.runtime.internals.compiler import compile_request, nvidia_target
+from kdsl.runtime.internals.compiler import compile_request
 from kdsl.schedules import plan_kernel
 from kdsl.semantics import load_text
 from tests.building import on, stock
 from tests.schedules.exercising import watched
 from tests.schedules.stream.support import SMALL_TILES, SPLIT, configuration, portable_configurations
+from tests.targets import nvidia_target
 
 ROWS, COLUMNS, HEADS = 41, 70, 2
 SPEC = """
