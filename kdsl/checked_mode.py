@@ -10,7 +10,7 @@ import torch
 from kdsl import semantics
 from kdsl.package import read_manifest
 from kdsl.reference.promises import broken_promise
-from kdsl.runtime.kernel import Arguments, Kernel
+from kdsl.runtime.kernel import Arguments, Kernel, registered
 from kdsl.semantics.names import python_name
 
 
@@ -20,13 +20,8 @@ def checked() -> Iterator[None]:
 
     A call that breaks one raises ValueError and writes nothing. Calls are much slower, and wait for the GPU.
     """
-    Kernel.checks.append(_check)
-    Kernel.choose_afresh()
-    try:
+    with registered(_check, Kernel.checks):
         yield
-    finally:
-        Kernel.checks.remove(_check)
-        Kernel.choose_afresh()
 
 
 def _check(built: Kernel, arguments: Arguments) -> None:

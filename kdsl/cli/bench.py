@@ -10,7 +10,7 @@ import torch
 from kdsl import reference, runtime
 from kdsl.cli import specs
 from kdsl.cli.display import console, print_json, show_config, table
-from kdsl.cli.workloads import require_gpu, with_workloads
+from kdsl.cli.prerequisites import require_gpu, with_workloads
 from kdsl.diagnostics import error
 from kdsl.runtime import tables
 from kdsl.runtime.configs import Config
@@ -20,7 +20,7 @@ from kdsl.tuning.checking import fault_of
 from kdsl.tuning.executor import Stopwatch
 from kdsl.tuning.keys import problem_of
 from kdsl.tuning.packages import built_kernel, temporary_package
-from kdsl.tuning.store import ROOFLINE, Comparison, Store, default_store
+from kdsl.tuning.store import ROOFLINE, Comparison, Store
 from kdsl.tuning.trial import Trial
 from kdsl.tuning.work import operations_of, work_of
 
@@ -45,7 +45,7 @@ def run(paths: list[Path], names: list[str] | None, output: Path, store_path: Pa
     kernels = with_workloads(kernels, "bench")
     require_gpu("bench")
     gemm_rate, results = _gemm_rate(), []
-    with temporary_package(program, kernels) as folder, closing(Store(store_path or default_store())) as store:
+    with temporary_package(program, kernels) as folder, closing(Store(store_path)) as store:
         (folder / "tuned").mkdir()
         for number, path in enumerate(tables.table_paths(output)):
             shutil.copyfile(path, folder / "tuned" / f"{number:04}-{path.name}")

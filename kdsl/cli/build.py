@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from kdsl.cli import specs
+from kdsl.diagnostics import count
 from kdsl.package import Package, render_package, write_package
 
 
@@ -13,7 +14,7 @@ def run(
     package = render_package(*specs.load(paths, names), standalone=standalone, may_fork=True)
     write(package, output, may_drop_runtime=True, backup=backup)
     specs.report(package.warnings)
-    print(f"built {len(package.kernels)} kernel{'s' * (len(package.kernels) != 1)} in {output}")
+    print(f"built {count(len(package.kernels), 'kernel')} in {output}")
 
 
 def write(package: Package, output: Path, may_drop_runtime: bool = False, backup: bool = False) -> None:

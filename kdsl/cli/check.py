@@ -16,9 +16,8 @@ from kdsl.package import render_package
 from kdsl.runtime import configs
 from kdsl.schedules import plan_kernel
 from kdsl.schedules.plan import Plan
-from kdsl.semantics.names import python_name
 from kdsl.tuning.gradients import gradient_faults
-from kdsl.tuning.packages import built_kernel, import_package, temporary_folder
+from kdsl.tuning.packages import built_kernel, temporary_folder
 from kdsl.tuning.pool import DEFAULT_DEADLINE, CompilePool
 from kdsl.tuning.probes import Probes
 from kdsl.tuning.results import Verdict
@@ -54,8 +53,7 @@ def _check(plan: Plan, folder: Path, device: str, pool: CompilePool) -> bool:
     faults += [] if ran else ["  its tune block allows no configuration for these shapes"]
     checked = f"{', '.join(each.name for each in built.variants if each.name in ran)} on {len(shapes)} shapes"
     if kernel.gradients:
-        function = getattr(import_package(folder), python_name(kernel.name))
-        found = gradient_faults(kernel, function, device, probes.small_cases)
+        found = gradient_faults(kernel, built.function, device, probes.small_cases)
         faults += [f"  {case.label}\n    {fault}" for case, fault in found]
         checked += f", and the gradients of {', '.join(n for each in kernel.gradients for n in each.inputs)}"
     summary = f"{'FAILED' if faults else 'ok'}  {kernel.name}: {checked}"

@@ -24,7 +24,7 @@ from kdsl.tuning.offline import case_binding
 from kdsl.tuning.packages import built_kernel, temporary_package
 from kdsl.tuning.pool import COMPILE_DEADLINE, DEFAULT_DEADLINE, CompilePool
 from kdsl.tuning.space import Space
-from kdsl.tuning.store import Store, default_store
+from kdsl.tuning.store import Store
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def run(paths: list[Path], names: list[str] | None, request: Request, as_json: b
             lacks_type = missing_type(call.binding) is not None
             hint = "pick another target, or give the workload other types" if lacks_type else "widen the block"
             raise error(f"cannot compile {call.kernel.name} {call.case.label}: {reason}", call.kernel.span, hint)
-        store = ending.enter_context(closing(Store(request.store or default_store()))) if request.explores else None
+        store = ending.enter_context(closing(Store(request.store))) if request.explores else None
         started = [(call, *_start(call, request, pool)) for call in calls if not _refusal(call)]
         steps = ((call, number, each) for call, _, results in started for number, each in enumerate(results))
         total, is_quiet = sum(count for _, count, _ in started), not error_console.is_terminal

@@ -33,7 +33,10 @@ _MOST_SHAPES = 32
 
 def run(paths: list[Path], names: list[str] | None, output: Path, as_json: bool) -> None:
     program, kernels = specs.load(paths, names)
-    tuned, planner = list(_read_tables(output)), functools.cache(plan_kernel)
+    tuned, damaged = tables.read_tables(output)
+    for failure in damaged.values():
+        error_console.print(failure, soft_wrap=True)
+    planner = functools.cache(plan_kernel)
     plans = list(map(planner, kernels))
     package = render_package(program, kernels, planner=planner)
     digests = package.digests
@@ -162,14 +165,6 @@ def _defaults(kernel: Kernel, built: runtime.Kernel) -> Iterator[str]:
         config = configs.default_config(built.variants, case_binding(kernel, built, case, device).known)
         yield f"  {case.label}: {'nothing is legal' if config is None else show_config(config)}"
     yield from [f"  and {len(kernel.cases) - _MOST_SHAPES} more"] if len(kernel.cases) > _MOST_SHAPES else ()
-
-
-def _read_tables(package: Path) -> Iterator[tables.Table]:
-    for path in tables.table_paths(package):
-        try:
-            yield tables.read_table(path)
-        except tables.DamagedTable as failure:
-            error_console.print(str(failure), soft_wrap=True)
 
 
 def _tuned(name: str, digests: dict[str, str], tuned: list[tables.Table]) -> Iterator[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from kdsl.cli.display import console, error_console, print_json, show_config
-from kdsl.cli.extras import require_extra
+from kdsl.cli.prerequisites import require_extra
 from kdsl.runtime.internals import gpu
 from kdsl.tuning import driver
 from kdsl.tuning.devices import Device, local_devices, visible_gpus
@@ -64,9 +64,8 @@ class _Printer(driver.Listener):
         self.records.append(_record(job, device, tuned, table))
         best, default = tuned.entry.microseconds, tuned.default_microseconds
         against = "the default was not timed" if default is None else f"{default / best:.2f} × the default's speed"
-        effort = f"{tuned.measured} tried in {tuned.seconds:.1f} s" + f", {tuned.recalled} from the store" * bool(
-            tuned.recalled
-        )
+        recalled = f", {tuned.recalled} from the store" if tuned.recalled else ""
+        effort = f"{tuned.measured} tried in {tuned.seconds:.1f} s{recalled}"
         lines = [f"{job}: {best:.2f} µs, {against} ({effort})", f"  {show_config(tuned.entry.config)}"]
         faults = [(config, result) for config, result in tuned.rejected if result.verdict != Verdict.TOO_LARGE]
         lines += [f"  rejected {show_config(config)}: {result}" for config, result in faults[:_SHOWN_FAULTS]]

@@ -3,8 +3,8 @@
 from contextlib import closing
 from pathlib import Path
 
-from kdsl.cli.extras import require_extra
 from kdsl.cli.outputs import write_output
+from kdsl.cli.prerequisites import require_extra
 from kdsl.diagnostics import error, suggest
 from kdsl.package import read_manifest
 from kdsl.package.folder import refuse_standalone
@@ -12,7 +12,7 @@ from kdsl.report.evidence import gather
 from kdsl.report.lines import lines_of
 from kdsl.semantics import load_files
 from kdsl.tuning.packages import built_kernel
-from kdsl.tuning.store import Store, default_store
+from kdsl.tuning.store import Store
 
 
 def run(package: Path, names: list[str] | None, output: Path, store_path: Path | None) -> None:
@@ -27,7 +27,7 @@ def run(package: Path, names: list[str] | None, output: Path, store_path: Path |
         raise error(f"{package} has no kernel '{name}'", None, hint)
     entries = {name: manifest.kernels[name] for name in names or manifest.kernels}
     program, sections = load_files(sorted({package / entry["spec"] for entry in entries.values()})), []
-    with closing(Store(store_path or default_store(), create=False)) as store:
+    with closing(Store(store_path, create=False)) as store:
         for name, entry in entries.items():
             kernel, evidence = program.kernel(name), gather(built_kernel(package, name), store)
             sections.append(Section(name, kernel.doc, lines_of(kernel, package / f"{entry['module']}.py"), evidence))

@@ -5,14 +5,14 @@ from contextlib import closing
 from pathlib import Path
 
 from kdsl.cli.display import console, table
-from kdsl.diagnostics import error
-from kdsl.tuning.store import Counts, Store, default_store
+from kdsl.diagnostics import count, error
+from kdsl.tuning.store import Counts, Store
 
 _DAY = 86400
 
 
 def show(path: Path | None) -> None:
-    with closing(Store(path or default_store(), create=False)) as store:
+    with closing(Store(path, create=False)) as store:
         rows = table("kernel", "GPU", "Triton", ">shapes", ">timed", ">failed", ">raced", ">compiled", "newest")
         for each in store.summaries():
             counts = map(str, (each.shapes, each.timed, each.failed, each.raced, each.compiled))
@@ -22,7 +22,7 @@ def show(path: Path | None) -> None:
 
 
 def merge(sources: list[Path], path: Path | None) -> None:
-    with closing(Store(path or default_store())) as store:
+    with closing(Store(path)) as store:
         for source in sources:
             console.print(f"Took {_in_words(store.merge(source))} from {source}.", soft_wrap=True)
 
@@ -31,10 +31,10 @@ def prune(kernels: list[str] | None, older_than: float | None, failures: bool, p
     if not kernels and older_than is None and not failures:
         raise error("say what to remove", None, "give --kernel, --older-than or --failures; together they narrow it")
     before = None if older_than is None else time.time() - older_than * _DAY
-    with closing(Store(path or default_store(), create=False)) as store:
+    with closing(Store(path, create=False)) as store:
         console.print(f"Removed {_in_words(store.prune(kernels, before, failures))}.")
 
 
 def _in_words(counts: Counts) -> str:
     kinds = {"measurement": counts.measurements, "race": counts.comparisons, "compile": counts.footprints}
-    return ", ".join(f"{count} {kind}{'s' * (count != 1)}" for kind, count in kinds.items() if count) or "nothing"
+    return ", ".join(count(number, kind) for kind, number in kinds.items() if number) or "nothing"

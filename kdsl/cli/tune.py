@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from kdsl.cli import build, specs
+from kdsl.cli.prerequisites import require_gpu, with_workloads
 from kdsl.cli.progress import tune_with_progress
-from kdsl.cli.workloads import require_gpu, with_workloads
 from kdsl.diagnostics import SpecError, error
 from kdsl.package import Package, read_manifest, render_package
 from kdsl.package.folder import refuse_standalone

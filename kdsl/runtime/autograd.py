@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from kdsl.runtime import backward
 from kdsl.runtime.binding import exists
 from kdsl.runtime.description import Gradient
 from kdsl.runtime.internals import tracing
@@ -56,13 +55,12 @@ class RecordedCall:
         # One at a time, since autograd allows no other result beside a view. First, so that a refusal writes nothing.
         for tensor in updated:
             others = (each for each in tensors if each is not tensor)
-            _apply(_DeadEnd, tensor, backward.in_place_fault(self.kernel.name), *others)
+            _apply(_DeadEnd, tensor, _in_place_fault(self.kernel.name), *others)
         return packed(_apply(_Function, self, scalars, *tensors))
 
     @property
     def output_names(self) -> list[str]:
-        tensors = self.kernel.signature.tensors
-        return [each.name for each in tensors if each.role == "output" and exists(each, self.values)]
+        return [each.name for each in self.kernel.signature.outputs if exists(each, self.values)]
 
 
 def _apply(function: Any, *args: Any) -> Any:
@@ -98,9 +96,10 @@ class _Function(torch.autograd.Function):
         arrived = {name: gradient for name, gradient in pairs if gradient is not None}
         found: dict[str, torch.Tensor] = {}
         if arrived:
+            any_upstream = next(iter(arrived.values()))
             for name in needed:
                 if not any(name in gradient.inputs for gradient in kernel.gradients):
-                    found[name] = _refused(ctx, arrived, name, backward.missing_fault(kernel, name))
+                    found[name] = refuse_gradient(any_upstream, *ctx.kinds[name], _missing_fault(kernel, name))
             known = ctx.constants | dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
             for gradient in kernel.gradients:
                 if inputs := [name for name in gradient.inputs if name in needed]:
@@ -114,11 +113,11 @@ def _follow(
     """Runs one `grad` line. With `create_graph` the call is recorded like any other, for a second derivative."""
     kernel: Kernel = ctx.recorded.kernel
     checked_zeros = [
-        refuse_unless_zero(arrived[name].detach(), backward.unfollowed_fault(kernel, name))
-        for name in backward.unfollowed(kernel, gradient, inputs)
+        refuse_unless_zero(arrived[name].detach(), _unfollowed_fault(kernel, name))
+        for name in _unfollowed(kernel, gradient, inputs)
         if name in arrived
     ]
-    outputs = (each.name for each in kernel.signature.tensors if each.role == "output")
+    outputs = (each.name for each in kernel.signature.outputs)
     for name, output in zip(gradient.upstream, outputs, strict=False):
         known[name] = arrived.get(output)
         if known[name] is None and output in ctx.kinds:
@@ -130,11 +129,6 @@ def _follow(
     for zero in checked_zeros:  # a compiled graph would drop a check whose result is not used
         found = {name: each.float().add(zero).to(each.dtype) for name, each in found.items()}
     return found
-
-
-def _refused(ctx: Any, arrived: dict[str, torch.Tensor], name: str, fault: str) -> torch.Tensor:
-    refusal: torch.Tensor = refuse_gradient(next(iter(arrived.values())), *ctx.kinds[name], fault)
-    return refusal
 
 
 class _DeadEnd(torch.autograd.Function):
@@ -158,3 +152,29 @@ def _shaped(gradient: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     if gradient.dim() != len(shape) and gradient.numel() == shape.numel():
         return gradient.view(shape)
     return gradient
+
+
+def _unfollowed(kernel: Kernel, gradient: Gradient, inputs: Collection[str]) -> list[str]:
+    """The outputs that depend on these inputs, but whose gradients the backward kernel is not given."""
+    outputs = [each.name for each in kernel.signature.outputs]
+    passed = {source for _, source in gradient.arguments}
+    followed = {output for output, name in zip(outputs, gradient.upstream, strict=False) if name in passed}
+    return [name for name, sources in kernel.sources if name not in followed and set(sources) & set(inputs)]
+
+
+def _unfollowed_fault(kernel: Kernel, output: str) -> str:
+    advice = f"pass its gradient in the grad line, or use {output}.detach()"
+    return f"{kernel.name} has no backward through its output '{output}'; {advice}"
+
+
+def _missing_fault(kernel: Kernel, name: str) -> str:
+    if any(each.role == "inout" for each in kernel.signature.tensors):
+        return _in_place_fault(kernel.name)
+    line = f"grad {kernel.name}(dy) -> ({name}) = BACKWARD(dy, ...)"
+    fault = f"{kernel.name} has no backward for '{name}'; write one in its spec, and bind it with: {line}"
+    forwards = (each.name for each in kernel.siblings() for line in each.gradients if line.backward == kernel.name)
+    return next((f"{each} has gradients of the first order only, since {fault}" for each in forwards), fault)
+
+
+def _in_place_fault(name: str) -> str:
+    return f"{name} updates a tensor in place, so it has no backward; give it outputs instead, and a grad line"

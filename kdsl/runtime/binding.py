@@ -103,7 +103,7 @@ class Solver:
             if not self._evaluate(condition, "a requirement"):
                 raise ValueError(f"{message} ({self._explain(formula.variables(condition))})")
         layouts = {tensor.name: layout for tensor, layout in self.passed.items()}
-        for output in (tensor for tensor in self.signature.tensors if tensor.role == "output"):
+        for output in self.signature.outputs:
             if exists(output, self.values):
                 layouts[output.name] = self._output_layout(output, self.passed.get(output))
             elif output in self.passed:

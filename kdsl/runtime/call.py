@@ -45,7 +45,7 @@ class Call:
         self._repeated = [
             each for each, step in zip(self._launches, program.steps, strict=True) if not step.launch.once
         ]
-        results = [position[t.name] for t in signature.tensors if t.role == "output" and t.name in layouts]
+        results = [position[t.name] for t in signature.outputs if t.name in layouts]
         self._has_first_checks = len(self._repeated) < len(self._launches)
         self._result: Callable[[list[Any]], Any] = operator.itemgetter(*results) if results else lambda _: None
 

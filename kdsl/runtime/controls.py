@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -12,11 +13,11 @@ import torch
 
 from kdsl.runtime import autocast, configs, formula, tables
 from kdsl.runtime.binding import Binding, element_type, exists
-from kdsl.runtime.choice import Choice
+from kdsl.runtime.choice import Choice, invariance_requests
 from kdsl.runtime.description import Signature, Value
 from kdsl.runtime.dtypes import TORCH_TYPES
 from kdsl.runtime.internals import gpu
-from kdsl.runtime.kernel import Kernel, kernel_of
+from kdsl.runtime.kernel import Kernel, kernel_of, registered
 from kdsl.runtime.layout import Layout
 from kdsl.runtime.targets import TARGETS
 
@@ -49,6 +50,16 @@ def pin(function: Callable[..., Any], config: Mapping[str, Value] | None) -> Non
             if name != "variant" and not configs.offers(knobs[name], value):
                 raise ValueError(f"{kernel.name}: '{name}' must be one of {knobs[name].values}, got {value!r}")
     kernel.pin(None if config is None else dict(config))
+
+
+@contextmanager
+def batch_invariant() -> Iterator[None]:
+    """Gives a row's result the same bits whatever else is in the batch, for every call on any thread.
+
+    Calls take one configuration for all batch sizes, and so are slower. A kernel that cannot do so raises ValueError.
+    """
+    with registered(None, invariance_requests):
+        yield
 
 
 def precompile(*targets: Callable[..., Any] | ModuleType) -> int:

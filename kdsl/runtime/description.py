@@ -45,6 +45,10 @@ class Signature:
     requirements: tuple[tuple[Formula, str], ...] = ()  # each with what to say if it fails
     magnitudes: tuple[Formula, ...] = ()  # bounds on integers that may be larger than any address
 
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return tuple(each for each in self.tensors if each.role == "output")
+
 
 @dataclass(frozen=True)
 class Gradient:

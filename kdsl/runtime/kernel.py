@@ -7,6 +7,7 @@ import re
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -61,11 +62,8 @@ class Kernel:
             replace(each, checks=linked(each.checks), launches=linked(each.launches)) for each in description.variants
         )
         self.digests = {each.name: each.digest for each in self.variants}
-        self.gradients, self.multiplied, self.sources = (
-            description.gradients,
-            description.multiplied,
-            description.sources,
-        )
+        self.gradients, self.sources = description.gradients, description.sources
+        self.multiplied = description.multiplied
         self.package, self.folder = module.rpartition(".")[0], Path(sys.modules[module].__file__ or "").parent
         self.parameters = function.__code__.co_varnames[: function.__code__.co_argcount]
         self._exports = vars(sys.modules[self.package])  # a rebuilt package may be imported under the same name
@@ -242,6 +240,18 @@ class Kernel:
         if binding.device.type != "cpu" and triton.knobs.runtime.interpret:
             raise ValueError(f"{self.name}: Triton cannot compile under TRITON_INTERPRET; unset it, or use CPU tensors")
         return Call(self.name, self.signature, binding, self.launches(binding, config))
+
+
+@contextmanager
+def registered(item: Any, registry: list[Any]) -> Iterator[None]:
+    """Lists an observer, a check or a request within a block. A warm call would miss both its coming and its going."""
+    registry.append(item)
+    Kernel.choose_afresh()
+    try:
+        yield
+    finally:
+        registry.remove(item)
+        Kernel.choose_afresh()
 
 
 def begin_import(package: str, format: int) -> None:

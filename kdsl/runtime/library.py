@@ -52,7 +52,7 @@ def schema_of(signature: Signature, parameters: tuple[str, ...]) -> str:
     types |= {option.name: f"{type(option.default).__name__}?" for option in signature.options}
     required = max((at + 1 for at, name in enumerate(parameters) if not types[name].endswith("?")), default=0)
     listed = (f"{types[name]} {_identifier(name)}" + "=None" * (at >= required) for at, name in enumerate(parameters))
-    results = ["Tensor" for each in signature.tensors if each.role == "output"]
+    results = ["Tensor"] * len(signature.outputs)
     return f"({', '.join(listed)}) -> ({', '.join(results)})"
 
 

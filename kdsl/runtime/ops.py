@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from kdsl.runtime import autocast, batching, library, symbolic, versions
+from kdsl.runtime import autocast, library, symbolic, versions
 from kdsl.runtime.autograd import RecordedCall, as_results, packed
 from kdsl.runtime.dtypes import TYPE_NAMES
 from kdsl.runtime.internals import tracing
@@ -26,7 +26,7 @@ class Operator:
     def __init__(self, kernel: Kernel) -> None:
         signature, parameters = kernel.signature, kernel.parameters
         self._names = tuple(each.name for each in signature.tensors + signature.scalars + signature.options)
-        self._outputs = tuple(each.name for each in signature.tensors if each.role == "output")
+        self._outputs = tuple(each.name for each in signature.outputs)
         self._kernel, self._parameters = kernel, parameters
         owner, name = library.claim(kernel.package, kernel.name)
         versioned = f"{name}_{versions.of_interface(kernel)}"
@@ -67,7 +67,7 @@ class _Overload:
         self, kernel: Kernel, owner: torch.library.Library, name: str, versioned: str, parameters: tuple[str, ...]
     ) -> None:
         self._kernel, self._parameters = kernel, parameters
-        self._outputs = [t.name for t in kernel.signature.tensors if t.role == "output"]
+        self._outputs = [t.name for t in kernel.signature.outputs]
         schema = library.schema_of(kernel.signature, parameters)
         self.op, self._versioned = library.define(owner, name, schema), library.define(owner, versioned, schema)
         owner.impl(name, tracing.untraced(lambda *args: self._launch(*args)), "CompositeExplicitAutograd")
@@ -78,7 +78,7 @@ class _Overload:
         written = [
             parameters.index(t.name) for t in kernel.signature.tensors if t.role != "input" and t.name in parameters
         ]
-        torch.library.register_vmap(self.op, functools.partial(batching.each_sample, self.op, written), lib=owner)
+        torch.library.register_vmap(self.op, functools.partial(_each_sample, self.op, written), lib=owner)
         tracing.replace_when_compiled(self.op, self._call_versioned, owner)
         launch = tracing.untraced(lambda *args: self._filled(self._launch(*args), args))
         owner.impl(versioned, launch, "CompositeExplicitAutograd")
@@ -170,3 +170,21 @@ class _Overload:
         }
         recorded = RecordedCall(kernel, values, defaults, lambda *both: packed(as_results(call(*both))))
         return self._returns(kernel.by_output(recorded(tensors, scalars), arguments), arguments)
+
+
+def _each_sample(op: Any, written: Sequence[int], batch: Any, dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:
+    """`torch.vmap` of an op, one sample at a time. A kernel may mix its rows, so samples cannot join its `*M`.
+
+    Returns the results and their batch dimensions. `written` has the positions of the inouts and buffers.
+    """
+    if not batch.batch_size:
+        raise ValueError(f"{op}: vmap needs at least one sample")
+    if any(args[at] is not None and dims[at] is None for at in written if at < len(args)):
+        raise ValueError(f"{op}: under vmap, every tensor that is written must be batched")
+    samples = [
+        as_results(op(*(arg if dim is None else arg.select(dim, at) for arg, dim in zip(args, dims, strict=True))))
+        for at in range(batch.batch_size)
+    ]
+    results = tuple(None if each[0] is None else torch.stack(each) for each in zip(*samples, strict=True))
+    result_dims = tuple(None if each is None else 0 for each in results)
+    return (results, result_dims) if len(results) > 1 else (results[0], result_dims[0]) if results else (None, None)

@@ -54,7 +54,7 @@ def outline(
                 lengths = dict(zip(tensor.shape, shape, strict=False)) | lengths
         _solve_sizes(signature, lengths, values, solver.values)
     outputs = {}
-    for output in (each for each in signature.tensors if each.role == "output" and exists(each, values)):
+    for output in (each for each in signature.outputs if exists(each, values)):
         shape = tuple(lengths[text] if text in lengths else evaluate(text, values) for text in output.shape)
         shape = leading.get(output.shape[0], shape[:1]) + shape[1:] if output.folded else shape
         outputs[output.name] = shape, element_type(output, values)

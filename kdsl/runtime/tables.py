@@ -102,13 +102,21 @@ def entries_for(package: Path, kernel: str, device: Device) -> list[tuple[bool, 
 @functools.cache
 def tables_of(package: Path) -> list[Table]:
     """Read once for each process. Calls go on without a table that is damaged."""
-    tables = []
+    tables, damaged = read_tables(package)
+    for failure in damaged.values():
+        warnings.warn(f"{failure}; going on without it", RuntimeWarning, stacklevel=2)
+    return tables
+
+
+def read_tables(package: Path) -> tuple[list[Table], dict[Path, str]]:
+    """The package's tables for every GPU, and what is wrong with each that cannot be read."""
+    tables, damaged = [], {}
     for path in table_paths(package):
         try:
             tables.append(read_table(path))
         except DamagedTable as failure:
-            warnings.warn(f"{failure}; going on without it", RuntimeWarning, stacklevel=2)
-    return tables
+            damaged[path] = str(failure)
+    return tables, damaged
 
 
 def read_table(path: Path) -> Table:

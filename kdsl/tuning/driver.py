@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kdsl.diagnostics import SpecError, error
@@ -21,7 +21,7 @@ from kdsl.tuning.devices import Device, Disconnected
 from kdsl.tuning.jobs import Job
 from kdsl.tuning.results import describe_failure
 from kdsl.tuning.search import SEARCHES
-from kdsl.tuning.store import Store, default_store
+from kdsl.tuning.store import Store
 from kdsl.tuning.tuner import Tuned, Tuner, Workshop
 
 # Seconds of search. A kernel's first shape pays for most of its compiles, and later ones start from its winner.
@@ -34,7 +34,7 @@ class Settings:
     strategy: str = "model"
     budget: float | None = None
     first_budget: float | None = None  # for a kernel's first shape, if other than `budget`
-    store: Path = field(default_factory=default_store)
+    store: Path | None = None
 
     def seconds(self, is_first: bool) -> float:
         usual = math.inf if self.strategy == "exhaustive" else FIRST_BUDGET if is_first else FURTHER_BUDGET
@@ -130,7 +130,10 @@ class _Driver:
         home = places.folder_to_write(job.package)
         ties = self._ties.setdefault((job.package, job.kernel, model.name), [])
         known = [entry for tied in ties for entry in tied[:_SEEDS_FROM_TIES]]
-        for table in _known_tables(job.package, own=tables.table_path(home, model.name)):
+        readable, damaged = tables.read_tables(job.package)
+        if damage := damaged.get(tables.table_path(home, model.name)):  # it is about to be rewritten
+            raise error(damage, None, "restore the file, or remove it to tune afresh")
+        for table in readable:
             known = table.kernels.get(name, []) + known
             own_entries += table.kernels.get(name, []) if table.gpu == model.name else []
         tuner = Tuner(job, workshop, self._settings.strategy, known, on_progress)
@@ -150,13 +153,3 @@ def _failure_of(job: Job, failure: Exception) -> SpecError:
     if isinstance(failure, SpecError):
         return failure
     return error(f"cannot tune '{job}': {describe_failure(failure)}", None, "the other shapes' results are kept")
-
-
-def _known_tables(package: Path, own: Path) -> Iterator[tables.Table]:
-    """Of every GPU. The one that is about to be rewritten must be whole."""
-    for path in tables.table_paths(package):
-        try:
-            yield tables.read_table(path)
-        except tables.DamagedTable as failure:
-            if path == own:
-                raise error(str(failure), None, "restore the file, or remove it to tune afresh") from None

@@ -9,6 +9,7 @@ import torch
 from kdsl import reference
 from kdsl.reference.binding import Binding, bind
 from kdsl.reference.derivatives import differentiate
+from kdsl.runtime.autograd import as_results
 from kdsl.semantics import Case, Kernel
 from kdsl.semantics.expr import Cast, Op
 from kdsl.semantics.kernel import expressions_of
@@ -57,7 +58,7 @@ def _fault(kernel: Kernel, function: Callable[..., Any], inputs: Mapping[str, An
     generator = torch.Generator().manual_seed(0)
     try:
         result = function(**{python_name(name): value for name, value in {**inputs, **leaves}.items()})
-        results = zip(binding.results, (result,) if isinstance(result, torch.Tensor) else result or (), strict=True)
+        results = zip(binding.results, as_results(result), strict=True)
         outputs = {output.name: value for output, value in results if output in followed and value.requires_grad}
         if not outputs:
             return None

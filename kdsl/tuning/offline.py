@@ -20,7 +20,7 @@ def case_binding(kernel: Kernel, built: runtime.Kernel, case: Case, device: gpu.
     values: dict[str, Any] = {python_name(name): case.values[name] for name in names}
     values |= {f"given.{each.name}": each.name in given or not each.optional for each in signature.scalars}
     values |= {f"given.{each.name}": each.name in given or not each.optional for each in signature.tensors}
-    values |= {f"given.{each.name}": False for each in signature.tensors if each.role == "output"}
+    values |= {f"given.{each.name}": False for each in signature.outputs}
     supplied = frozenset(each.name for each in signature.tensors if values[f"given.{each.name}"])
     orders = {python_name(name): order for name, order in case.orders.items()}
     layouts = {}

@@ -84,8 +84,8 @@ def default_store() -> Path:
 
 
 class Store:
-    def __init__(self, path: Path, create: bool = True, read_only: bool = False) -> None:
-        self.path = path
+    def __init__(self, path: Path | None, create: bool = True, read_only: bool = False) -> None:
+        self.path = path = path or default_store()
         if not create and not path.is_file():
             raise error(f"there is no store at {path}", None, "kdsl tune makes one")
         with self._explained():

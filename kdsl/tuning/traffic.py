@@ -15,7 +15,7 @@ from kdsl.diagnostics import SpecError
 from kdsl.package import read_manifest
 from kdsl.runtime import Kernel, tables
 from kdsl.runtime.binding import Binding
-from kdsl.runtime.kernel import Arguments
+from kdsl.runtime.kernel import Arguments, registered
 from kdsl.semantics import Kernel as Spec
 from kdsl.semantics.names import python_name
 from kdsl.tuning.contents import contents_to_keep
@@ -48,15 +48,8 @@ def autotune(budget: float | None = None) -> Iterator[None]:
 @contextmanager
 def recording() -> Iterator[Recorder]:
     recorder = Recorder()
-    Kernel.observers.append(recorder.observe)
-    Kernel.checks.append(recorder.keep_longest)
-    Kernel.choose_afresh()
-    try:
+    with registered(recorder.observe, Kernel.observers), registered(recorder.keep_longest, Kernel.checks):
         yield recorder
-    finally:
-        Kernel.observers.remove(recorder.observe)
-        Kernel.checks.remove(recorder.keep_longest)
-        Kernel.choose_afresh()  # or calls that were warmed in the block would still look for checks
 
 
 @dataclass
@@ -132,12 +125,9 @@ def _observed(spec: Spec, binding: Binding, arguments: Arguments) -> Observed:
     tensors = _tensors(spec, arguments)
     scalars = {each.name: value for each, value in zip(spec.scalars, arguments[1], strict=True) if value is not None}
     names = (*spec.sizes, *(each.name for each in spec.type_variables), *(each.name for each in spec.options))
-    optional = {each.name for each in spec.inputs if each.optional} | {
-        each.name for each in spec.scalars if each.optional
-    }
     return Observed(
         {name: binding.values[python_name(name)] for name in names} | scalars,
-        frozenset(optional & {*tensors, *scalars}),
+        frozenset(spec.optional_names) & {*tensors, *scalars},
         {name: binding.layouts[python_name(name)] for name in tensors},
     )
 

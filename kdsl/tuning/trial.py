@@ -84,7 +84,6 @@ def _poison(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) ->
     if dtype.is_floating_point and dtype.itemsize > 1:
         return torch.full(shape, torch.nan, dtype=dtype, device=device)
     if dtype.is_floating_point:
-        return torch.full(
-            shape, _FNUZ_NAN if str(dtype).endswith("fnuz") else _POISON, dtype=torch.uint8, device=device
-        ).view(dtype)
+        nan = _FNUZ_NAN if str(dtype).endswith("fnuz") else _POISON
+        return torch.full(shape, nan, dtype=torch.uint8, device=device).view(dtype)
     return torch.full(shape, _POISON, dtype=dtype, device=device)

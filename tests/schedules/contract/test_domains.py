@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kdsl.runtime.invariance import batch_invariant
+from kdsl.runtime.controls import batch_invariant
 from kdsl.schedules import plan_kernel
 from tests.schedules.contract.support import COPIED, SPLIT, configuration, made_up
 from tests.schedules.exercising import watched

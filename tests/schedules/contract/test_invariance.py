@@ -7,7 +7,7 @@ import torch
 
 import kdsl
 from kdsl import reference
-from kdsl.runtime.invariance import batch_invariant
+from kdsl.runtime.controls import batch_invariant
 from kdsl.runtime.kernel import kernel_of
 from kdsl.tuning.offline import case_binding
 from tests.building import stock
