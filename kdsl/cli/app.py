@@ -144,9 +144,10 @@ def tune(
         start_server()
     from kdsl.cli.tune import run
     from kdsl.tuning.driver import Settings
+    from kdsl.tuning.store import default_store
 
     strategy = "exhaustive" if exhaustive else "random" if random else "model"
-    run(specs, kernel, output, Settings(strategy, budget, first_budget, store), ray, json)
+    run(specs, kernel, output, Settings(strategy, budget, first_budget, store or default_store()), ray, json)
 
 
 @app.command()

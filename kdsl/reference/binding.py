@@ -1,7 +1,5 @@
 """A call's arguments, with the sizes and types that they imply."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """Gradients of a spec, by PyTorch's autograd through the reference."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """What a caller promises about the contents of its tensors: `splits`, `unique`, and subscripts that are in range."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Sorts what a store holds about one kernel by GPU and shape."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Checks a call's arguments against the signature, and solves its types and sizes."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """A call that is ready to launch. What is left for each time is to allocate, and to pass addresses."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Which configuration a call gets: a pinned one, this GPU's table, a sibling GPU's, or the default."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path

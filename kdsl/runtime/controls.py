@@ -1,7 +1,5 @@
 """What users can ask of a generated function besides calling it. `kdsl` exports these."""
 
-from __future__ import annotations
-
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping

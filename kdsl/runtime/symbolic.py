@@ -3,8 +3,6 @@
 The arguments are checked at the sizes of the traced example, which adds no guard. Each real call is checked anyway.
 """
 
-from __future__ import annotations
-
 import ast
 import math
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """An object in a process of its own, which is replaced when a call ends it or outlasts its deadline."""
 
-from __future__ import annotations
-
 import contextlib
 import multiprocessing
 import multiprocessing.forkserver

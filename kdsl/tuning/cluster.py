@@ -1,7 +1,5 @@
 """Devices on a Ray cluster: an actor for each GPU. The search and the store stay here, so losing one loses nothing."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import socket

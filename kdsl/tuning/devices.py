@@ -1,7 +1,5 @@
 """The devices that the tuner drives, each a GPU and the cores that compile for it, and those of this machine."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager

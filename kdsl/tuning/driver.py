@@ -1,14 +1,12 @@
 """Tunes many shapes on every GPU. GPUs of one model share the shapes out, and each model gets a table."""
 
-from __future__ import annotations
-
 import math
 import threading
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kdsl.diagnostics import SpecError, error
@@ -21,7 +19,7 @@ from kdsl.tuning.devices import Device, Disconnected
 from kdsl.tuning.jobs import Job
 from kdsl.tuning.results import describe_failure
 from kdsl.tuning.search import SEARCHES
-from kdsl.tuning.store import Store
+from kdsl.tuning.store import Store, default_store
 from kdsl.tuning.tuner import Tuned, Tuner, Workshop
 
 # Seconds of search. A kernel's first shape pays for most of its compiles, and later ones start from its winner.
@@ -34,7 +32,7 @@ class Settings:
     strategy: str = "model"
     budget: float | None = None
     first_budget: float | None = None  # for a kernel's first shape, if other than `budget`
-    store: Path | None = None
+    store: Path = field(default_factory=default_store)
 
     def seconds(self, is_first: bool) -> float:
         usual = math.inf if self.strategy == "exhaustive" else FIRST_BUDGET if is_first else FURTHER_BUDGET

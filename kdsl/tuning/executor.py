@@ -1,7 +1,5 @@
 """Checks and times candidates on one GPU. It lives in a worker, since a candidate may take its process down."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol

@@ -1,7 +1,5 @@
 """One shape to tune, in a form that can be sent to another process."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Compiles in other processes, which leave the results in Triton's disk cache for the workers."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import io

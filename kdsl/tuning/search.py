@@ -1,7 +1,6 @@
 """Ways to choose what to try next. Each is asked for candidates, and told how long they took."""
 
-from __future__ import annotations
-
+import functools
 import importlib
 import itertools
 import math
@@ -71,14 +70,12 @@ class Search:
 class ExhaustiveSearch(Search):
     """In shuffled order, so that a run that its budget cuts short is still a fair sample."""
 
-    def __init__(self, space: Space, seeds: Iterable[Config] = (), seed: int = 0) -> None:
-        super().__init__(space, seeds, seed)
-        self._rest = self._shuffled()
-
     def _propose(self) -> Iterator[Config]:
-        return self._rest
+        return self._shuffled
 
+    @functools.cached_property
     def _shuffled(self) -> Iterator[Config]:
+        """One generator, which each `ask` resumes."""
         everything = iter(self.space)
         while some := list(itertools.islice(everything, _SHUFFLED_AT_ONCE)):
             yield from self._rng.sample(some, len(some))

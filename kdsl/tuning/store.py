@@ -1,7 +1,5 @@
 """Every measurement and failure, in SQLite. Each is committed as it comes, and processes may share the file."""
 
-from __future__ import annotations
-
 import json
 import math
 import sqlite3

@@ -1,7 +1,5 @@
 """GPU time by replaying CUDA graphs over more inputs than the cache holds, with contenders in shuffled order."""
 
-from __future__ import annotations
-
 import math
 import random
 import statistics

@@ -1,7 +1,5 @@
 """A built kernel on made-up inputs, with what the reference expects of it."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Tunes one shape. Candidates compile in the pool while the worker checks and times those that are ready."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """An executor in a process of its own, so that a candidate that crashes or hangs costs only itself."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
