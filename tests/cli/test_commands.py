@@ -104,7 +104,7 @@ def test_tune_as_json_prints_nothing_else(kdsl_json, monkeypatch):
 def test_bench_as_json_keeps_the_roofline(kdsl_json, monkeypatch, home):
     replay = SimpleNamespace(microseconds=lambda: 2.0)
     monkeypatch.setattr("kdsl.cli.bench.require_gpu", lambda command: None)
-    monkeypatch.setattr("kdsl.cli.bench._product_rate", lambda: 1e9)
+    monkeypatch.setattr("kdsl.cli.bench._gemm_rate", lambda: 1e9)
     monkeypatch.setattr(reference, "make_inputs", lambda *args, real=reference.make_inputs: real(*args[:2]))
     monkeypatch.setattr(timing, "Recorder", lambda: SimpleNamespace(record=lambda *_: replay))
     monkeypatch.setattr(timing, "copy_replays", lambda *_: {"copy": SimpleNamespace(microseconds=lambda: 1.5)})
