@@ -16,7 +16,7 @@ _MOST_IMPRECISE = 128  # terms that an fp8 dot adds up before it promotes their 
 
 
 def choices(tile: Value) -> set[str]:
-    """The element types that it may have."""
+    """The element types that a tile may have."""
     found = set[str]()
     for dtype in extents(tile.type.dtype or NONE):
         own = dtype.choices if isinstance(dtype, Parameter) else [name for name in DTYPES if DTYPES[name] is dtype]
@@ -25,13 +25,13 @@ def choices(tile: Value) -> set[str]:
 
 
 def precision(left: Expr, right: Expr) -> Value:
-    """For operands that reach the dot as f32."""
+    """The `input_precision` of operands that reach the dot as f32."""
     is_tf32 = without_tf32(left) is not left and without_tf32(right) is not right
     return constant("PRECISION", where(gpu.capability > 0, "tf32" if is_tf32 else "tf32x3", "ieee"))
 
 
 def promoted(a: Value, b: Value, names: tuple[str, str]) -> tuple[Value, Value]:
-    """In types that the tensor cores multiply."""
+    """Two operands, in types that the tensor cores multiply."""
     kinds = choices(a) | choices(b)
     is_shared = a.type.dtype is b.type.dtype and not isinstance(a.type.dtype, Choice)
     if kinds <= FP8 or (is_shared and kinds <= FP8 | HALVES | {"f32", "i8"}):

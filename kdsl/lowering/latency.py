@@ -35,7 +35,7 @@ def paired_sums(block: Block, fusion: Fusion) -> list[tuple[Reduce, Reduce]]:
             and not fusion.looped(node)
             and not _contains(node, Reduce)
             # Triton would force the layout of paired parts on the larger tile that uses their sums.
-            and (fusion.purpose == "merge" or not is_part(node.indices[0]))
+            and (fusion.is_merge or not is_part(node.indices[0]))
         ):
             alike.setdefault((node.indices, node.reach), []).append(node)
     return [pair for sums in alike.values() for pair in zip(sums[::2], sums[1::2], strict=False)]

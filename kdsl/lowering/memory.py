@@ -4,8 +4,6 @@ A load is masked by the ranges of its own indices, and by the tensor's size wher
 inside it. So it is safe to make anywhere, whatever conditions the spec puts around it.
 """
 
-import functools
-import operator
 from collections.abc import Iterable
 
 from kdsl.analysis.range_tests import range_tests
@@ -18,7 +16,7 @@ from kdsl.schedules.bounds.checks import UnclampedLoad
 from kdsl.schedules.plan import is_part
 from kdsl.schedules.stream.body import HopperStream, PortableStream
 from kdsl.semantics import expr
-from kdsl.semantics.expr import Const, Expr, Index, Load, Op, Tensor
+from kdsl.semantics.expr import Const, Expr, Index, Load, Op
 from kdsl.semantics.formula import config, equal, where
 
 _NEIGHBOURS = {"+": "next", "-": "previous"}
@@ -26,19 +24,14 @@ _EVICT = constant("EVICT", where(equal(config.cache, "default"), "", "evict_firs
 
 
 def access(
-    scope: Scope,
-    tensor: Tensor,
-    subscripts: tuple[Expr, ...],
-    indices: Iterable[Index],
-    predicate: Expr = expr.TRUE,
-    exists: bool = False,
+    scope: Scope, place: Load, indices: Iterable[Index] = (), predicate: Expr = expr.TRUE, exists: bool = False
 ) -> tuple[Value, Value]:
-    """The pointers and mask of a load or store made at each point of `indices`. Missing subscripts are 0."""
-    wanted = set(indices)
+    """The pointers and mask of a load or store, over its own indices and these. Missing subscripts are 0."""
+    tensor, wanted = place.tensor, place.reach.union(indices)
     indices = [index for index in scope.launch.fusion.indices if index in wanted]
     prover = scope.plan.prover.assuming([predicate], indices)
-    offsets, checks, name = list[Value](), [predicate], name_of(scope, tensor, subscripts)
-    for dimension, (subscript, size) in enumerate(zip(subscripts, tensor.shape, strict=False)):
+    offsets, checks, name = list[Value](), [predicate], name_of(scope, place)
+    for dimension, (subscript, size) in enumerate(zip(place.subscripts, tensor.shape, strict=False)):
         checks += (unproved := range_tests(subscript, size, prover))
         if subscript.length > 3 and any(subscript in check.children for check in unproved):
             scope.define(subscript, scope.local(subscript, f"{name}_index"))
@@ -49,20 +42,20 @@ def access(
             offsets.append(at * step)
     # In attention's loop, a tile of offsets is half the registers and work of a tile of pointers that is added to.
     if isinstance(scope.launch.body, PortableStream | HopperStream):
-        offsets = [functools.reduce(operator.add, offsets, ZERO)]
-    pointers = scope.spanning(functools.reduce(operator.add, offsets, pointer(tensor, exists)), indices)
+        offsets = [sum(offsets, ZERO)]
+    pointers = scope.spanning(sum(offsets, pointer(tensor, exists)), indices)
     return ops.hinted(f"{name}_ptrs", pointers), ops.hinted(f"{name}_mask", scope.mask(indices, checks))
 
 
-def name_of(scope: Scope, tensor: Tensor, subscripts: tuple[Expr, ...]) -> str:
-    """The tensor's, with a subscript that sets this access apart from the launch's first, as in `cu_next`."""
-    first = next((each for each in scope.launch.fusion.accesses if each.tensor.name == tensor.name), None)
-    for own, other in zip(subscripts, first.subscripts if first else (), strict=False):
+def name_of(scope: Scope, place: Load) -> str:
+    """The tensor's name, with a subscript that sets this access apart from the launch's first, as in `cu_next`."""
+    first = next((each for each in scope.launch.fusion.accesses if each.tensor.name == place.tensor.name), None)
+    for own, other in zip(place.subscripts, first.subscripts if first else (), strict=False):
         word, others = _word_for(scope, own), _word_for(scope, other)
         differs = word and others not in _NEIGHBOURS.values() and not word.startswith(others)
         if differs or word in _NEIGHBOURS.values():
-            return f"{tensor.name}_{word}"
-    return tensor.name
+            return f"{place.tensor.name}_{word}"
+    return place.tensor.name
 
 
 def _word_for(scope: Scope, subscript: Expr) -> str:
@@ -74,26 +67,25 @@ def _word_for(scope: Scope, subscript: Expr) -> str:
     return scope.name(subscript, str(getattr(subscript, "name", "")))
 
 
-def load_as_stored(scope: Scope, node: Load, indices: Iterable[Index], live: Expr = expr.TRUE) -> Value:
-    """In the tensor's own type, and 0 where it is masked."""
-    pointers, mask = access(scope, node.tensor, node.subscripts, indices, live)
-    return ops.load(pointers, mask, element_type(node.tensor.element), other=0.0)
+def load_as_stored(scope: Scope, node: Load, indices: Iterable[Index] = (), live: Expr = expr.TRUE) -> Value:
+    """A tile in the tensor's own type, which is 0 where it is masked."""
+    return ops.load(*access(scope, node, indices, live), element_type(node.tensor.element), other=0.0)
 
 
 def load_either(scope: Scope, condition: Expr, first: Load, second: Load, indices: set[Index], live: Expr) -> Value:
     """The choice is made between the pointers, so the elements need not pass through registers."""
-    (a, mask), (b, other) = (access(scope, each.tensor, each.subscripts, indices, live) for each in (first, second))
+    (a, mask), (b, other) = access(scope, first, indices, live), access(scope, second, indices, live)
     mask = mask if mask is other else ops.where(scope(condition), mask, other)
     return ops.load(ops.where(scope(condition), a, b), mask, element_type(first.tensor.element), other=0.0)
 
 
 def load(scope: Scope, node: Load) -> Value:
-    value = load_from(scope, node, *access(scope, node.tensor, node.subscripts, node.reach))
+    value = load_from(scope, node, *access(scope, node))
     return ops.choose(presence(node.tensor), value, {expr.F32: 0.0, expr.BOOL: False}.get(node.types, 0))
 
 
 def load_from(scope: Scope, node: Load, pointers: Value, mask: Value) -> Value:
-    """Widened to the type that it is computed in."""
+    """A tile, widened to the type that it is computed in."""
     tensor, other = node.tensor, 0 if node.is_integer else None
     policy = _EVICT if _is_last_use(scope, node) else None
     value = ops.load(pointers, mask, element_type(tensor.element), other=other, eviction_policy=policy)
@@ -110,4 +102,4 @@ def _is_last_use(scope: Scope, node: Load) -> bool:
         return False
     is_own = node.reach >= {index for index in fusion.grid if not is_part(index)}
     is_wide = len(node.reach) > 1 or len(fusion.indices) == 1
-    return is_own and is_wide and all(scope.bindings[index].is_last_pass for index in node.reach)
+    return is_own and is_wide and scope.reread.isdisjoint(node.reach)

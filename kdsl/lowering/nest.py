@@ -9,7 +9,7 @@ from kdsl.ir.values import TRUE, Type, Value
 from kdsl.lowering import latency, memory, pairs, reducers, stores
 from kdsl.lowering.checks import add_checkers
 from kdsl.lowering.parameters import INT, constant, presence, size
-from kdsl.lowering.scope import Binding, Scope
+from kdsl.lowering.scope import Scope
 from kdsl.schedules.nest import loops
 from kdsl.schedules.nest.pairs import find_pairs
 from kdsl.schedules.plan import BoundsCheck, Launch, Strided
@@ -26,9 +26,9 @@ def lower_nest(scope: Scope, _: None) -> None:
     launch = scope.launch
     found = find_pairs(launch.fusion.loads, launch.tiling, scope.plan.prover)
     scope.rule = functools.partial(pairs.lower_paired, found) if found else scope.rule
-    positions = _bind_grid(scope, add_checkers(scope).program)
+    positions = _bind_grid(scope, add_checkers(scope))
     for index in (each for each in launch.fusion.indices if each in launch.fusion.held):
-        _bind_tile(scope, index, scope(index.lo))
+        _bind_tile(scope, index, scope(index.lo), scope(index.hi))
     block = loops.build_nest(launch.fusion)
     # All that needs no memory comes first, since it can be done while the previous launch still runs.
     with scope.builder.only_if(constant("OVERLAP", launch.overlap).eq("prefetch")):
@@ -52,31 +52,27 @@ def _bind_grid(scope: Scope, program: Value) -> dict[Index, Value]:
         name = f"pid_{index.name}" if is_tiled or index.lo is not expr.ZERO else index.name
         position = positions[index] = scope.builder.let(name, positions[index])
         if is_tiled:
-            _bind_tile(scope, index, scope.from_start(index, position * scope.block(index)))
+            _bind_tile(scope, index, scope.from_start(index, position * scope.block(index)), scope(index.hi))
         else:
             scope.bind(index, scope.builder.let(index.name, scope.from_start(index, position)))
     return positions
 
 
-def _tile(scope: Scope, index: Index, start: Value, hi: Value, suffix: str = "") -> tuple[Value, Value]:
-    """Its lanes, and which of them are below `hi`."""
+def _bind_tile(scope: Scope, index: Index, start: Value, hi: Value, suffix: str = "", lo: Value | None = None) -> None:
+    """Its lanes are in range below `hi`, and from `lo` if that is given."""
     launch, lanes = scope.launch, scope.builder.let(index.name + suffix, start + scope.lanes(index))
+    mask = lanes < hi if lo is None else (lanes < hi) & (lanes >= lo)
     # The length of a row is worth a compile of its own when tiles divide it. A batch size is not.
     if _has_static_range(index) and (index in launch.tiling.contiguous or index in launch.fusion.held):
-        is_even = divides(launch.tiles[index], build.length(index))
-        return lanes, (lanes < hi) | constant(f"EVEN_{index.name.upper()}", is_even)
-    return lanes, lanes < hi
-
-
-def _bind_tile(scope: Scope, index: Index, start: Value, suffix: str = "") -> None:
-    lanes, mask = _tile(scope, index, start, scope(index.hi), suffix)
-    scope.bind(index, lanes, Binding(scope.builder.let(f"{index.name}{suffix}_mask", mask), start))
+        mask |= constant(f"EVEN_{index.name.upper()}", divides(launch.tiles[index], build.length(index)))
+    scope.bind(index, lanes, scope.builder.let(f"{index.name}{suffix}_mask", mask))
+    scope.tile_starts[index] = start
 
 
 def _prefetch(scope: Scope, block: loops.Block, positions: dict[Index, Value]) -> None:
     def prefetch(loads: list[Load]) -> None:
         for load in loads:
-            pointers, mask = memory.access(scope, load.tensor, load.subscripts, load.reach)
+            pointers, mask = memory.access(scope, load)
             is_first = (positions[index].eq(0) for index in latency.rows_that_share(load, scope.launch))
             with scope.builder.only_if(presence(load.tensor)):
                 scope.builder.call("kl.prefetch", pointers, ops.all_of((mask, *is_first)))
@@ -85,7 +81,7 @@ def _prefetch(scope: Scope, block: loops.Block, positions: dict[Index, Value]) -
     for loop in block.loops[:1]:
         index, loads = loop.index, latency.direct_loads(loop.body, scope.launch.fusion)
         if any(index in load.reach for load in loads) and _has_static_range(index):
-            _bind_tile(scope, index, _first_tile(scope, index, scope(index.lo)), suffix="_ahead")
+            _bind_tile(scope, index, _first_tile(scope, index, scope(index.lo)), scope(index.hi), "_ahead")
             prefetch(loads)
 
 
@@ -132,9 +128,8 @@ def _loop(scope: Scope, loop: loops.Loop, outer: _Accumulators, is_last_pass: bo
     stages = _stages(launch) if "stages" in launch.knobs and not loop.body.loops else None
     with scope.builder.loop(f"{index.name}_start", *bounds, carries=carries, num_stages=stages) as start:
         inner = scope.inner()
-        lanes, mask = _tile(inner, index, start, hi)
-        mask = scope.builder.let(f"{index.name}_mask", mask & (lanes >= lo if _is_tile(scope, index.lo) else TRUE))
-        inner.bind(index, lanes, Binding(mask, start, is_last_pass))
+        inner.reread = scope.reread - {index} if is_last_pass else scope.reread | {index}
+        _bind_tile(inner, index, start, hi, lo=lo if _is_tile(scope, index.lo) else None)
         _block(inner, loop.body, accumulators, is_last_pass, depth)
     for accumulator in dict.fromkeys(own.values()):
         accumulator.finish(scope)

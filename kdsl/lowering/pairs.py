@@ -26,11 +26,11 @@ def lower_paired(pairs: list[Pair], scope: Scope, node: Expr) -> Value:
     split = ops.call(Type(), "tl.split", ops.call(Type(), "tl.reshape", both, (*shape, 2)))
     halves = ops.results(split, [(f"{name}_{each}", Type(both.type.dtype, shape)) for each in ("even", "odd")])
     value = ops.choose(scope(pair.condition), halves[node is pair.odd], memory.load(scope, node))
-    return ops.named(memory.name_of(scope, node.tensor, node.subscripts), value, scope.comment(node))
+    return ops.named(memory.name_of(scope, node), value, scope.comment(node))
 
 
 def paired_stores(scope: Scope, equations: tuple[Equation, ...]) -> list[Statement]:
-    """Of all these equations, in pairs where they can be."""
+    """The stores of these equations, in pairs where they can be."""
     domains: dict[object, dict[Load, Equation]] = {}
     for each in (each for each in equations if not each.accumulates):
         domains.setdefault((frozenset(each.indices), each.predicate), {})[each.destination] = each
@@ -59,9 +59,9 @@ def _store(scope: Scope, pair: Pair, even: Equation, odd: Equation) -> Store:
 
 def _access(scope: Scope, pair: Pair, indices: Iterable[Index], predicate: Expr = expr.TRUE) -> tuple[Value, Value]:
     tensor, index, tiling = pair.even.tensor, pair.index, scope.launch.tiling
-    row, row_mask = memory.access(scope, tensor, pair.even.subscripts[:-1], set(indices) - {index}, predicate)
+    row, row_mask = memory.access(scope, Load(tensor, pair.even.subscripts[:-1]), set(indices) - {index}, predicate)
     lanes = ops.lanes(2 * scope.block(index), INT, tiling.dimensions[index], tiling.rank)
-    start = scope.bindings[index].start
+    start = scope.tile_starts[index]
     lanes = ops.named(f"{index.name}_pairs", lanes if start is ZERO else 2 * start + lanes)
     mask = ops.named(f"{index.name}_pairs_mask", lanes < 2 * scope(index.hi))
     pointers = row + (scope(pair.base) + lanes) * stride(tensor, len(tensor.shape) - 1)

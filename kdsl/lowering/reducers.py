@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection, Iterable
 
 from kdsl.ir import ops
-from kdsl.ir.values import F32, ONE, Type, Value, Variable, lift
+from kdsl.ir.values import F32, ONE, Type, Value, lift
 from kdsl.lowering.casts import dtype_of
 from kdsl.lowering.parameters import constant
 from kdsl.lowering.scope import Scope
@@ -100,7 +100,7 @@ def _may_force_its_layout(scope: Scope, node: Reduce) -> bool:
         return False
     if any(map(is_part, node.indices)):
         sums = [each for each in fusion.reducers if each.kind == "sum" and each.indices == node.indices]
-        return fusion.purpose != "merge" and node in sums and len(sums) > 1
+        return not fusion.is_merge and node in sums and len(sums) > 1
     groups = (each for each in fusion.reducers if node.reach < each.reach and each.indices != node.indices)
     return any(_dimensions(scope, each) == _dimensions(scope, node) for each in groups)
 
@@ -115,11 +115,8 @@ class Accumulator:
     """What a reducer carries through its loops. Each lane accumulates alone, and lanes are merged once, at the end."""
 
     def __init__(self, scope: Scope, node: Reduce) -> None:
-        self.node, self.shape = node, _block_shape(scope, node.reach.union(node.indices))
-        self.carries = self.start(scope)
-
-    def start(self, scope: Scope) -> list[Variable]:
-        return [scope.builder.variable(f"{name_of(scope, self.node)}_acc", start(self.node, self.shape))]
+        self.node, shape = node, _block_shape(scope, (*node.reach, *node.indices))
+        self.carries = [scope.builder.variable(f"{name_of(scope, node)}_acc", start(node, shape))]
 
     def update(self, scope: Scope) -> None:
         (acc,), node = self.carries, self.node
@@ -131,10 +128,10 @@ class Accumulator:
 
 
 class _FirstAtMax(Accumulator):
-    def start(self, scope: Scope) -> list[Variable]:
-        dtype = dtype_of(self.node.body)
-        lowest = ops.full(self.shape, ops.constexpr("kl.lowest", dtype), dtype)
-        return [*super().start(scope), scope.builder.variable("best", lowest)]
+    def __init__(self, scope: Scope, node: Reduce) -> None:
+        super().__init__(scope, node)
+        shape, dtype = self.carries[0].value.shape, dtype_of(node.body)
+        self.carries.append(scope.builder.variable("best", ops.full(shape, ops.constexpr("kl.lowest", dtype), dtype)))
 
     def update(self, scope: Scope) -> None:
         (first, best), node, body = self.carries, self.node, self.node.body
@@ -153,12 +150,9 @@ class _OnlineSoftmax(Accumulator):
     """A score's running maximum, with all the sums of its exponentials, which are rescaled as that grows."""
 
     def __init__(self, scope: Scope, node: Reduce, sums: list[Reduce]) -> None:
-        self._sums = [Accumulator(scope, each) for each in sums]
-        super().__init__(scope, node)
-
-    def start(self, scope: Scope) -> list[Variable]:
-        row_max = scope.builder.variable("row_max", start(self.node, _block_shape(scope, self.node.reach)))
-        return [row_max, *(each.carries[0] for each in self._sums)]
+        self.node, self._sums = node, [Accumulator(scope, each) for each in sums]
+        row_max = scope.builder.variable("row_max", start(node, _block_shape(scope, node.reach)))
+        self.carries = [row_max, *(each.carries[0] for each in self._sums)]
 
     def update(self, scope: Scope) -> None:
         row_max, node, builder = self.carries[0], self.node, scope.builder
@@ -181,15 +175,16 @@ class _OnlineSoftmax(Accumulator):
 class _RowSoftmax(Accumulator):
     """One plain sum of exponentials along memory. In a long tile each thread has running maxima of its own."""
 
-    def start(self, scope: Scope) -> list[Variable]:
-        (index,), launch = self.node.indices, scope.launch
+    def __init__(self, scope: Scope, node: Reduce) -> None:
+        (index,), launch = node.indices, scope.launch
+        self.node, self._rows = node, _block_shape(scope, node.reach)[:-1]
         # `kl.add_exponentials` takes aligned runs of four, so the tile must be a multiple of four times the count.
         threads = launch.warps * gpu.warp_size
         has_runs = (launch.tiles[index] >= 32 * threads) & divides(16, build.length(index))
-        count, rows = constant("MAXIMA", where(has_runs, 2 * threads, 1)), self.shape[:-1]
-        maxima = ops.full((*rows, count), -math.inf, F32)
-        totals = ops.full((*rows, ops.choose(count.eq(1), self.shape[-1], count)), 0, F32)
-        return [scope.builder.variable("maxima", maxima), scope.builder.variable("totals", totals)]
+        count = constant("MAXIMA", where(has_runs, 2 * threads, 1))
+        maxima = ops.full((*self._rows, count), -math.inf, F32)
+        totals = ops.full((*self._rows, ops.choose(count.eq(1), scope.block(index), count)), 0, F32)
+        self.carries = [scope.builder.variable("maxima", maxima), scope.builder.variable("totals", totals)]
 
     def update(self, scope: Scope) -> None:
         score = ops.named("score", masked_body(scope, maximum_of(self.node)), scope.comment(self.node))
@@ -197,11 +192,11 @@ class _RowSoftmax(Accumulator):
 
     def finish(self, scope: Scope) -> None:
         both = ops.call(Type(), "kl.finish_exponentials", *self.carries)
-        _define_both(scope, (maximum_of(self.node), self.node), both, Type(F32, (*self.shape[:-1], ONE)))
+        _define_both(scope, (maximum_of(self.node), self.node), both, Type(F32, (*self._rows, ONE)))
 
 
 def start_accumulators(scope: Scope, nodes: Collection[Reduce]) -> dict[Reduce, Accumulator]:
-    """For the reducers that one loop starts and finishes. Those that share a score share an accumulator."""
+    """The accumulators of the reducers that one loop starts and finishes. Those with the same score share one."""
     found: dict[Reduce, Accumulator] = {}
     softmaxes: dict[Reduce, list[Reduce]] = {}
     for node in (each for each in nodes if each.kind == "sum_of_exp"):
@@ -216,7 +211,7 @@ def start_accumulators(scope: Scope, nodes: Collection[Reduce]) -> dict[Reduce, 
 
 
 def _runs_along_memory(scope: Scope, node: Reduce) -> bool:
-    """Over one index, in the last dimension, whose range starts at 0 and is known on the host."""
+    """Whether it is over one index, in the last dimension, whose range starts at 0 and is known on the host."""
     tiling, (index, *others) = scope.launch.tiling, node.indices
     is_last = not others and index in tiling.contiguous and tiling.dimensions[index] == tiling.rank - 1
     return is_last and index.lo is expr.ZERO and index.hi.is_static

@@ -4,25 +4,17 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
 from kdsl.diagnostics import Span
 from kdsl.ir import ops
 from kdsl.ir.builder import Builder
-from kdsl.ir.values import FALSE, ONE, TRUE, ZERO, Operand, Value, aligned, broadcast, lift
+from kdsl.ir.values import FALSE, ONE, TRUE, Operand, Value, aligned, broadcast, lift
 from kdsl.lowering.casts import dtype_of
 from kdsl.lowering.parameters import INT, Variables, constant
 from kdsl.schedules.plan import Launch, Plan
 from kdsl.semantics.expr import Expr, Index, Knob, conjuncts
 
 Rule = Callable[["Scope", Expr], Value]
-
-
-@dataclass(frozen=True)
-class Binding:
-    mask: Value = TRUE  # which of the index's lanes are in range
-    start: Value = ZERO  # of its tile
-    is_last_pass: bool = True  # no later loop reads what this one does
 
 
 class Scope:
@@ -32,27 +24,29 @@ class Scope:
         self.plan, self.launch, self.rule = plan, launch, rule
         self.builder = Builder()
         self.variables = Variables(plan.kernel, launch.fusion)
-        self.bindings: dict[Index, Binding] = {}
         self.values: dict[Expr, Value] = {}
+        self.masks: dict[Index, Value] = {}  # which lanes of each bound index are in range
+        self.tile_starts: dict[Index, Value] = {}  # in a loop nest
+        self.reread: frozenset[Index] = frozenset()  # the indices of loops that a later loop goes over again
 
     def inner(self) -> Scope:
-        """For a loop or branch, whose bindings end with it."""
+        """A scope for a loop or branch, whose bindings end with it."""
         scope = copy.copy(self)
-        scope.bindings, scope.values = dict(self.bindings), dict(self.values)
+        scope.values, scope.masks, scope.tile_starts = dict(self.values), dict(self.masks), dict(self.tile_starts)
         return scope
 
-    def bind(self, index: Index, value: Operand, binding: Binding | None = None) -> None:
-        if index in self.bindings:
+    def bind(self, index: Index, value: Operand, mask: Value = TRUE) -> None:
+        if index in self.masks:
             self.values = {node: each for node, each in self.values.items() if index not in node.reach}
-        self.bindings[index], self.values[index] = binding or Binding(), lift(value)
+        self.values[index], self.masks[index] = lift(value), mask
 
     def bind_lanes(self, index: Index, lanes: Value, end: Value, even: Value = FALSE) -> None:
-        """They are in range below `end`, or all of them where the tile is `even`."""
+        """The lanes are in range below `end`, or all of them where the tile is `even`."""
         lanes = ops.named(index.name, lanes)
-        self.bind(index, lanes, Binding(ops.named(f"{index.name}_mask", (lanes < end) | even)))
+        self.bind(index, lanes, ops.named(f"{index.name}_mask", (lanes < end) | even))
 
     def define(self, node: Expr, value: Operand) -> None:
-        """For a value that statements have worked out."""
+        """Gives a node the value that statements have worked out."""
         self.values[node] = lift(value)
 
     def __call__(self, node: Expr) -> Value:
@@ -64,12 +58,12 @@ class Scope:
         return value
 
     def tensor(self, node: Expr) -> Value:
-        """Even where it is known at compile time."""
+        """The node's value as a tensor, even if it is known at compile time."""
         value = self(node)
         return value if value.is_tensor else ops.cast(value, dtype_of(node))
 
     def local(self, node: Expr, name: str) -> Value:
-        """Under this name, unless it has one or is static."""
+        """The node's value in a local of this name, unless it has one or is static."""
         return self(node) if node.is_static else ops.named(name, self(node))
 
     def name(self, node: Expr, otherwise: str) -> str:
@@ -85,7 +79,7 @@ class Scope:
         wanted, dimensions = set(indices), self.launch.tiling.dimensions
         ordered = sorted((i for i in self.launch.fusion.indices if i in wanted), key=lambda i: dimensions.get(i, -1))
         parts = [self(part) for condition in conditions for part in conjuncts(condition)]
-        return ops.all_of([*(self.bindings[index].mask for index in ordered), *parts])
+        return ops.all_of([*(self.masks[index] for index in ordered), *parts])
 
     def block(self, index: Index) -> Value:
         """The size of the index's tile."""
@@ -94,12 +88,12 @@ class Scope:
         return constant(f"BLOCK_{name.upper()}", size)
 
     def lanes(self, index: Index, layout: Value | None = None) -> Value:
-        """From 0, along the index's dimension."""
+        """0, 1, ... along the index's dimension."""
         tiling = self.launch.tiling
         return ops.lanes(self.block(index), INT, tiling.dimensions[index], tiling.rank, layout)
 
     def shape(self, indices: Iterable[Index]) -> tuple[Value, ...]:
-        """Of a tile with a lane for each point of these indices, as they are bound."""
+        """The shape of a tile with a lane for each point of these indices, as they are bound."""
         return aligned(broadcast(map(self, indices)).shape, (ONE,) * self.launch.tiling.rank)[0]
 
     def spanning(self, value: Value, indices: Iterable[Index]) -> Value:

@@ -38,7 +38,7 @@ def store(scope: Scope, equation: Equation) -> Statement:
     if isinstance(equation, BoundsCheck):
         return only_if(presence(equation.target), assertion(scope, equation))
     value, launch = rounded(scope, equation), scope.launch
-    pointers, mask = access(scope, equation.target, equation.subscripts, equation.indices, equation.predicate)
+    pointers, mask = access(scope, equation.destination, equation.indices, equation.predicate)
     if launch.fusion.reducers and launch.tiling.dimensions.keys().isdisjoint(equation.indices):
         shape = scope.shape(())  # reductions keep their dimensions
         pointers = ops.call(Type(POINTER, shape), "tl.broadcast_to", pointers, shape)

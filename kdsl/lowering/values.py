@@ -32,8 +32,8 @@ def lower_value(scope: Scope, node: Expr) -> Value:
             return scope.variables(node)
         case Given(name):
             return constant(f"HAS_{name.upper()}", node)
-        case Load(tensor, subscripts):
-            name = scope.name(node, memory.name_of(scope, tensor, subscripts))
+        case Load():
+            name = scope.name(node, memory.name_of(scope, node))
             return ops.named(name, memory.load(scope, node), scope.comment(node))
         case Cast(element, Bitcast() as bits) if bits.element == element:
             return scope(bits)
@@ -80,7 +80,7 @@ def _as_stored(scope: Scope, node: Expr, element: Element) -> Value:
     dtype = element_type(element)
     if not isinstance(node, Load) or node.is_integer or element.choices == ("f32",):
         return scope.tensor(node).to(dtype)
-    loaded = ops.load(*memory.access(scope, node.tensor, node.subscripts, node.reach), dtype)
+    loaded = ops.load(*memory.access(scope, node), dtype)
     return ops.named(node.tensor.name, ops.choose(presence(node.tensor), loaded, ops.full((), 0, dtype)))
 
 

@@ -8,7 +8,7 @@ from kdsl.ir.values import TRUE, Operand, Type, Value, lift
 
 
 def accumulator_layout(name: str, width: Value, bits: int = 16) -> Value:
-    """Of a wgmma whose operands have so many bits."""
+    """The layout of the result of a wgmma whose operands have so many bits."""
     return ops.named(name, ops.constexpr("hopper.mma_layout", width, bits))
 
 
@@ -51,7 +51,7 @@ class Ring:
 
 
 def transposed(tile: Value) -> Value:
-    """Of a tile in shared memory."""
+    """The transpose of a tile in shared memory."""
     return ops.call(Type(), ".permute", tile, (1, 0))
 
 
@@ -63,5 +63,5 @@ def wgmma(a: Operand, b: Value, acc: Value | Type) -> Value:
 
 
 def wait(started: Operand, pending: int, *operands: Operand) -> Value:
-    """Its result, once only `pending` later ones still run. The operands' registers are read until then."""
+    """A wgmma's result, once only `pending` later ones still run. The operands' registers are read until then."""
     return ops.effect("hopper.wait", pending, started, *operands, type=lift(started).type)

@@ -13,7 +13,7 @@ from kdsl.lowering.attention.operands import Operands, weighted_sum
 from kdsl.lowering.attention.softmax import RowSums, any_negated
 from kdsl.lowering.casts import dtype_of
 from kdsl.lowering.parameters import INT, constant, flag
-from kdsl.lowering.scope import Binding, Scope
+from kdsl.lowering.scope import Scope
 from kdsl.schedules.stream.body import FeatureTile, Pass, PortableStream
 from kdsl.schedules.stream.geometry import row_run, tiles_fit_blocks
 from kdsl.schedules.stream.spans import BlockMask
@@ -45,7 +45,7 @@ class KeyLoop:
         return cold if self.is_cold else {"num_stages": constant("STAGES", config.stages)}
 
     def exact(self) -> KeyLoop:
-        """One that keeps NaN and infinity out of the dots."""
+        """The same loop, but keeping NaN and infinity out of the dots."""
         return replace(self, is_cold=True, masks_all=True, is_exact=True)
 
     def start(self) -> None:
@@ -63,7 +63,7 @@ class KeyLoop:
         height = constant("ROW_RUN", row_run(stream, scope.launch.tiles[stream.row]))
         row = self.rows[0] + scope.lanes(blocks.row) * height
         row = ops.named(blocks.row.name, ops.minimum(row, rows.tile_end(scope, stream.row, *self.rows) - 1))
-        scope.bind(blocks.row, row, Binding(row >= 0))
+        scope.bind(blocks.row, row, row >= 0)
         with builder.loop("chunk", *self.steps, ahead := scope.block(blocks.column), carries=self.carries) as chunk:
             steps = builder.let("steps_ahead", chunk + scope.lanes(blocks.column))
             exists, (starts, ends) = builder.let("exists", steps < self.steps[1]), keys.tile_at(scope, steps)
@@ -71,7 +71,7 @@ class KeyLoop:
             every = builder.variable("every", exists)
             with builder.loop("offset", 0, keys.block + run - 1, run, carries=(some, every)) as offset:
                 sample = ops.minimum(starts + ops.minimum(offset, keys.block - 1), ends - 1)
-                scope.bind(blocks.column, ops.named(blocks.column.name, sample), Binding(exists))
+                scope.bind(blocks.column, ops.named(blocks.column.name, sample), exists)
                 holds = ops.hinted("holds", scope.mask([blocks.row, blocks.column], [blocks.condition]))
                 builder.assign((some, every), ops.call(Type(), "kl.some_and_every", some, every, holds))
             wanted = builder.variable("wanted", ops.call(Type(symbol("tl.uint64")), "kl.as_bits", some))
@@ -106,7 +106,7 @@ class KeyLoop:
                 self._accumulate(scope, operands, sums, score, mask)
 
     def _load_mask(self, scope: Scope, mask: Value, is_edge: Value) -> Value:
-        """One that is read from a tensor goes before the dots too. A tile within one block needs just bounds."""
+        """A mask that is read from a tensor is loaded before the dots. A tile within one block needs just bounds."""
         stream, builder = self.body.stream, scope.builder
         fits = flag("FITS_BLOCKS", tiles_fit_blocks(stream, scope.launch.tiles[stream.row]))
         if is_edge is TRUE:

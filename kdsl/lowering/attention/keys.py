@@ -121,7 +121,7 @@ class Interior:
 
 
 def name_row_bounds(scope: Scope, stream: Stream) -> None:
-    """Those in the mask, which are the same at every step."""
+    """Names the bounds of each row in the mask, which are the same at every step."""
     for node in walk(stream.mask):
         if isinstance(node, Op) and node.op in (">=", "<") and node.args[0] is stream.column:
             for bound in (x for x in walk(node.args[1]) if isinstance(x, Op) and x.op == "call_int"):

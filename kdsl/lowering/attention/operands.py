@@ -13,7 +13,7 @@ from kdsl.lowering.casts import converted, dtype_of, narrowed
 from kdsl.lowering.parameters import constant, descriptor, element_type
 from kdsl.lowering.scope import Scope
 from kdsl.lowering.values import is_compile_time
-from kdsl.schedules.stream.body import Dot, FeatureTile, PortableStream, Stream, Sum, TmaLoad, Weights
+from kdsl.schedules.stream.body import Dot, FeatureTile, Stream, Sum, TmaLoad, Weights
 from kdsl.schedules.stream.geometry import shared_keys
 from kdsl.semantics import expr
 from kdsl.semantics.expr import Cast, Expr, Index, Load, Select
@@ -23,7 +23,7 @@ _Fetch = Callable[[Value], Value]
 
 
 def _tile(scope: Scope, node: Expr, indices: set[Index], live: Expr, fetch: _Fetch | None = None) -> Value:
-    """With 0 in the lanes that are out of range or not `live`. `fetch` may replace the load of a stored operand."""
+    """An operand, with 0 in lanes that are out of range or not `live`. `fetch` may replace its load, if stored."""
     node, indices = without_tf32(node), indices | node.reach
     if (load := stored_operand(node)) is not None:
         tile = memory.load_as_stored(scope, load, indices, live)
@@ -51,9 +51,9 @@ def _bind_rest(outer: Scope, dot: Dot) -> Scope:
     return scope
 
 
-def load_queries(scope: Scope, body: PortableStream) -> dict[FeatureTile, Value]:
-    queries, builder, row = dict[FeatureTile, Value](), scope.builder, body.stream.row
-    for dot in () if body.is_deep else body.stream.dots:
+def load_queries(scope: Scope, stream: Stream) -> dict[FeatureTile, Value]:
+    queries, builder, row = dict[FeatureTile, Value](), scope.builder, stream.row
+    for dot in stream.dots:
         tile = _tile(scope, dot.main.query, {row, dot.main.feature}, expr.TRUE)
         queries[dot.main] = builder.define(_name(dot.main.query, "query"), tile, scope.comment(dot.node))
         rest = builder.variable(_name(dot.rest.query, "query", True), None)
@@ -65,7 +65,7 @@ def load_queries(scope: Scope, body: PortableStream) -> dict[FeatureTile, Value]
 
 @dataclass(frozen=True)
 class Operands:
-    """Those of one step through the keys, whose tile runs from `start`, and stops at `end` if that is sooner."""
+    """The operands of one step through the keys, whose tile runs from `start`, and stops at `end` if that is sooner."""
 
     stream: Stream
     tma_loads: dict[Expr, TmaLoad]
@@ -99,7 +99,7 @@ class Operands:
         return ops.named(name, qk.to(dtype_of(dot.node))) if is_exact else qk.value
 
     def multiply_in_a_loop(self, outer: Scope, dot: Dot) -> Value:
-        """For features that are too many to hold."""
+        """Queries by keys, where the features are too many to hold."""
         scope, builder, part, feature = outer.inner(), outer.builder, dot.main, dot.main.feature
         zeros = ops.full(scope.shape((self.stream.row, self.stream.column)), 0, F32)
         qk, stages = builder.variable(scope.name(dot.node, "qk"), zeros), constant("STAGES", config.stages)

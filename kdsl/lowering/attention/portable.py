@@ -27,10 +27,10 @@ _WHY = "A dot gives 0 * NaN to the rows that do not see a value, so such a tile 
 
 
 def lower_attention(scope: Scope, body: PortableStream) -> None:
-    builder, workers = scope.builder, add_checkers(scope, ON_HOPPER & (scope.launch.tiles[body.stream.row] >= 64))
+    builder, program = scope.builder, add_checkers(scope, ON_HOPPER & (scope.launch.tiles[body.stream.row] >= 64))
     scope.wait_for_previous_launch()
     if not body.is_redo:
-        _tile_of_rows(scope, body, ops.named("work", workers.program))
+        _tile_of_rows(scope, body, ops.named("work", program))
         return
     with (
         builder.only_if(ops.read(Type(BOOL), "kl.any_flagged", _flags(body), works := count("works", WORKS))),
@@ -84,7 +84,8 @@ def _attend(
     rows.bind_extremes(scope, stream, start, end)
     rows.bind(scope, stream.row, start, end)
     rows.bind_features(scope, stream)
-    queries, keys = load_queries(scope, body), find_keys(scope, stream, by_lanes=True)
+    queries = {} if body.is_deep else load_queries(scope, stream)
+    keys = find_keys(scope, stream, by_lanes=True)
     name_row_bounds(scope, stream)
     first, last, is_split = ZERO, keys.steps, FALSE
     if split_kv is not None:

@@ -18,7 +18,7 @@ from kdsl.semantics.expr import Cast, walk
 
 
 class RowSums:
-    """For one `Weights`. Each step calls `score`, `mask` if it needs to, and `update`, and then makes the dots."""
+    """The accumulators of one `Weights`. Each step calls `score`, perhaps `mask`, and `update` before its dots."""
 
     def __init__(self, scope: Scope, stream: Stream, weights: Weights) -> None:
         self.weights, self._stream, self._builder = weights, stream, scope.builder
@@ -32,8 +32,7 @@ class RowSums:
         if weights.row_max is None and all(each.feature for each in weights.sums):
             rest = without_tf32(rest)
         # Weights are rounded after they are masked, so that they reach a dot in the narrow type.
-        is_cast = isinstance(rest, Cast) and rest.value.types == expr.F32 and weights.row_max is None
-        self._cast = rest if isinstance(rest, Cast) and is_cast else None
+        self._cast = rest if isinstance(rest, Cast) and rest.value.types == expr.F32 and not weights.row_max else None
         self._unrounded = rest if self._cast is None else self._cast.value
         self.row_max = None if weights.row_max is None else scope.builder.declare("row_max", Type())
         names = {each: "acc" if each.feature else f"row_{each.node.kind.partition('_')[0]}" for each in weights.sums}
@@ -108,7 +107,7 @@ def any_negated(sums: Iterable[RowSums], is_edge: Value) -> Value:
 
 
 def rows_with_nan(sums: Iterable[RowSums]) -> Value:
-    """Those in which a dot's sum has a NaN that a masked value may have left."""
+    """The rows in which a dot's sum has a NaN that a masked value may have left."""
     found: Value = FALSE
     for state in sums:
         for acc in (acc for each, acc in state.sums.items() if each.feature):

@@ -3,7 +3,7 @@
 from kdsl.ir import ops
 from kdsl.ir.values import FALSE, Operand, Type, Value, lift
 from kdsl.lowering.parameters import INT, constant, size
-from kdsl.lowering.scope import Binding, Scope
+from kdsl.lowering.scope import Scope
 from kdsl.schedules.contract.model import Axis, TmaAccess, points
 from kdsl.schedules.contract.packing import LaneGroup
 from kdsl.semantics import expr
@@ -33,7 +33,7 @@ def bind_axis(
     mask = ops.named(f"{axis.name}{suffix}_mask", (positions < scope(axis.length if others else first.hi)) | even)
     scope.builder.pin(positions, mask)
     for index, digit in (digits(scope, axis.members, positions, is_summed) if others else {first: positions}).items():
-        scope.bind(index, ops.named(index.name + suffix, digit), Binding(mask))
+        scope.bind(index, ops.named(index.name + suffix, digit), mask)
 
 
 def digits(scope: Scope, indices: tuple[Index, ...], position: Value, is_summed: bool = False) -> dict[Index, Value]:
@@ -51,8 +51,7 @@ def bind_lane_group(scope: Scope, group: LaneGroup, start: Value, block: Value, 
     start = start if group.base is expr.ZERO else scope(group.base) + start
     length = scope(run) if isinstance(run, Const) else constant("RUN", run)
     runs = ops.call(Type(INT, (count,)), "kl.runs", start, length, block, count, INT)
-    positions = ops.named(coarse.name, ops.expand(runs, scope.launch.tiling.dimensions[coarse]))
-    scope.bind(coarse, positions, Binding(ops.named(f"{coarse.name}_mask", (positions < scope(coarse.hi)) | even)))
+    scope.bind_lanes(coarse, ops.expand(runs, scope.launch.tiling.dimensions[coarse]), scope(coarse.hi), even)
 
 
 def coordinates(scope: Scope, access: TmaAccess, *last: Operand) -> Value:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from kdsl.ir import ops
 from kdsl.ir.values import F32, ZERO, Type, Value, Variable, lift
@@ -67,7 +68,7 @@ def lower_hopper_gemm(scope: Scope, gemm: HopperGemm) -> None:
 
 @contextmanager
 def _each_tile(scope: Scope, body: Contraction) -> Iterator[tuple[Tile, Variable]]:
-    """With the count of steps so far."""
+    """Loops over this program's tiles. Gives each, and the count of steps so far."""
     settings, builder = body.settings, scope.builder
     scheduler, step = TileScheduler(scope, body, settings.rows, settings.columns), builder.variable("step", 0)
     with builder.loop("tile", ops.program_id(INT), scheduler.count, ops.PROGRAMS, carries=[step], hoists=False) as at:
@@ -76,7 +77,7 @@ def _each_tile(scope: Scope, body: Contraction) -> Iterator[tuple[Tile, Variable
 
 @contextmanager
 def _each_step(scope: Scope, body: Contraction, step: Variable, *carries: Variable) -> Iterator[Value]:
-    """Gives the tiles' last TMA coordinate."""
+    """Loops over a tile's steps along K. Gives the operands' last TMA coordinate."""
     (loop,) = body.loops
     bounds = map(scope, loop.index.children) if isinstance(loop, BlockLoop) else (0, scope(loop.axis.length), WIDTH)
     with scope.builder.loop("k_tile", *bounds, carries=[step, *carries], hoists=False) as at:
@@ -94,13 +95,11 @@ def _subtiles(body: Contraction) -> Value:
 def _each_subtile(
     scope: Scope, body: Contraction, tile: Tile, consumer: Value, *carries: Variable
 ) -> Iterator[tuple[Value, Value]]:
-    """Of a consumer's rows, each as high as a wgmma. Gives its number, and its first row within the tile."""
+    """Loops over a consumer's rows, a wgmma at a time. Gives each subtile's number and first row within the tile."""
     with scope.builder.loop("subtile", _subtiles(body), carries=carries, unroll=True) as subtile:
         offset = (consumer * _subtiles(body) + subtile) * WGMMA_ROWS
-        start = ops.named("subtile_start", tile.row + offset)
-        axes.bind_axis(scope, body.rows, axes.lanes(start, lift(WGMMA_ROWS), 0, _LAYOUT))
-        even = axes.is_even(body.columns, body.settings.columns)
-        axes.bind_axis(scope, body.columns, axes.lanes(tile.column, tile.width, 1, _LAYOUT), even)
+        own = replace(tile, row=ops.named("subtile_start", tile.row + offset), height=lift(WGMMA_ROWS))
+        own.bind(scope, body, axes.is_even(body.columns, body.settings.columns), layout=_LAYOUT)
         yield subtile, offset
 
 

@@ -4,8 +4,7 @@ from kdsl.ir import ops
 from kdsl.ir.values import F32, FALSE, I32, TRUE, Type, Value, Variable, lift
 from kdsl.lowering import dots
 from kdsl.lowering.casts import dtype_of
-from kdsl.lowering.gemm import axes
-from kdsl.lowering.gemm.operands import OperandTile
+from kdsl.lowering.gemm import axes, operands
 from kdsl.lowering.gemm.scheduler import Tile
 from kdsl.lowering.parameters import INT, constant, flag
 from kdsl.lowering.scope import Scope
@@ -29,7 +28,7 @@ def accumulator_type(body: Contraction, total: Reduce) -> Value:
 
 
 def define_total(scope: Scope, total: Reduce, tile: Value, name: str = "total") -> None:
-    """In the type that the language gives the sum."""
+    """Defines a sum as this tile, in the type that the language gives it."""
     value = tile if tile.type.dtype is dtype_of(total) else tile.to(dtype_of(total))
     scope.define(total, ops.named(scope.name(total, name), value))
 
@@ -60,8 +59,9 @@ class Mainloop:
         totals: Totals = {}
         for loop in body.loops:
             totals |= self._block_loop(scope, loop) if isinstance(loop, BlockLoop) else self._k_loop(scope, loop, True)
-            for total, value in totals.items() if body.inits and loop is body.loops[0] else ():
-                define_total(scope, total, value, "first_total")
+            if body.inits and loop is body.loops[0]:
+                for total, value in totals.items():
+                    define_total(scope, total, value, "first_total")
         return {total: totals[total] for total in body.totals}
 
     def _columns_of(self, dot: Dot) -> tuple[Value, Value]:
@@ -124,10 +124,10 @@ class Mainloop:
         return scope.builder.variable("acc", start, scope.comment(matmul))
 
     def _multiply(self, scope: Scope, dot: Dot, summed: Axis, start: Value, acc: Variable) -> None:
-        column = (*[lift(0)] * bool(dot.selector), self._columns_of(dot)[0])
-        left = OperandTile(scope, dot.left, self._body.rows, summed, (self._tile.row, start), self._fits_tma)
-        right = OperandTile(scope, dot.right, dot.columns, summed, (*column, start), TRUE)
-        a, b = dots.promoted(left.value(), right.value(), (left.name, right.name))
+        half = (0,) if dot.selector else ()
+        left = operands.load(scope, dot.left, self._body.rows, summed, (self._tile.row, start), self._fits_tma)
+        right = operands.load(scope, dot.right, dot.columns, summed, (*half, self._columns_of(dot)[0], start), TRUE)
+        a, b = dots.promoted(left, right, (operands.name_of(dot.left), operands.name_of(dot.right)))
         scope.builder.pin(a, b)
         is_fast = scope(dot.fast) if is_compile_time(dot.fast) else constant("FAST", dot.fast)
         precision = dots.precision(dot.left.value, dot.right.value)

@@ -12,7 +12,6 @@ from kdsl.lowering.parameters import constant, element_type, pointer, stride
 from kdsl.lowering.scope import Scope
 from kdsl.lowering.values import is_compile_time, lower_value
 from kdsl.schedules.contract.exactness import RoundingError, half_factors, is_exact
-from kdsl.schedules.contract.model import Contraction
 from kdsl.schedules.contract.packing import BitFields, Repeat, is_look_up
 from kdsl.semantics import expr
 from kdsl.semantics.dtypes import Element
@@ -31,15 +30,13 @@ def lower_packed(scope: Scope, node: Expr) -> Value:
             return widened(_decoded(scope, node, element_in_dot(node)), element_in_dot(node))
         case Repeat(value):
             return _repeated(scope, node, scope.spanning(scope.tensor(value), value.reach))
-        case DualLoad(_, Load(tensor)):
-            return ops.named(tensor.name, widened(as_loaded(scope, node), tensor.element))
-        case Load(tensor) if is_look_up(node):
+        case DualLoad(_, Load(tensor)) | Load(tensor) if isinstance(node, DualLoad) or is_look_up(node):
             return ops.named(tensor.name, widened(as_loaded(scope, node), tensor.element))
     return lower_value(scope, node)
 
 
 def as_loaded(scope: Scope, node: Load | DualLoad, indices: Iterable[Index] = (), live: Expr = expr.TRUE) -> Value:
-    """In its own type, with a lane for each point of the indices too, and 0 where it is masked."""
+    """A tile in its own type, with a lane for each point of the indices too, and 0 where it is masked."""
     if isinstance(node, Load) and is_look_up(node) and live is expr.TRUE and not indices:
         entries = pointer(node.tensor) + scope.local(node.subscripts[0], "codes") * stride(node.tensor, 0)
         return ops.read(entries.to(element_type(node.tensor.element)).type, "kl.look_up", entries, _NATIVE)
@@ -63,15 +60,12 @@ def _repeated(scope: Scope, node: Repeat, tile: Value) -> Value:
 
 
 def _unpacked(scope: Scope, node: BitFields, dtype: Value, function: str, *further: Operand) -> Value:
-    body = getattr(scope.launch.body, "contraction", scope.launch.body)
-    assert isinstance(body, Contraction)
-    inner = next(each.inner for each in body.lane_groups if each.coarse is node.coarse)
     words = scope.local(node.value, "words")
-    return _along(scope, node, words, dtype, function, node.shifts, node.bits, inner, *further)
+    return _along(scope, node, words, dtype, function, node.shifts, node.bits, node.inner, *further)
 
 
 def _decoded(scope: Scope, node: LookupTable, element: Element) -> Value:
-    """With the entries rounded to a floating type."""
+    """The table's entry for each code, rounded to a floating type."""
     assert isinstance(node.code, BitFields)
     dtype, first = element_type(element), node.entries[0]
     if isinstance(first, Load):
@@ -128,7 +122,7 @@ def _is_field(node: Expr) -> bool:
 
 
 def _biased(scope: Scope, node: Expr, dtype: Value) -> Value:
-    """Plus the power of two whose mantissa holds it, which a difference of two cancels."""
+    """A bit field plus the power of two whose mantissa holds it. A difference of two fields cancels that."""
     assert isinstance(node, Repeat)
     if isinstance(node, BitFields):
         return _unpacked(scope, node, dtype, "kl.unpack_biased", dtype, _NATIVE)

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from kdsl.ir import ops
 from kdsl.ir.statements import Evaluate, If, Statement, Store
-from kdsl.ir.values import F32, FALSE, ONE, TRUE, Type, Value
+from kdsl.ir.values import F32, FALSE, ONE, TRUE, Type
 from kdsl.lowering import stores
 from kdsl.lowering.casts import BITCAST
-from kdsl.lowering.checks import ON_HOPPER, add_checkers
+from kdsl.lowering.checks import ON_HOPPER, add_checkers, checkers
 from kdsl.lowering.gemm import axes
 from kdsl.lowering.gemm.mainloop import Mainloop, Totals, accumulator_type, define_total, flatten
 from kdsl.lowering.gemm.scheduler import Tile, TileScheduler
@@ -18,23 +18,22 @@ from kdsl.lowering.parameters import constant, descriptor, stride
 from kdsl.lowering.scope import Scope
 from kdsl.schedules.contract.model import Contraction, SplitKMerge, TmaAccess
 from kdsl.schedules.contract.wave_tail import backs_up, can_halve_rows
-from kdsl.semantics import expr
 
 
 def lower_gemm(scope: Scope, body: Contraction) -> None:
-    settings = body.settings
-    builder, workers, splits = scope.builder, add_checkers(scope, ON_HOPPER), constant("SPLIT", settings.split)
-    pid = builder.let("pid", workers.program)
+    settings, builder = body.settings, scope.builder
+    pid = builder.let("pid", add_checkers(scope, ON_HOPPER))
+    workers, splits = ops.PROGRAMS - checkers(scope.launch), constant("SPLIT", settings.split)
     scope.wait_for_previous_launch()
     scheduler = TileScheduler(scope, body, settings.rows, settings.columns, splits)
     with ExitStack() as loops:
         if body.rows.is_ragged:
-            number = loops.enter_context(builder.loop("tile", pid, scheduler.count, workers.programs))
+            number = loops.enter_context(builder.loop("tile", pid, scheduler.count, workers))
         else:
-            turns = ops.apply("tl.cdiv", scheduler.count - (ops.PROGRAM - workers.checkers), workers.programs)
+            turns = ops.apply("tl.cdiv", scheduler.count - (ops.PROGRAM - checkers(scope.launch)), workers)
             turns = ops.choose(constant("PERSISTENT", settings.resident > 0), turns, 1)
             turn = loops.enter_context(builder.loop("turn", ops.named("turns", turns), flatten=flatten(body)))
-            number = builder.let("tile", pid + turn * workers.programs)
+            number = builder.let("tile", pid + turn * workers)
         tile, fits_tma = scheduler.locate(scope, number, constant("GROUP", settings.group), backs_up(body)), TRUE
         if can_halve_rows(body):
             rows, halves = body.rows.members[0], constant("HALVED_TAIL", settings.halved_tail)
@@ -54,44 +53,37 @@ def lower_gemm(scope: Scope, body: Contraction) -> None:
 
 def lower_split_k_merge(scope: Scope, merge: SplitKMerge) -> None:
     body, launch = merge.contraction, scope.launch
-    number = scope.builder.let("pid", add_checkers(scope, ON_HOPPER).program)
+    number = scope.builder.let("pid", add_checkers(scope, ON_HOPPER))
     scope.wait_for_previous_launch()
     scheduler = TileScheduler(scope, body, launch.tiles[body.rows.members[0]], launch.tiles[body.columns.members[0]])
     with ExitStack() as loops:
         if body.rows.is_ragged:
             number = loops.enter_context(scope.builder.loop("tile", number, scheduler.count, ops.PROGRAMS))
-        _bind_tile(scope, body, tile := scheduler.locate(scope, number, ONE), FALSE, "")
+        tile = scheduler.locate(scope, number, ONE)
+        tile.bind(scope, body, FALSE)
         for total, place in zip(body.totals, body.partials, strict=True):
-            which, split, *point = place.subscripts
-            for index in split.axes:
-                scope.bind(index, 0)
-            pointers, mask = access(scope, place.tensor, (which, expr.ZERO, *point), place.reach, exists=True)
+            pointers, mask = access(scope, place, exists=True)  # of the first part
             dtype, step = accumulator_type(body, total), stride(place.tensor, 1)
             arguments = pointers, step, mask, constant("SPLIT", body.settings.split), dtype
             define_total(scope, total, ops.read(Type(dtype, pointers.shape), "kl.sum_partials", *arguments))
         _store_results(scope, body, tile, [None] * len(body.equations))
 
 
-def _bind_tile(scope: Scope, body: Contraction, tile: Tile, even: Value, suffix: str) -> None:
-    axes.bind_axis(scope, body.rows, axes.lanes(tile.row, tile.height, 0), FALSE, suffix)
-    axes.bind_axis(scope, body.columns, axes.lanes(tile.column, tile.width, 1), even, suffix)
-
-
 def _store_partials(scope: Scope, body: Contraction, tile: Tile, totals: Totals) -> None:
-    """Those of an integer sum are kept as their bits."""
-    _bind_tile(scope, body, tile, axes.is_even(body.columns, body.settings.columns), "_out")
+    """The partials of an integer sum are kept as their bits."""
+    tile.bind(scope, body, axes.is_even(body.columns, body.settings.columns), "_out")
     for value, place in zip(totals.values(), body.partials, strict=True):
-        pointers, mask = access(scope, place.tensor, place.subscripts, place.reach, exists=True)
+        pointers, mask = access(scope, place, exists=True)
         scope.builder.add(Store(pointers, value if value.type.dtype is F32 else value.to(F32, BITCAST), mask))
 
 
 def _epilogue(scope: Scope, body: Contraction, tile: Tile, totals: Totals) -> None:
-    """A few columns at a time, which takes less shared memory and fewer registers."""
+    """Stores a few columns at a time, which takes less shared memory and fewer registers."""
     count = constant("PIECES", body.settings.pieces)
     with scope.builder.loop("piece", count, unroll=True) as piece:
         width = tile.width // count
         tile = replace(tile, column=scope.builder.let("piece_start", tile.column + piece * width), width=width)
-        _bind_tile(scope, body, tile, axes.is_even(body.columns, body.settings.columns), "_out")
+        tile.bind(scope, body, axes.is_even(body.columns, body.settings.columns), "_out")
         for reduction in body.tile_reductions:
             for index, number in zip(reduction.indices, reduction.tiles, strict=True):
                 start, size = (tile.row, tile.height) if index in body.rows.members else (tile.column, width)

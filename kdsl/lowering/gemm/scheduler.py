@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from kdsl.ir import ops
 from kdsl.ir.values import FALSE, ONE, TRUE, ZERO, Type, Value
-from kdsl.lowering.gemm.axes import block_of, digits
+from kdsl.lowering.gemm import axes
 from kdsl.lowering.parameters import INT, constant, count, flag
-from kdsl.lowering.scope import Binding, Scope
+from kdsl.lowering.scope import Scope
 from kdsl.schedules.contract.model import Contraction, points
 from kdsl.schedules.contract.wave_tail import can_have_tail
 from kdsl.semantics import build
@@ -23,11 +23,16 @@ class Tile:
     width: Value
     split: Value  # which part of the sums it has
 
+    def bind(self, scope: Scope, body: Contraction, even: Value, suffix: str = "", layout: Value | None = None) -> None:
+        """Binds the rows and columns of its results. `even` says whether tiles divide the columns."""
+        axes.bind_axis(scope, body.rows, axes.lanes(self.row, self.height, 0, layout), FALSE, suffix)
+        axes.bind_axis(scope, body.columns, axes.lanes(self.column, self.width, 1, layout), even, suffix)
+
 
 class TileScheduler:
     def __init__(self, scope: Scope, body: Contraction, rows: Formula, columns: Formula, splits: Value = ONE) -> None:
         self._body, self._splits = body, splits
-        self._height, self._width = block_of(body.rows, rows), block_of(body.columns, columns)
+        self._height, self._width = axes.block_of(body.rows, rows), axes.block_of(body.columns, columns)
         has_tail = scope.launch.body is body and can_have_tail(body)
         across = body.settings.column_tiles if has_tail else num_tiles(body.columns.length, columns)
         self._columns = count(f"{body.columns.name}_tiles", across)
@@ -45,7 +50,7 @@ class TileScheduler:
         if owner is not None:
             lanes = ops.lanes(constant(f"{owner.name.upper()}_LANES", next_power_of_2(points(owner))), INT)
             every = ops.named(f"every_{owner.name}", scope.from_start(owner, lanes))
-            scope.bind(owner, every, Binding(live := ops.named(f"every_{owner.name}_mask", every < scope(owner.hi))))
+            scope.bind(owner, every, live := ops.named(f"every_{owner.name}_mask", every < scope(owner.hi)))
         counts = ops.apply("kl.count_tiles", scope(rows.lo), scope(rows.hi), live, self._height, INT)
         if owner is not None:
             counts = ops.named("tile_counts", counts)
@@ -61,9 +66,9 @@ class TileScheduler:
         names = ("batch", f"{body.rows.name}_tile", f"{body.columns.name}_tile")
         batch, row, column = ops.results(place, [(name, _INDEX) for name in names])
         split = ZERO if self._splits is ONE else builder.let("split", batch % self._splits)
-        for index in body.partials[0].subscripts[1].axes if body.partials and split is not ZERO else ():
-            scope.bind(index, split)
-        for index, digit in digits(scope, body.outer, batch // self._splits).items():
+        if body.part is not None:
+            scope.bind(body.part, split)
+        for index, digit in axes.digits(scope, body.outer, batch // self._splits).items():
             scope.bind(index, builder.let(index.name, digit))
         if body.owner is not None:
             found = ops.call(Type(), "kl.find_group", row, self._ends)

@@ -27,7 +27,8 @@ def with_partials(body: Contraction, name: str, rewriter: Rewriter) -> Contracti
     places = layout((part, *body.batch, *body.rows.members, *body.columns.members), rewriter.prover)
     shape = (Const(len(body.totals)), *places.values())
     tensor = Tensor(rewriter.fresh_name(name), Element.fixed("f32"), shape, "scratch", condition=part.hi > 1)
-    return replace(body, partials=tuple(Load(tensor, (Const(at), *places)) for at in range(len(body.totals))))
+    partials = tuple(Load(tensor, (Const(at), *places)) for at in range(len(body.totals)))
+    return replace(body, part=part, partials=partials)
 
 
 def launches_of(body: Contraction, fusion: Fusion, terms: Terms) -> list[Launch]:

@@ -174,6 +174,7 @@ class Contraction:
     copies: tuple[TmaAccess | None, ...]  # for each equation's store
     settings: Settings
     inits: Mapping[Reduce, Expr]  # what a sum starts from, which takes in the sums of the loops before it
+    part: Index | None = None  # counts the split-K partials
     partials: tuple[Load, ...] = ()  # for each sum, where a split-K partial goes
 
     @property

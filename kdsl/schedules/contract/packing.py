@@ -67,6 +67,7 @@ class BitFields(Repeat):
 
     shifts: tuple[int, ...]
     bits: int
+    inner: int  # as in its `LaneGroup`
 
     @property
     def limits(self) -> Limits:
@@ -136,7 +137,8 @@ class Packing:
         if taken != [each for each in fields for _ in range(group.inner)] or len({bits for _, bits in fields}) > 1:
             return None
         self.lane_groups.append(group)
-        return BitFields(coarse, group.coarse, self._index, tuple(shift for shift, _ in fields), fields[0][1])
+        shifts, bits = zip(*fields, strict=True)
+        return BitFields(coarse, group.coarse, self._index, shifts, bits[0], group.inner)
 
     def _repeats_within(self, node: Expr, group: LaneGroup) -> bool:
         """Whether the node is `position % a` or `position // b % a` at any phase, whose period divides the run."""

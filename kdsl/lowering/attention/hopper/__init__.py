@@ -9,7 +9,7 @@ takes each run of its rows that share a mask as a tile of its own, which loads o
 """
 
 from kdsl.ir import ops
-from kdsl.ir.values import FALSE, Value
+from kdsl.ir.values import FALSE
 from kdsl.lowering.attention.hopper.consumer import Consumer
 from kdsl.lowering.attention.hopper.producer import Producer
 from kdsl.lowering.attention.hopper.shared import Shared
@@ -18,16 +18,12 @@ from kdsl.schedules.stream.body import HopperStream
 
 
 def lower_hopper_attention(scope: Scope, body: HopperStream) -> None:
-    producer = Producer(shared := Shared(scope, body))
+    shared = Shared(scope, body)
     scope.wait_for_previous_launch()
-
-    def consume(half: Value) -> None:
-        Consumer(shared, producer.work, half).run()
-
     scope.builder.pipeline(
         (shared.queue, shared.q.variable, shared.k.variable, shared.v.variable),
-        ("Finds each tile's keys, and keeps the rings full.", producer.run),
-        ("Takes half of each tile's rows through their keys.", consume),
+        ("Finds each tile's keys, and keeps the rings full.", lambda: Producer(shared).run()),
+        ("Takes half of each tile's rows through their keys.", lambda half: Consumer(shared, half).run()),
         2,
         ops.constexpr("hopper.consumer_registers", FALSE if body.stream.spans.prepass else shared.tma),
     )

@@ -19,8 +19,8 @@ from kdsl.semantics.formula import config, equal
 
 
 class Consumer:
-    def __init__(self, shared: Shared, posted: Work, half: Value) -> None:
-        self._shared, self._posted, self._half = shared, posted, half
+    def __init__(self, shared: Shared, half: Value) -> None:
+        self._shared, self._half = shared, half
         self._stream, self._builder = shared.stream, shared.scope.builder
         self._score_layout = ws.accumulator_layout("SCORE_LAYOUT", shared.columns)
         self._acc_layout = ws.accumulator_layout("ACC_LAYOUT", shared.scope.block(shared.feature))
@@ -48,7 +48,7 @@ class Consumer:
         shared, builder, tile, step = self._shared, self._builder, self._tile, self._step
 
         def read() -> Value:
-            return ops.effect("hopper.read", shared.queue, tile + round, len(self._posted.fields))
+            return ops.effect("hopper.read", shared.queue, tile + round, len(shared.work.fields))
 
         def exists() -> Value:
             return ops.item(posted.value, 0, Type(INT)) > 0
@@ -57,8 +57,8 @@ class Consumer:
         qk = builder.variable("qk", ws.wait(self._start_qk(step, exists()), 0))
         with builder.loop_while(exists, (posted, qk, tile, step, *filter(None, [has_nan]))):
             shared.k.release(step)
-            fields = builder.variables(map(name_of, self._posted.fields), posted.value, Type(INT))
-            work = self._posted.received([each.value for each in fields])
+            fields = builder.variables(map(name_of, shared.work.fields), posted.value, Type(INT))
+            work = shared.work.received([each.value for each in fields])
             scope, sums = self._start_tile(work)
             rescale, p = self._loop_over_keys(scope, work, sums, qk)
             shared.q.release(2 * tile + self._half)
@@ -134,11 +134,8 @@ class Consumer:
         base = ops.named(stream.base.name, ops.call(type, "hopper.column_base", start, columns, layout))
         offset = ops.call(type, "hopper.column_offset", columns, layout)
         scope.bind_lanes(stream.column, base + offset, end)
-        scope.values |= {
-            stream.base: base,
-            stream.offset: ops.named(stream.offset.name, offset.to(F32)),
-            stream.end: end,
-        }
+        offset = ops.named(stream.offset.name, offset.to(F32))
+        scope.values |= {stream.end: end, stream.base: base, stream.offset: offset}
         scope.define(self._shared.dot.node, qk)
         score = sums.score(scope)
         with self._builder.only_if(any_negated([sums], self._interior.is_edge(start, end))):
@@ -168,10 +165,10 @@ class Consumer:
                 self._bind_rows(inner, work, COPY_LAYOUT)
             with self._builder.only_if(presence(target)):
                 self._builder.pin(value)
-                pointers, mask = access(inner, target, equation.subscripts, equation.indices, equation.predicate)
+                pointers, mask = access(inner, equation.destination, equation.indices, equation.predicate)
                 self._builder.add(Store(pointers, value, mask))
 
 
 def _by_rows(layout: Value) -> Value:
-    """For a vector with one number for each row."""
+    """The layout of a vector with one number for each row."""
     return ops.constexpr("gl.SliceLayout", 1, layout)

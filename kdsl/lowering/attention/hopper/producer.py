@@ -10,7 +10,7 @@ from kdsl.lowering.attention.hopper.shared import BY_TMA, COPY_LAYOUT, Shared, W
 from kdsl.lowering.attention.keys import find_keys, tma_rows
 from kdsl.lowering.memory import access
 from kdsl.lowering.parameters import INT, constant, descriptor, pointer
-from kdsl.lowering.scope import Binding, Scope
+from kdsl.lowering.scope import Scope
 from kdsl.semantics import expr
 from kdsl.semantics.expr import Expr, Index
 from kdsl.semantics.formula import config, equal
@@ -19,14 +19,12 @@ _DYNAMIC = constant("DYNAMIC", equal(config.grid, "dynamic"))
 
 
 class Producer:
-    work: Work  # what it posts, once it has run
-
     def __init__(self, shared: Shared) -> None:
         self._shared, self._stream, self._builder = shared, shared.stream, shared.scope.builder
+        self._tile, self._step = self._builder.variable("tiles_done", 0), self._builder.variable("steps_done", 0)
 
     def run(self) -> None:
         shared, builder = self._shared, self._builder
-        self._tile, self._step = builder.variable("tiles_done", 0), builder.variable("steps_done", 0)
         if shared.may_leak is FALSE:
             self._round(FALSE)
             return
@@ -60,7 +58,7 @@ class Producer:
     def _loop_over_runs(
         self, scope: Scope, loops: ExitStack, redo: Value, work: Value, start: Variable, end: Variable
     ) -> None:
-        """In the second round, those of a flagged tile's rows. In the first, the tile is its one run."""
+        """In the second round, loops over the runs of a flagged tile's rows. In the first, the tile is one run."""
         builder, alike = self._builder, scope(self._stream.rows_alike)
         last = builder.let("row_end", ops.minimum(start + 2 * self._shared.rows, end))
         flag = ops.guarded(self._shared.redo_flags, redo) + work
@@ -77,8 +75,9 @@ class Producer:
         keys = find_keys(scope, stream, by_lanes=False)
         why = "With nothing to see, it takes one step that is all masked."
         keys.steps = builder.define("steps", ops.maximum(keys.steps, 1), why)
-        self.work = Work(keys, start if redo is FALSE else number, start, end, {x: scope(x) for x in shared.known})
-        self._post(redo, tuple(self.work.fields))
+        known = {node: scope(node) for node in shared.known}
+        shared.work = Work(keys, start if redo is FALSE else number, start, end, known)
+        self._post(redo, tuple(shared.work.fields))
         rows.bind_features(scope, stream, COPY_LAYOUT)
         with builder.loop("HALF", 2, unroll=True) as half:
             rows.bind(inner := scope.inner(), stream.row, start + half * shared.rows, end, COPY_LAYOUT)
@@ -109,8 +108,8 @@ class Producer:
             for ring, operand, feature in operands:
                 pointers, mask = _pointers(scope, operand, (stream.key, feature), stream.live)
                 if ring is shared.v and is_masked is not FALSE:
-                    scope.bind(stream.row, first_row, Binding(first_row >= 0))
-                    scope.bind(stream.column, scope(stream.key), scope.bindings[stream.key])
+                    scope.bind(stream.row, first_row, first_row >= 0)
+                    scope.bind(stream.column, scope(stream.key), scope.masks[stream.key])
                     scope.define(stream.end, end)
                     mask &= ops.choose(is_masked, ops.named("is_seen", scope.mask((), [stream.mask])), True)
                 ring.gather(self._step, pointers, mask, FALSE if is_masked is FALSE else shared.tma)
@@ -121,4 +120,4 @@ class Producer:
 def _pointers(scope: Scope, operand: Expr, indices: tuple[Index, ...], live: Expr) -> tuple[Value, Value]:
     load = stored_operand(operand)
     assert load is not None
-    return access(scope, load.tensor, load.subscripts, {*indices, *load.reach}, live)
+    return access(scope, load, indices, live)

@@ -44,6 +44,8 @@ class Work:
 class Shared:
     """Allocates the work queue and the rings."""
 
+    work: Work  # what the producer posts, once that has been lowered
+
     def __init__(self, scope: Scope, body: HopperStream) -> None:
         self.scope, self.body, self.stream, builder = scope, body, body.stream, scope.builder
         (self.dot,), (self.product,) = self.stream.dots, self.stream.products
