@@ -24,8 +24,8 @@ _Accumulators = dict[Reduce, reducers.Accumulator]
 
 def lower_nest(scope: Scope, _: None) -> None:
     launch = scope.launch
-    found = find_pairs(launch.fusion.loads, launch.tiling, scope.plan.prover)
-    scope.rule = functools.partial(pairs.lower_paired, found) if found else scope.rule
+    if found := find_pairs(launch.fusion.loads, launch.tiling, scope.plan.prover):
+        scope.rule = functools.partial(pairs.lower_paired, found)
     positions = _bind_grid(scope, add_checkers(scope))
     for index in (each for each in launch.fusion.indices if each in launch.fusion.held):
         _bind_tile(scope, index, scope(index.lo), scope(index.hi))
@@ -103,6 +103,7 @@ def _block(scope: Scope, block: loops.Block, outer: _Accumulators, is_last_pass:
     add_loops(only_store=False)
     for accumulator in dict.fromkeys(outer[each] for each in block.updates):
         accumulator.update(scope)
+    # A loop that only stores may overwrite what this block's own stores read, so their loads go ahead of it.
     waiting = stores.after_loads(scope, block.stores, pairs.paired_stores(scope, block.stores))
     add_loops(only_store=True)
     scope.builder.add(*waiting)

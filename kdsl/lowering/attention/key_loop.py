@@ -27,7 +27,7 @@ class KeyLoop:
     body: PortableStream
     work: Pass
     sums: list[RowSums]
-    queries: dict[FeatureTile, Value]
+    queries: dict[FeatureTile, Value]  # none if the features are too many to hold
     interior: Interior
     rows: tuple[Value, Value]
     steps: tuple[Value, Value]
@@ -131,10 +131,11 @@ class KeyLoop:
         with builder.only_if(is_edge):
             for sums, score in scores.items():
                 sums.mask(score, mask)
-        for sums, score in scores.items() if self.sums[1:] or not self.masks_all else ():
-            source = next((dot.node for dot in dots if dot.node in walk(sums.weights.rest)), None)
-            if source is not None and dtype_of(sums.weights.sums[0].node) is F32:
-                builder.assign(score, ops.apply("kl.depend_on", score, scope(source), operands.start))
+        if len(scores) > 1 or not self.masks_all:
+            for sums, score in scores.items():
+                source = next((dot.node for dot in dots if dot.node in walk(sums.weights.rest)), None)
+                if source is not None and dtype_of(sums.weights.sums[0].node) is F32:
+                    builder.assign(score, ops.apply("kl.depend_on", score, scope(source), operands.start))
         return list(scores.values())
 
     def _accumulate(self, scope: Scope, operands: Operands, sums: RowSums, score: Variable, mask: Value) -> None:

@@ -62,7 +62,8 @@ def find_keys(scope: Scope, stream: Stream, by_lanes: bool) -> KeyRange:
             keys.bounds[at] = lo, scope.builder.define(names[1], ops.maximum(ops.minimum(hi, last), lo))
         keys.unsure = scope.builder.define("unsure", last - first - sure)
     for lo, hi in keys.bounds:
-        keys.steps_before += [keys.steps] * (keys.steps is not ZERO)
+        if keys.steps is not ZERO:
+            keys.steps_before.append(keys.steps)
         keys.steps = scope.builder.define("steps", keys.steps + ops.apply("tl.cdiv", hi - lo, keys.block))
     return keys
 
@@ -82,8 +83,9 @@ def _prepass(outer: Scope, prepass: Prepass, lo: Value, hi: Value, by_lanes: boo
         may = ops.hinted("may_be_seen", scope.mask([prepass.index], [prepass.some_row_may_see]))
         surely = ops.hinted("is_seen", scope.mask([prepass.index], [prepass.every_row_sees]))
         builder.assign(found, ops.call(Type(), "kl.extend_span", *found, scope(prepass.index), may, surely))
-    for variable, function in zip(found, ("tl.min", "tl.max", "tl.sum"), strict=True) if by_lanes else ():
-        builder.assign(variable, ops.reduce(function, variable.value))
+    if by_lanes:
+        for variable, function in zip(found, ("tl.min", "tl.max", "tl.sum"), strict=True):
+            builder.assign(variable, ops.reduce(function, variable.value))
     return found
 
 

@@ -27,7 +27,8 @@ _WHY = "A dot gives 0 * NaN to the rows that do not see a value, so such a tile 
 
 
 def lower_attention(scope: Scope, body: PortableStream) -> None:
-    builder, program = scope.builder, add_checkers(scope, ON_HOPPER & (scope.launch.tiles[body.stream.row] >= 64))
+    builder = scope.builder
+    program = add_checkers(scope, wgmma=ON_HOPPER & (scope.launch.tiles[body.stream.row] >= 64))
     scope.wait_for_previous_launch()
     if not body.is_redo:
         _tile_of_rows(scope, body, ops.named("work", program))
@@ -95,7 +96,8 @@ def _attend(
         last = builder.define("end_step", ops.choose(is_split, (part + 1) * steps // parts, last))
     interior, every = Interior(scope, keys), list[RowSums]()
     for each in stream.passes:
-        every += (sums := [RowSums(scope, stream, weights) for weights in each.weights])
+        sums = [RowSums(scope, stream, weights) for weights in each.weights]
+        every += sums
         loop = KeyLoop(scope, body, each, sums, queries, interior, (start, end), (first, last), tile_steps is not None)
         _run(loop)
         exact = _redoes(body, "EXACT_REDO", stream.needs_exact_loop)
@@ -132,7 +134,8 @@ def _run(loop: KeyLoop) -> None:
 
 
 def _redo_exactly(loop: KeyLoop, work: Value) -> None:
-    builder, has_nan = loop.scope.builder, loop.scope.builder.let("has_nan", rows_with_nan(loop.sums))
+    builder = loop.scope.builder
+    has_nan = builder.let("has_nan", rows_with_nan(loop.sums))
 
     def here() -> None:
         # It loads the rows' values again: Triton 3.6 may move one that two loops share into the first.

@@ -104,7 +104,7 @@ def _each_subtile(
 
 
 def _multiply(scope: Scope, gemm: HopperGemm, tile: Tile, ring: ws.Ring, step: Variable, at: Value, row: Value) -> None:
-    """A consumer's first subtile waits for the slot, and its last releases it."""
+    """Subtile number `at`, from `row`. A consumer's first subtile waits for the slot, and its last releases it."""
     builder, (loop,), matmul = scope.builder, gemm.contraction.loops, gemm.contraction.dots[0].matmuls[0]
     for group in loop.lane_groups if isinstance(loop, BlockLoop) else ():
         scope.bind(group.coarse, ops.named(group.coarse.name, tile.column // scope(group.run)))

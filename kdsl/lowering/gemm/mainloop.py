@@ -40,8 +40,8 @@ def flatten(body: Contraction) -> Value:
 
 
 class Mainloop:
-    def __init__(self, body: Contraction, tile: Tile, fits_tma: Value) -> None:
-        self._body, self._tile, self._fits_tma = body, tile, fits_tma
+    def __init__(self, body: Contraction, tile: Tile) -> None:
+        self._body, self._tile = body, tile
         self._swap, self._stages = constant("SWAP", body.settings.swap), constant("STAGES", body.settings.stages)
         self._even = axes.is_even(body.columns, body.settings.columns)
 
@@ -125,7 +125,7 @@ class Mainloop:
 
     def _multiply(self, scope: Scope, dot: Dot, summed: Axis, start: Value, acc: Variable) -> None:
         half = (0,) if dot.selector else ()
-        left = operands.load(scope, dot.left, self._body.rows, summed, (self._tile.row, start), self._fits_tma)
+        left = operands.load(scope, dot.left, self._body.rows, summed, (self._tile.row, start), self._tile.fits_tma)
         right = operands.load(scope, dot.right, dot.columns, summed, (*half, self._columns_of(dot)[0], start), TRUE)
         a, b = dots.promoted(left, right, (operands.name_of(dot.left), operands.name_of(dot.right)))
         scope.builder.pin(a, b)

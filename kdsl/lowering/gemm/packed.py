@@ -48,7 +48,7 @@ def as_loaded(scope: Scope, node: Load | DualLoad, indices: Iterable[Index] = ()
 
 
 def _along(scope: Scope, node: Repeat, tile: Value, dtype: Value | None, function: str, *further: Operand) -> Value:
-    """Calls a helper that widens a tile's second dimension from runs to their lanes."""
+    """Calls a helper that widens a tile's second dimension from runs to lanes, with `further` or else their count."""
     dimension = scope.launch.tiling.dimensions[node.fine]
     upright: Callable[[Value], Value] = ops.transposed if dimension == 0 else lambda each: each
     tile, length = upright(tile), scope.shape([node.fine])[dimension]

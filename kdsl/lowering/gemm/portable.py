@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kdsl.ir import ops
 from kdsl.ir.statements import Evaluate, If, Statement, Store
-from kdsl.ir.values import F32, FALSE, ONE, TRUE, Type
+from kdsl.ir.values import F32, FALSE, ONE, Type
 from kdsl.lowering import stores
 from kdsl.lowering.casts import BITCAST
 from kdsl.lowering.checks import ON_HOPPER, add_checkers, checkers
@@ -34,16 +34,16 @@ def lower_gemm(scope: Scope, body: Contraction) -> None:
             turns = ops.choose(constant("PERSISTENT", settings.resident > 0), turns, 1)
             turn = loops.enter_context(builder.loop("turn", ops.named("turns", turns), flatten=flatten(body)))
             number = builder.let("tile", pid + turn * workers)
-        tile, fits_tma = scheduler.locate(scope, number, constant("GROUP", settings.group), backs_up(body)), TRUE
+        tile = scheduler.locate(scope, number, constant("GROUP", settings.group), backs_up(body))
         if can_halve_rows(body):
             rows, halves = body.rows.members[0], constant("HALVED_TAIL", settings.halved_tail)
             left = builder.let(f"{rows.name}_left", scope(rows.hi) - tile.row)
             is_short = loops.enter_context(builder.loop("IS_SHORT", ops.choose(halves, 2, 1), unroll=True))
             fits = ops.either(ops.negated(halves), (left <= tile.height // 2).eq(is_short))
             loops.enter_context(builder.only_if(fits, "A group's last tile is half as high, if that holds it."))
-            tile = replace(tile, height=builder.let("HEIGHT", ops.apply(">>", tile.height, is_short)))
-            fits_tma = ops.negated(is_short)
-        totals = Mainloop(body, tile, fits_tma).run(scope.inner())
+            height = builder.let("HEIGHT", ops.apply(">>", tile.height, is_short))
+            tile = replace(tile, height=height, fits_tma=ops.negated(is_short))
+        totals = Mainloop(body, tile).run(scope.inner())
         builder.when(
             splits > 1 if body.partials else FALSE,
             lambda: _store_partials(scope.inner(), body, tile, totals),

@@ -22,6 +22,7 @@ class Tile:
     height: Value
     width: Value
     split: Value  # which part of the sums it has
+    fits_tma: Value = TRUE  # whether it is as high as the left operand's descriptor
 
     def bind(self, scope: Scope, body: Contraction, even: Value, suffix: str = "", layout: Value | None = None) -> None:
         """Binds the rows and columns of its results. `even` says whether tiles divide the columns."""
