@@ -12,8 +12,9 @@ from kdsl.ir.builder import Builder
 from kdsl.ir.statements import Store
 from kdsl.ir.values import F32, ONE, POINTER, Type, lift
 from kdsl.runtime.internals import interpreter
-from kdsl.runtime.internals.compiler import Pointer, Request, compile_request, nvidia_target
+from kdsl.runtime.internals.compiler import Pointer, Request, compile_request
 from tests.ir.functions import compiled, lanes, parameter, store
+from tests.targets import nvidia_target
 
 Q, K, V, OUT, EXTRA = (parameter(name, "size", POINTER) for name in ("q", "k", "v", "out", "extra"))
 ROWS, COLUMNS, SIDE = lanes(16, 0, 2), lanes(16, 1, 2), lift(16)
