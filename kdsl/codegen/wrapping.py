@@ -28,6 +28,8 @@ def _statement(line: str) -> list[str]:
     if code.endswith(","):  # it is already in brackets
         return _expression(code, indent)
     ((head, body, colon),) = _STATEMENT.findall(code)
+    if head.endswith(" = ") and "," in head and len(head) > len(body):
+        head = f"({head.removesuffix(' = ')}) = "
     return _brackets(head + (f"({body})" if _split(body) else body) + colon, indent)
 
 

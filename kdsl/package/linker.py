@@ -100,9 +100,9 @@ class Source:
             used.add((self.name, name))
             return found
         for star in filter(None, map(_helper_module, self._stars)):
-            if not name.startswith("_") and (found := star.find(name, used)) is not None:
-                used |= {(self.name, name), (self.name, star.name)}
-                return found
+            if name in star.definitions and not name.startswith("_"):
+                used |= {(self.name, name), (self.name, star.name), (star.name, name)}
+                return star.definitions[name]
         return None
 
     def imports(self, names: Collection[str], dots: int) -> Iterator[tuple[ast.stmt, str]]:

@@ -10,12 +10,13 @@ from kdsl.runtime.description import Knob
 class Target:
     name: str
     card: str  # the one that stands for it where there is no GPU
-    sms: int  # of that card
+    multiprocessors: int  # the SMs of that card
     warp_size: int
     shared_bytes: int  # the most that one program may have
+    matrix_fp8: tuple[str, ...] = ()  # the formats that its matrix units multiply as they are
     lacks: tuple[str, ...] = ()  # element types
     tma: bool = False  # the Tensor Memory Accelerator moves tiles
-    pdl: bool = False  # it has programmatic dependent launch
+    overlaps: bool = False  # it has programmatic dependent launch (PDL)
     knobs: tuple[Knob, ...] = ()  # options of its compiler, for launches that use the matrix units
     matrix_units: bool = True  # that Triton uses; without them a GEMM's tiles spill kilobytes for each thread
     is_supported: bool = True  # by every version of Triton that kdsl takes
@@ -29,7 +30,7 @@ class Target:
         return int(self.name.removeprefix("sm")) if self.backend == "cuda" else self.name
 
 
-_FNUZ = ("e4m3fnuz", "e5m2fnuz")
+_OCP, _FNUZ = ("e4m3", "e5m2"), ("e4m3fnuz", "e5m2fnuz")
 # 0 leaves it to the compiler.
 _CDNA4_KNOBS = (Knob("waves_per_eu", (0, 1, 2, 3, 4), "0"), Knob("matrix_instr_nonkdim", (0, 16, 32), "0"))
 _CDNA_KNOBS = (*_CDNA4_KNOBS, Knob("kpack", (1, 2), "1"))
@@ -38,12 +39,12 @@ TARGETS = {
     each.name: each
     for each in (
         Target("sm80", "A100", 108, 32, 166912, lacks=("e4m3", *_FNUZ)),
-        Target("sm89", "L40S", 142, 32, 101376, lacks=_FNUZ),
-        Target("sm90", "H100", 132, 32, 232448, lacks=_FNUZ, tma=True, pdl=True),
-        Target("sm100", "B200", 148, 32, 232448, lacks=_FNUZ, tma=True, pdl=True),
+        Target("sm89", "L40S", 142, 32, 101376, _OCP, lacks=_FNUZ),
+        Target("sm90", "H100", 132, 32, 232448, _OCP, lacks=_FNUZ, tma=True, overlaps=True),
+        Target("sm100", "B200", 148, 32, 232448, _OCP, lacks=_FNUZ, tma=True, overlaps=True),
         Target("gfx90a", "MI250", 104, 64, 65536, knobs=_CDNA_KNOBS),
-        Target("gfx942", "MI300X", 304, 64, 65536, knobs=_CDNA_KNOBS),
-        Target("gfx950", "MI355X", 256, 64, 163840, knobs=_CDNA4_KNOBS),
+        Target("gfx942", "MI300X", 304, 64, 65536, _FNUZ, knobs=_CDNA_KNOBS),
+        Target("gfx950", "MI355X", 256, 64, 163840, _OCP, knobs=_CDNA4_KNOBS),
     )
 }
 INTERPRETER = Target("interpreter", "interpreter", 1, 32, 2**20, tma=True)

@@ -51,3 +51,9 @@ def test_a_comment_stays_a_comment():
 @pytest.mark.parametrize("line", [f"def {'f' * 130}(", f"a = {'b' * 130}", f'    "{"c" * 130}",'])
 def test_what_cannot_be_broken_stays(line):
     assert wrap(line) == line
+
+
+def test_many_targets_are_bracketed():
+    line = f"{', '.join(f'field_{number}' for number in range(20))} = posted"
+    assert ast.dump(ast.parse(wrap(line))) == ast.dump(ast.parse(line))
+    assert max(map(len, wrap(line).splitlines())) <= WIDTH

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..._kdsl_device.language.arithmetic import convert, floor_div
+from ..._kdsl_device.language.arithmetic import floor_div
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..._kdsl_device.language.arithmetic import LOG2_E, highest, lowest, maximum
+from ..._kdsl_device.language.arithmetic import LOG2_E, maximum
 
 
 @triton.jit

@@ -51,7 +51,7 @@ class Device:
             "gpu.capability": capability,  # NVIDIA's, such as 90; 0 for any other
             # There a loop may overwrite a factor's registers while a dot still reads them (Triton issue 9433).
             "gpu.reuses_registers": capability == 90 and _TRITON < (3, 9),
-            "gpu.pdl": self.architecture.pdl,
+            "gpu.pdl": self.architecture.overlaps,
             "gpu.tma": self.architecture.tma,
             "gpu.shared_bytes": self.shared_bytes,
             "gpu.tile": self.tile,
@@ -71,7 +71,7 @@ def describe(device: torch.device) -> Device:
 def typical(target: Target) -> Device:
     """The card that stands for a target, to compile for it with no GPU."""
     compiled_for = GPUTarget(target.backend, target.arch, target.warp_size)
-    return Device(target.card, target.sms, target.warp_size, _TILE, target.shared_bytes, compiled_for)
+    return Device(target.card, target.multiprocessors, target.warp_size, _TILE, target.shared_bytes, compiled_for)
 
 
 def allocator(layout: Layout, device: torch.device) -> Callable[[], torch.Tensor]:
