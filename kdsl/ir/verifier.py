@@ -97,14 +97,14 @@ class _Scope:
             yield from _statement_faults(statement)
             if isinstance(statement, ir.Let) and self.names:
                 yield from [f"{_show(statement.value)} is computed twice"] * (statement.value in self.known)
-                yield from self._use_faults(statement.value.args)
+                yield from self._use_faults(statement.operands, statement.value)
             elif not isinstance(statement, ir.While):
                 yield from self._use_faults(statement.operands)
             if statement.BLOCKS:
                 yield from self._block_faults(statement)
             self.define(_written(statement))
 
-    def _use_faults(self, operands: Iterable[Value]) -> Iterator[str]:
+    def _use_faults(self, operands: Iterable[Value], being_computed: Value | None = None) -> Iterator[str]:
         for value in operands:
             for guard in value.guards - self.guards:
                 yield f"{_show(value)} is used where {_show(guard)} may not hold"
@@ -112,7 +112,7 @@ class _Scope:
                 yield f"{definition.variable.name} is used out of scope in {_show(value)}"
             pending = [value] if self.names else []
             for part in pending:
-                if not isinstance(part, Definition | Item) and part not in self.names:
+                if part is being_computed or not (isinstance(part, Definition | Item) or part in self.names):
                     pending += part.args
                 elif self.held.get(self._slot(part)) is not part:
                     yield f"{self._slot(part)} has been overwritten, or is not yet computed, in {_show(value)}"

@@ -145,3 +145,11 @@ def test_the_stock_kernels_pass_after_every_stage(monkeypatch):
 def test_random_programs_pass_after_every_stage(schedule):
     with verifying():
         assert all(render_package(load_text(numbered(21, number, schedule).text)).digests for number in range(3))
+
+
+def test_a_choice_may_have_a_local_though_one_side_is_guarded():
+    choice = ops.choose(FLAG, load(ops.guarded(X, FLAG) + lanes(16)), load(Y + lanes(16)))
+    store(builder := Builder(), choice * choice, Y + lanes(16))
+    function = compiled(builder)
+    assert choice in function.names
+    verify(function)
