@@ -148,8 +148,7 @@ def general_paged_attention_stream(
             )
         if (checker >= checks_end) & (checker < checks_end_2):
             point = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
-            point_zeros_like = tl.zeros_like(point)
-            j = point_zeros_like
+            j = point * 0
             found_2 = j < j
             point_mask = point < points_2
 
@@ -176,7 +175,7 @@ def general_paged_attention_stream(
             j_hi = tl.where((cu_q < cu_q_next) & (0 < lens) & is_outside & lens_test, lens, 0)
             searching_2 = mask_2 & (cu_q < cu_q_next) & is_outside & lens_test & (0 < lens) & (j < j_hi)
             while kl.any(searching_2):
-                t = point_zeros_like + cu_q
+                t = point * 0 + cu_q
                 found = t < t
                 searching = point_mask & searching_2 & (t < cu_q_next)
                 while kl.any(searching):
@@ -237,8 +236,7 @@ def general_paged_attention_stream(
             )
         if (checker >= checks_end_2) & (checker < checkers):
             point = (checker - checks_end_2) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
-            point_zeros_like = tl.zeros_like(point)
-            j = point_zeros_like
+            j = point * 0
             found_2 = j < j
             point_mask = point < points_3
             j_block = point // b_count
@@ -272,7 +270,7 @@ def general_paged_attention_stream(
             j_hi = tl.where(mask_3 & table_test, lens, 0)
             searching_2 = mask_2 & (cu_q < cu_q_next) & lens_test & first_test & (0 < lens) & (j < j_hi)
             while kl.any(searching_2):
-                t = point_zeros_like + cu_q
+                t = point * 0 + cu_q
                 found = t < t
                 searching = point_mask & searching_2 & (t < cu_q_next)
                 while kl.any(searching):
@@ -1525,8 +1523,7 @@ def general_paged_attention_looped(
             )
         if (checker >= checks_end) & (checker < checks_end_2):
             point = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
-            point_zeros_like = tl.zeros_like(point)
-            j = point_zeros_like
+            j = point * 0
             found_2 = j < j
             point_mask = point < points_2
 
@@ -1553,7 +1550,7 @@ def general_paged_attention_looped(
             j_hi = tl.where((cu_q < cu_q_next) & (0 < lens) & is_outside & lens_test, lens, 0)
             searching_2 = mask_2 & (cu_q < cu_q_next) & is_outside & lens_test & (0 < lens) & (j < j_hi)
             while kl.any(searching_2):
-                t = point_zeros_like + cu_q
+                t = point * 0 + cu_q
                 found = t < t
                 searching = point_mask & searching_2 & (t < cu_q_next)
                 while kl.any(searching):
@@ -1613,8 +1610,7 @@ def general_paged_attention_looped(
             )
         if (checker >= checks_end_2) & (checker < checkers):
             point = (checker - checks_end_2) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
-            point_zeros_like = tl.zeros_like(point)
-            j = point_zeros_like
+            j = point * 0
             found_2 = j < j
             point_mask = point < points_3
             j_block = point // b_count
@@ -1648,7 +1644,7 @@ def general_paged_attention_looped(
             j_hi = tl.where(mask_3 & table_test, lens, 0)
             searching_2 = mask_2 & (cu_q < cu_q_next) & lens_test & first_test & (0 < lens) & (j < j_hi)
             while kl.any(searching_2):
-                t = point_zeros_like + cu_q
+                t = point * 0 + cu_q
                 found = t < t
                 searching = point_mask & searching_2 & (t < cu_q_next)
                 while kl.any(searching):
@@ -1972,4 +1968,4 @@ def general_paged_attention_looped(
             tl.store(lse_ptrs, tl.where(b < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="baa0fd5f939c")
+KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="9b35362b4677")

@@ -84,7 +84,7 @@ def _lower_flat(point: Value, scope: Scope, node: Expr) -> Value:
     for invariant in (each for each in reducers_in(node.predicate) if each.reach <= node.reach):
         scope(invariant)
     hi = scope.local(index.hi, f"{index.name}_hi")
-    at = builder.variable(index.name, ops.apply("tl.zeros_like", point) + scope(index.lo))
+    at = builder.variable(index.name, point * 0 + scope(index.lo))  # Gluon cannot call `tl.zeros_like`
     found = builder.variable("found", at < at)
     ahead = [each for each in conjuncts(node.predicate) if index not in each.reach]
     searching = builder.variable("searching", scope.mask(node.reach, ahead) & (at < hi))

@@ -171,11 +171,18 @@ def _goals(statements: ir.Block, values: Sequence[Value]) -> dict[Value, Value]:
 
 
 def _confined(statements: ir.Block, values: Sequence[Value]) -> set[Value]:
-    """Those that cannot be computed ahead: dots, guarded parts of a choice, and what changes in a loop's condition."""
+    """Those that cannot be computed ahead: dots, guarded parts of a choice, and what changes in a loop's condition.
+
+    Nor can a compile-time test, since a local would make a tensor of it, and both sides would then be compiled.
+    """
     found, dots = list[Value](), set[Value]()
     for value in values:
         if isinstance(value, Dot) or not dots.isdisjoint(value.args):  # the other side of a choice may not fit them
             dots.add(value)
+        if isinstance(value, Operator) and value.op in ("and", "or", "not", "is not"):
+            found += [each for each in (value, *value.args) if isinstance(each, Operator)]
+        if isinstance(value, Choice):
+            found.append(value.args[0])
         if isinstance(value, Choice) and (guards := value.args[1].guards & conjuncts(value.args[0])):
             found += [each for each in walk(value.args[1]) if not guards.isdisjoint(each.guards)]
     for loop in (each for each in statements if isinstance(each, ir.While)):

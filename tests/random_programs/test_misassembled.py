@@ -1,4 +1,4 @@
-"""Programs whose descriptors ptxas 12.8 gets wrong, each with the configuration in which it does."""
+"""Programs that ptxas 12.8 misassembles or that once did not compile, each with the configuration that shows it."""
 
 import ast
 from dataclasses import replace
@@ -15,7 +15,7 @@ from tests.random_programs.program import Program
 from tests.schedules.contract.support import HOPPER
 
 FILES = sorted((Path(__file__).parent / "misassembled").glob("*.kspec"))
-each_file = pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+UNCOMPILABLE = sorted((Path(__file__).parent / "once_uncompilable").glob("*.kspec"))
 with_that_assembler = pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="needs Triton 3.6")
 
 
@@ -33,7 +33,7 @@ def strays(trial, config):
 
 
 @with_that_assembler
-@each_file
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 def test_its_descriptors_are_whole_only_with_the_narrow_sums(build, path, monkeypatch):
     trial, config = saved_trial(build, path, "cpu")
     assert strays(trial, config) == []
@@ -41,8 +41,13 @@ def test_its_descriptors_are_whole_only_with_the_narrow_sums(build, path, monkey
     assert strays(trial, config)
 
 
+@pytest.mark.parametrize("path", UNCOMPILABLE, ids=lambda path: path.stem)
+def test_it_compiles(build, path):
+    assert strays(*saved_trial(build, path, "cpu")) == []
+
+
 @pytest.mark.gpu
-@each_file
+@pytest.mark.parametrize("path", FILES + UNCOMPILABLE, ids=lambda path: path.stem)
 def test_it_is_right(build, path):
     trial, config = saved_trial(build, path, "cuda")
     assert trial.mismatch(config) is None
