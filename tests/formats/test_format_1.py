@@ -89,6 +89,13 @@ def test_it_is_rebuilt_once_and_again_if_the_cache_is_damaged(folder, home, tmp_
     check_results(import_package(Path(shutil.copytree(folder, tmp_path / "third"))).kept, "cpu")
 
 
+def test_the_folder_of_a_removed_module_does_not_hide_it(folder, tmp_path, monkeypatch):
+    for name in ("language", "products"):
+        (tmp_path / "runtime" / name / "__pycache__").mkdir(parents=True)
+    monkeypatch.setattr(kdsl.runtime, "__path__", [*kdsl.runtime.__path__, str(tmp_path / "runtime")])
+    check_results(import_package(folder).kept, "cpu")
+
+
 def test_it_needs_no_home_that_can_be_written(folder, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("KDSL_HOME", str(tmp_path / "file/home"))
