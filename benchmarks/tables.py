@@ -18,7 +18,7 @@ _BLOCK = re.compile(r"(<!-- figures: (\w+) on (.+?) -->\n).*?(<!-- end -->)", re
 _MOST_PEER_COLUMNS = 4
 # The parts that each view of means draws on, and the groups that it shows if not all.
 OVERVIEWS = {
-    "overview": (("attention", "rows", "gemm", "examples", "decoder"), ()),
+    "overview": (("attention", "gemm"), ()),
     "headline": (
         ("attention", "gemm", "rows", "decoder"),
         (

@@ -50,4 +50,4 @@ def test_an_overview_waits_for_all_its_parts(tmp_path):
     for part in tables.OVERVIEWS["overview"][0]:
         assert tables.rewritten(page, tmp_path) == page
         store(tmp_path, part, case(part, {"kdsl": 1, "PyTorch": 3}))
-    assert "| Norms | PyTorch | 5 | 3.00 | 3.00 |" in tables.rewritten(page, tmp_path)
+    assert "| Norms | PyTorch | 2 | 3.00 | 3.00 |" in tables.rewritten(page, tmp_path)
