@@ -11,9 +11,7 @@ from kdsl.passes.licm import hoist_loop_invariants
 from kdsl.passes.naming import name_locals
 from kdsl.passes.outlining import outline
 from kdsl.schedules.plan import Launch, Plan, Variant
-from kdsl.semantics import Kernel
 from kdsl.transforms.normalise import TRANSFORMS
-from kdsl.transforms.rewriter import Equations, Rewriter
 
 Pass = Callable[[Function], Function]
 
@@ -32,12 +30,8 @@ PASSES: dict[str, Pass] = {
 STAGES = ("check", *TRANSFORMS, "plan", "lower", *PASSES, "triton")
 
 
-def equation_stages(kernel: Kernel) -> Iterator[tuple[str, Equations]]:
-    """Those that the planner starts with."""
-    yield "check", (equations := kernel.equations)
-    rewriter = Rewriter(kernel)
-    for stage, transform in TRANSFORMS.items():
-        yield stage, (equations := transform(equations, rewriter))
+def launch_name(plan: Plan, variant: Variant, launch: Launch) -> str:
+    return "_".join(filter(None, (plan.kernel.name, variant.name, launch.fusion.purpose)))
 
 
 def launch_stages(plan: Plan, variant: Variant, launch: Launch, name: str) -> Iterator[tuple[str, Function]]:

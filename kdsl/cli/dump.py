@@ -10,13 +10,15 @@ from kdsl.codegen.wrapping import wrap
 from kdsl.diagnostics import error
 from kdsl.ir.dump import dump
 from kdsl.ir.verifier import verify
-from kdsl.pipeline import STAGES, equation_stages, launch_stages
+from kdsl.pipeline import STAGES, launch_name, launch_stages
 from kdsl.schedules import plan_kernel
 from kdsl.schedules.contract.wave_tail import TailLaunch
 from kdsl.semantics import Kernel
 from kdsl.semantics.expr import Expr, Index, Reduce, Variable, rewrite
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.printing import show, show_domain
+from kdsl.transforms.normalise import equation_stages
+from kdsl.transforms.rewriter import Rewriter
 
 _LONGEST_INLINE = 12  # nodes
 
@@ -29,7 +31,7 @@ def run(paths: list[Path], names: list[str] | None, stage: str) -> None:
 
 
 def _after(stage: str, kernel: Kernel) -> Iterator[str]:
-    for name, equations in equation_stages(kernel):
+    for name, equations in equation_stages(kernel.equations, Rewriter(kernel)):
         if name == stage:
             yield from _equations(equations)
             return
@@ -39,8 +41,7 @@ def _after(stage: str, kernel: Kernel) -> Iterator[str]:
         return
     for variant in plan.variants:
         for launch in (each for each in (*variant.checks, *variant.launches) if not isinstance(each.body, TailLaunch)):
-            title = "_".join(filter(None, (kernel.name, variant.name, launch.fusion.purpose)))
-            for name, function in launch_stages(plan, variant, launch, title):
+            for name, function in launch_stages(plan, variant, launch, launch_name(plan, variant, launch)):
                 verify(function)
                 yield from dump(function) if name == stage else ()
             yield from map(wrap, print_functions(function)) if stage == "triton" else [""]

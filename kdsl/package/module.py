@@ -14,7 +14,7 @@ from kdsl.package.description import describe_kernel, describe_launch, describe_
 from kdsl.package.digest import short_digest, variant_digest
 from kdsl.package.entry import make_entry
 from kdsl.package.printing import Call, Name, statement
-from kdsl.pipeline import compile_launch
+from kdsl.pipeline import compile_launch, launch_name
 from kdsl.schedules.contract.wave_tail import TailLaunch
 from kdsl.schedules.plan import Fusion, Plan
 from kdsl.semantics import Program
@@ -70,7 +70,7 @@ def _compile_variants(plan: Plan, namer: Namer) -> tuple[list[str], list[Call]]:
         launches = []
         for launch in variant.launches:
             if not isinstance(launch.body, TailLaunch):
-                name = namer.claim("_".join(filter(None, (kernel.name, variant.name, launch.fusion.purpose))))
+                name = namer.claim(launch_name(plan, variant, launch))
                 functions.append(compile_launch(plan, variant, launch, name))
             launches.append(describe_launch(launch, functions[-1], has_work))
         for launch in (launch for launch in variant.checks if launch.fusion not in checks):

@@ -23,6 +23,7 @@ from kdsl.processes import end_with_parent
 from kdsl.schedules import Plan, plan_kernel
 from kdsl.semantics import Kernel, Program
 from kdsl.semantics.expr import walk
+from kdsl.semantics.graph import descend
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.names import python_name
 
@@ -138,13 +139,8 @@ def _check_exportable(kernel: Kernel) -> None:
 
 
 def _with_backwards(program: Program, kernels: tuple[Kernel, ...]) -> list[Kernel]:
-    found: dict[str, Kernel] = {}
-    pending = list(kernels)
-    while pending:
-        if (kernel := pending.pop()).name not in found:
-            found[kernel.name] = kernel
-            pending += [program.kernel(gradient.backward) for gradient in kernel.gradients]
-    return [found[name] for name in sorted(found)]
+    found = descend(kernels, lambda kernel: (program.kernel(each.backward) for each in kernel.gradients))
+    return sorted(found, key=lambda kernel: kernel.name)
 
 
 def _spec_paths(program: Program) -> dict[Path, str]:

@@ -125,7 +125,7 @@ class _Locals:
         word = value.op if isinstance(value, Operator) else getattr(value, "function", "where").rpartition(".")[2]
         found = (self._subject(each) for each in value.args[word == "where" :])
         subjects = list(dict.fromkeys(name_of(each).lower() for each in found if each)) or ["value"]
-        goal, inputs = self._goals.get(value), list(walk(value, skipping=self.names))
+        goal = self._goals.get(value)
         is_step = goal and _kind(goal) == _kind(value) and F32 not in (goal.type.dtype, value.type.dtype)
         whole = name_of(goal) if goal and is_step else ""
         if value.type.dtype is BOOL:
@@ -133,7 +133,8 @@ class _Locals:
         if whole and isinstance(value, Choice):
             option = next(filter(None, map(name_of, walk(value.args[0]))), "option")
             return f"{whole}_if_{option.lower().removeprefix('has_')}"
-        if word in ("+", "*") and (strides := [x for x in inputs if isinstance(x, Parameter) and x.role == "stride"]):
+        inputs = walk(value, skipping=self.names) if word in ("+", "*") else ()
+        if strides := [each for each in inputs if isinstance(each, Parameter) and each.role == "stride"]:
             return f"{strides[0].source.name}_{'ptrs' if value.type.dtype is POINTER else 'offset'}"
         if word in ("minimum", "maximum") and whole not in ("", *subjects):
             return f"{whole}_from_{subjects[-1]}"
@@ -183,8 +184,8 @@ def _confined(statements: ir.Block, values: Sequence[Value]) -> set[Value]:
             found += [each for each in (value, *value.args) if isinstance(each, Operator)]
         if isinstance(value, Choice):
             found.append(value.args[0])
-        if isinstance(value, Choice) and (guards := value.args[1].guards & conjuncts(value.args[0])):
-            found += [each for each in walk(value.args[1]) if not guards.isdisjoint(each.guards)]
+            if guards := value.args[1].guards & conjuncts(value.args[0]):
+                found += [each for each in walk(value.args[1]) if not guards.isdisjoint(each.guards)]
     for loop in (each for each in statements if isinstance(each, ir.While)):
         found += [each for each in walk(loop.head) if not each.definitions.isdisjoint(loop.binds)]
     return dots.union(found)

@@ -14,15 +14,14 @@ from kdsl.schedules.plan import Missed, Plan, Scratch, Variant
 from kdsl.schedules.selection import fast_variants, slow_product, with_fallback
 from kdsl.semantics.kernel import Kernel
 from kdsl.transforms import writes
-from kdsl.transforms.normalise import TRANSFORMS, without_fast_sums
+from kdsl.transforms.normalise import equation_stages, without_fast_sums
 from kdsl.transforms.rewriter import Rewriter
 from kdsl.transforms.unrolling import unrolled
 
 
 def plan_kernel(kernel: Kernel) -> Plan:
-    equations, rewriter = kernel.equations, Rewriter(kernel)
-    for transform in TRANSFORMS.values():
-        equations = transform(equations, rewriter)
+    rewriter = Rewriter(kernel)
+    *_, (_, equations) = equation_stages(kernel.equations, rewriter)
     # So far, the only scratch is for the totals of `+=`.
     totals = dict.fromkeys(each.target for each in equations if each.target.role == "scratch")
     fast, missed = fast_variants(equations, rewriter)

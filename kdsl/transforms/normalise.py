@@ -1,7 +1,7 @@
 """The transforms that every kernel goes through before a schedule sees it, by name and in order."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from kdsl.semantics.expr import Expr, reducers_in
 from kdsl.semantics.kernel import expressions_of
@@ -46,6 +46,13 @@ TRANSFORMS: dict[str, Transform] = {
     **_OF_VALUES,
     "ragged_tails": cover_tails,
 }
+
+
+def equation_stages(equations: Equations, rewriter: Rewriter) -> Iterator[tuple[str, Equations]]:
+    """As they were checked, and then after each transform."""
+    yield "check", equations
+    for stage, transform in TRANSFORMS.items():
+        yield stage, (equations := transform(equations, rewriter))
 
 
 def normalise_checks(checks: Equations, rewriter: Rewriter) -> Equations:
