@@ -8,7 +8,7 @@ from kdsl.ir.values import Role
 from kdsl.lowering.checks import checker_count
 from kdsl.package.dependence import output_sources
 from kdsl.package.printing import Call
-from kdsl.schedules.plan import Launch, Plan, Variant
+from kdsl.schedules.plan import KnobRange, Launch, Plan, Variant
 from kdsl.schedules.stream.body import HopperStream
 from kdsl.schedules.tma import View
 from kdsl.semantics import Program
@@ -43,10 +43,8 @@ def describe_variant(variant: Variant, launches: list[Call], checks: list[Call])
         applies=None if variant.applies is TRUE else text(variant.applies),
         preferred=text(variant.preferred),
         needs_table=variant.needs_table,
-        knobs=[
-            _call("Knob", k.name, k.values, text(k.default), is_fragile=k.is_fragile, splits_batch=k.splits_batch)
-            for k in variant.knobs
-        ],
+        knobs=list(map(_knob, variant.knobs)),
+        estimate=None if variant.estimate is None else text(variant.estimate),
         terms=[(text(term), text(value)) for term, value in variant.terms.items()],
         legal=_conditions(variant.legal),
         sensible=_conditions(variant.sensible),
@@ -100,6 +98,12 @@ def _signature(plan: Plan) -> Call:
         requirements=[(text(each.condition), each.message) for each in kernel.requirements + plan.requirements],
         magnitudes=list(dict.fromkeys(map(text, plan.magnitudes))),
     )
+
+
+def _knob(knob: KnobRange) -> Call:
+    others = [text(each) for each in dict.fromkeys(knob.alternatives) if each is not knob.default]
+    flags = {"is_fragile": knob.is_fragile, "splits_batch": knob.splits_batch}
+    return _call("Knob", knob.name, knob.values, text(knob.default), alternatives=others, **flags)
 
 
 def _scalar(scalar: ScalarParameter) -> Call:

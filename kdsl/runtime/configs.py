@@ -82,16 +82,38 @@ def is_preferred(variant: Variant, values: Values) -> bool:
 
 
 def default_config(variants: tuple[Variant, ...], values: Values) -> Config | None:
-    """The first preferred variant's default. None if a spec's `tune` block rules out everything."""
+    """The one with the least estimate. None if a spec's `tune` block rules out everything."""
     offered = [variant for variant in variants if not variant.needs_table and applies(variant, values)]
-    for variant in sorted(offered, key=lambda each: not is_preferred(each, values)):
-        if (config := variant_default(variant, values)) is not None:
-            return config
+    for weighed in ([each for each in offered if is_preferred(each, values)], offered):
+        found = [(variant, config) for variant in weighed if (config := variant_default(variant, values)) is not None]
+        if found:
+            return min(found, key=lambda pair: estimate(*pair, values))[1]
     return None
 
 
 def variant_default(variant: Variant, values: Values) -> Config | None:
-    return nearest_legal(variant, {}, values)
+    best = min(candidates(variant, values), key=lambda config: estimate(variant, config, values), default=None)
+    return best or nearest_legal(variant, {}, values)
+
+
+def candidates(variant: Variant, values: Values) -> list[Config]:
+    """The legal configurations in which each knob has its default or an alternative to it."""
+    found: list[dict[str, Value]] = [{"variant": variant.name}] if applies(variant, values) else []
+    for at, knob in enumerate(variant.knobs):
+        earlier, found = found, []
+        for config in earlier:
+            known = _Known(variant, {**values, **{each.variable: config[each.name] for each in variant.knobs[:at]}})
+            wanted = (_nearest(knob, evaluate(each, known)) for each in (knob.default, *knob.alternatives))
+            found += [{**config, knob.name: value} for value in dict.fromkeys(wanted)]
+    return [config for config in found if is_legal(variant, config, values)]
+
+
+def estimate(variant: Variant, config: Config, values: Values) -> float:
+    """Microseconds. Sizes that leave it undefined, as empty tensors may, make it infinite."""
+    try:
+        return float(evaluate(variant.estimate, with_knobs(variant, config, values)))
+    except (ArithmeticError, ValueError):
+        return math.inf
 
 
 def nearest_legal(variant: Variant, fixed: Config, values: Values) -> Config | None:

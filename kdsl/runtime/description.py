@@ -65,6 +65,7 @@ class Knob:
     default: Formula  # may use the knobs before it
     is_fragile: bool = False  # a table's value holds only for the very shape that it was measured on
     splits_batch: bool = False  # a split that leaves each row's sums whole, so batch-invariant mode keeps it
+    alternatives: tuple[Formula, ...] = ()  # to the default, for the estimate to pick among
 
     @property
     def variable(self) -> str:
@@ -110,7 +111,7 @@ class Launch:
 class Variant:
     name: str
     digest: str  # of what it runs; tables and the store keep it with each measurement
-    preferred: Formula  # an untuned call takes the first variant for which this holds
+    preferred: Formula  # an untuned call weighs the variants for which this holds
     launches: tuple[Launch, ...]
     knobs: tuple[Knob, ...] = ()
     legal: tuple[Formula, ...] = ()  # the first says that the tiles fit, and never fails because one shrinks
@@ -120,6 +121,7 @@ class Variant:
     applies: Formula = "True"  # whether it can serve a call at all, whatever the knobs
     needs_table: bool = False  # it runs only if pinned, or from an entry measured on this code with this Triton
     checks: tuple[Launch, ...] = ()  # bounds checks that run ahead of the launches
+    estimate: Formula = "float('inf')"  # microseconds
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "next_power_of_2": _next_power_of_2,
     "main_tile": _main_tile,
     "rest_tile": _rest_tile,
+    "overlapped": lambda *times: sum(each**4 for each in times) ** 0.25,
     "dtype": TRITON_TYPES.__getitem__,
     "bytes_of": lambda name: TORCH_TYPES[name].itemsize,
     # Whether TMA can step along an outer dimension.

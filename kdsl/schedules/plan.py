@@ -1,14 +1,15 @@
 """What a schedule hands to the lowering."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol
 
+from kdsl.cost.model import Estimate
 from kdsl.diagnostics import Diagnostic
 from kdsl.semantics import build
 from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Knob, Load, Reduce, Tensor, Term, walk
-from kdsl.semantics.formula import Formula, Substitution, config, dotted_name, equal, gpu, num_tiles, where
+from kdsl.semantics.formula import Formula, Substitution, config, dotted_name, equal, gpu, num_tiles, replaced, where
 from kdsl.semantics.kernel import Equation, Kernel, Origin, Requirement, Value, expressions_of
 from kdsl.semantics.prover import Prover
 
@@ -140,6 +141,11 @@ class Launch:
     renames: Substitution = field(default_factory=dict)  # for all its formulas, its function's arguments included
     checks: tuple[BoundsCheck, ...] = ()  # for extra programs at the front of its grid
     once: bool = False  # a check that depends on sizes alone, so that only the first call with them needs it
+    estimate: Estimate | None = None
+
+    @property
+    def is_needed(self) -> Formula:
+        return self.when & build.any_of(equation.target.condition for equation in self.fusion.equations)
 
     def tile_count(self, index: Index) -> Formula:
         return num_tiles(build.length(index), self.tiles.get(index, 1))
@@ -147,8 +153,7 @@ class Launch:
     def grid_size(self, has_work: Iterable[Formula]) -> Formula:
         """Without the programs that make bounds checks. It is 0 if the call has no use for the launch."""
         count = build.product(map(self.tile_count, self.fusion.grid)) if self.programs is None else self.programs
-        is_needed = build.any_of(equation.target.condition for equation in self.fusion.equations)
-        return where(build.all_of((self.when, is_needed, *has_work)), count, 0)
+        return where(build.all_of((self.is_needed, *has_work)), count, 0)
 
 
 @dataclass(frozen=True)
@@ -158,10 +163,15 @@ class KnobRange:
     default: Formula
     is_fragile: bool = False  # its best value on one shape says nothing about the next
     splits_batch: bool = False  # a split that leaves each row's sums whole
+    alternatives: tuple[Formula, ...] = ()  # to the default, for the estimate to pick among
 
     @property
     def name(self) -> str:
         return dotted_name(self.knob.name)
+
+    def renamed(self, names: Substitution) -> "KnobRange":
+        default, *alternatives = (replaced(each, names) for each in (self.default, *self.alternatives))
+        return replace(self, knob=names[self.knob], default=default, alternatives=tuple(alternatives))
 
 
 @dataclass(frozen=True)
@@ -181,11 +191,12 @@ class Variant:
     terms: Substitution  # names for formulas that the others use
     legal: tuple[Formula, ...]  # a configuration that fails one cannot run
     sensible: tuple[Formula, ...]  # one that fails these is not worth timing
-    preferred: Formula = TRUE  # when an untuned call should take this variant
+    preferred: Formula = TRUE  # when an untuned call weighs this variant
     applies: Formula = TRUE  # whether it can serve a call at all, whatever the knobs
     needs_table: bool = False  # it runs only where a table has verified it
     checks: tuple[Launch, ...] = ()  # bounds checks that run ahead of the launches
     schedule: str = ""  # the fast schedule that offers it, if any
+    estimate: Formula | None = None  # microseconds for all its launches
 
 
 @dataclass(frozen=True)

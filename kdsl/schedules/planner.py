@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from kdsl.diagnostics import Diagnostic, warning
 from kdsl.schedules.bounds.placement import BoundsChecks
+from kdsl.schedules.estimate import with_estimate
 from kdsl.schedules.invariance import with_invariance
 from kdsl.schedules.nest.knobs import make_variant
 from kdsl.schedules.nest.l2_resident import with_rows_in_l2
@@ -37,7 +38,7 @@ def plan_kernel(kernel: Kernel) -> Plan:
     variants = variants if fast else with_rows_in_l2(variants)
     general = "reduce" if any(launch.fusion.reducers for launch in variants[-1].launches) else "map"
     cleared = {output.name: writes.when_to_clear(output, equations, rewriter) for output in kernel.outputs}
-    variants = [with_invariance(variant, kernel) for variant in variants]
+    variants = [with_estimate(with_invariance(variant, kernel)) for variant in variants]
     checks = BoundsChecks(kernel, rewriter)
     return Plan(
         kernel,

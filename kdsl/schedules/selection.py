@@ -114,7 +114,7 @@ def _chained(earlier: Variant, later: Variant, name: str, least_suffix: int) -> 
     suffix = next(n for n in itertools.count(least_suffix) if taken.isdisjoint(f"{each}_{n}" for each in variables))
     new_knobs = {each.knob: Knob(f"{each.name}_{suffix}") for each in own}
     names = {**new_knobs, **{term: Term(f"{text(term)}_{suffix}") for term in earlier.terms}}
-    knobs = (replace(each, knob=new_knobs[each.knob], default=replaced(each.default, names)) for each in own)
+    knobs = (each.renamed(names) for each in own)
     main, *merges = (replace(each, renames=names) for each in earlier.launches)
     return replace(
         later,

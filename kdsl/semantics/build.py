@@ -18,7 +18,7 @@ _LARGE_SIZE = 2**24
 _NEARLY_64_BITS = Const(2.0**62)
 _OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
 _METHODS = {
-    "add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%", "neg": "neg",
+    "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "neg": "neg",
     "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "and": "and", "or": "or", "invert": "not",
 }  # fmt: skip
 _RIGHT_IDENTITY = {"+": ZERO, "-": ZERO, "*": ONE, "//": ONE, "cdiv": ONE, "exact_div": ONE}
@@ -206,7 +206,7 @@ def _truth(node: Expr) -> bool:
 
 def _overload(method: str, name: str) -> None:
     setattr(Expr, f"__{method}__", lambda *args: apply(name, *args))
-    if name in _RIGHT_IDENTITY:
+    if name in (*_RIGHT_IDENTITY, "/"):
         setattr(Expr, f"__r{method}__", lambda right, left: apply(name, left, right))
 
 

@@ -29,6 +29,7 @@ class Expr(graph.Node):
         def __neg__(self) -> Expr: ...
 
         __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __floordiv__ = __rfloordiv__ = __mod__ = __add__
+        __truediv__ = __rtruediv__ = __add__
         __lt__ = __le__ = __gt__ = __ge__ = __and__ = __or__ = __add__
         __invert__ = __neg__
 
@@ -99,7 +100,7 @@ class Expr(graph.Node):
         return self.types <= INT | I64
 
 
-Operand = Expr | bool | int | str
+Operand = Expr | bool | int | float | str
 
 
 class Const(Expr):

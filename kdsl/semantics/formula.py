@@ -41,11 +41,11 @@ class HostCall(Expr):
 class Terms:
     """The terms under one prefix, as attributes."""
 
-    def __init__(self, prefix: str) -> None:
-        self._prefix = prefix
+    def __init__(self, prefix: str, type: ValueType = ValueType.INT) -> None:
+        self._prefix, self._type = prefix, type
 
     def __getattr__(self, name: str) -> Term:
-        return Term(f"{self._prefix}.{name}", ValueType.INT)
+        return Term(f"{self._prefix}.{name}", self._type)
 
 
 class _Knobs:

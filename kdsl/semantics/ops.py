@@ -48,6 +48,7 @@ class OpInfo(NamedTuple):
     triton: str | None  # a function, or an operator of `printing.apply`; None where it depends on the context
     traits: Trait = Trait.NONE
     formula: str | None = None  # its name in a host formula if that differs, or "" to write the operand alone
+    instructions: int = 1  # issue slots, for the cost model; a special function unit has an eighth of the lanes
 
 
 def _exact_div(a: int, b: int) -> int:
@@ -76,10 +77,10 @@ OPS = {
     "-": OpInfo(2, Rule.NUMERIC, operator.sub, "-", GROWS | MODULAR),
     "*": OpInfo(2, Rule.NUMERIC, _multiply, "*", GROWS | MODULAR),
     "neg": OpInfo(1, Rule.NUMERIC, operator.neg, "neg", GROWS | MODULAR),
-    "/": OpInfo(2, Rule.FLOAT, operator.truediv, "/"),
-    "//": OpInfo(2, Rule.NUMERIC, operator.floordiv, "kl.floor_div", DIVIDES),
-    "%": OpInfo(2, Rule.NUMERIC, operator.mod, "kl.floor_mod", DIVIDES),
-    "**": OpInfo(2, Rule.NUMERIC, _power, "kl.power", GROWS),  # a literal exponent stays an integer
+    "/": OpInfo(2, Rule.FLOAT, operator.truediv, "/", instructions=8),
+    "//": OpInfo(2, Rule.NUMERIC, operator.floordiv, "kl.floor_div", DIVIDES, instructions=20),
+    "%": OpInfo(2, Rule.NUMERIC, operator.mod, "kl.floor_mod", DIVIDES, instructions=20),
+    "**": OpInfo(2, Rule.NUMERIC, _power, "kl.power", GROWS, instructions=30),  # a literal exponent stays an integer
     "<<": OpInfo(2, Rule.INTEGER, _bounded(operator.lshift, lambda a, b: b), "<<", GROWS),
     ">>": OpInfo(2, Rule.INTEGER, operator.rshift, ">>"),
     "&": OpInfo(2, Rule.INTEGER, operator.and_, "&", MODULAR),
@@ -95,25 +96,25 @@ OPS = {
     "and": OpInfo(2, Rule.LOGICAL, operator.and_, "&"),  # the right side is evaluated only where it matters
     "or": OpInfo(2, Rule.LOGICAL, operator.or_, "|"),  # likewise
     "not": OpInfo(1, Rule.LOGICAL, operator.not_, "~"),
-    "exp": OpInfo(1, Rule.FLOAT, math.exp, "tl.exp", BUILTIN),
-    "exp2": OpInfo(1, Rule.FLOAT, math.exp2, "tl.exp2", BUILTIN),
-    "expm1": OpInfo(1, Rule.FLOAT, math.expm1, "libdevice.expm1", BUILTIN),
-    "log": OpInfo(1, Rule.FLOAT, math.log, "tl.log", BUILTIN),
-    "log2": OpInfo(1, Rule.FLOAT, math.log2, "tl.log2", BUILTIN),
-    "log1p": OpInfo(1, Rule.FLOAT, math.log1p, "libdevice.log1p", BUILTIN),
-    "sqrt": OpInfo(1, Rule.FLOAT, math.sqrt, "tl.sqrt", BUILTIN),
-    "rsqrt": OpInfo(1, Rule.FLOAT, lambda x: 1 / math.sqrt(x), "tl.rsqrt", BUILTIN),
-    "sin": OpInfo(1, Rule.FLOAT, math.sin, "tl.sin", BUILTIN),
-    "cos": OpInfo(1, Rule.FLOAT, math.cos, "tl.cos", BUILTIN),
-    "tanh": OpInfo(1, Rule.FLOAT, math.tanh, "libdevice.tanh", BUILTIN),
-    "erf": OpInfo(1, Rule.FLOAT, math.erf, "tl.erf", BUILTIN),
-    "sigmoid": OpInfo(1, Rule.FLOAT, lambda x: 1 / (1 + math.exp(-x)), "tl.sigmoid", BUILTIN),
+    "exp": OpInfo(1, Rule.FLOAT, math.exp, "tl.exp", BUILTIN, instructions=8),
+    "exp2": OpInfo(1, Rule.FLOAT, math.exp2, "tl.exp2", BUILTIN, instructions=8),
+    "expm1": OpInfo(1, Rule.FLOAT, math.expm1, "libdevice.expm1", BUILTIN, instructions=25),
+    "log": OpInfo(1, Rule.FLOAT, math.log, "tl.log", BUILTIN, instructions=20),
+    "log2": OpInfo(1, Rule.FLOAT, math.log2, "tl.log2", BUILTIN, instructions=20),
+    "log1p": OpInfo(1, Rule.FLOAT, math.log1p, "libdevice.log1p", BUILTIN, instructions=30),
+    "sqrt": OpInfo(1, Rule.FLOAT, math.sqrt, "tl.sqrt", BUILTIN, instructions=8),
+    "rsqrt": OpInfo(1, Rule.FLOAT, lambda x: 1 / math.sqrt(x), "tl.rsqrt", BUILTIN, instructions=8),
+    "sin": OpInfo(1, Rule.FLOAT, math.sin, "tl.sin", BUILTIN, instructions=30),
+    "cos": OpInfo(1, Rule.FLOAT, math.cos, "tl.cos", BUILTIN, instructions=30),
+    "tanh": OpInfo(1, Rule.FLOAT, math.tanh, "libdevice.tanh", BUILTIN, instructions=20),
+    "erf": OpInfo(1, Rule.FLOAT, math.erf, "tl.erf", BUILTIN, instructions=25),
+    "sigmoid": OpInfo(1, Rule.FLOAT, lambda x: 1 / (1 + math.exp(-x)), "tl.sigmoid", BUILTIN, instructions=16),
     "tf32": OpInfo(1, Rule.FLOAT, float, None, BUILTIN, formula="float"),  # it only lets a dot round its operand
     "floor": OpInfo(1, Rule.ROUNDING, lambda x: float(math.floor(x)), "tl.floor", BUILTIN),
     "ceil": OpInfo(1, Rule.ROUNDING, lambda x: float(math.ceil(x)), "tl.ceil", BUILTIN),
     "round": OpInfo(1, Rule.ROUNDING, lambda x: float(round(x)), "libdevice.nearbyint", BUILTIN),
     "abs": OpInfo(1, Rule.NUMERIC, abs, "tl.abs", BUILTIN | GROWS),
-    "cdiv": OpInfo(2, Rule.INTEGER, lambda a, b: -(-a // b), "kl.ceil_div", BUILTIN | DIVIDES),
+    "cdiv": OpInfo(2, Rule.INTEGER, lambda a, b: -(-a // b), "kl.ceil_div", BUILTIN | DIVIDES, instructions=20),
     "maximum": OpInfo(2, Rule.NUMERIC, max, "kl.maximum", BUILTIN, formula="max"),
     "minimum": OpInfo(2, Rule.NUMERIC, min, "kl.minimum", BUILTIN, formula="min"),
     "isnan": OpInfo(1, Rule.MACRO, None, None, BUILTIN),
@@ -127,9 +128,9 @@ OPS = {
     "saturate": OpInfo(1, Rule.TO_INT, int, None, formula=""),  # clamps a wide bound to the index width
     "call_int": OpInfo(1, Rule.INTEGER, None, None),  # truncates to the index width
     "i32_if_empty": OpInfo(1, Rule.INTEGER, None, "kl.i32_if_empty"),  # an empty max or min gives an i32's limit
-    "div_rn": OpInfo(2, Rule.FLOAT, operator.truediv, "tl.div_rn", formula="/"),  # correctly rounded
-    "sqrt_rn": OpInfo(1, Rule.FLOAT, math.sqrt, "tl.sqrt_rn", formula="sqrt"),
-    "fast_tanh": OpInfo(1, Rule.FLOAT, None, None),  # the GPU's approximate instruction
+    "div_rn": OpInfo(2, Rule.FLOAT, operator.truediv, "tl.div_rn", formula="/", instructions=12),  # correctly rounded
+    "sqrt_rn": OpInfo(1, Rule.FLOAT, math.sqrt, "tl.sqrt_rn", formula="sqrt", instructions=12),
+    "fast_tanh": OpInfo(1, Rule.FLOAT, None, None, instructions=8),  # the GPU's approximate instruction
     "finite_or_zero": OpInfo(1, Rule.NUMERIC, None, "kl.finite_or_zero"),
 }
 

@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from kdsl.runtime.internals.compiler import Launcher, Request, compile_request
 from kdsl.runtime.internals.descriptors import with_descriptors
 from kdsl.runtime.layout import Layout
+from kdsl.runtime.rates import rates_of
 from kdsl.runtime.targets import INTERPRETER, Target, nearest_target
 
 # A build of PyTorch without a GPU has neither.
@@ -43,7 +44,7 @@ class Device:
         return INTERPRETER if self.target is None else nearest_target(self.target.backend, self.target.arch)
 
     @property
-    def values(self) -> dict[str, int]:
+    def values(self) -> dict[str, float]:
         capability = self.target.arch if self.target is not None and self.target.backend == "cuda" else 0
         return {
             "gpu.sms": self.sms,
@@ -55,6 +56,7 @@ class Device:
             "gpu.tma": self.architecture.tma,
             "gpu.shared_bytes": self.shared_bytes,
             "gpu.tile": self.tile,
+            **rates_of(self.name, self.architecture.name).values,
         }
 
 
