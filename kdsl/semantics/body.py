@@ -28,7 +28,8 @@ class Body:
         self._mentions: dict[Span, dict[Expr, Span]] = {}  # by the span of the equation
         self._lets: list[tuple[tree.Let, Place]] = []
         self._errors = ErrorList()
-        accesses = (part for part in tree.descendants(*statements) if isinstance(part, tree.Subscript | tree.Equation))
+        parts = tree.descendants(*statements)
+        accesses = (part for part in parts if isinstance(part, tree.Subscript | tree.Equation | tree.Let))
         names = frozenset(each.text for part in accesses for each in part.subscripts if isinstance(each, tree.Name))
         self._block(statements, Place(scope, range_of=range_of, subscripts=names), TRUE)
         self._errors.raise_if_any()
@@ -43,17 +44,20 @@ class Body:
         for let, place in self._lets:
             if let not in self.elaborator.used_lets:
                 with self._errors.attempt(let.span):
-                    self.elaborator.value(let.name, place)
+                    self.elaborator.value(tree.Subscript(let.span, let.name, let.subscripts), place)
         self._errors.raise_if_any()
 
     def _block(self, statements: _Statements, place: Place, predicate: Expr) -> None:
         place = replace(place, scope=place.scope.new_child())
-        for let in (statement for statement in statements if isinstance(statement, tree.Let)):
+        lets = [statement for statement in statements if isinstance(statement, tree.Let)]
+        for let in lets:
             name = let.name.text
             if place.index_named(name) or not place.is_free(name):
                 raise error(f"'{name}' is already defined", let.name.span, "a name keeps one meaning; pick another")
             place.scope[name] = Let(let, place.scope)
             self._lets.append((let, place))
+        for let in lets:
+            _check_subscript_names(let, place)
         # Requirements come first, because they can make a power an integer.
         for statement in sorted(statements, key=lambda each: not isinstance(each, tree.Require)):
             with self._errors.attempt(statement.span):
@@ -101,6 +105,14 @@ class Body:
                     hint = f"say what to use without it: ({show(use)} ?? 0)"
                     raise error(f"optional '{name}' is used outside any '??'", self.locate(use, equation), hint)
         return equation
+
+
+def _check_subscript_names(let: tree.Let, place: Place) -> None:
+    for position, name in enumerate(let.subscripts):
+        if not place.is_free(name.text):
+            raise error(f"'{name.text}' already means something, so it cannot be an index", name.span, "rename it")
+        if any(other.text == name.text for other in let.subscripts[:position]):
+            raise error(f"index '{name.text}' is listed twice", name.span, "rename one")
 
 
 def check_body(statements: _Statements, scope: Scope, prover: Prover) -> Body:

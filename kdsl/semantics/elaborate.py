@@ -97,8 +97,10 @@ class Elaborator:
             else:
                 raise error(f"index '{binder.index.text}' has no range", binder.span, f"write {binder.span.text} < N")
             index = Index(binder.index.text, lo, hi)
-            # An index that another's bounds depend on keeps its identity when its name is bound again.
+            place = place.without_subscript(index.name)
+            # An index that a bound or a let's subscript depends on keeps its identity when its name is bound again.
             needed = place.hidden.union(*(each.reach - {each} for each in place.indices))
+            needed = needed.union(*(value.reach for _, value in place.read_at))
             while index in needed:
                 index = replace(index, tag=index.tag + 1)
             place = replace(place, indices=(*place.indices, index))
@@ -124,6 +126,8 @@ class Elaborator:
                 return self._name(node, place)
             case tree.Attribute():
                 return choices.attribute(node, place)
+            case tree.Subscript(_, name, subscripts) if isinstance(let := place.meaning(name), Let):
+                return self._let(let, name, subscripts, place)
             case tree.Subscript(_, name, subscripts):
                 tensor = place.readable(name)
                 return Load(tensor, self.subscripts(name, tensor, subscripts, place))
@@ -153,7 +157,7 @@ class Elaborator:
             case Expr() as value:
                 return value
             case Let() as let:
-                return self._let(let, name, place)
+                return self._let(let, name, (), place)
             case Tensor() as tensor:
                 return Load(place.readable(name), self.subscripts(name, tensor, (), place))
             case None if place.range_of is not None and name.text not in PYTHON_CONSTANTS:
@@ -162,14 +166,23 @@ class Elaborator:
                 raise place.unknown(name)
         raise operators.not_a_number(name.span)
 
-    def _let(self, let: Let, use: tree.Name, place: Place) -> Expr:
-        key = (let, place.indices, place.range_of)
+    def _let(self, let: Let, use: tree.Name, nodes: Sequence[tree.Node], place: Place) -> Expr:
+        _check_let_subscripts(let.node, use, nodes)
+        written = {name.text: node for name, node in zip(let.node.subscripts, nodes, strict=True)}
+        values = {name: self.position(node, place, "a subscript") for name, node in written.items()}
+        inside = replace(place.reading_at(values), scope=let.scope)
+        key = (let, place.indices, place.range_of, inside.read_at)
         if key not in self._expanded:
             self.used_lets.add(let.node)
+            first = len(self.whole_subscripts)
             with self._expanding_once(let, use):
-                value = self._expanded[key] = self.value(let.node.value, replace(place, scope=let.scope))
+                value = self._expanded[key] = self.value(let.node.value, inside)
             if self.origins[value].let_name is None:
                 self.origins[value] = Origin(self.origins[value].span, use.text, let.node.span)
+            # A range that is inferred through the let is reported where the let is read.
+            for at, (index, size, node, is_offsets) in enumerate(self.whole_subscripts[first:], first):
+                if isinstance(node, tree.Name) and values.get(node.text) is index:
+                    self.whole_subscripts[at] = index, size, written[node.text], is_offsets
         return self._expanded[key]
 
     def _call(self, callee: Callee, node: tree.Call, place: Place) -> Expr:
@@ -248,6 +261,15 @@ def _check_binder(binder: tree.Binder, earlier: tuple[tree.Binder, ...], place: 
         if not rebound and any(isinstance(part, tree.Name) and part.text == name for part in parts):
             message = f"the bounds of '{other.index.text}' use '{name}', which comes after it"
             raise error(message, binder.span, f"list '{name}' first")
+
+
+def _check_let_subscripts(let: tree.Let, use: tree.Name, nodes: Sequence[tree.Node]) -> None:
+    if nodes and not let.subscripts:
+        hint = f"without them it keeps the indices it was written with; or declare them: let {use.text}[i] = ..."
+        raise error(f"'{use.text}' takes no subscripts", use.span, hint)
+    if len(nodes) != len(let.subscripts):
+        message = f"'{use.text}' takes {count(len(let.subscripts), 'subscript')}, not {len(nodes)}"
+        raise error(message, use.span, f"write {use.text}[{', '.join(name.text for name in let.subscripts)}]")
 
 
 def _check_arity(name: tree.Name, wanted: int, args: tuple[tree.Node, ...], usage: str | None = None) -> None:

@@ -7,7 +7,7 @@ import math
 import unicodedata
 from collections import ChainMap
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kdsl.diagnostics import SpecError, error, suggest
 from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES, Element
@@ -70,12 +70,20 @@ class Place:
     hidden: frozenset[Index] = frozenset()
     # The names that are whole subscripts in the kernel. As indices, they hide the built-ins of those names.
     subscripts: frozenset[str] = frozenset()
+    # The subscripts of the lets being read, each with the value that it is read at. They hide indices of those names.
+    read_at: tuple[tuple[str, Expr], ...] = ()
+
+    def reading_at(self, values: dict[str, Expr]) -> Place:
+        return replace(self, read_at=tuple((dict(self.read_at) | values).items()))
+
+    def without_subscript(self, name: str) -> Place:
+        return replace(self, read_at=tuple(each for each in self.read_at if each[0] != name))
 
     def index_named(self, name: str) -> Index | None:
         return next((index for index in reversed(self.indices) if index.name == name), None)
 
     def meaning(self, name: tree.Name) -> Meaning | None:
-        found = self.index_named(name.text) or self.scope.get(name.text)
+        found = dict(self.read_at).get(name.text) or self.index_named(name.text) or self.scope.get(name.text)
         if found is not None:
             return _unambiguous(found, name)
         if name.text in CONSTANTS or name.text in self.subscripts:
@@ -114,8 +122,7 @@ class Place:
         if found is None:
             hint = suggest(name.text, self._tensors(), "add it to the signature")
             raise error(f"unknown tensor '{name.text}'", name.span, hint)
-        hint = "a let keeps the indices it was written with" if isinstance(found, Let) else "only tensors have them"
-        raise error(f"'{name.text}' takes no subscripts", name.span, hint)
+        raise error(f"'{name.text}' takes no subscripts", name.span, "only a tensor or a let can have them")
 
     def writable(self, name: tree.Name) -> Tensor:
         if name.text in (tensors := self._tensors(but="input")):

@@ -45,7 +45,7 @@ class _Rules:
 
     # These rules' children are their nodes' fields, in order.
     grad, option, output, with_line, order = tree.Grad, tree.Option, tree.Output, tree.With, tree.Order
-    let, require, ranged, filtered = tree.Let, tree.Require, tree.Binder, _Filtered
+    require, ranged, filtered = tree.Require, tree.Binder, _Filtered
     conditional, attribute, subscript = tree.Conditional, tree.Attribute, tree.Subscript
     function, type_variable, tune = tree.Function, tree.TypeVariable, tree.Tune
 
@@ -75,6 +75,13 @@ class _Rules:
 
     def equation(self, span: Span, target: tree.Name, subscripts: Any, sign: str, value: tree.Node) -> tree.Equation:
         return tree.Equation(span, target, subscripts or (), sign == "+=", value)
+
+    def let(self, span: Span, name: tree.Name, subscripts: Any, value: tree.Node) -> tree.Let:
+        for subscript in subscripts or ():
+            if not isinstance(subscript, tree.Name):
+                hint = f"put the arithmetic where it is read: {name.text}[{subscript.span.text}]"
+                raise error("a let's subscripts are plain index names", subscript.span, hint)
+        return tree.Let(span, name, subscripts or (), value)
 
     def for_block(self, span: Span, items: Any, body: Any) -> tree.For:
         return tree.For(span, _domain(items), body)

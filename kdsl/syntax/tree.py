@@ -77,6 +77,7 @@ class Equation(Node):
 
 class Let(Node):
     name: Name
+    subscripts: tuple[Name, ...]
     value: Node
 
 

@@ -33,7 +33,7 @@ class Expressions(Writer):
 
     def __init__(self, draw, large, reduces):
         super().__init__(draw, large)
-        self.reduces, self.made = reduces, []
+        self.reduces, self.made, self.subscripted = reduces, [], []
 
     def body(self):
         self.size("M", 3, 1, 2, 5, 8, *(33, 130) * self.large), self.size("K", 3, 1, 2, 4, 7)
@@ -48,7 +48,8 @@ class Expressions(Writer):
         self.scalar("cap", "f32?"), self.scalar("eps", "f32 = 0.5"), self.scalar("shift", "i32 = -2", -2, 0, 1, 16)
         self.scalar("live", "bool = true", True, False)
         self.option("flag", True, False), self.option("step", 3, 1), self.option("gamma", 1.5, 0.25)
-        return [line for number in range(self.pick(1, 1, 2, 2, 3)) for line in self.equation(f"y{number}")]
+        lines = [line for number in range(self.pick(1, 1, 2, 2, 3)) for line in self.equation(f"y{number}")]
+        return [*self.subscripted, *lines]
 
     def equation(self, name):
         sizes = self.pick("MN", "MN", "MN", "M", "N", "NM", "MK", "MKN", "")
@@ -120,7 +121,13 @@ class Expressions(Writer):
             return self.leaf(kind, bound, depth)
         text = (self.reducer if self.reduces and self.chance(30) else self.operation)(kind, bound, depth)
         self.made.append((kind, bound, f"({text})"))
-        return f"({text})"
+        return self.read_elsewhere(text, bound, depth) if bound and self.chance(10) else f"({text})"
+
+    def read_elsewhere(self, text, bound, depth):
+        """The value at other subscripts, through a `let` that has some of the indices in scope as its own."""
+        name, own = f"t{len(self.subscripted)}", self.shuffled(bound)[: self.pick(1, 2)]
+        self.subscripted.append(f"let {name}[{', '.join(own)}] = {text}")
+        return f"{name}[{', '.join(self.subscript(bound[each], bound, depth - 1) for each in own)}]"
 
     def leaf(self, kind, bound, depth):
         if self.chance(60):

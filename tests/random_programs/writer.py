@@ -27,6 +27,10 @@ def _words(text):
     return set(re.findall(r"[A-Za-z_]\w*", text))
 
 
+def _let_name(line):
+    return line.split()[1].partition("[")[0]
+
+
 class Writer:
     """A subclass's `body` returns the lines. Whatever it declares is left out of the signature unless it is used."""
 
@@ -86,9 +90,9 @@ class Writer:
         """Either a name for the value, or the value in brackets."""
         return f"({value})" if self.chance(30) else self.named(name, value)
 
-    def named(self, name, value):
-        name += "_" * sum(line.split()[1].rstrip("_") == name for line in self.lets)
-        self.lets.append(f"let {name} = {value}")
+    def named(self, name, value, subscripts=""):
+        name += "_" * sum(_let_name(line).rstrip("_") == name for line in self.lets)
+        self.lets.append(f"let {name}{subscripts} = {value}")
         return name
 
     def tensor(self, name, element, *axes, promise="", role="input", shuffle=0):
@@ -139,7 +143,7 @@ class Writer:
     def _without_unused_lets(lines):
         kept = []
         for line in reversed(lines):
-            if line.split()[0] != "let" or line.split()[1] in _words(" ".join(kept)):
+            if line.split()[0] != "let" or _let_name(line) in _words(" ".join(kept)):
                 kept.insert(0, line)
         return kept
 
