@@ -1,15 +1,13 @@
 """What a block should start on first, so that it waits for memory and for barriers as few times as it can."""
 
-from kdsl.schedules.nest.loops import Block
+from kdsl.schedules.nest.loops import Block, computed_in
 from kdsl.schedules.plan import Fusion, Launch, is_part
 from kdsl.semantics.expr import F32, Expr, Index, Load, Reduce, walk
-from kdsl.semantics.graph import descend
-from kdsl.semantics.kernel import expressions_of
 
 
 def early_loads(block: Block, fusion: Fusion) -> list[Load]:
     """Loads are issued in order, so one that waits for a reduction or for another load holds up those after it."""
-    loads = [node for node in _computed_in(block, fusion) if isinstance(node, Load) and not _contains(node, Reduce)]
+    loads = [node for node in computed_in(block, fusion) if isinstance(node, Load) and not _contains(node, Reduce)]
     return sorted(loads, key=lambda load: sum(isinstance(part, Load) for part in walk(*load.subscripts)))
 
 
@@ -28,7 +26,7 @@ def rows_that_share(load: Load, launch: Launch) -> list[Index]:
 def paired_sums(block: Block, fusion: Fusion) -> list[tuple[Reduce, Reduce]]:
     """Sums of held rows that can cross the warps together."""
     alike: dict[object, list[Reduce]] = {}
-    for node in _computed_in(block, fusion):
+    for node in computed_in(block, fusion):
         if (
             isinstance(node, Reduce)
             and (node.kind, node.types, len(node.indices)) == ("sum", F32, 1)
@@ -43,10 +41,3 @@ def paired_sums(block: Block, fusion: Fusion) -> list[tuple[Reduce, Reduce]]:
 
 def _contains(node: Expr, kind: type[Expr]) -> bool:
     return any(isinstance(part, kind) for part in walk(*node.children))
-
-
-def _computed_in(block: Block, fusion: Fusion) -> list[Expr]:
-    def below(node: Expr) -> tuple[Expr, ...]:
-        return () if isinstance(node, Index) or (isinstance(node, Reduce) and fusion.looped(node)) else node.children
-
-    return descend((*(part for each in block.updates for part in each.children), *expressions_of(block.stores)), below)

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from kdsl.schedules.plan import Fusion, Launch, Strided, Tiling, is_part
 from kdsl.semantics import build
 from kdsl.semantics.expr import ONE, Const, Index, Load, Term
-from kdsl.semantics.formula import Formula, cdiv, largest
+from kdsl.semantics.formula import Formula, cdiv, largest, maximum
+from kdsl.transforms.segments import segments_of
 
 Tiles = Mapping[Index, Formula]
 ELEMENTS = Term("launch.elements")  # in a variant's largest tile
@@ -34,6 +35,25 @@ def likely_points(indices: Iterable[Index], fusion: Fusion) -> Formula:
 
 def likely_tiles(indices: Iterable[Index], fusion: Fusion, tiles: Tiles) -> Formula:
     return build.product(cdiv(likely_length(index, fusion.accesses), tiles.get(index, ONE)) for index in indices)
+
+
+def typical_length(index: Index, fusion: Fusion) -> Formula:
+    """Like `likely_length`, but a ragged batch's rows are those of one average segment."""
+    if (segments := segments_of(index)) is not None:
+        return cdiv(segments.total, maximum(segments.count, 1))
+    return likely_length(index, fusion.accesses)
+
+
+def loop_steps(index: Index, launch: Launch) -> Formula:
+    """Of one program."""
+    tiles = cdiv(typical_length(index, launch.fusion), launch.tiles[index])
+    return cdiv(tiles, index.part.hi) if isinstance(index, Strided) and isinstance(index.part, Index) else tiles
+
+
+def tile_fill(index: Index, launch: Launch) -> Formula:
+    """The lanes of an average tile that are in range."""
+    length = maximum(typical_length(index, launch.fusion), 1)
+    return build.as_float(length) if index in launch.fusion.held else length / cdiv(length, launch.tiles[index])
 
 
 def footprints(tiling: Tiling, tiles: Tiles) -> list[Formula]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from kdsl.schedules.nest import extents
 from kdsl.schedules.nest.defaults import MERGE_TILE, MERGE_WIDTH, default_warps, tile_limit, when_preferred
+from kdsl.schedules.nest.estimate import with_estimate
 from kdsl.schedules.nest.extents import ELEMENTS, Tiles, footprints, likely_points, likely_tiles
 from kdsl.schedules.nest.fusion import holding
 from kdsl.schedules.nest.tiling import tile_fusion
@@ -31,7 +32,7 @@ _CROWDS = Term("launch.crowds")
 
 def make_variant(arrangement: Arrangement) -> Variant:
     space = _Space(arrangement.splits_batch)
-    launches = _with_early_merges([space.add_launch(each) for each in arrangement.fusions])
+    launches = _with_early_merges([with_estimate(space.add_launch(each)) for each in arrangement.fusions])
     tuned = [launch for launch in launches if not launch.fusion.is_merge]
     merges = [launch for launch in launches if launch.fusion.is_merge]
     terms = {ELEMENTS: largest(each for launch in tuned for each in footprints(launch.tiling, launch.tiles))}
@@ -65,7 +66,7 @@ def with_merges(
     for equation in merging:
         groups.setdefault(frozenset(equation.indices), []).append(equation)
     fusions = (holding(Fusion("merge", tuple(each), each[0].indices), is_part, rewriter) for each in groups.values())
-    launches = _with_early_merges([launch, *map(space.add_launch, fusions)])
+    launches = _with_early_merges([launch, *(with_estimate(space.add_launch(each)) for each in fusions)])
     return launches, (*(replace(k, default=Const(width)) for k in space.counts.values()), overlap_knob(bool(merging)))
 
 
@@ -78,7 +79,7 @@ def untuned_launch(fusion: Fusion) -> tuple[Launch, dict[Formula, Formula]]:
     space.add_splits(launch.fusion, tiles)
     tiled = replace(launch.fusion, purpose=fusion.purpose)
     launch = replace(launch, fusion=tiled, tiles=tiles, warps=formula.replaced(launch.warps, width))
-    return launch, {knob: space.counts[knob].default for knob in space.split_limits}
+    return with_estimate(launch), {knob: space.counts[knob].default for knob in space.split_limits}
 
 
 @dataclass

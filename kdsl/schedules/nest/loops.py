@@ -13,8 +13,9 @@ from kdsl.analysis.subscripts import inside_range
 from kdsl.schedules.nest.tiling import scalar_indices
 from kdsl.schedules.plan import Fusion
 from kdsl.semantics.expr import Expr, Index, Reduce, conjuncts, walk
+from kdsl.semantics.graph import descend
 from kdsl.semantics.guards import either
-from kdsl.semantics.kernel import Equation
+from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.transforms.segments import may_be_junk
 
 
@@ -50,6 +51,15 @@ class _Task:
 
 def build_nest(fusion: Fusion) -> Block:
     return _block(fusion, [_Task(equation, fusion.looped(equation)) for equation in fusion.equations], frozenset())
+
+
+def computed_in(block: Block, fusion: Fusion) -> list[Expr]:
+    """The nodes of the block's own updates and stores, down to the results of loops."""
+
+    def below(node: Expr) -> tuple[Expr, ...]:
+        return () if isinstance(node, Index) or (isinstance(node, Reduce) and fusion.looped(node)) else node.children
+
+    return descend((*(part for each in block.updates for part in each.children), *expressions_of(block.stores)), below)
 
 
 def _block(fusion: Fusion, tasks: list[_Task], ready: frozenset[Reduce]) -> Block:
