@@ -32,7 +32,9 @@ class Choice:
 def shape_of(signature: Signature, variants: tuple[Variant, ...], binding: Binding) -> tables.Shape:
     """Only sizes that a tile or a grid depends on count, so a cache's capacity does not."""
     formulas = [each for variant in variants for each in variant.sensible]
-    formulas += [term for each in variants for name, term in each.terms if not name.startswith("invariance.")]
+    formulas += [
+        term for each in variants for name, term in each.terms if not name.startswith(("invariance.", "estimate."))
+    ]
     formulas += [launch.programs for variant in variants for launch in variant.launches]
     used = {name for each in formulas for name in formula.variables(each)}
     values = binding.values

@@ -127,7 +127,7 @@ def as_float(value: Expr) -> Expr:
         case Select(condition, then, otherwise) if type(then) is type(otherwise) is Const or _is_extreme(value):
             return Select(condition, as_float(then), as_float(otherwise))
     exact = _fold(Op("float", (value,)))
-    if not value.is_integer or not _may_pass_64_bits(value):
+    if not value.is_integer or _is_for_the_host(value) or not _may_pass_64_bits(value):
         return exact
     rough = _in_floats(value)
     return Select(Op(">=", (Op("abs", (rough,)), _NEARLY_64_BITS)), rough, exact)
@@ -162,6 +162,12 @@ def _in_floats(value: Expr) -> Expr:
 
 def _may_pass_64_bits(value: Expr) -> bool:
     return _in_floats(value) is not _fold(Op("float", (value,)))
+
+
+@expr.cached_on_node
+def _is_for_the_host(value: Expr) -> bool:
+    """Whether it is a formula that no spec could write. The host's integers have no limit."""
+    return value.is_static and (value.IS_HOST_ONLY or any(map(_is_for_the_host, value.children)))
 
 
 def _is_extreme(value: Expr, depth: int = 4) -> bool:

@@ -18,6 +18,8 @@ BOOL, INT, I64, F32, CHOICE = (frozenset({each}) for each in ValueType)
 
 
 class Expr(graph.Node):
+    IS_HOST_ONLY = False  # formulas have such nodes, and specs do not
+
     if TYPE_CHECKING:
 
         @cached_property
@@ -137,9 +139,13 @@ class OptionalScalar(Scalar):
 class Knob(Variable):
     """A value that the tuner picks, such as `tile.m`."""
 
+    IS_HOST_ONLY = True
+
 
 class Term(Variable):
     """A formula that a variant has named, or a fact that the runtime supplies, such as `gpu.sms` or `stride1.x`."""
+
+    IS_HOST_ONLY = True
 
 
 class Given(Expr):

@@ -29,6 +29,7 @@ _LONG_TEXT = 100_000  # characters
 class HostCall(Expr):
     """A function that formulas have and specs do not."""
 
+    IS_HOST_ONLY = True
     function: str
     args: tuple[Formula, ...]
     type: ValueType
