@@ -49,6 +49,19 @@ DESCRIPTION = runtime.Description(
                     "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
                 ),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * float(M * N * bytes_of(T) + estimate.part0 + estimate.part0) /"
+                " rate.memory, float(cdiv(estimate.part1, gpu.sms)) * estimate.part10 / fitted.nest_cache_bytes /"
+                " rate.clock, float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part15 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part1, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part9 * float(config.warps * gpu.warp_size)), rate.threads"
+                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) +"
+                " estimate.part15 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part10"
+                " / fitted.nest_cache_bytes) / rate.clock, float(estimate.part1) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
                 (
@@ -64,6 +77,93 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
+                ("estimate.part0", "min(M * N + M * N, M * 2 * N) * bytes_of(T)"),
+                ("estimate.part1", "tiles(M, tile.m) * tiles(N, tile.n)"),
+                ("estimate.part2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part3", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part4", "1.0 * estimate.part2 * estimate.part3 * float(bytes_of(T))"),
+                (
+                    "estimate.part5",
+                    (
+                        "estimate.part4 * max(32.0 / (max(estimate.part3 if folded2.x == 1"
+                        " else 1.0, estimate.part2 * (estimate.part3 if estimate.part2 >= float(folded2.x) else 1.0)"
+                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part6",
+                    (
+                        "estimate.part4 * max(32.0 / (max(estimate.part3 if 2 * N == 1"
+                        " else 1.0, estimate.part2 * (estimate.part3 if estimate.part2 >= float(2 * N) else 1.0)) *"
+                        " float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                ("estimate.part7", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part8",
+                    (
+                        "16.0 + (fitted.nest_registers * float(estimate.part7 + estimate.part7 + estimate.part7) +"
+                        " 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part9",
+                    "min(min(estimate.part8, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part10",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part4 *"
+                        " max(32.0 / (max(estimate.part3 if folded2.dy == 1"
+                        " else 1.0, estimate.part2 * (estimate.part3 if estimate.part2 >= float(folded2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0) + estimate.part5 + estimate.part5 +"
+                        " estimate.part6 + estimate.part6) + fitted.nest_spill_bytes *"
+                        " ((estimate.part8 - estimate.part9) * float(config.warps * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part11", "min(tile.m, 16 // bytes_of(T))"),
+                ("estimate.part12", "min(tile.n, 16 // bytes_of(T))"),
+                (
+                    "estimate.part13",
+                    (
+                        "cdiv(estimate.part7, max(estimate.part11 if folded2.x == 1 and stride1.x % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part12 if stride1.x == 1"
+                        " and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1))"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "cdiv(estimate.part7, max(1, estimate.part12 if 2 * N % 16 == 0"
+                        " and divides(min(tile.n, 16), N) else 1))"
+                    ),
+                ),
+                (
+                    "estimate.part15",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + 112 * estimate.part7) +"
+                        " fitted.nest_access * float(cdiv(estimate.part7,"
+                        " max(estimate.part11 if folded2.dy == 1 and stride1.dy % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part12 if stride1.dy == 1"
+                        " and folded2.dy % 16 == 0 and divides(min(tile.n, 16), N) else 1)) + estimate.part13 +"
+                        " estimate.part13 + estimate.part14 + estimate.part14) + fitted.nest_shuffle * 0.0))"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

@@ -51,6 +51,20 @@ DESCRIPTION = runtime.Description(
                     "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
                 ),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * float(min(M * N + M * N, M * 2 * N) * bytes_of(T) + M * N *"
+                " bytes_of(T)) / rate.memory, float(cdiv(estimate.part0, gpu.sms)) * estimate.part8 /"
+                " fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part11 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part0, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part7 * float(config.warps * gpu.warp_size)), rate.threads"
+                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) +"
+                " estimate.part11 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part8 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part0) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
                 (
@@ -66,6 +80,70 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
+                ("estimate.part0", "tiles(M, tile.m) * tiles(N, tile.n)"),
+                ("estimate.part1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part3", "1.0 * estimate.part1 * estimate.part2 * float(bytes_of(T))"),
+                (
+                    "estimate.part4",
+                    (
+                        "estimate.part3 * max(32.0 / (max(estimate.part2 if folded2.x == 1"
+                        " else 1.0, estimate.part1 * (estimate.part2 if estimate.part1 >= float(folded2.x) else 1.0)"
+                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                ("estimate.part5", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part6",
+                    "16.0 + (fitted.nest_registers * float(estimate.part5 + estimate.part5) + 0.0) + 1.0",
+                ),
+                (
+                    "estimate.part7",
+                    "min(min(estimate.part6, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part8",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part4 + estimate.part4 + estimate.part3 *"
+                        " max(32.0 / (max(estimate.part2 if N == 1"
+                        " else 1.0, estimate.part1 * (estimate.part2 if estimate.part1 >= float(N) else 1.0)) *"
+                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part6 - estimate.part7) * float(config.warps * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part9", "min(tile.n, 16 // bytes_of(T))"),
+                (
+                    "estimate.part10",
+                    (
+                        "cdiv(estimate.part5, max(min(tile.m, 16 // bytes_of(T)) if folded2.x == 1"
+                        " and stride1.x % 16 == 0 and divides(min(tile.m, 16), M) else 1, estimate.part9"
+                        " if stride1.x == 1 and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1))"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + 79 * estimate.part5) +"
+                        " fitted.nest_access * float(estimate.part10 + estimate.part10 +"
+                        " cdiv(estimate.part5, max(1, estimate.part9 if N % 16 == 0"
+                        " and divides(min(tile.n, 16), N) else 1))) + fitted.nest_shuffle * 0.0))"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

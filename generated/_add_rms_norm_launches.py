@@ -53,6 +53,36 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (float(estimate.part1 + estimate.part1) +"
+                " max(float(split.n * M * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)) / rate.memory,"
+                " float(cdiv(estimate.part2, gpu.sms)) * estimate.part12 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part19 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part2, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part10, 255.0), estimate.part11) *"
+                " float(config.warps * gpu.warp_size)), estimate.part20), 32.0), 1.0), 1.0) *"
+                " (0.0 + estimate.part3 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
+                " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
+                " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
+                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part18)))) + estimate.part19 * estimate.part21 + estimate.part12 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part2) * fitted.nest_dispatch / rate.clock)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (float(estimate.part1 + estimate.part1) +"
+                " max(float(min(M * split.n, split.n * M) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0) +"
+                " float(N * bytes_of(W)) + float(estimate.part1) + float(estimate.part1)) / rate.memory,"
+                " float(cdiv(estimate.part22, gpu.sms)) * estimate.part25 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part22, gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part22, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part24, 255.0), estimate.part11) *"
+                " float(config.warps * gpu.warp_size)), estimate.part20), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part26)))) + estimate.part27 * estimate.part21 + estimate.part25 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part22) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
                 (
@@ -64,6 +94,153 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("invariance.batch", "M"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "M * N * bytes_of(T)"),
+                ("estimate.part2", "tiles(M, tile.m) * tiles(split.n, 1)"),
+                ("estimate.part3", "float(cdiv(cdiv(N, tile.n), split.n))"),
+                ("estimate.part4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part6", "1.0 * estimate.part4 * estimate.part5 * float(bytes_of(T))"),
+                (
+                    "estimate.part7",
+                    (
+                        "estimate.part6 * max(32.0 / (max(estimate.part5 if folded2.x == 1"
+                        " else 1.0, estimate.part4 * (estimate.part5 if estimate.part4 >= float(folded2.x) else 1.0)"
+                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part8",
+                    (
+                        "estimate.part6 * max(32.0 / (max(estimate.part5 if folded2.residual == 1"
+                        " else 1.0, estimate.part4 * (estimate.part5 if estimate.part4 >= float(folded2.residual)"
+                        " else 1.0) if stride1.residual == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                ("estimate.part9", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part10",
+                    (
+                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
+                        " (fitted.nest_registers * float(estimate.part9 + estimate.part9) + float(estimate.part9))"
+                    ),
+                ),
+                ("estimate.part11", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part12",
+                    (
+                        "0.0 + estimate.part3 * (0.0 + estimate.part7 + estimate.part8) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part5 * 4.0 * max(32.0 / (estimate.part5 * 4.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part10 -"
+                        " min(min(estimate.part10, 255.0), estimate.part11)) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(N, tile.n), split.n), 1)))"
+                    ),
+                ),
+                ("estimate.part13", "min(tile.m, 16 // bytes_of(T))"),
+                ("estimate.part14", "min(tile.n, 16 // bytes_of(T))"),
+                (
+                    "estimate.part15",
+                    (
+                        "max(estimate.part13 if folded2.x == 1 and stride1.x % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part14 if stride1.x == 1"
+                        " and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "cdiv(estimate.part9, max(estimate.part13 if folded2.residual == 1"
+                        " and stride1.residual % 16 == 0 and divides(min(tile.m, 16), M) else 1, estimate.part14"
+                        " if stride1.residual == 1 and folded2.residual % 16 == 0 and divides(min(tile.n, 16), N)"
+                        " else 1))"
+                    ),
+                ),
+                ("estimate.part17", "min(tile.m, 4) if M % 16 == 0 and divides(min(tile.m, 16), M) else 1"),
+                (
+                    "estimate.part18",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.n, max(min(estimate.part15, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
+                        " 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part3 *"
+                        " (float(6 * estimate.part9) + fitted.nest_access *"
+                        " float(cdiv(estimate.part9, estimate.part15) + estimate.part16) + fitted.nest_shuffle * 0.0)"
+                        " + 1.0 * (0.0 + fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part17)) +"
+                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.m * estimate.part18, config.warps *"
+                        " gpu.warp_size)) * log2(float(estimate.part18)))))"
+                    ),
+                ),
+                ("estimate.part20", "rate.threads // float(config.warps * gpu.warp_size)"),
+                ("estimate.part21", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part22", "tiles(M, tile.m) * tiles(N, tile.n)"),
+                ("estimate.part23", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part24",
+                    (
+                        "16.0 + (fitted.nest_registers * float(estimate.part9 + estimate.part9 + estimate.part23 +"
+                        " cdiv(tile.n, config.warps * gpu.warp_size)) + 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part7 + estimate.part8 + 1.0 * float(max(split.n, 1)) *"
+                        " estimate.part5 * 4.0 * max(32.0 /"
+                        " (max(float(max(split.n, 1)) if M == 1"
+                        " else 1.0, estimate.part5 * (float(max(split.n, 1)) if estimate.part5 >= float(M) else 1.0))"
+                        " * 4.0), 1.0) + 1.0 * estimate.part4 * float(bytes_of(W)) *"
+                        " max(32.0 / ((estimate.part4 if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0) +"
+                        " estimate.part8 + estimate.part7) + fitted.nest_spill_bytes *"
+                        " ((estimate.part24 - min(min(estimate.part24, 255.0), estimate.part11)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(split.n), max(min(estimate.part15,"
+                        " cdiv(max(tile.m * tile.n, tile.m * next_power_of_2(split.n)), config.warps *"
+                        " gpu.warp_size)), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(17 * cdiv(tile.m, config.warps * gpu.warp_size) +"
+                        " cdiv(tile.n, config.warps * gpu.warp_size) + 7 * estimate.part9 + 2 * estimate.part23) +"
+                        " fitted.nest_access * float(cdiv(estimate.part9, estimate.part15) + estimate.part16 +"
+                        " cdiv(estimate.part23, max(1, estimate.part17)) +"
+                        " cdiv(cdiv(tile.n, config.warps * gpu.warp_size), min(tile.n, 16 // bytes_of(W))"
+                        " if stride1.w == 1 and divides(min(tile.n, 16), N) else 1) + estimate.part16 +"
+                        " cdiv(estimate.part9, estimate.part15)) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.m * estimate.part26, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part26)))))"
+                    ),
+                ),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_pipelined", "0.8"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -133,6 +310,21 @@ DESCRIPTION = runtime.Description(
                     "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
                 ),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * float(estimate.part0 + estimate.part0 + N * bytes_of(W) +"
+                " estimate.part0 + estimate.part0) / rate.memory, estimate.part1 * estimate.part11 /"
+                " fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part18 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(estimate.part1 / max(min(min(rate.registers //"
+                " (estimate.part10 * float(config.warps * gpu.warp_size)), rate.threads //"
+                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part17)))) + estimate.part18 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part11 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
                 (
@@ -147,6 +339,104 @@ DESCRIPTION = runtime.Description(
                     "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
                 ),
                 ("invariance.batch", "M"),
+                ("estimate.part0", "M * N * bytes_of(T)"),
+                ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part2", "1.0 * float(max(N, 1))"),
+                ("estimate.part3", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part4", "estimate.part2 * estimate.part3 * float(bytes_of(T))"),
+                (
+                    "estimate.part5",
+                    (
+                        "estimate.part4 * max(32.0 / (max(estimate.part3 if folded2.x == 1"
+                        " else 1.0, float(max(N, 1)) * (estimate.part3 if float(max(N, 1)) >= float(folded2.x)"
+                        " else 1.0) if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part6",
+                    (
+                        "estimate.part4 * max(32.0 / (max(estimate.part3 if folded2.residual == 1"
+                        " else 1.0, float(max(N, 1)) * (estimate.part3"
+                        " if float(max(N, 1)) >= float(folded2.residual) else 1.0) if stride1.residual == 1 else 1.0)"
+                        " * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                ("estimate.part7", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part8", "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part9",
+                    (
+                        "16.0 + (fitted.nest_registers * float(estimate.part7 + estimate.part7 + estimate.part8) +"
+                        " 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    "min(min(estimate.part9, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part5 + estimate.part6 + estimate.part2 * float(bytes_of(W)) *"
+                        " max(32.0 / ((float(max(N, 1)) if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0) +"
+                        " estimate.part6 + estimate.part5) + fitted.nest_spill_bytes *"
+                        " ((estimate.part9 - estimate.part10) * float(config.warps * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part12", "min(tile.m, 16 // bytes_of(T))"),
+                ("estimate.part13", "divides(min(next_power_of_2(N), 16), N)"),
+                ("estimate.part14", "min(next_power_of_2(N), 16 // bytes_of(T))"),
+                (
+                    "estimate.part15",
+                    (
+                        "max(estimate.part12 if folded2.x == 1 and stride1.x % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part14 if stride1.x == 1"
+                        " and folded2.x % 16 == 0 and estimate.part13 else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "cdiv(estimate.part7, max(estimate.part12 if folded2.residual == 1"
+                        " and stride1.residual % 16 == 0 and divides(min(tile.m, 16), M) else 1, estimate.part14"
+                        " if stride1.residual == 1 and folded2.residual % 16 == 0 and estimate.part13 else 1))"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(N), max(min(estimate.part15,"
+                        " cdiv(tile.m * next_power_of_2(N), config.warps * gpu.warp_size)), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(17 * cdiv(tile.m, config.warps * gpu.warp_size) + estimate.part8 + 9 *"
+                        " estimate.part7) + fitted.nest_access *"
+                        " float(cdiv(estimate.part7, estimate.part15) + estimate.part16 +"
+                        " cdiv(estimate.part8, min(next_power_of_2(N), 16 // bytes_of(W)) if stride1.w == 1"
+                        " and estimate.part13 else 1) + estimate.part16 + cdiv(estimate.part7, estimate.part15)) +"
+                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.m * estimate.part17, config.warps *"
+                        " gpu.warp_size)) * log2(float(estimate.part17)))))"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -210,6 +500,19 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part6 + estimate.part6 + float(N * bytes_of(W)) +"
+                " estimate.part0 + estimate.part0) / rate.memory, estimate.part5 * estimate.part12 /"
+                " fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part18 *"
+                " fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part5 / estimate.part4, 1.0) *"
+                " (0.0 + estimate.part19 + estimate.part19 + 1.0 *"
+                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part17)))) + estimate.part18 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part12 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
                 (
@@ -221,6 +524,136 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("invariance.batch", "M"),
+                ("estimate.part0", "float(M * N * bytes_of(T))"),
+                ("estimate.part1", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part2",
+                    (
+                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
+                        " max(fitted.nest_registers * float(estimate.part1 + estimate.part1) + float(estimate.part1),"
+                        " fitted.nest_registers * float(estimate.part1 + estimate.part1 +"
+                        " cdiv(tile.n, config.warps * gpu.warp_size)) + 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part3",
+                    "min(min(estimate.part2, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part4",
+                    (
+                        "max(min(min(rate.registers // (estimate.part3 * float(config.warps * gpu.warp_size)),"
+                        " rate.threads // float(config.warps * gpu.warp_size)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part5", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                (
+                    "estimate.part6",
+                    (
+                        "estimate.part0 + estimate.part0 *"
+                        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " (estimate.part0 * min(estimate.part4 / estimate.part5, 1.0)), 0.0)"
+                    ),
+                ),
+                ("estimate.part7", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part8", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part9", "1.0 * estimate.part7 * estimate.part8 * float(bytes_of(T))"),
+                (
+                    "estimate.part10",
+                    (
+                        "estimate.part9 * max(32.0 / (max(estimate.part8 if folded2.x == 1"
+                        " else 1.0, estimate.part7 * (estimate.part8 if estimate.part7 >= float(folded2.x) else 1.0)"
+                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "estimate.part9 * max(32.0 / (max(estimate.part8 if folded2.residual == 1"
+                        " else 1.0, estimate.part7 * (estimate.part8 if estimate.part7 >= float(folded2.residual)"
+                        " else 1.0) if stride1.residual == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    (
+                        "0.0 + float(cdiv(N, tile.n)) * (0.0 + estimate.part10 + estimate.part11) +"
+                        " float(cdiv(N, tile.n)) * (0.0 + estimate.part10 + estimate.part11 + 1.0 * estimate.part7 *"
+                        " float(bytes_of(W)) * max(32.0 /"
+                        " ((estimate.part7 if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0) + estimate.part11 +"
+                        " estimate.part10) + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part2 - estimate.part3) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(N, tile.n), 1)))"
+                    ),
+                ),
+                ("estimate.part13", "min(tile.m, 16 // bytes_of(T))"),
+                ("estimate.part14", "min(tile.n, 16 // bytes_of(T))"),
+                (
+                    "estimate.part15",
+                    (
+                        "max(estimate.part13 if folded2.x == 1 and stride1.x % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part14 if stride1.x == 1"
+                        " and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "cdiv(estimate.part1, max(estimate.part13 if folded2.residual == 1"
+                        " and stride1.residual % 16 == 0 and divides(min(tile.m, 16), M) else 1, estimate.part14"
+                        " if stride1.residual == 1 and folded2.residual % 16 == 0 and divides(min(tile.n, 16), N)"
+                        " else 1))"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.n, max(min(estimate.part15, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
+                        " 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
+                        " (float(6 * estimate.part1) + fitted.nest_access *"
+                        " float(cdiv(estimate.part1, estimate.part15) + estimate.part16) + fitted.nest_shuffle * 0.0)"
+                        " + float(cdiv(N, tile.n)) * (float(cdiv(tile.n, config.warps * gpu.warp_size) + 7 *"
+                        " estimate.part1) + fitted.nest_access *"
+                        " float(cdiv(estimate.part1, estimate.part15) + estimate.part16 +"
+                        " cdiv(cdiv(tile.n, config.warps * gpu.warp_size), min(tile.n, 16 // bytes_of(W))"
+                        " if stride1.w == 1 and divides(min(tile.n, 16), N) else 1) + estimate.part16 +"
+                        " cdiv(estimate.part1, estimate.part15)) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (float(17 * cdiv(tile.m, config.warps * gpu.warp_size)) + fitted.nest_access * 0.0 +"
+                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.m * estimate.part17, config.warps *"
+                        " gpu.warp_size)) * log2(float(estimate.part17)))))"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "float(cdiv(N, tile.n)) * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
+                        " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
+                        " fitted.nest_shuffle_latency * 0.0)"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_pipelined", "0.8"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

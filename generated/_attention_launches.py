@@ -523,6 +523,33 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 +"
+                " (estimate.part3 + estimate.part3 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / (estimate.part3 * estimate.part14), 0.0)) +"
+                " (estimate.part17 + estimate.part17 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / (estimate.part17 * estimate.part14), 0.0)) +"
+                " (estimate.part18 if abs(estimate.part18) >= 4.611686018427388e+18"
+                " else float(min(B * G * R * E * J, B * G * J * E) * 2)) + float(G * R * 4 if given.slope else 0) +"
+                " (estimate.part19 if abs(estimate.part19) >= 4.611686018427388e+18"
+                " else float(estimate.part2 * E * 2)) +"
+                " (estimate.part20 if abs(estimate.part20) >= 4.611686018427388e+18"
+                " else float(estimate.part2 * 4 if with_lse else 0))) / rate.memory,"
+                " float(cdiv(estimate.part13, gpu.sms)) * estimate.part33 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part13, gpu.sms) * config.warps * gpu.warp_size) * estimate.part51 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part13, gpu.sms)) / estimate.part12, 1.0) *"
+                " (0.0 + float(estimate.part21) * (estimate.part52 + fitted.nest_shuffle_latency * 0.0) +"
+                " float(cdiv(J, tile.j)) * (estimate.part53 + estimate.part54) + estimate.part29 *"
+                " (estimate.part52 + fitted.nest_shuffle_latency * 0.0) + float(estimate.part28) *"
+                " (estimate.part52 + estimate.part54) + float(cdiv(E, tile.e)) *"
+                " (estimate.part53 + fitted.nest_shuffle_latency * (0.0 + log2(float(estimate.part47)))) + 1.0 *"
+                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part49)) + log2(float(estimate.part49)))) + estimate.part51 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part33 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part13) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 (
                     "launch.elements",
@@ -530,6 +557,235 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("invariance.batch", "B + G + R + J"),
                 ("invariance.columns", "I + E"),
+                ("estimate.part0", "float(B) * float(G * R)"),
+                ("estimate.part1", "estimate.part0 * float(I) * float(D) * 2.0"),
+                ("estimate.part2", "B * G * R * I"),
+                (
+                    "estimate.part3",
+                    "estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(estimate.part2 * D * 2)",
+                ),
+                ("estimate.part4", "cdiv(tile.d * tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"),
+                ("estimate.part5", "cdiv(tile.d * tile.j * tile.h * tile.b, config.warps * gpu.warp_size)"),
+                ("estimate.part6", "cdiv(tile.d * tile.j * tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"),
+                ("estimate.part7", "tile.j * tile.i * tile.h * tile.b"),
+                ("estimate.part8", "cdiv(tile.e * tile.j * tile.h * tile.b, config.warps * gpu.warp_size)"),
+                ("estimate.part9", "cdiv(tile.e * tile.j * tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part10",
+                    (
+                        "16.0 + (fitted.nest_registers * float(cdiv(tile.h, config.warps * gpu.warp_size)"
+                        " if given.slope else 0) + 0.0) +"
+                        " max(max(max(fitted.nest_registers * float(estimate.part4 + estimate.part5) +"
+                        " float(estimate.part6), fitted.nest_registers * 0.0 +"
+                        " float(cdiv(estimate.part7, config.warps * gpu.warp_size) +"
+                        " cdiv(estimate.part7, config.warps * gpu.warp_size))), fitted.nest_registers *"
+                        " float(estimate.part8) + float(estimate.part9)), fitted.nest_registers * 0.0 + 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    "min(min(estimate.part10, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part12",
+                    (
+                        "max(min(min(rate.registers // (estimate.part11 * float(config.warps * gpu.warp_size)),"
+                        " rate.threads // float(config.warps * gpu.warp_size)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part13", "tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)"),
+                ("estimate.part14", "min(estimate.part12 / float(cdiv(estimate.part13, gpu.sms)), 1.0)"),
+                ("estimate.part15", "float(B * G) * float(J)"),
+                ("estimate.part16", "min(estimate.part0 * float(J) * float(D), estimate.part15 * float(D)) * 2.0"),
+                (
+                    "estimate.part17",
+                    (
+                        "estimate.part16 if abs(estimate.part16) >= 4.611686018427388e+18"
+                        " else float(min(B * G * R * J * D, B * G * J * D) * 2)"
+                    ),
+                ),
+                ("estimate.part18", "min(estimate.part0 * float(E) * float(J), estimate.part15 * float(E)) * 2.0"),
+                ("estimate.part19", "estimate.part0 * float(I) * float(E) * 2.0"),
+                ("estimate.part20", "estimate.part0 * float(I) * 4.0 if with_lse else 0.0"),
+                ("estimate.part21", "cdiv(J, tile.j) * cdiv(D, tile.d)"),
+                ("estimate.part22", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part23", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
+                ("estimate.part24", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
+                ("estimate.part25", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
+                ("estimate.part26", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))"),
+                (
+                    "estimate.part27",
+                    (
+                        "0.0 + 1.0 * estimate.part22 * estimate.part23 * estimate.part24 * estimate.part25 * 2.0 *"
+                        " max(32.0 / (max(max(max(estimate.part25 if stride4.q == 1"
+                        " else 1.0, estimate.part24 * (estimate.part25 if estimate.part24 >= float(stride4.q)"
+                        " else 1.0) if stride3.q == 1 else 1.0), estimate.part23 *"
+                        " (estimate.part24 if estimate.part23 >= float(stride3.q) else 1.0) if stride2.q == 1"
+                        " else 1.0), estimate.part22 * (estimate.part23 if estimate.part22 >= float(stride2.q)"
+                        " else 1.0) if stride1.q == 1 else 1.0) * 2.0), 1.0) + 1.0 * estimate.part22 * estimate.part26"
+                        " * estimate.part24 * estimate.part25 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part25 if stride4.k == 1 else 1.0, estimate.part26"
+                        " if stride2.k == 1 else 1.0), estimate.part22 *"
+                        " (estimate.part26 if estimate.part22 >= float(stride2.k) else 1.0) if stride1.k == 1"
+                        " else 1.0) * 2.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part28", "cdiv(E, tile.e) * cdiv(J, tile.j)"),
+                ("estimate.part29", "float(estimate.part28 * cdiv(D, tile.d))"),
+                ("estimate.part30", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part31", "G * R * I * E"),
+                ("estimate.part32", "float(G * R) * float(I)"),
+                (
+                    "estimate.part33",
+                    (
+                        "0.0 + float(estimate.part21) * estimate.part27 + 0.0 + estimate.part29 * estimate.part27 +"
+                        " float(estimate.part28) * (0.0 + 1.0 * estimate.part30 * estimate.part26 * estimate.part24 *"
+                        " estimate.part25 * 2.0 * max(32.0 /"
+                        " (max(max(estimate.part25 if stride4.v == 1 else 1.0, estimate.part26 if stride2.v == 1"
+                        " else 1.0), estimate.part30 * (estimate.part26 if estimate.part30 >= float(stride2.v)"
+                        " else 1.0) if stride1.v == 1 else 1.0) * 2.0), 1.0)) + float(cdiv(E, tile.e)) *"
+                        " (0.0 + 1.0 * estimate.part30 * estimate.part23 * estimate.part24 * estimate.part25 * 2.0 *"
+                        " max(32.0 / (max(max(max(estimate.part25 if estimate.part31 == 1"
+                        " else 1.0, estimate.part24 * (estimate.part25"
+                        " if estimate.part24 >= (estimate.part32 * float(E)"
+                        " if abs(estimate.part32 * float(E)) >= 4.611686018427388e+18 else float(estimate.part31))"
+                        " else 1.0) if I * E == 1 else 1.0), estimate.part23 *"
+                        " (estimate.part24 if estimate.part23 >= float(I * E) else 1.0) if E == 1 else 1.0),"
+                        " estimate.part30 * (estimate.part23 if estimate.part30 >= float(E) else 1.0)) * 2.0), 1.0)) +"
+                        " 1.0 * (0.0 + (1.0 * estimate.part24 * 4.0 *"
+                        " max(32.0 / ((estimate.part24 if stride1.slope == 1 else 1.0) * 4.0), 1.0)"
+                        " if given.slope else 0.0) + (1.0 * estimate.part23 * estimate.part24 * estimate.part25 * 4.0"
+                        " * max(32.0 / (max(max(estimate.part25 if G * R * I == 1"
+                        " else 1.0, estimate.part24 * (estimate.part25"
+                        " if estimate.part24 >= (estimate.part32 if abs(estimate.part32) >= 4.611686018427388e+18"
+                        " else float(G * R * I)) else 1.0) if I == 1 else 1.0), estimate.part23 *"
+                        " (estimate.part24 if estimate.part23 >= float(I) else 1.0)) * 4.0), 1.0) if with_lse"
+                        " else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part10 - estimate.part11) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part21, cdiv(J, tile.j), estimate.part28 * cdiv(D, tile.d),"
+                        " estimate.part28, cdiv(E, tile.e), 1)))"
+                    ),
+                ),
+                ("estimate.part34", "divides(min(tile.h, 16), G * R)"),
+                ("estimate.part35", "stride4.q % 16 == 0 and stride3.q % 16 == 0"),
+                (
+                    "estimate.part36",
+                    (
+                        "max(min(tile.b, 8) if stride4.q == 1 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
+                        " and stride1.q % 16 == 0 and divides(min(tile.b, 16), B) else 1, min(tile.h, 8)"
+                        " if stride3.q == 1 and stride4.q % 16 == 0 and stride2.q % 16 == 0"
+                        " and stride1.q % 16 == 0 and estimate.part34 else 1, min(tile.i, 8) if stride2.q == 1"
+                        " and estimate.part35 and stride1.q % 16 == 0 and divides(min(tile.i, 16), I)"
+                        " else 1, min(tile.d, 8) if stride1.q == 1 and estimate.part35 and stride2.q % 16 == 0"
+                        " and divides(min(tile.d, 16), D) else 1)"
+                    ),
+                ),
+                ("estimate.part37", "stride4.k % 16 == 0 and stride3.k % 16 == 0"),
+                (
+                    "estimate.part38",
+                    (
+                        "float(2 * estimate.part6 + estimate.part4 + estimate.part5) + fitted.nest_access *"
+                        " float(cdiv(estimate.part4, estimate.part36) +"
+                        " cdiv(estimate.part5, max(min(tile.b, 8) if stride4.k == 1 and stride3.k % 16 == 0"
+                        " and stride2.k % 16 == 0 and stride1.k % 16 == 0 and divides(min(tile.b, 16), B)"
+                        " else 1, min(tile.j, 8) if stride2.k == 1 and estimate.part37 and stride1.k % 16 == 0"
+                        " and divides(min(tile.j, 16), J) else 1, min(tile.d, 8) if stride1.k == 1"
+                        " and estimate.part37 and stride2.k % 16 == 0 and divides(min(tile.d, 16), D) else 1))) +"
+                        " fitted.nest_shuffle * 0.0"
+                    ),
+                ),
+                ("estimate.part39", "11 * cdiv(tile.j * tile.i, config.warps * gpu.warp_size)"),
+                ("estimate.part40", "cdiv(tile.j * tile.i * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part41", "tile.b * tile.h * tile.i * tile.j"),
+                (
+                    "estimate.part42",
+                    (
+                        "max(min(estimate.part36, cdiv(max(estimate.part41 * tile.d, estimate.part41 * tile.e),"
+                        " config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part43", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part42))"),
+                (
+                    "estimate.part44",
+                    (
+                        "fitted.nest_shuffle * (0.0 + float(cdiv(estimate.part7 * estimate.part43, config.warps *"
+                        " gpu.warp_size)) * log2(float(estimate.part43)))"
+                    ),
+                ),
+                ("estimate.part45", "stride4.v % 16 == 0 and stride3.v % 16 == 0"),
+                ("estimate.part46", "tile.e * tile.i * tile.h * tile.b"),
+                ("estimate.part47", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part42, tile.e))"),
+                ("estimate.part48", "cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"),
+                ("estimate.part49", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part42))"),
+                (
+                    "estimate.part50",
+                    (
+                        "float(cdiv(tile.i * tile.h * tile.b * estimate.part49, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part49))"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part21) * estimate.part38 +"
+                        " float(cdiv(J, tile.j)) * (float(estimate.part39 + 46 *"
+                        " cdiv(estimate.part7, config.warps * gpu.warp_size) + estimate.part40) + fitted.nest_access *"
+                        " 0.0 + estimate.part44) + estimate.part29 * estimate.part38 + float(estimate.part28) *"
+                        " (float(estimate.part39 + 33 * cdiv(estimate.part7, config.warps * gpu.warp_size) +"
+                        " estimate.part40 + estimate.part8 + 12 * estimate.part9) + fitted.nest_access *"
+                        " float(cdiv(estimate.part8, max(min(tile.b, 8) if stride4.v == 1 and stride3.v % 16 == 0"
+                        " and stride2.v % 16 == 0 and stride1.v % 16 == 0 and divides(min(tile.b, 16), B)"
+                        " else 1, min(tile.j, 8) if stride2.v == 1 and estimate.part45 and stride1.v % 16 == 0"
+                        " and divides(min(tile.j, 16), J) else 1, min(tile.e, 8) if stride1.v == 1"
+                        " and estimate.part45 and stride2.v % 16 == 0 and divides(min(tile.e, 16), E) else 1))) +"
+                        " estimate.part44) + float(cdiv(E, tile.e)) *"
+                        " (float(9 * cdiv(estimate.part46, config.warps * gpu.warp_size)) + fitted.nest_access *"
+                        " float(cdiv(cdiv(estimate.part46, config.warps * gpu.warp_size),"
+                        " max(1, min(tile.e, 8) if estimate.part31 % 16 == 0 and I * E % 16 == 0 and E % 16 == 0"
+                        " and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(estimate.part46 * estimate.part47, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part47)))) + 1.0 *"
+                        " (float(21 * cdiv(tile.h, config.warps * gpu.warp_size) + 4 *"
+                        " cdiv(tile.i, config.warps * gpu.warp_size) + 2 * cdiv(1, config.warps * gpu.warp_size) + 23"
+                        " * estimate.part48) + fitted.nest_access *"
+                        " float((cdiv(cdiv(tile.h, config.warps * gpu.warp_size), min(tile.h, 4)"
+                        " if stride1.slope == 1 and estimate.part34 else 1) if given.slope else 0) +"
+                        " (cdiv(estimate.part48, max(1, min(tile.i, 4) if G * R * I % 16 == 0 and I % 16 == 0"
+                        " and divides(min(tile.i, 16), I) else 1)) if with_lse else 0)) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part50 + estimate.part50)))"
+                    ),
+                ),
+                (
+                    "estimate.part52",
+                    (
+                        "1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
+                        " if config.stages > 1 else 1.0 * fitted.nest_memory_latency"
+                    ),
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "0.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
+                        " if config.stages > 1 else 0.0 * fitted.nest_memory_latency"
+                    ),
+                ),
+                ("estimate.part54", "fitted.nest_shuffle_latency * (0.0 + log2(float(estimate.part43)))"),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_pipelined", "0.8"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

@@ -317,10 +317,127 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * float(B * M * K * bytes_of(T) + min(B * N * K, B * K * N) *"
+                " bytes_of(T) + B * M * N * bytes_of(T)) / rate.memory, float(cdiv(estimate.part0, gpu.sms)) *"
+                " estimate.part10 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part16 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part0, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part9 * float(config.warps * gpu.warp_size)), rate.threads"
+                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + float(cdiv(K, tile.k)) * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
+                " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
+                " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
+                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part15)))) + estimate.part16 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part10 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part0) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "tile.i * tile.m * tile.n * tile.k"),
                 ("invariance.batch", "B + M"),
                 ("invariance.columns", "N"),
+                ("estimate.part0", "tiles(B, tile.i) * tiles(M, tile.m) * tiles(N, tile.n)"),
+                ("estimate.part1", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
+                ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part3", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.i))"),
+                ("estimate.part4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part5", "cdiv(tile.k * tile.m * tile.i, config.warps * gpu.warp_size)"),
+                ("estimate.part6", "cdiv(tile.k * tile.n * tile.i, config.warps * gpu.warp_size)"),
+                ("estimate.part7", "cdiv(tile.k * tile.n * tile.m * tile.i, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part8",
+                    (
+                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
+                        " (fitted.nest_registers * float(estimate.part5 + estimate.part6) + float(estimate.part7))"
+                    ),
+                ),
+                (
+                    "estimate.part9",
+                    "min(min(estimate.part8, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part10",
+                    (
+                        "0.0 + float(cdiv(K, tile.k)) * (0.0 + 1.0 * estimate.part1 * estimate.part2 * estimate.part3"
+                        " * float(bytes_of(T)) * max(32.0 /"
+                        " (max(max(estimate.part3 if folded3.a == 1"
+                        " else 1.0, estimate.part2 * (estimate.part3 if estimate.part2 >= float(folded3.a) else 1.0)"
+                        " if stride2.a == 1 else 1.0), estimate.part1 *"
+                        " (estimate.part2 if estimate.part1 >= float(stride2.a) else 1.0) if stride1.a == 1 else 1.0)"
+                        " * float(bytes_of(T))), 1.0) + 1.0 * estimate.part1 * estimate.part4 * estimate.part3 *"
+                        " float(bytes_of(T)) * max(32.0 /"
+                        " (max(max(estimate.part3 if folded3.b == 1"
+                        " else 1.0, estimate.part1 * (estimate.part3 if estimate.part1 >= float(folded3.b) else 1.0)"
+                        " if stride2.b == 1 else 1.0), estimate.part4 *"
+                        " (estimate.part1 if estimate.part4 >= float(stride2.b) else 1.0) if stride1.b == 1 else 1.0)"
+                        " * float(bytes_of(T))), 1.0)) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part4 * estimate.part2 * estimate.part3 * float(bytes_of(T)) *"
+                        " max(32.0 / (max(max(estimate.part3 if M * N == 1"
+                        " else 1.0, estimate.part2 * (estimate.part3 if estimate.part2 >= float(M * N) else 1.0)"
+                        " if N == 1 else 1.0), estimate.part4 *"
+                        " (estimate.part2 if estimate.part4 >= float(N) else 1.0)) * float(bytes_of(T))), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part8 - estimate.part9) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(K, tile.k), 1)))"
+                    ),
+                ),
+                ("estimate.part11", "min(tile.i, 16 // bytes_of(T))"),
+                ("estimate.part12", "min(tile.k, 16 // bytes_of(T))"),
+                (
+                    "estimate.part13",
+                    (
+                        "max(estimate.part11 if folded3.a == 1 and stride2.a % 16 == 0 and stride1.a % 16 == 0"
+                        " and divides(min(tile.i, 16), B) else 1, min(tile.m, 16 // bytes_of(T)) if stride2.a == 1"
+                        " and folded3.a % 16 == 0 and stride1.a % 16 == 0 and divides(min(tile.m, 16), M)"
+                        " else 1, estimate.part12 if stride1.a == 1 and folded3.a % 16 == 0"
+                        " and stride2.a % 16 == 0 and divides(min(tile.k, 16), K) else 1)"
+                    ),
+                ),
+                ("estimate.part14", "min(tile.n, 16 // bytes_of(T))"),
+                (
+                    "estimate.part15",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.k, max(min(estimate.part13,"
+                        " cdiv(tile.i * tile.m * tile.n * tile.k, config.warps * gpu.warp_size)), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.k)) *"
+                        " (float(2 * estimate.part7 + estimate.part5 + estimate.part6) + fitted.nest_access *"
+                        " float(cdiv(estimate.part5, estimate.part13) +"
+                        " cdiv(estimate.part6, max(estimate.part11 if folded3.b == 1 and stride2.b % 16 == 0"
+                        " and stride1.b % 16 == 0 and divides(min(tile.i, 16), B) else 1, estimate.part12"
+                        " if stride2.b == 1 and folded3.b % 16 == 0 and stride1.b % 16 == 0"
+                        " and divides(min(tile.k, 16), K) else 1, estimate.part14 if stride1.b == 1"
+                        " and folded3.b % 16 == 0 and stride2.b % 16 == 0 and divides(min(tile.n, 16), N) else 1))) +"
+                        " fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.n * tile.m * tile.i, config.warps *"
+                        " gpu.warp_size), max(1, estimate.part14 if M * N % 16 == 0 and N % 16 == 0"
+                        " and divides(min(tile.n, 16), N) else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.n * tile.m * tile.i * estimate.part15, config.warps * gpu.warp_size))"
+                        " * log2(float(estimate.part15)))))"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_pipelined", "0.8"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

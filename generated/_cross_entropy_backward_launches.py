@@ -54,6 +54,35 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (float(estimate.part1) + estimate.part2 + estimate.part2) / rate.memory,"
+                " float(cdiv(estimate.part3, gpu.sms)) * estimate.part13 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part20 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part3, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part11, 255.0), estimate.part12) *"
+                " float(config.warps * gpu.warp_size)), estimate.part21), 32.0), 1.0), 1.0) *"
+                " (0.0 + estimate.part4 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
+                " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
+                " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
+                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part18)) + log2(float(estimate.part18)))) + estimate.part20 *"
+                " estimate.part22 + estimate.part13 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part3) *"
+                " fitted.nest_dispatch / rate.clock)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (float(M * 8 + M * 4 + estimate.part1) + estimate.part23 + estimate.part23 + float(estimate.part1))"
+                " / rate.memory, float(cdiv(estimate.part24, gpu.sms)) * estimate.part28 / fitted.nest_cache_bytes /"
+                " rate.clock, float(cdiv(estimate.part24, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part24, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part27, 255.0), estimate.part12) *"
+                " float(config.warps * gpu.warp_size)), estimate.part21), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part29)) + log2(float(estimate.part29)))) + estimate.part31 *"
+                " estimate.part22 + estimate.part28 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part24) *"
+                " fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.v, tile.m * next_power_of_2(split.v))"),
                 (
@@ -65,6 +94,165 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("invariance.batch", "M"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "M * V * bytes_of(T)"),
+                ("estimate.part2", "max(float(split.v * M * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)"),
+                ("estimate.part3", "tiles(M, tile.m) * tiles(split.v, 1)"),
+                ("estimate.part4", "float(cdiv(cdiv(V, tile.v), split.v))"),
+                ("estimate.part5", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
+                ("estimate.part6", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part7", "1.0 * estimate.part5 * estimate.part6 * float(bytes_of(T))"),
+                (
+                    "estimate.part8",
+                    (
+                        "estimate.part7 * max(32.0 / (max(estimate.part6 if folded2.logits == 1"
+                        " else 1.0, estimate.part5 * (estimate.part6 if estimate.part5 >= float(folded2.logits)"
+                        " else 1.0) if stride1.logits == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                ("estimate.part9", "1.0 * estimate.part6 * 4.0 * max(32.0 / (estimate.part6 * 4.0), 1.0)"),
+                ("estimate.part10", "cdiv(tile.v * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part11",
+                    (
+                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
+                        " (fitted.nest_registers * float(estimate.part10) + float(estimate.part10 + estimate.part10))"
+                    ),
+                ),
+                ("estimate.part12", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part13",
+                    (
+                        "0.0 + estimate.part4 * (0.0 + estimate.part8) + 1.0 * (0.0 + estimate.part9 + estimate.part9)"
+                        " + fitted.nest_spill_bytes * ((estimate.part11 -"
+                        " min(min(estimate.part11, 255.0), estimate.part12)) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(V, tile.v), split.v), 1)))"
+                    ),
+                ),
+                ("estimate.part14", "min(tile.v, 16 // bytes_of(T))"),
+                (
+                    "estimate.part15",
+                    (
+                        "max(min(tile.m, 16 // bytes_of(T)) if folded2.logits == 1 and stride1.logits % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part14 if stride1.logits == 1"
+                        " and folded2.logits % 16 == 0 and divides(min(tile.v, 16), V) else 1)"
+                    ),
+                ),
+                ("estimate.part16", "min(tile.m, 4) if M % 16 == 0 and divides(min(tile.m, 16), M) else 1"),
+                ("estimate.part17", "cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part16)"),
+                (
+                    "estimate.part18",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.v, max(min(estimate.part15, cdiv(tile.m * tile.v, config.warps * gpu.warp_size)),"
+                        " 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "float(cdiv(tile.m * estimate.part18, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part18))"
+                    ),
+                ),
+                (
+                    "estimate.part20",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part4 *"
+                        " (float(14 * estimate.part10) + fitted.nest_access *"
+                        " float(cdiv(estimate.part10, estimate.part15)) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (0.0 + fitted.nest_access * float(estimate.part17 + estimate.part17) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part19 + estimate.part19)))"
+                    ),
+                ),
+                ("estimate.part21", "rate.threads // float(config.warps * gpu.warp_size)"),
+                ("estimate.part22", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                (
+                    "estimate.part23",
+                    "max(float(min(M * split.v, split.v * M) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
+                ),
+                ("estimate.part24", "tiles(M, tile.m) * tiles(V, tile.v)"),
+                (
+                    "estimate.part25",
+                    (
+                        "1.0 * float(max(split.v, 1)) * estimate.part6 * 4.0 *"
+                        " max(32.0 / (max(float(max(split.v, 1)) if M == 1"
+                        " else 1.0, estimate.part6 * (float(max(split.v, 1)) if estimate.part6 >= float(M) else 1.0))"
+                        " * 4.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part26", "cdiv(next_power_of_2(split.v) * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part27",
+                    (
+                        "16.0 + (fitted.nest_registers * float(cdiv(tile.m, config.warps * gpu.warp_size) +"
+                        " cdiv(tile.m, config.warps * gpu.warp_size) + estimate.part10 + estimate.part26 +"
+                        " estimate.part26) + 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part6 * 8.0 *"
+                        " max(32.0 / ((estimate.part6 if folded1.label == 1 else 1.0) * 8.0), 1.0) + 1.0 *"
+                        " estimate.part6 * 4.0 * max(32.0 / ((estimate.part6 if folded1.dloss == 1 else 1.0) * 4.0),"
+                        " 1.0) + estimate.part8 + estimate.part25 + estimate.part25 + estimate.part7 *"
+                        " max(32.0 / (max(estimate.part6 if V == 1"
+                        " else 1.0, estimate.part5 * (estimate.part6 if estimate.part5 >= float(V) else 1.0)) *"
+                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part27 - min(min(estimate.part27, 255.0), estimate.part12)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(split.v), max(min(estimate.part15,"
+                        " cdiv(max(tile.m * tile.v, tile.m * next_power_of_2(split.v)), config.warps *"
+                        " gpu.warp_size)), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "float(cdiv(tile.m * estimate.part29, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part29))"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(24 * cdiv(tile.m, config.warps * gpu.warp_size) + 17 * estimate.part10 + 14 *"
+                        " estimate.part26) + fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(tile.m, 2)"
+                        " if folded1.label == 1 and divides(min(tile.m, 16), M) else 1) +"
+                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(tile.m, 4) if folded1.dloss == 1"
+                        " and divides(min(tile.m, 16), M) else 1) + cdiv(estimate.part10, estimate.part15) +"
+                        " cdiv(estimate.part26, max(1, estimate.part16)) +"
+                        " cdiv(estimate.part26, max(1, estimate.part16)) +"
+                        " cdiv(estimate.part10, max(1, estimate.part14 if V % 16 == 0"
+                        " and divides(min(tile.v, 16), V) else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part30 + estimate.part30)))"
+                    ),
+                ),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_pipelined", "0.8"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -148,6 +336,20 @@ DESCRIPTION = runtime.Description(
                     "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
                 ),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * float(M * 8 + M * 4 + estimate.part0 + estimate.part0) / rate.memory,"
+                " estimate.part1 * estimate.part7 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part13 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(estimate.part1 / max(min(min(rate.registers //"
+                " (estimate.part6 * float(config.warps * gpu.warp_size)), rate.threads //"
+                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part11)) + log2(float(estimate.part11)))) + estimate.part13 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part7 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(V)"),
                 (
@@ -162,6 +364,91 @@ DESCRIPTION = runtime.Description(
                     "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
                 ),
                 ("invariance.batch", "M"),
+                ("estimate.part0", "M * V * bytes_of(T)"),
+                ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part3", "1.0 * float(max(V, 1)) * estimate.part2 * float(bytes_of(T))"),
+                ("estimate.part4", "cdiv(next_power_of_2(V) * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part5",
+                    (
+                        "16.0 + (fitted.nest_registers * float(cdiv(tile.m, config.warps * gpu.warp_size) +"
+                        " cdiv(tile.m, config.warps * gpu.warp_size) + estimate.part4) + 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part6",
+                    "min(min(estimate.part5, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part7",
+                    (
+                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part2 * 8.0 *"
+                        " max(32.0 / ((estimate.part2 if folded1.label == 1 else 1.0) * 8.0), 1.0) + 1.0 *"
+                        " estimate.part2 * 4.0 * max(32.0 / ((estimate.part2 if folded1.dloss == 1 else 1.0) * 4.0),"
+                        " 1.0) + estimate.part3 * max(32.0 /"
+                        " (max(estimate.part2 if folded2.logits == 1"
+                        " else 1.0, float(max(V, 1)) * (estimate.part2"
+                        " if float(max(V, 1)) >= float(folded2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+                        " float(bytes_of(T))), 1.0) + estimate.part3 *"
+                        " max(32.0 / (max(estimate.part2 if V == 1"
+                        " else 1.0, float(max(V, 1)) * (estimate.part2 if float(max(V, 1)) >= float(V) else 1.0)) *"
+                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part5 - estimate.part6) * float(config.warps * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part8", "divides(min(next_power_of_2(V), 16), V)"),
+                ("estimate.part9", "min(next_power_of_2(V), 16 // bytes_of(T))"),
+                (
+                    "estimate.part10",
+                    (
+                        "max(min(tile.m, 16 // bytes_of(T)) if folded2.logits == 1 and stride1.logits % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part9 if stride1.logits == 1"
+                        " and folded2.logits % 16 == 0 and estimate.part8 else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(V), max(min(estimate.part10,"
+                        " cdiv(tile.m * next_power_of_2(V), config.warps * gpu.warp_size)), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    (
+                        "float(cdiv(tile.m * estimate.part11, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part11))"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(24 * cdiv(tile.m, config.warps * gpu.warp_size) + 27 * estimate.part4) +"
+                        " fitted.nest_access * float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(tile.m, 2)"
+                        " if folded1.label == 1 and divides(min(tile.m, 16), M) else 1) +"
+                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(tile.m, 4) if folded1.dloss == 1"
+                        " and divides(min(tile.m, 16), M) else 1) + cdiv(estimate.part4, estimate.part10) +"
+                        " cdiv(estimate.part4, max(1, estimate.part9 if V % 16 == 0 and estimate.part8 else 1))) +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part12 + estimate.part12)))"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -225,6 +512,21 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 +"
+                " (estimate.part0 + estimate.part0 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " (estimate.part0 * min(estimate.part4 / estimate.part5, 1.0)), 0.0)) + float(M * 8) + float(M * 4) +"
+                " estimate.part0) / rate.memory, estimate.part5 * estimate.part10 / fitted.nest_cache_bytes /"
+                " rate.clock, float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part15"
+                " * fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part5 / estimate.part4, 1.0) *"
+                " (0.0 + estimate.part16 + estimate.part16 + 1.0 *"
+                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part13)) + log2(float(estimate.part13)))) + estimate.part15 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part10 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "tile.m * tile.v"),
                 (
@@ -236,6 +538,123 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("invariance.batch", "M"),
+                ("estimate.part0", "float(M * V * bytes_of(T))"),
+                ("estimate.part1", "cdiv(tile.v * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part2",
+                    (
+                        "16.0 + (fitted.nest_registers * float(cdiv(tile.m, config.warps * gpu.warp_size) +"
+                        " cdiv(tile.m, config.warps * gpu.warp_size)) + 0.0) +"
+                        " max(fitted.nest_registers * float(estimate.part1) + float(estimate.part1 + estimate.part1),"
+                        " fitted.nest_registers * float(estimate.part1) + 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part3",
+                    "min(min(estimate.part2, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part4",
+                    (
+                        "max(min(min(rate.registers // (estimate.part3 * float(config.warps * gpu.warp_size)),"
+                        " rate.threads // float(config.warps * gpu.warp_size)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part5", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part6", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
+                ("estimate.part7", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part8", "1.0 * estimate.part6 * estimate.part7 * float(bytes_of(T))"),
+                (
+                    "estimate.part9",
+                    (
+                        "0.0 + estimate.part8 * max(32.0 /"
+                        " (max(estimate.part7 if folded2.logits == 1"
+                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(folded2.logits)"
+                        " else 1.0) if stride1.logits == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    (
+                        "0.0 + float(cdiv(V, tile.v)) * estimate.part9 + float(cdiv(V, tile.v)) *"
+                        " (estimate.part9 + estimate.part8 *"
+                        " max(32.0 / (max(estimate.part7 if V == 1"
+                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(V) else 1.0)) *"
+                        " float(bytes_of(T))), 1.0)) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part7 * 8.0 *"
+                        " max(32.0 / ((estimate.part7 if folded1.label == 1 else 1.0) * 8.0), 1.0) + 1.0 *"
+                        " estimate.part7 * 4.0 * max(32.0 / ((estimate.part7 if folded1.dloss == 1 else 1.0) * 4.0),"
+                        " 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part2 - estimate.part3) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(V, tile.v), 1)))"
+                    ),
+                ),
+                ("estimate.part11", "min(tile.v, 16 // bytes_of(T))"),
+                (
+                    "estimate.part12",
+                    (
+                        "max(min(tile.m, 16 // bytes_of(T)) if folded2.logits == 1 and stride1.logits % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part11 if stride1.logits == 1"
+                        " and folded2.logits % 16 == 0 and divides(min(tile.v, 16), V) else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.v, max(min(estimate.part12, cdiv(tile.m * tile.v, config.warps * gpu.warp_size)),"
+                        " 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "float(cdiv(tile.m * estimate.part13, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part13))"
+                    ),
+                ),
+                (
+                    "estimate.part15",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(V, tile.v)) *"
+                        " (float(14 * estimate.part1) + fitted.nest_access *"
+                        " float(cdiv(estimate.part1, estimate.part12)) + fitted.nest_shuffle * 0.0) +"
+                        " float(cdiv(V, tile.v)) * (float(17 * estimate.part1) + fitted.nest_access *"
+                        " float(cdiv(estimate.part1, estimate.part12) +"
+                        " cdiv(estimate.part1, max(1, estimate.part11 if V % 16 == 0"
+                        " and divides(min(tile.v, 16), V) else 1))) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (float(24 * cdiv(tile.m, config.warps * gpu.warp_size)) + fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(tile.m, 2)"
+                        " if folded1.label == 1 and divides(min(tile.m, 16), M) else 1) +"
+                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(tile.m, 4) if folded1.dloss == 1"
+                        " and divides(min(tile.m, 16), M) else 1)) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part14 + estimate.part14)))"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "float(cdiv(V, tile.v)) * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
+                        " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
+                        " fitted.nest_shuffle_latency * 0.0)"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_pipelined", "0.8"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

@@ -64,9 +64,207 @@ DESCRIPTION = runtime.Description(
                     "'late' if gpu.pdl else 'none'",
                 ),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (float(M * V * bytes_of(T)) + estimate.part0 + estimate.part0) /"
+                " rate.memory, float(cdiv(estimate.part1, gpu.sms)) * estimate.part9 / fitted.nest_cache_bytes /"
+                " rate.clock, float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part14 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part1, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part8 * float(config.warps * gpu.warp_size)), rate.threads"
+                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + estimate.part2 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
+                " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
+                " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
+                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part12)) + log2(float(estimate.part12)))) + estimate.part14 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part9 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part1) * fitted.nest_dispatch / rate.clock)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part16)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (float(M * 8) + estimate.part17 + float(min(M, M * V) * bytes_of(T)) +"
+                " estimate.part17 + float(M * 4)) / rate.memory, estimate.part18 * estimate.part24 /"
+                " fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(tiles(M, estimate.part15), gpu.sms) * estimate.part16 * gpu.warp_size) * estimate.part28"
+                " * fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(estimate.part18 / max(min(min(rate.registers //"
+                " (estimate.part23 * float(estimate.part16 * gpu.warp_size)), rate.threads //"
+                " float(estimate.part16 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (2.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part26)) + log2(float(estimate.part26)))) + estimate.part28 *"
+                " max(float(estimate.part16) / 4.0, fitted.nest_instruction_latency) + estimate.part24 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, estimate.part15)) * fitted.nest_dispatch /"
+                " rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "tile.m * tile.v"),
                 ("invariance.batch", "M"),
+                ("estimate.part0", "max(float(split.v * M * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)"),
+                ("estimate.part1", "tiles(M, tile.m) * tiles(split.v, 1)"),
+                ("estimate.part2", "float(cdiv(cdiv(V, tile.v), split.v))"),
+                ("estimate.part3", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
+                ("estimate.part4", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part5", "1.0 * estimate.part4 * 4.0 * max(32.0 / (estimate.part4 * 4.0), 1.0)"),
+                ("estimate.part6", "cdiv(tile.v * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part7",
+                    (
+                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
+                        " (fitted.nest_registers * float(estimate.part6) + float(estimate.part6 + estimate.part6))"
+                    ),
+                ),
+                (
+                    "estimate.part8",
+                    "min(min(estimate.part7, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part9",
+                    (
+                        "0.0 + estimate.part2 * (0.0 + 1.0 * estimate.part3 * estimate.part4 * float(bytes_of(T)) *"
+                        " max(32.0 / (max(estimate.part4 if folded2.logits == 1"
+                        " else 1.0, estimate.part3 * (estimate.part4 if estimate.part3 >= float(folded2.logits)"
+                        " else 1.0) if stride1.logits == 1 else 1.0) * float(bytes_of(T))), 1.0)) + 1.0 *"
+                        " (0.0 + estimate.part5 + estimate.part5) + fitted.nest_spill_bytes *"
+                        " ((estimate.part7 - estimate.part8) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(V, tile.v), split.v), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    (
+                        "max(min(tile.m, 16 // bytes_of(T)) if folded2.logits == 1 and stride1.logits % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, min(tile.v, 16 // bytes_of(T))"
+                        " if stride1.logits == 1 and folded2.logits % 16 == 0 and divides(min(tile.v, 16), V) else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(tile.m, 4) if M % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.v, max(min(estimate.part10, cdiv(tile.m * tile.v, config.warps * gpu.warp_size)),"
+                        " 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "float(cdiv(tile.m * estimate.part12, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part12))"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part2 *"
+                        " (float(14 * estimate.part6) + fitted.nest_access *"
+                        " float(cdiv(estimate.part6, estimate.part10)) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (0.0 + fitted.nest_access * float(estimate.part11 + estimate.part11) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part13 + estimate.part13)))"
+                    ),
+                ),
+                ("estimate.part15", "fit(M, min(4096 // next_power_of_2(split.v), config.merge))"),
+                ("estimate.part16", "fit(8, next_power_of_2(split.v) * estimate.part15 // 512)"),
+                (
+                    "estimate.part17",
+                    "max(float(min(M * split.v, split.v * M) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
+                ),
+                ("estimate.part18", "float(cdiv(tiles(M, estimate.part15), gpu.sms))"),
+                ("estimate.part19", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part15))"),
+                (
+                    "estimate.part20",
+                    (
+                        "1.0 * estimate.part19 * float(max(split.v, 1)) * 4.0 *"
+                        " max(32.0 / (max(float(max(split.v, 1)) if M == 1"
+                        " else 1.0, estimate.part19 * (float(max(split.v, 1)) if estimate.part19 >= float(M)"
+                        " else 1.0)) * 4.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part21",
+                    "cdiv(estimate.part15 * next_power_of_2(split.v), estimate.part16 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part15, estimate.part16 * gpu.warp_size)"
+                        " + estimate.part21 + cdiv(estimate.part15, estimate.part16 * gpu.warp_size) +"
+                        " estimate.part21) + 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    "min(min(estimate.part22, 255.0), rate.registers / float(estimate.part16 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part19 * 8.0 *"
+                        " max(32.0 / ((estimate.part19 if folded1.label == 1 else 1.0) * 8.0), 1.0) + estimate.part20"
+                        " + 1.0 * estimate.part19 * float(bytes_of(T)) *"
+                        " max(32.0 / ((estimate.part19 if folded2.logits == 1 else 1.0) * float(bytes_of(T))), 1.0) +"
+                        " estimate.part20 + 1.0 * estimate.part19 * 4.0 * max(32.0 / (estimate.part19 * 4.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part22 - estimate.part23) *"
+                        " float(estimate.part16 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    "max(1, min(estimate.part15, 4) if M % 16 == 0 and divides(min(estimate.part15, 16), M) else 1)",
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "min(next_power_of_2(split.v), cdiv(estimate.part16 * gpu.warp_size *"
+                        " max(min(estimate.part25, cdiv(next_power_of_2(split.v) * estimate.part15, estimate.part16 *"
+                        " gpu.warp_size)), 1), estimate.part15))"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "float(cdiv(estimate.part15 * estimate.part26, estimate.part16 * gpu.warp_size)) *"
+                        " log2(float(estimate.part26))"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(27 * cdiv(estimate.part15, estimate.part16 * gpu.warp_size) + 14 * estimate.part21) +"
+                        " fitted.nest_access * float(cdiv(cdiv(estimate.part15, estimate.part16 * gpu.warp_size),"
+                        " min(estimate.part15, 2) if folded1.label == 1 and divides(min(estimate.part15, 16), M)"
+                        " else 1) + cdiv(estimate.part21, estimate.part25) +"
+                        " cdiv(cdiv(estimate.part15, estimate.part16 * gpu.warp_size),"
+                        " min(estimate.part15, 16 // bytes_of(T)) if folded2.logits == 1"
+                        " and stride1.logits % 16 == 0 and divides(min(estimate.part15, 16), M) else 1) +"
+                        " cdiv(estimate.part21, estimate.part25) +"
+                        " cdiv(cdiv(estimate.part15, estimate.part16 * gpu.warp_size), min(estimate.part15, 4)"
+                        " if divides(min(estimate.part15, 16), M) else 1)) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part27 + estimate.part27)))"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_pipelined", "0.8"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "max(launch.elements, next_power_of_2(split.v)) <= 65536",
@@ -162,6 +360,20 @@ DESCRIPTION = runtime.Description(
                     "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
                 ),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * float(M * 8 + min(M * V + M, M * V) * bytes_of(T) + M * 4) /"
+                " rate.memory, estimate.part0 * estimate.part6 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part11 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(estimate.part0 / max(min(min(rate.registers //"
+                " (estimate.part5 * float(config.warps * gpu.warp_size)), rate.threads //"
+                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (2.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part9)) + log2(float(estimate.part9)))) + estimate.part11 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part6 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(V)"),
                 (
@@ -176,6 +388,89 @@ DESCRIPTION = runtime.Description(
                     "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
                 ),
                 ("invariance.batch", "M"),
+                ("estimate.part0", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part1", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part2", "estimate.part1 if folded2.logits == 1 else 1.0"),
+                ("estimate.part3", "cdiv(next_power_of_2(V) * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part4",
+                    (
+                        "16.0 + (fitted.nest_registers * float(cdiv(tile.m, config.warps * gpu.warp_size) +"
+                        " estimate.part3 + cdiv(tile.m, config.warps * gpu.warp_size)) + 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part5",
+                    "min(min(estimate.part4, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part6",
+                    (
+                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part1 * 8.0 *"
+                        " max(32.0 / ((estimate.part1 if folded1.label == 1 else 1.0) * 8.0), 1.0) + 1.0 *"
+                        " float(max(V, 1)) * estimate.part1 * float(bytes_of(T)) *"
+                        " max(32.0 / (max(estimate.part2, float(max(V, 1)) *"
+                        " (estimate.part1 if float(max(V, 1)) >= float(folded2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T))), 1.0) + 1.0 * estimate.part1 *"
+                        " float(bytes_of(T)) * max(32.0 / (estimate.part2 * float(bytes_of(T))), 1.0) + 1.0 *"
+                        " estimate.part1 * 4.0 * max(32.0 / (estimate.part1 * 4.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part4 - estimate.part5) * float(config.warps * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part7",
+                    (
+                        "min(tile.m, 16 // bytes_of(T)) if folded2.logits == 1 and stride1.logits % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part8",
+                    (
+                        "max(estimate.part7, min(next_power_of_2(V), 16 // bytes_of(T)) if stride1.logits == 1"
+                        " and folded2.logits % 16 == 0 and divides(min(next_power_of_2(V), 16), V) else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part9",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(V), max(min(estimate.part8,"
+                        " cdiv(tile.m * next_power_of_2(V), config.warps * gpu.warp_size)), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    "float(cdiv(tile.m * estimate.part9, config.warps * gpu.warp_size)) * log2(float(estimate.part9))",
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(27 * cdiv(tile.m, config.warps * gpu.warp_size) + 12 * estimate.part3) +"
+                        " fitted.nest_access * float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(tile.m, 2)"
+                        " if folded1.label == 1 and divides(min(tile.m, 16), M) else 1) +"
+                        " cdiv(estimate.part3, estimate.part8) +"
+                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part7) +"
+                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(tile.m, 4)"
+                        " if divides(min(tile.m, 16), M) else 1)) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part10 + estimate.part10)))"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -232,9 +527,118 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * float(min(M * V + M, M * V) * bytes_of(T) + M * 8 + M * 4) /"
+                " rate.memory, estimate.part0 * estimate.part7 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part12 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(estimate.part0 / max(min(min(rate.registers //"
+                " (estimate.part6 * float(config.warps * gpu.warp_size)), rate.threads //"
+                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + float(cdiv(V, tile.v)) * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
+                " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
+                " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
+                " (2.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part10)) + log2(float(estimate.part10)))) + estimate.part12 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part7 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "tile.m * tile.v"),
                 ("invariance.batch", "M"),
+                ("estimate.part0", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part1", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
+                ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part3", "estimate.part2 if folded2.logits == 1 else 1.0"),
+                ("estimate.part4", "cdiv(tile.v * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part5",
+                    (
+                        "16.0 + (fitted.nest_registers * float(cdiv(tile.m, config.warps * gpu.warp_size) +"
+                        " cdiv(tile.m, config.warps * gpu.warp_size)) + 0.0) +"
+                        " (fitted.nest_registers * float(estimate.part4) + float(estimate.part4 + estimate.part4))"
+                    ),
+                ),
+                (
+                    "estimate.part6",
+                    "min(min(estimate.part5, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part7",
+                    (
+                        "0.0 + float(cdiv(V, tile.v)) * (0.0 + 1.0 * estimate.part1 * estimate.part2 *"
+                        " float(bytes_of(T)) * max(32.0 /"
+                        " (max(estimate.part3, estimate.part1 *"
+                        " (estimate.part2 if estimate.part1 >= float(folded2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T))), 1.0)) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part2 * 8.0 *"
+                        " max(32.0 / ((estimate.part2 if folded1.label == 1 else 1.0) * 8.0), 1.0) + 1.0 *"
+                        " estimate.part2 * float(bytes_of(T)) * max(32.0 / (estimate.part3 * float(bytes_of(T))), 1.0)"
+                        " + 1.0 * estimate.part2 * 4.0 * max(32.0 / (estimate.part2 * 4.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part5 - estimate.part6) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(V, tile.v), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part8",
+                    (
+                        "min(tile.m, 16 // bytes_of(T)) if folded2.logits == 1 and stride1.logits % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part9",
+                    (
+                        "max(estimate.part8, min(tile.v, 16 // bytes_of(T)) if stride1.logits == 1"
+                        " and folded2.logits % 16 == 0 and divides(min(tile.v, 16), V) else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.v, max(min(estimate.part9, cdiv(tile.m * tile.v, config.warps * gpu.warp_size)),"
+                        " 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "float(cdiv(tile.m * estimate.part10, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part10))"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(V, tile.v)) *"
+                        " (float(14 * estimate.part4) + fitted.nest_access *"
+                        " float(cdiv(estimate.part4, estimate.part9)) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (float(27 * cdiv(tile.m, config.warps * gpu.warp_size)) + fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(tile.m, 2)"
+                        " if folded1.label == 1 and divides(min(tile.m, 16), M) else 1) +"
+                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part8) +"
+                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(tile.m, 4)"
+                        " if divides(min(tile.m, 16), M) else 1)) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part11 + estimate.part11)))"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_pipelined", "0.8"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

@@ -450,10 +450,178 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part4 if abs(estimate.part4) >= 4.611686018427388e+18"
+                " else float(estimate.part5 * D * 2 + min(estimate.part5 * D, B * G * N * D) * 2 + estimate.part3 +"
+                " min(B * G * R * E * N, B * G * N * E) * 2 + estimate.part5 * E * 2)) / rate.memory,"
+                " float(cdiv(estimate.part6, gpu.sms)) * estimate.part21 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part6, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part20 * float(config.warps * gpu.warp_size)), rate.threads"
+                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + float(estimate.part7) * (estimate.part32 + fitted.nest_shuffle_latency * 0.0) +"
+                " float(cdiv(N, tile.j)) * (estimate.part32 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part27)))) + 1.0 *"
+                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part29)) + log2(float(estimate.part30)))) + estimate.part31 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part6) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)"),
                 ("invariance.batch", "B + G + R + N"),
                 ("invariance.columns", "E"),
+                ("estimate.part0", "float(B) * float(G * R)"),
+                ("estimate.part1", "estimate.part0 * float(N) * float(D)"),
+                ("estimate.part2", "float(B * G) * float(N)"),
+                ("estimate.part3", "min(B * N + B * N, B * N) * 4"),
+                (
+                    "estimate.part4",
+                    (
+                        "estimate.part1 * 2.0 + min(estimate.part1, estimate.part2 * float(D)) * 2.0 +"
+                        " float(estimate.part3) + min(estimate.part0 * float(E) * float(N), estimate.part2 * float(E))"
+                        " * 2.0 + estimate.part0 * float(N) * float(E) * 2.0"
+                    ),
+                ),
+                ("estimate.part5", "B * G * R * N"),
+                ("estimate.part6", "tiles(B, 1) * tiles(G * R, tile.h) * tiles(N, tile.i) * tiles(E, tile.e)"),
+                ("estimate.part7", "cdiv(N, tile.j) * cdiv(D, tile.d)"),
+                ("estimate.part8", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part9", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.i))"),
+                ("estimate.part10", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
+                ("estimate.part11", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.j))"),
+                ("estimate.part12", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part13", "cdiv(tile.d * tile.i * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part14", "cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part15", "cdiv(tile.d * tile.j * tile.i * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part16", "cdiv(tile.e * tile.j * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part17", "cdiv(tile.j * tile.i * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part18", "cdiv(tile.e * tile.j * tile.i * tile.h, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part19",
+                    (
+                        "16.0 + (fitted.nest_registers * float(cdiv(tile.i, config.warps * gpu.warp_size)) + 0.0) +"
+                        " max(fitted.nest_registers * float(estimate.part13 + estimate.part14) +"
+                        " float(estimate.part15), fitted.nest_registers *"
+                        " float(cdiv(tile.j, config.warps * gpu.warp_size) + estimate.part16) +"
+                        " float(estimate.part17 + estimate.part18))"
+                    ),
+                ),
+                (
+                    "estimate.part20",
+                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part21",
+                    (
+                        "0.0 + float(estimate.part7) * (0.0 + 1.0 * estimate.part8 * estimate.part9 * estimate.part10"
+                        " * 2.0 * max(32.0 / (max(max(estimate.part10 if stride3.q == 1"
+                        " else 1.0, estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part9 if estimate.part8 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0)"
+                        " * 2.0), 1.0) + 1.0 * estimate.part8 * estimate.part11 * estimate.part10 * 2.0 *"
+                        " max(32.0 / (max(estimate.part11 if stride2.k == 1"
+                        " else 1.0, estimate.part8 * (estimate.part11 if estimate.part8 >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * 2.0), 1.0)) + float(cdiv(N, tile.j)) *"
+                        " (0.0 + 1.0 * estimate.part11 * 4.0 *"
+                        " max(32.0 / ((estimate.part11 if stride1.document == 1 else 1.0) * 4.0), 1.0) + 1.0 *"
+                        " estimate.part12 * estimate.part11 * estimate.part10 * 2.0 *"
+                        " max(32.0 / (max(estimate.part11 if stride2.v == 1"
+                        " else 1.0, estimate.part12 * (estimate.part11 if estimate.part12 >= float(stride2.v)"
+                        " else 1.0) if stride1.v == 1 else 1.0) * 2.0), 1.0)) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part9 * 4.0 *"
+                        " max(32.0 / ((estimate.part9 if stride1.document == 1 else 1.0) * 4.0), 1.0) + 1.0 *"
+                        " estimate.part12 * estimate.part9 * estimate.part10 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part10 if N * E == 1"
+                        " else 1.0, estimate.part9 * (estimate.part10 if estimate.part9 >= float(N * E) else 1.0)"
+                        " if E == 1 else 1.0), estimate.part12 *"
+                        " (estimate.part9 if estimate.part12 >= float(E) else 1.0)) * 2.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part19 - estimate.part20) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part7, cdiv(N, tile.j), 1)))"
+                    ),
+                ),
+                ("estimate.part22", "stride4.q % 16 == 0 and stride3.q % 16 == 0"),
+                (
+                    "estimate.part23",
+                    (
+                        "max(min(tile.h, 8) if stride3.q == 1 and stride4.q % 16 == 0 and stride2.q % 16 == 0"
+                        " and stride1.q % 16 == 0 and divides(min(tile.h, 16), G * R) else 1, min(tile.i, 8)"
+                        " if stride2.q == 1 and estimate.part22 and stride1.q % 16 == 0"
+                        " and divides(min(tile.i, 16), N) else 1, min(tile.d, 8) if stride1.q == 1"
+                        " and estimate.part22 and stride2.q % 16 == 0 and divides(min(tile.d, 16), D) else 1)"
+                    ),
+                ),
+                ("estimate.part24", "stride4.k % 16 == 0 and stride3.k % 16 == 0"),
+                ("estimate.part25", "stride4.v % 16 == 0 and stride3.v % 16 == 0"),
+                (
+                    "estimate.part26",
+                    (
+                        "max(min(estimate.part23, cdiv(max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j"
+                        " * tile.e), config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part27", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part26))"),
+                ("estimate.part28", "cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part29", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part26))"),
+                ("estimate.part30", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part26, tile.e))"),
+                (
+                    "estimate.part31",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part7) *"
+                        " (float(2 * estimate.part15 + estimate.part13 + estimate.part14) + fitted.nest_access *"
+                        " float(cdiv(estimate.part13, estimate.part23) +"
+                        " cdiv(estimate.part14, max(min(tile.j, 8) if stride2.k == 1 and estimate.part24"
+                        " and stride1.k % 16 == 0 and divides(min(tile.j, 16), N) else 1, min(tile.d, 8)"
+                        " if stride1.k == 1 and estimate.part24 and stride2.k % 16 == 0"
+                        " and divides(min(tile.d, 16), D) else 1))) + fitted.nest_shuffle * 0.0) +"
+                        " float(cdiv(N, tile.j)) * (float(cdiv(tile.j, config.warps * gpu.warp_size) + 4 *"
+                        " cdiv(tile.j * tile.i, config.warps * gpu.warp_size) + 13 * estimate.part17 + estimate.part16"
+                        " + 12 * estimate.part18) + fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.j, config.warps * gpu.warp_size), min(tile.j, 4)"
+                        " if stride1.document == 1 and stride2.document % 16 == 0 and divides(min(tile.j, 16), N)"
+                        " else 1) + cdiv(estimate.part16,"
+                        " max(min(tile.j, 8) if stride2.v == 1 and estimate.part25 and stride1.v % 16 == 0"
+                        " and divides(min(tile.j, 16), N) else 1, min(tile.e, 8) if stride1.v == 1"
+                        " and estimate.part25 and stride2.v % 16 == 0 and divides(min(tile.e, 16), E) else 1))) +"
+                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.j * tile.i * tile.h * estimate.part27,"
+                        " config.warps * gpu.warp_size)) * log2(float(estimate.part27)))) + 1.0 *"
+                        " (float(20 * cdiv(tile.h, config.warps * gpu.warp_size) +"
+                        " cdiv(tile.i, config.warps * gpu.warp_size) + 9 * estimate.part28 +"
+                        " cdiv(tile.i * tile.h, config.warps * gpu.warp_size)) + fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.i, config.warps * gpu.warp_size), min(tile.i, 4)"
+                        " if stride1.document == 1 and stride2.document % 16 == 0 and divides(min(tile.i, 16), N)"
+                        " else 1) + cdiv(estimate.part28,"
+                        " max(1, min(tile.e, 8) if G * R * N * E % 16 == 0 and N * E % 16 == 0 and E % 16 == 0"
+                        " and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.i * tile.h * estimate.part29, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part29)) + float(cdiv(tile.e * tile.i * tile.h * estimate.part30,"
+                        " config.warps * gpu.warp_size)) * log2(float(estimate.part30)))))"
+                    ),
+                ),
+                (
+                    "estimate.part32",
+                    (
+                        "1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
+                        " if config.stages > 1 else 1.0 * fitted.nest_memory_latency"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_pipelined", "0.8"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

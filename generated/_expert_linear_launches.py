@@ -285,10 +285,130 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part2 if abs(estimate.part2) >= 4.611686018427388e+18"
+                " else float(estimate.part0 + min(N * (E + 1) * K, E * N * K) * 2 + P * 4 + estimate.part1)) /"
+                " rate.memory, float(cdiv(estimate.part3, gpu.sms)) * estimate.part15 / fitted.nest_cache_bytes /"
+                " rate.clock, float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part19 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part3, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part14 * float(config.warps * gpu.warp_size)), rate.threads"
+                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + estimate.part5 * ((3.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
+                " float(config.stages - 1) if config.stages > 1 else 3.0 * fitted.nest_memory_latency) +"
+                " fitted.nest_shuffle_latency * 0.0) + float(estimate.part4) *"
+                " ((2.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
+                " if config.stages > 1 else 2.0 * fitted.nest_memory_latency) + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part18)))) + 1.0 *"
+                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + estimate.part19 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part15 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part3) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "tile.p * tile.n * tile.k"),
                 ("invariance.batch", "M + E + P"),
                 ("invariance.columns", "N"),
+                ("estimate.part0", "min(P * K, M * K) * 2"),
+                ("estimate.part1", "min(N * P, P * N) * 2"),
+                (
+                    "estimate.part2",
+                    (
+                        "float(estimate.part0) + min(float(N * (E + 1)) * float(K), float(E * N) * float(K)) * 2.0 +"
+                        " float(P * 4) + float(estimate.part1)"
+                    ),
+                ),
+                ("estimate.part3", "tiles(E + 1, 1) * tiles(N, tile.n) * tiles(split.p, 1)"),
+                ("estimate.part4", "cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)"),
+                ("estimate.part5", "float(estimate.part4 * cdiv(K, tile.k))"),
+                ("estimate.part6", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
+                ("estimate.part7", "max(cdiv(P, max(E, 1)), 1)"),
+                ("estimate.part8", "float(estimate.part7) / float(cdiv(estimate.part7, tile.p))"),
+                ("estimate.part9", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part10", "cdiv(tile.k * tile.p, config.warps * gpu.warp_size)"),
+                ("estimate.part11", "cdiv(tile.k * tile.n, config.warps * gpu.warp_size)"),
+                ("estimate.part12", "cdiv(tile.k * tile.n * tile.p, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part13",
+                    (
+                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
+                        " max(fitted.nest_registers * float(estimate.part10 + estimate.part11) +"
+                        " float(estimate.part12), fitted.nest_registers *"
+                        " float(cdiv(tile.p, config.warps * gpu.warp_size)) + 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part15",
+                    (
+                        "0.0 + estimate.part5 * (0.0 + 1.0 * estimate.part6 * estimate.part8 * 2.0 *"
+                        " max(32.0 / ((estimate.part6 if stride1.x == 1 else 1.0) * 2.0), 1.0) + 1.0 * estimate.part6"
+                        " * estimate.part9 * 2.0 * max(32.0 /"
+                        " (max(estimate.part9 if stride2.w == 1"
+                        " else 1.0, estimate.part6 * (estimate.part9 if estimate.part6 >= float(stride2.w) else 1.0)"
+                        " if stride1.w == 1 else 1.0) * 2.0), 1.0)) + float(estimate.part4) *"
+                        " (0.0 + 1.0 * estimate.part8 * 4.0 *"
+                        " max(32.0 / ((estimate.part8 if stride1.token == 1 else 1.0) * 4.0), 1.0) + 1.0 *"
+                        " estimate.part9 * estimate.part8 * 2.0 *"
+                        " max(32.0 / (max(estimate.part8 if N == 1"
+                        " else 1.0, estimate.part9 * (estimate.part8 if estimate.part9 >= float(N) else 1.0)) * 2.0),"
+                        " 1.0)) + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part4 * cdiv(K, tile.k), estimate.part4, 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    "min(tile.k, 8) if stride1.x == 1 and stride2.x % 16 == 0 and divides(min(tile.k, 16), K) else 1",
+                ),
+                ("estimate.part17", "cdiv(tile.n * tile.p, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part18",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.k, max(min(estimate.part16,"
+                        " cdiv(tile.p * tile.n * tile.k, config.warps * gpu.warp_size)), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part5 *"
+                        " (float(2 * estimate.part12 + estimate.part10 + estimate.part11) + fitted.nest_access *"
+                        " float(cdiv(estimate.part10, estimate.part16) +"
+                        " cdiv(estimate.part11, max(min(tile.n, 8) if stride2.w == 1 and stride3.w % 16 == 0"
+                        " and stride1.w % 16 == 0 and divides(min(tile.n, 16), N) else 1, min(tile.k, 8)"
+                        " if stride1.w == 1 and stride3.w % 16 == 0 and stride2.w % 16 == 0"
+                        " and divides(min(tile.k, 16), K) else 1))) + fitted.nest_shuffle * 0.0) +"
+                        " float(estimate.part4) * (float(cdiv(tile.p, config.warps * gpu.warp_size) + estimate.part17)"
+                        " + fitted.nest_access * float(cdiv(cdiv(tile.p, config.warps * gpu.warp_size), min(tile.p, 4)"
+                        " if stride1.token == 1 else 1) +"
+                        " cdiv(estimate.part17, max(1, min(tile.n, 8) if N % 16 == 0"
+                        " and divides(min(tile.n, 16), N) else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.n * tile.p * estimate.part18, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part18)))) + 1.0 *"
+                        " (float(cdiv(1, config.warps * gpu.warp_size)) + fitted.nest_access * 0.0 +"
+                        " fitted.nest_shuffle * 0.0))"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_pipelined", "0.8"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

@@ -446,10 +446,331 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 +"
+                " (estimate.part0 + estimate.part0 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / (estimate.part0 * estimate.part21), 0.0)) +"
+                " (estimate.part23 + estimate.part23 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / (estimate.part23 * estimate.part21), 0.0)) +"
+                " (estimate.part26 + estimate.part26 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / (estimate.part26 * estimate.part21), 0.0)"
+                " if given.k_scales else 0.0) + (estimate.part27 + estimate.part27 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / (estimate.part27 * estimate.part21), 0.0)) +"
+                " (estimate.part28 + estimate.part28 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / (estimate.part28 * estimate.part21), 0.0)"
+                " if given.bias else 0.0) + float(min(G * R * E * (B + 1) * 128, P * S * G * E) * bytes_of(C)) +"
+                " float(estimate.part25 if given.v_scales else 0) +"
+                " (estimate.part29 + estimate.part29 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / (estimate.part29 * estimate.part21), 0.0)"
+                " if given.span else 0.0) + float(G * R * 4 if given.sink else 0) + (4.0 if given.v_scale else 0.0) +"
+                " float(estimate.part30 if given.first else 0) + float(estimate.part30 if given.is_causal else 0) +"
+                " float(estimate.part30) + float(min(B + 1 + B + 1, B + 1) * 4) +"
+                " float(estimate.part30 if given.prefix else 0) + (4.0 if given.k_scale else 0.0) +"
+                " float(min(estimate.part22, B * G * R) * 4 if given.slope else 0) +"
+                " float(min(G * R * E * N, N * G * R * E) * bytes_of(T)) +"
+                " (estimate.part31 if abs(estimate.part31) >= 4.611686018427388e+18"
+                " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part20, gpu.sms))"
+                " * estimate.part49 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part20, gpu.sms) * config.warps * gpu.warp_size) * estimate.part65 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part20, gpu.sms)) / estimate.part19, 1.0) *"
+                " (0.0 + estimate.part34 * (estimate.part66 + fitted.nest_shuffle_latency * 0.0) +"
+                " float(estimate.part33) * estimate.part67 + estimate.part44 *"
+                " (estimate.part68 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part62)) + log2(float(estimate.part64)) + log2(float(estimate.part62))))"
+                " + float(cdiv(E, tile.e)) * ((0.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
+                " float(config.stages - 1) if config.stages > 1 else 0.0 * fitted.nest_memory_latency) +"
+                " fitted.nest_shuffle_latency * 0.0) + float(estimate.part47) *"
+                " (estimate.part66 + fitted.nest_shuffle_latency * 0.0) + estimate.part48 * estimate.part67 +"
+                " float(estimate.part32) * (estimate.part68 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part62)) + log2(float(estimate.part62)))) + 1.0 *"
+                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + estimate.part65 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part49 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part20) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "max(tile.h * tile.t * tile.j * tile.d, tile.h * tile.t * tile.e * tile.j)"),
                 ("invariance.batch", "G + R + P + S + B + W"),
                 ("invariance.columns", "N + E"),
+                ("estimate.part0", "float(min(G * R * N * D, N * G * R * D) * bytes_of(T))"),
+                ("estimate.part1", "cdiv(1, config.warps * gpu.warp_size) if given.v_scale else 0"),
+                ("estimate.part2", "cdiv(1, config.warps * gpu.warp_size) if given.first else 0"),
+                ("estimate.part3", "cdiv(1, config.warps * gpu.warp_size) if given.is_causal else 0"),
+                ("estimate.part4", "cdiv(1, config.warps * gpu.warp_size) if given.prefix else 0"),
+                ("estimate.part5", "cdiv(1, config.warps * gpu.warp_size) if given.k_scale else 0"),
+                ("estimate.part6", "cdiv(tile.d * tile.t * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part7", "cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part8", "cdiv(tile.d * tile.j * tile.t * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part9", "cdiv(tile.j * tile.h, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part10",
+                    "(estimate.part9 if given.k_scales else 0) + cdiv(tile.j, config.warps * gpu.warp_size)",
+                ),
+                ("estimate.part11", "cdiv(tile.j * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part12", "estimate.part10 + (estimate.part11 if given.bias else 0)"),
+                ("estimate.part13", "cdiv(tile.j * tile.e * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part14", "cdiv(tile.j * tile.t * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part15", "cdiv(tile.j * tile.e * tile.t * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part16", "cdiv(tile.t, config.warps * gpu.warp_size) if given.span else 0"),
+                (
+                    "estimate.part17",
+                    (
+                        "16.0 + (fitted.nest_registers * float((cdiv(tile.h, config.warps * gpu.warp_size)"
+                        " if given.sink else 0) + estimate.part1 + estimate.part2 + estimate.part3 +"
+                        " cdiv(1, config.warps * gpu.warp_size) + cdiv(1, config.warps * gpu.warp_size) +"
+                        " estimate.part4 + estimate.part5 +"
+                        " (cdiv(tile.h, config.warps * gpu.warp_size) if given.slope else 0) +"
+                        " cdiv(1, config.warps * gpu.warp_size)) + 0.0) +"
+                        " max(max(max(max(fitted.nest_registers * float(estimate.part6 + estimate.part7) +"
+                        " float(estimate.part8), fitted.nest_registers *"
+                        " float(estimate.part12 + estimate.part13 + (estimate.part9 if given.v_scales else 0)) +"
+                        " float(estimate.part14 + estimate.part15 + estimate.part14)), fitted.nest_registers *"
+                        " float(estimate.part16 + estimate.part16) + 0.0), fitted.nest_registers * 0.0 + 0.0),"
+                        " fitted.nest_registers * float(estimate.part12) + float(estimate.part14 + estimate.part14))"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "max(min(min(rate.registers // (estimate.part18 * float(config.warps * gpu.warp_size)),"
+                        " rate.threads // float(config.warps * gpu.warp_size)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part20", "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)"),
+                ("estimate.part21", "min(estimate.part19 / float(cdiv(estimate.part20, gpu.sms)), 1.0)"),
+                ("estimate.part22", "G * R * (B + 1)"),
+                ("estimate.part23", "float(min(estimate.part22 * 128 * D, P * S * G * D) * bytes_of(C))"),
+                ("estimate.part24", "min(float(G * R) * float(B + 1) * 128.0, float(P * S) * float(G)) * 4.0"),
+                ("estimate.part25", "min(estimate.part22 * 128, P * S * G) * 4"),
+                (
+                    "estimate.part26",
+                    "estimate.part24 if abs(estimate.part24) >= 4.611686018427388e+18 else float(estimate.part25)",
+                ),
+                ("estimate.part27", "float(min((B + 1) * 128, B * W) * 4)"),
+                ("estimate.part28", "float(min((B + 1) * N * 128, drafts * drafts) * 4)"),
+                ("estimate.part29", "float(min(N + N, N * 2) * 4)"),
+                ("estimate.part30", "min(B + 1, B) * 4"),
+                ("estimate.part31", "float(G * R) * float(N) * 4.0 if with_lse else 0.0"),
+                ("estimate.part32", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
+                ("estimate.part33", "cdiv(E, tile.e) * estimate.part32 * cdiv(128, tile.j)"),
+                ("estimate.part34", "float(estimate.part33 * cdiv(D, tile.d))"),
+                ("estimate.part35", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part36", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part37", "float(estimate.part36) / float(cdiv(estimate.part36, tile.t))"),
+                ("estimate.part38", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
+                ("estimate.part39", "128.0 / float(cdiv(128, tile.j))"),
+                (
+                    "estimate.part40",
+                    (
+                        "0.0 + 1.0 * estimate.part35 * estimate.part37 * estimate.part38 * float(bytes_of(T)) *"
+                        " max(32.0 / (max(max(estimate.part37 if stride3.q == 1"
+                        " else 1.0, estimate.part38 * (estimate.part37 if estimate.part38 >= float(stride3.q)"
+                        " else 1.0) if stride2.q == 1 else 1.0), estimate.part35 *"
+                        " (estimate.part38 if estimate.part35 >= float(stride2.q) else 1.0) if stride1.q == 1"
+                        " else 1.0) * float(bytes_of(T))), 1.0) + 1.0 * estimate.part35 * estimate.part39 *"
+                        " estimate.part38 * float(bytes_of(C)) *"
+                        " max(32.0 / ((estimate.part35 if stride1.kc == 1 else 1.0) * float(bytes_of(C))), 1.0)"
+                    ),
+                ),
+                ("estimate.part41", "1.0 * estimate.part39 * estimate.part38 * 4.0 * 8.0"),
+                (
+                    "estimate.part42",
+                    (
+                        "0.0 + (estimate.part41 if given.k_scales else 0.0) + 1.0 * estimate.part39 * 4.0 * 8.0 +"
+                        " (1.0 * estimate.part39 * estimate.part37 * 4.0 *"
+                        " max(32.0 / (max(estimate.part37 if stride2.bias == 1"
+                        " else 1.0, estimate.part39 * (estimate.part37 if estimate.part39 >= float(stride2.bias)"
+                        " else 1.0) if stride1.bias == 1 else 1.0) * 4.0), 1.0) if given.bias else 0.0)"
+                    ),
+                ),
+                ("estimate.part43", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part44", "float(cdiv(E, tile.e) * estimate.part32)"),
+                (
+                    "estimate.part45",
+                    (
+                        "1.0 * estimate.part37 * 4.0 * max(32.0 /"
+                        " ((estimate.part37 if stride2.span == 1 else 1.0) * 4.0), 1.0) if given.span else 0.0"
+                    ),
+                ),
+                ("estimate.part46", "float(G * R) * float(E)"),
+                ("estimate.part47", "estimate.part32 * cdiv(128, tile.j) * cdiv(D, tile.d)"),
+                ("estimate.part48", "float(estimate.part32 * cdiv(128, tile.j))"),
+                (
+                    "estimate.part49",
+                    (
+                        "0.0 + estimate.part34 * estimate.part40 + float(estimate.part33) *"
+                        " (estimate.part42 + 1.0 * estimate.part39 * estimate.part43 * estimate.part38 *"
+                        " float(bytes_of(C)) * max(32.0 /"
+                        " ((estimate.part43 if stride1.vc == 1 else 1.0) * float(bytes_of(C))), 1.0) +"
+                        " (estimate.part41 if given.v_scales else 0.0)) + estimate.part44 *"
+                        " (0.0 + estimate.part45 + estimate.part45 + 1.0 * estimate.part43 * estimate.part37 *"
+                        " estimate.part38 * float(bytes_of(T)) *"
+                        " max(32.0 / (max(max(estimate.part37 if G * R * E == 1"
+                        " else 1.0, estimate.part38 * (estimate.part37"
+                        " if estimate.part38 >= (estimate.part46 if abs(estimate.part46) >= 4.611686018427388e+18"
+                        " else float(G * R * E)) else 1.0) if E == 1 else 1.0), estimate.part43 *"
+                        " (estimate.part38 if estimate.part43 >= float(E) else 1.0)) * float(bytes_of(T))), 1.0)) +"
+                        " 0.0 + float(estimate.part47) * estimate.part40 + estimate.part48 * estimate.part42 +"
+                        " float(estimate.part32) * (0.0 + estimate.part45 + estimate.part45 +"
+                        " (1.0 * estimate.part37 * estimate.part38 * 4.0 *"
+                        " max(32.0 / (max(estimate.part38 if N == 1"
+                        " else 1.0, estimate.part37 * (estimate.part38 if estimate.part37 >= float(N) else 1.0)) *"
+                        " 4.0), 1.0) if with_lse else 0.0)) + 1.0 *"
+                        " (0.0 + (1.0 * estimate.part38 * 4.0 *"
+                        " max(32.0 / ((estimate.part38 if stride1.sink == 1 else 1.0) * 4.0), 1.0) if given.sink"
+                        " else 0.0) + (32.0 if given.v_scale else 0.0) + (32.0 if given.first else 0.0) +"
+                        " (32.0 if given.is_causal else 0.0) + 32.0 + 32.0 + (32.0 if given.prefix else 0.0) +"
+                        " (32.0 if given.k_scale else 0.0) +"
+                        " (1.0 * estimate.part38 * 4.0 * max(32.0 /"
+                        " ((estimate.part38 if stride1.slope == 1 else 1.0) * 4.0), 1.0) if given.slope else 0.0) +"
+                        " 32.0) + fitted.nest_spill_bytes *"
+                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part33 * cdiv(D, tile.d), estimate.part33, cdiv(E, tile.e) *"
+                        " estimate.part32, cdiv(E, tile.e), estimate.part47, estimate.part32 * cdiv(128, tile.j),"
+                        " estimate.part32, 1)))"
+                    ),
+                ),
+                ("estimate.part50", "divides(min(tile.h, 16), G * R)"),
+                (
+                    "estimate.part51",
+                    (
+                        "max(min(tile.t, 16 // bytes_of(T)) if stride3.q == 1 and stride2.q % 16 == 0"
+                        " and stride1.q % 16 == 0 else 1, min(tile.h, 16 // bytes_of(T)) if stride2.q == 1"
+                        " and stride3.q % 16 == 0 and stride1.q % 16 == 0 and estimate.part50"
+                        " else 1, min(tile.d, 16 // bytes_of(T)) if stride1.q == 1 and stride3.q % 16 == 0"
+                        " and stride2.q % 16 == 0 and divides(min(tile.d, 16), D) else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part52",
+                    (
+                        "float(2 * estimate.part8 + estimate.part6 + 2 * estimate.part7) + fitted.nest_access *"
+                        " float(cdiv(estimate.part6, estimate.part51) +"
+                        " cdiv(estimate.part7, min(tile.d, 16 // bytes_of(C)) if stride1.kc == 1"
+                        " and stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0"
+                        " and divides(min(tile.d, 16), D) else 1)) + fitted.nest_shuffle * 0.0"
+                    ),
+                ),
+                (
+                    "estimate.part53",
+                    "46 * cdiv(tile.j, config.warps * gpu.warp_size) + 37 * estimate.part11 + 51 * estimate.part14",
+                ),
+                (
+                    "estimate.part54",
+                    (
+                        "estimate.part10 + (cdiv(estimate.part11,"
+                        " max(min(tile.t, 4) if stride2.bias == 1 and stride1.bias % 16 == 0 else 1, min(tile.j, 4)"
+                        " if stride1.bias == 1 and stride2.bias % 16 == 0 else 1)) if given.bias else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part55",
+                    (
+                        "max(min(estimate.part51, cdiv(max(tile.h * tile.t * tile.j * tile.d, tile.h * tile.t * tile.e"
+                        " * tile.j), config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part56", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part55))"),
+                (
+                    "estimate.part57",
+                    (
+                        "fitted.nest_shuffle * (0.0 + float(cdiv(tile.j * tile.t * tile.h * estimate.part56,"
+                        " config.warps * gpu.warp_size)) * log2(float(estimate.part56)))"
+                    ),
+                ),
+                ("estimate.part58", "35 * cdiv(tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part59", "cdiv(tile.e * tile.t * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part60", "cdiv(tile.t * tile.h, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part61",
+                    (
+                        "(cdiv(cdiv(tile.t, config.warps * gpu.warp_size), min(tile.t, 4) if stride2.span == 1 else 1)"
+                        " if given.span else 0) + (cdiv(cdiv(tile.t, config.warps * gpu.warp_size), min(tile.t, 4)"
+                        " if stride2.span == 1 and stride1.span % 16 == 0 else 1) if given.span else 0)"
+                    ),
+                ),
+                ("estimate.part62", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part55))"),
+                (
+                    "estimate.part63",
+                    (
+                        "float(cdiv(tile.t * tile.h * estimate.part62, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part62))"
+                    ),
+                ),
+                ("estimate.part64", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part55, tile.e))"),
+                (
+                    "estimate.part65",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part34 * estimate.part52 + float(estimate.part33) *"
+                        " (float(estimate.part53 + 2 * estimate.part9 + 5 * estimate.part13 + 12 * estimate.part15) +"
+                        " fitted.nest_access * float(estimate.part54 +"
+                        " cdiv(estimate.part13, min(tile.e, 16 // bytes_of(C)) if stride1.vc == 1"
+                        " and stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
+                        " and divides(min(tile.e, 16), E) else 1) + (estimate.part9 if given.v_scales else 0)) +"
+                        " estimate.part57) + estimate.part44 *"
+                        " (float(estimate.part58 + 11 * estimate.part59 + 43 * estimate.part60) + fitted.nest_access *"
+                        " float(estimate.part61 + cdiv(estimate.part59,"
+                        " max(1, min(tile.e, 16 // bytes_of(T)) if G * R * E % 16 == 0 and E % 16 == 0"
+                        " and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part63 + float(cdiv(tile.e * tile.t * tile.h * estimate.part64, config.warps"
+                        " * gpu.warp_size)) * log2(float(estimate.part64)) + estimate.part63)) +"
+                        " float(cdiv(E, tile.e)) * (0.0 + fitted.nest_access * 0.0 + fitted.nest_shuffle * 0.0) +"
+                        " float(estimate.part47) * estimate.part52 + estimate.part48 *"
+                        " (float(estimate.part53 + estimate.part9) + fitted.nest_access * float(estimate.part54) +"
+                        " estimate.part57) + float(estimate.part32) *"
+                        " (float(estimate.part58 + 23 * estimate.part60) + fitted.nest_access *"
+                        " float(estimate.part61 + (cdiv(estimate.part60, max(1, min(tile.t, 4) if N % 16 == 0 else 1))"
+                        " if with_lse else 0)) + fitted.nest_shuffle * (0.0 + estimate.part63 + estimate.part63)) +"
+                        " 1.0 * (float(15 * cdiv(1, config.warps * gpu.warp_size) + 22 *"
+                        " cdiv(tile.h, config.warps * gpu.warp_size)) + fitted.nest_access *"
+                        " float((cdiv(cdiv(tile.h, config.warps * gpu.warp_size), min(tile.h, 4)"
+                        " if stride1.sink == 1 and estimate.part50 else 1) if given.sink else 0) + estimate.part1 +"
+                        " estimate.part2 + estimate.part3 + cdiv(1, config.warps * gpu.warp_size) +"
+                        " cdiv(1, config.warps * gpu.warp_size) + estimate.part4 + estimate.part5 +"
+                        " (cdiv(cdiv(tile.h, config.warps * gpu.warp_size), min(tile.h, 4) if stride1.slope == 1"
+                        " and stride2.slope % 16 == 0 and estimate.part50 else 1) if given.slope else 0) +"
+                        " cdiv(1, config.warps * gpu.warp_size)) + fitted.nest_shuffle * 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part66",
+                    (
+                        "3.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
+                        " if config.stages > 1 else 3.0 * fitted.nest_memory_latency"
+                    ),
+                ),
+                (
+                    "estimate.part67",
+                    "estimate.part66 + fitted.nest_shuffle_latency * (0.0 + log2(float(estimate.part56)))",
+                ),
+                (
+                    "estimate.part68",
+                    (
+                        "2.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
+                        " if config.stages > 1 else 2.0 * fitted.nest_memory_latency"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_pipelined", "0.8"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_prologue", "30.0"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

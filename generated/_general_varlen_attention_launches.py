@@ -546,10 +546,257 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 +"
+                " (estimate.part3 + estimate.part3 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / (estimate.part3 * estimate.part15), 0.0)) +"
+                " (estimate.part17 + estimate.part17 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / (estimate.part17 * estimate.part15), 0.0)) +"
+                " (estimate.part19 if abs(estimate.part19) >= 4.611686018427388e+18"
+                " else float(min(G * R * E * L, L * G * E) * 2)) + estimate.part20 + estimate.part20 +"
+                " float(min(G * R * (B + 1), B * G * R) * 4 if given.slope else 0) +"
+                " (estimate.part21 if abs(estimate.part21) >= 4.611686018427388e+18"
+                " else float(min(G * R * E * N, N * G * R * E) * 2)) +"
+                " (estimate.part22 if abs(estimate.part22) >= 4.611686018427388e+18"
+                " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part14, gpu.sms))"
+                " * estimate.part35 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part14, gpu.sms) * config.warps * gpu.warp_size) * estimate.part50 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part14, gpu.sms)) / estimate.part13, 1.0) *"
+                " (0.0 + estimate.part25 * (estimate.part51 + fitted.nest_shuffle_latency * 0.0) +"
+                " float(estimate.part24) * (estimate.part51 + estimate.part52) + estimate.part33 *"
+                " (estimate.part53 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part46)) + log2(float(estimate.part48)))) + float(cdiv(E, tile.e)) *"
+                " (estimate.part53 + fitted.nest_shuffle_latency * 0.0) + float(estimate.part34) *"
+                " (estimate.part51 + fitted.nest_shuffle_latency * 0.0) + estimate.part49 *"
+                " (estimate.part53 + estimate.part52) + float(estimate.part23) *"
+                " (estimate.part53 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part46)) + log2(float(estimate.part46)))) + 1.0 *"
+                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + estimate.part50 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part35 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part14) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e)"),
                 ("invariance.batch", "G + R + L + B"),
                 ("invariance.columns", "N + E"),
+                ("estimate.part0", "float(G * R) * float(N)"),
+                ("estimate.part1", "float(N) * float(G * R)"),
+                ("estimate.part2", "min(estimate.part0 * float(D), estimate.part1 * float(D)) * 2.0"),
+                (
+                    "estimate.part3",
+                    (
+                        "estimate.part2 if abs(estimate.part2) >= 4.611686018427388e+18"
+                        " else float(min(G * R * N * D, N * G * R * D) * 2)"
+                    ),
+                ),
+                ("estimate.part4", "cdiv(1, config.warps * gpu.warp_size) + cdiv(1, config.warps * gpu.warp_size)"),
+                ("estimate.part5", "cdiv(tile.d * tile.h * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part6", "cdiv(tile.d * tile.h * tile.j, config.warps * gpu.warp_size)"),
+                ("estimate.part7", "cdiv(tile.d * tile.h * tile.j * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part8", "cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size)"),
+                ("estimate.part9", "cdiv(tile.h * tile.j * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part10", "cdiv(tile.e * tile.h * tile.j * tile.t, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part11",
+                    (
+                        "16.0 + (fitted.nest_registers * float(estimate.part4 +"
+                        " (cdiv(tile.h, config.warps * gpu.warp_size) if given.slope else 0)) + 0.0) +"
+                        " max(max(max(fitted.nest_registers * float(estimate.part5 + estimate.part6) +"
+                        " float(estimate.part7), fitted.nest_registers * float(estimate.part8) +"
+                        " float(estimate.part9 + estimate.part10)), fitted.nest_registers * 0.0 + 0.0),"
+                        " fitted.nest_registers * 0.0 + float(estimate.part9 + estimate.part9))"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    "min(min(estimate.part11, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "max(min(min(rate.registers // (estimate.part12 * float(config.warps * gpu.warp_size)),"
+                        " rate.threads // float(config.warps * gpu.warp_size)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part14", "tiles(B + 1, 1) * tiles(G * R, tile.h) * tiles(split.t, 1)"),
+                ("estimate.part15", "min(estimate.part13 / float(cdiv(estimate.part14, gpu.sms)), 1.0)"),
+                ("estimate.part16", "min(float(G * R) * float(L) * float(D), float(L * G) * float(D)) * 2.0"),
+                (
+                    "estimate.part17",
+                    (
+                        "estimate.part16 if abs(estimate.part16) >= 4.611686018427388e+18"
+                        " else float(min(G * R * L * D, L * G * D) * 2)"
+                    ),
+                ),
+                ("estimate.part18", "float(G * R) * float(E)"),
+                ("estimate.part19", "min(estimate.part18 * float(L), float(L * G) * float(E)) * 2.0"),
+                ("estimate.part20", "float((B + 1) * 4)"),
+                ("estimate.part21", "min(estimate.part18 * float(N), estimate.part1 * float(E)) * 2.0"),
+                ("estimate.part22", "estimate.part0 * 4.0 if with_lse else 0.0"),
+                ("estimate.part23", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
+                ("estimate.part24", "cdiv(E, tile.e) * estimate.part23 * cdiv(L, tile.j)"),
+                ("estimate.part25", "float(estimate.part24 * cdiv(D, tile.d))"),
+                ("estimate.part26", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part27", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
+                ("estimate.part28", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part29", "float(estimate.part28) / float(cdiv(estimate.part28, tile.t))"),
+                ("estimate.part30", "float(max(L, 1)) / float(cdiv(max(L, 1), tile.j))"),
+                (
+                    "estimate.part31",
+                    (
+                        "0.0 + 1.0 * estimate.part26 * estimate.part27 * estimate.part29 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part29 if stride3.q == 1"
+                        " else 1.0, estimate.part27 * (estimate.part29 if estimate.part27 >= float(stride3.q)"
+                        " else 1.0) if stride2.q == 1 else 1.0), estimate.part26 *"
+                        " (estimate.part27 if estimate.part26 >= float(stride2.q) else 1.0) if stride1.q == 1"
+                        " else 1.0) * 2.0), 1.0) + 1.0 * estimate.part26 * estimate.part27 * estimate.part30 * 2.0 *"
+                        " max(32.0 / (max(estimate.part30 if stride3.k == 1 else 1.0, estimate.part26"
+                        " if stride1.k == 1 else 1.0) * 2.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part32", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part33", "float(cdiv(E, tile.e) * estimate.part23)"),
+                ("estimate.part34", "estimate.part23 * cdiv(L, tile.j) * cdiv(D, tile.d)"),
+                (
+                    "estimate.part35",
+                    (
+                        "0.0 + estimate.part25 * estimate.part31 + float(estimate.part24) *"
+                        " (0.0 + 1.0 * estimate.part32 * estimate.part27 * estimate.part30 * 2.0 *"
+                        " max(32.0 / (max(estimate.part30 if stride3.v == 1 else 1.0, estimate.part32"
+                        " if stride1.v == 1 else 1.0) * 2.0), 1.0)) + estimate.part33 *"
+                        " (0.0 + 1.0 * estimate.part32 * estimate.part27 * estimate.part29 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part29 if G * R * E == 1"
+                        " else 1.0, estimate.part27 * (estimate.part29"
+                        " if estimate.part27 >= (estimate.part18 if abs(estimate.part18) >= 4.611686018427388e+18"
+                        " else float(G * R * E)) else 1.0) if E == 1 else 1.0), estimate.part32 *"
+                        " (estimate.part27 if estimate.part32 >= float(E) else 1.0)) * 2.0), 1.0)) + 0.0 +"
+                        " float(estimate.part34) * estimate.part31 + 0.0 + float(estimate.part23) *"
+                        " (0.0 + (1.0 * estimate.part27 * estimate.part29 * 4.0 *"
+                        " max(32.0 / (max(estimate.part27 if N == 1"
+                        " else 1.0, estimate.part29 * (estimate.part27 if estimate.part29 >= float(N) else 1.0)) *"
+                        " 4.0), 1.0) if with_lse else 0.0)) + 1.0 *"
+                        " (64.0 + (1.0 * estimate.part27 * 4.0 *"
+                        " max(32.0 / ((estimate.part27 if stride1.slope == 1 else 1.0) * 4.0), 1.0)"
+                        " if given.slope else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part11 - estimate.part12) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part24 * cdiv(D, tile.d), estimate.part24, cdiv(E, tile.e) *"
+                        " estimate.part23, cdiv(E, tile.e), estimate.part34, estimate.part23 * cdiv(L, tile.j),"
+                        " estimate.part23, 1)))"
+                    ),
+                ),
+                ("estimate.part36", "divides(min(tile.h, 16), G * R)"),
+                (
+                    "estimate.part37",
+                    (
+                        "max(min(tile.t, 8) if stride3.q == 1 and stride2.q % 16 == 0 and stride1.q % 16 == 0"
+                        " else 1, min(tile.h, 8) if stride2.q == 1 and stride3.q % 16 == 0 and stride1.q % 16 == 0"
+                        " and estimate.part36 else 1, min(tile.d, 8) if stride1.q == 1 and stride3.q % 16 == 0"
+                        " and stride2.q % 16 == 0 and divides(min(tile.d, 16), D) else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part38",
+                    (
+                        "float(2 * estimate.part7 + estimate.part5 + estimate.part6) + fitted.nest_access *"
+                        " float(cdiv(estimate.part5, estimate.part37) +"
+                        " cdiv(estimate.part6, max(min(tile.j, 8) if stride3.k == 1 and stride2.k % 16 == 0"
+                        " and stride1.k % 16 == 0 else 1, min(tile.d, 8) if stride1.k == 1 and stride3.k % 16 == 0"
+                        " and stride2.k % 16 == 0 and divides(min(tile.d, 16), D) else 1))) + fitted.nest_shuffle * 0.0"
+                    ),
+                ),
+                ("estimate.part39", "11 * cdiv(tile.j * tile.t, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part40",
+                    (
+                        "max(min(estimate.part37, cdiv(max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h"
+                        " * tile.e), config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part41", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part40))"),
+                (
+                    "estimate.part42",
+                    (
+                        "fitted.nest_shuffle * (0.0 + float(cdiv(tile.h * tile.j * tile.t * estimate.part41,"
+                        " config.warps * gpu.warp_size)) * log2(float(estimate.part41)))"
+                    ),
+                ),
+                ("estimate.part43", "4 * cdiv(tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part44", "cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part45", "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part46", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part40, tile.h))"),
+                (
+                    "estimate.part47",
+                    (
+                        "float(cdiv(tile.h * tile.t * estimate.part46, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part46))"
+                    ),
+                ),
+                (
+                    "estimate.part48",
+                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part40, tile.e * tile.h))",
+                ),
+                ("estimate.part49", "float(estimate.part23 * cdiv(L, tile.j))"),
+                (
+                    "estimate.part50",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part25 * estimate.part38 + float(estimate.part24) *"
+                        " (float(estimate.part39 + 46 * estimate.part9 + estimate.part8 + 12 * estimate.part10) +"
+                        " fitted.nest_access * float(cdiv(estimate.part8,"
+                        " max(min(tile.j, 8) if stride3.v == 1 and stride2.v % 16 == 0 and stride1.v % 16 == 0"
+                        " else 1, min(tile.e, 8) if stride1.v == 1 and stride3.v % 16 == 0 and stride2.v % 16 == 0"
+                        " and divides(min(tile.e, 16), E) else 1))) + estimate.part42) + estimate.part33 *"
+                        " (float(estimate.part43 + 10 * estimate.part44 + estimate.part45) + fitted.nest_access *"
+                        " float(cdiv(estimate.part44, max(1, min(tile.e, 8) if G * R * E % 16 == 0 and E % 16 == 0"
+                        " and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part47 + float(cdiv(tile.e * tile.h * tile.t * estimate.part48, config.warps"
+                        " * gpu.warp_size)) * log2(float(estimate.part48)))) + float(cdiv(E, tile.e)) *"
+                        " (0.0 + fitted.nest_access * 0.0 + fitted.nest_shuffle * 0.0) + float(estimate.part34) *"
+                        " estimate.part38 + estimate.part49 *"
+                        " (float(estimate.part39 + 47 * estimate.part9) + fitted.nest_access * 0.0 + estimate.part42)"
+                        " + float(estimate.part23) * (float(estimate.part43 + 23 * estimate.part45) +"
+                        " fitted.nest_access * float(cdiv(estimate.part45,"
+                        " max(1, min(tile.t, 4) if N % 16 == 0 else 1)) if with_lse else 0) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part47 + estimate.part47)) + 1.0 *"
+                        " (float(6 * cdiv(1, config.warps * gpu.warp_size) + 21 *"
+                        " cdiv(tile.h, config.warps * gpu.warp_size)) + fitted.nest_access *"
+                        " float(estimate.part4 + (cdiv(cdiv(tile.h, config.warps * gpu.warp_size), min(tile.h, 4)"
+                        " if stride1.slope == 1 and stride2.slope % 16 == 0 and estimate.part36 else 1)"
+                        " if given.slope else 0)) + fitted.nest_shuffle * 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "2.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
+                        " if config.stages > 1 else 2.0 * fitted.nest_memory_latency"
+                    ),
+                ),
+                ("estimate.part52", "fitted.nest_shuffle_latency * (0.0 + log2(float(estimate.part41)))"),
+                (
+                    "estimate.part53",
+                    (
+                        "0.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
+                        " if config.stages > 1 else 0.0 * fitted.nest_memory_latency"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_pipelined", "0.8"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

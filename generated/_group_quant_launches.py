@@ -72,6 +72,45 @@ DESCRIPTION = runtime.Description(
                     "'late' if gpu.pdl else 'none'",
                 ),
             ),
+            estimate=(
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (float(estimate.part1 * bytes_of(T)) +"
+                " max(float(estimate.part2 * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)) / rate.memory,"
+                " float(estimate.part4) * estimate.part16 / fitted.nest_cache_bytes / rate.clock,"
+                " float(estimate.part4 * config.warps * gpu.warp_size) * estimate.part24 * fitted.nest_issue /"
+                " rate.lanes / rate.clock, max(float(estimate.part4) /"
+                " max(min(min(rate.registers // (min(min(estimate.part14, 255.0), estimate.part15) *"
+                " float(config.warps * gpu.warp_size)), estimate.part25), 32.0), 1.0), 1.0) *"
+                " (0.0 + estimate.part5 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
+                " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
+                " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
+                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part23)))) + estimate.part24 * estimate.part26 + estimate.part16 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part3 * tiles(split.i, 1)) *"
+                " fitted.nest_dispatch / rate.clock)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part30) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part31 + float(M * (N / group) * 4)) / rate.memory,"
+                " float(cdiv(estimate.part32, gpu.sms)) * estimate.part42 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part32, gpu.sms) * estimate.part38) * estimate.part46 * fitted.nest_issue /"
+                " rate.lanes / rate.clock, max(float(cdiv(estimate.part32, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part41 * float(estimate.part38)), rate.threads //"
+                " float(estimate.part38)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part45)))) + estimate.part46 *"
+                " max(estimate.part30 / 4.0, fitted.nest_instruction_latency) + estimate.part42 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part32) * fitted.nest_dispatch / rate.clock))"
+                " + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (float(estimate.part1 * bytes_of(T)) + estimate.part31 + float(estimate.part1)) / rate.memory,"
+                " float(estimate.part47) * estimate.part50 / fitted.nest_cache_bytes / rate.clock,"
+                " float(estimate.part47 * config.warps * gpu.warp_size) * estimate.part52 * fitted.nest_issue /"
+                " rate.lanes / rate.clock, max(float(estimate.part47) /"
+                " max(min(min(rate.registers // (min(min(estimate.part49, 255.0), estimate.part15) *"
+                " float(config.warps * gpu.warp_size)), estimate.part25), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part51)))) + estimate.part52 * estimate.part26 + estimate.part50 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part3 * tiles(group, tile.i)) *"
+                " fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m * tile.g)"),
                 (
@@ -84,6 +123,205 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "min(M * (N / group) * group, M * N)"),
+                ("estimate.part2", "split.i * M * (N / group)"),
+                ("estimate.part3", "tiles(M, tile.m) * tiles(N / group, tile.g)"),
+                ("estimate.part4", "cdiv(estimate.part3 * tiles(split.i, 1), gpu.sms)"),
+                ("estimate.part5", "float(cdiv(cdiv(group, tile.i), split.i))"),
+                ("estimate.part6", "float(max(group, 1)) / float(cdiv(max(group, 1), tile.i))"),
+                ("estimate.part7", "float(max(N / group, 1))"),
+                ("estimate.part8", "estimate.part7 / float(cdiv(max(N / group, 1), tile.g))"),
+                ("estimate.part9", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part10", "1.0 * estimate.part6 * estimate.part8 * estimate.part9"),
+                (
+                    "estimate.part11",
+                    (
+                        "0.0 + estimate.part10 * float(bytes_of(T)) *"
+                        " max(32.0 / (max(estimate.part9 if stride2.x == 1"
+                        " else 1.0, estimate.part6 * (estimate.part9 if estimate.part6 >= float(stride2.x) else 1.0)"
+                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                ("estimate.part12", "estimate.part8 * (estimate.part9 if estimate.part8 >= float(N / group) else 1.0)"),
+                ("estimate.part13", "cdiv(tile.i * tile.g * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part14",
+                    (
+                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
+                        " (fitted.nest_registers * float(estimate.part13) + float(estimate.part13))"
+                    ),
+                ),
+                ("estimate.part15", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part16",
+                    (
+                        "0.0 + estimate.part5 * estimate.part11 + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part8 * estimate.part9 * 4.0 *"
+                        " max(32.0 / (max(estimate.part9 if N / group == 1 else 1.0, estimate.part12) * 4.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part14 -"
+                        " min(min(estimate.part14, 255.0), estimate.part15)) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(group, tile.i), split.i), 1)))"
+                    ),
+                ),
+                ("estimate.part17", "cdiv(tile.i * tile.g, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part18",
+                    (
+                        "max(min(tile.m, 16 // bytes_of(T)) if stride2.x == 1 and stride1.x % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, min(tile.i, 16 // bytes_of(T)) if stride1.x == 1"
+                        " and stride2.x % 16 == 0 and divides(min(tile.i, 16), group) else 1)"
+                    ),
+                ),
+                ("estimate.part19", "cdiv(tile.g * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part20", "N / group % 16 == 0"),
+                ("estimate.part21", "M * (N / group) % 16 == 0 and estimate.part20"),
+                (
+                    "estimate.part22",
+                    "max(1, min(tile.g, 4) if estimate.part21 and divides(min(tile.g, 16), N / group) else 1)",
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.i, max(min(estimate.part18,"
+                        " cdiv(tile.m * tile.g * tile.i, config.warps * gpu.warp_size)), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part5 *"
+                        " (float(3 * estimate.part13 + estimate.part17) + fitted.nest_access *"
+                        " float(cdiv(estimate.part13, estimate.part18)) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (float(cdiv(tile.g, config.warps * gpu.warp_size)) + fitted.nest_access *"
+                        " float(cdiv(estimate.part19, estimate.part22)) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.g * tile.m * estimate.part23, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part23)))))"
+                    ),
+                ),
+                ("estimate.part25", "rate.threads // float(config.warps * gpu.warp_size)"),
+                ("estimate.part26", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part27", "fit(N / group, min(4096 // next_power_of_2(split.i), config.merge))"),
+                ("estimate.part28", "fit(M, 4096 // (next_power_of_2(split.i) * estimate.part27))"),
+                ("estimate.part29", "next_power_of_2(split.i) * estimate.part28 * estimate.part27"),
+                ("estimate.part30", "float(fit(8, estimate.part29 // 512))"),
+                (
+                    "estimate.part31",
+                    (
+                        "max(float(min(M * (N / group) * split.i, estimate.part2) * 4) - fitted.nest_l2_share *"
+                        " rate.l2_bytes, 0.0)"
+                    ),
+                ),
+                ("estimate.part32", "tiles(M, estimate.part28) * tiles(N / group, estimate.part27)"),
+                ("estimate.part33", "estimate.part7 / float(cdiv(max(N / group, 1), estimate.part27))"),
+                ("estimate.part34", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part28))"),
+                ("estimate.part35", "float(max(split.i, 1)) if M * (N / group) == 1 else 1.0"),
+                ("estimate.part36", "float(M * (N / group))"),
+                (
+                    "estimate.part37",
+                    "estimate.part33 * (estimate.part34 if estimate.part33 >= float(N / group) else 1.0)",
+                ),
+                ("estimate.part38", "fit(8, estimate.part29 // 512) * gpu.warp_size"),
+                (
+                    "estimate.part39",
+                    "cdiv(estimate.part27 * estimate.part28 * next_power_of_2(split.i), estimate.part38)",
+                ),
+                ("estimate.part40", "16.0 + (fitted.nest_registers * float(estimate.part39) + 0.0) + 1.0"),
+                ("estimate.part41", "min(min(estimate.part40, 255.0), rate.registers / float(estimate.part38))"),
+                (
+                    "estimate.part42",
+                    (
+                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part33 * estimate.part34 * float(max(split.i, 1)) * 4.0 *"
+                        " max(32.0 / (max(max(estimate.part35, estimate.part34 *"
+                        " (float(max(split.i, 1)) if estimate.part34 >= estimate.part36 else 1.0)"
+                        " if N / group == 1 else 1.0), estimate.part37) * 4.0), 1.0) + 1.0 * estimate.part33 *"
+                        " estimate.part34 * 4.0 * max(32.0 /"
+                        " (max(estimate.part34 if N / group == 1 else 1.0, estimate.part37) * 4.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part40 - estimate.part41) * float(estimate.part38) *"
+                        " 1.0)"
+                    ),
+                ),
+                ("estimate.part43", "divides(min(estimate.part27, 16), N / group)"),
+                ("estimate.part44", "max(1, min(estimate.part27, 4) if estimate.part21 and estimate.part43 else 1)"),
+                (
+                    "estimate.part45",
+                    (
+                        "min(next_power_of_2(split.i), cdiv(estimate.part38 *"
+                        " max(min(estimate.part44, cdiv(estimate.part29, estimate.part38)), 1), estimate.part27 *"
+                        " estimate.part28))"
+                    ),
+                ),
+                (
+                    "estimate.part46",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(9 * cdiv(estimate.part27 * estimate.part28, estimate.part38) + 2 * estimate.part39) +"
+                        " fitted.nest_access * float(cdiv(estimate.part39, estimate.part44) +"
+                        " cdiv(cdiv(estimate.part27 * estimate.part28, estimate.part38),"
+                        " max(1, min(estimate.part27, 4) if estimate.part20 and estimate.part43 else 1))) +"
+                        " fitted.nest_shuffle * (0.0 + float(cdiv(estimate.part27 * estimate.part28 * estimate.part45,"
+                        " estimate.part38)) * log2(float(estimate.part45)))))"
+                    ),
+                ),
+                ("estimate.part47", "cdiv(estimate.part3 * tiles(group, tile.i), gpu.sms)"),
+                ("estimate.part48", "cdiv(tile.g * tile.m * next_power_of_2(split.i), config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part49",
+                    "16.0 + (fitted.nest_registers * float(estimate.part13 + estimate.part48) + 0.0) + 1.0",
+                ),
+                (
+                    "estimate.part50",
+                    (
+                        "0.0 + 1.0 * (estimate.part11 + 1.0 * estimate.part8 * estimate.part9 * float(max(split.i, 1))"
+                        " * 4.0 * max(32.0 / (max(max(estimate.part35, estimate.part9 *"
+                        " (float(max(split.i, 1)) if estimate.part9 >= estimate.part36 else 1.0)"
+                        " if N / group == 1 else 1.0), estimate.part12) * 4.0), 1.0) + estimate.part10 * 1.0 *"
+                        " max(32.0 / (max(estimate.part9 if N == 1"
+                        " else 1.0, estimate.part6 * (estimate.part9 if estimate.part6 >= float(N) else 1.0)) * 1.0),"
+                        " 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part49 - min(min(estimate.part49, 255.0), estimate.part15)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(split.i), max(min(estimate.part18,"
+                        " cdiv(max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m * tile.g), config.warps"
+                        " * gpu.warp_size)), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part52",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(cdiv(tile.g, config.warps * gpu.warp_size) + estimate.part17 + 13 * estimate.part13 +"
+                        " 9 * estimate.part19 + 2 * estimate.part48) + fitted.nest_access *"
+                        " float(cdiv(estimate.part13, estimate.part18) + cdiv(estimate.part48, estimate.part22) +"
+                        " cdiv(estimate.part13, max(1, min(tile.i, 16) if N % 16 == 0"
+                        " and divides(min(tile.i, 16), group) else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.g * tile.m * estimate.part51, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part51)))))"
+                    ),
+                ),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_pipelined", "0.8"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "max(launch.elements, next_power_of_2(split.i)) <= 65536",
@@ -213,6 +451,21 @@ DESCRIPTION = runtime.Description(
                     "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
                 ),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * float(estimate.part0 * bytes_of(T) + M * (N / group) * 4 +"
+                " estimate.part0) / rate.memory, float(cdiv(estimate.part1, gpu.sms)) * estimate.part8 /"
+                " fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part13 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part1, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part7 * float(config.warps * gpu.warp_size)), rate.threads"
+                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part12)))) + estimate.part13 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part8 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part1) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "tile.m * tile.g * next_power_of_2(group)"),
                 (
@@ -229,6 +482,82 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
+                ("estimate.part0", "min(M * (N / group) * group, M * N)"),
+                ("estimate.part1", "tiles(M, tile.m) * tiles(N / group, tile.g)"),
+                ("estimate.part2", "float(max(N / group, 1)) / float(cdiv(max(N / group, 1), tile.g))"),
+                ("estimate.part3", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part4", "1.0 * float(max(group, 1)) * estimate.part2 * estimate.part3"),
+                ("estimate.part5", "cdiv(next_power_of_2(group) * tile.g * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part6", "16.0 + (fitted.nest_registers * float(estimate.part5) + 0.0) + 1.0"),
+                (
+                    "estimate.part7",
+                    "min(min(estimate.part6, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part8",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part4 * float(bytes_of(T)) *"
+                        " max(32.0 / (max(estimate.part3 if stride2.x == 1"
+                        " else 1.0, float(max(group, 1)) *"
+                        " (estimate.part3 if float(max(group, 1)) >= float(stride2.x) else 1.0) if stride1.x == 1"
+                        " else 1.0) * float(bytes_of(T))), 1.0) + 1.0 * estimate.part2 * estimate.part3 * 4.0 *"
+                        " max(32.0 / (max(estimate.part3 if N / group == 1"
+                        " else 1.0, estimate.part2 * (estimate.part3 if estimate.part2 >= float(N / group) else 1.0))"
+                        " * 4.0), 1.0) + estimate.part4 * 1.0 *"
+                        " max(32.0 / (max(estimate.part3 if N == 1"
+                        " else 1.0, float(max(group, 1)) *"
+                        " (estimate.part3 if float(max(group, 1)) >= float(N) else 1.0)) * 1.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part6 - estimate.part7) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part9", "cdiv(tile.g * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part10", "divides(min(next_power_of_2(group), 16), group)"),
+                (
+                    "estimate.part11",
+                    (
+                        "max(min(tile.m, 16 // bytes_of(T)) if stride2.x == 1 and stride1.x % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, min(next_power_of_2(group), 16 // bytes_of(T))"
+                        " if stride1.x == 1 and stride2.x % 16 == 0 and estimate.part10 else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(group), max(min(estimate.part11,"
+                        " cdiv(tile.m * tile.g * next_power_of_2(group), config.warps * gpu.warp_size)), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(cdiv(tile.g, config.warps * gpu.warp_size) + 9 * estimate.part9 + 15 * estimate.part5"
+                        " + cdiv(next_power_of_2(group) * tile.g, config.warps * gpu.warp_size)) + fitted.nest_access"
+                        " * float(cdiv(estimate.part5, estimate.part11) +"
+                        " cdiv(estimate.part9, max(1, min(tile.g, 4) if N / group % 16 == 0"
+                        " and divides(min(tile.g, 16), N / group) else 1)) +"
+                        " cdiv(estimate.part5, max(1, min(next_power_of_2(group), 16) if N % 16 == 0"
+                        " and estimate.part10 else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.g * tile.m * estimate.part12, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part12)))))"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -299,6 +628,24 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 +"
+                " (float(estimate.part0 * bytes_of(T)) + float(estimate.part0 * bytes_of(T)) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " (float(estimate.part0 * bytes_of(T)) *"
+                " min(estimate.part4 / float(cdiv(estimate.part5, gpu.sms)), 1.0)), 0.0)) + float(estimate.part0) +"
+                " float(M * (N / group) * 4)) / rate.memory, float(cdiv(estimate.part5, gpu.sms)) * estimate.part11 /"
+                " fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part16 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part5, gpu.sms)) / estimate.part4, 1.0) *"
+                " (0.0 + estimate.part17 + estimate.part17 + 1.0 *"
+                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part15)))) + estimate.part16 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part11 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part5) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "tile.m * tile.g * tile.i"),
                 (
@@ -311,6 +658,116 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
+                ("estimate.part0", "min(M * (N / group) * group, M * N)"),
+                ("estimate.part1", "cdiv(tile.i * tile.g * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part2",
+                    (
+                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
+                        " max(fitted.nest_registers * float(estimate.part1) + float(estimate.part1),"
+                        " fitted.nest_registers * float(estimate.part1) + 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part3",
+                    "min(min(estimate.part2, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part4",
+                    (
+                        "max(min(min(rate.registers // (estimate.part3 * float(config.warps * gpu.warp_size)),"
+                        " rate.threads // float(config.warps * gpu.warp_size)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part5", "tiles(M, tile.m) * tiles(N / group, tile.g)"),
+                ("estimate.part6", "float(max(group, 1)) / float(cdiv(max(group, 1), tile.i))"),
+                ("estimate.part7", "float(max(N / group, 1)) / float(cdiv(max(N / group, 1), tile.g))"),
+                ("estimate.part8", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part9", "1.0 * estimate.part6 * estimate.part7 * estimate.part8"),
+                (
+                    "estimate.part10",
+                    (
+                        "0.0 + estimate.part9 * float(bytes_of(T)) *"
+                        " max(32.0 / (max(estimate.part8 if stride2.x == 1"
+                        " else 1.0, estimate.part6 * (estimate.part8 if estimate.part6 >= float(stride2.x) else 1.0)"
+                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "0.0 + float(cdiv(group, tile.i)) * estimate.part10 + float(cdiv(group, tile.i)) *"
+                        " (estimate.part10 + estimate.part9 * 1.0 *"
+                        " max(32.0 / (max(estimate.part8 if N == 1"
+                        " else 1.0, estimate.part6 * (estimate.part8 if estimate.part6 >= float(N) else 1.0)) * 1.0),"
+                        " 1.0)) + 1.0 * (0.0 + 1.0 * estimate.part7 * estimate.part8 * 4.0 *"
+                        " max(32.0 / (max(estimate.part8 if N / group == 1"
+                        " else 1.0, estimate.part7 * (estimate.part8 if estimate.part7 >= float(N / group) else 1.0))"
+                        " * 4.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part2 - estimate.part3) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(group, tile.i), 1)))"
+                    ),
+                ),
+                ("estimate.part12", "cdiv(tile.i * tile.g, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part13",
+                    (
+                        "max(min(tile.m, 16 // bytes_of(T)) if stride2.x == 1 and stride1.x % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, min(tile.i, 16 // bytes_of(T)) if stride1.x == 1"
+                        " and stride2.x % 16 == 0 and divides(min(tile.i, 16), group) else 1)"
+                    ),
+                ),
+                ("estimate.part14", "cdiv(tile.g * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part15",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.i, max(min(estimate.part13,"
+                        " cdiv(tile.m * tile.g * tile.i, config.warps * gpu.warp_size)), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(group, tile.i)) *"
+                        " (float(3 * estimate.part1 + estimate.part12) + fitted.nest_access *"
+                        " float(cdiv(estimate.part1, estimate.part13)) + fitted.nest_shuffle * 0.0) +"
+                        " float(cdiv(group, tile.i)) * (float(estimate.part12 + 13 * estimate.part1) +"
+                        " fitted.nest_access * float(cdiv(estimate.part1, estimate.part13) +"
+                        " cdiv(estimate.part1, max(1, min(tile.i, 16) if N % 16 == 0"
+                        " and divides(min(tile.i, 16), group) else 1))) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (float(cdiv(tile.g, config.warps * gpu.warp_size) + 9 * estimate.part14) +"
+                        " fitted.nest_access * float(cdiv(estimate.part14,"
+                        " max(1, min(tile.g, 4) if N / group % 16 == 0 and divides(min(tile.g, 16), N / group)"
+                        " else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.g * tile.m * estimate.part15, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part15)))))"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "float(cdiv(group, tile.i)) * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
+                        " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
+                        " fitted.nest_shuffle_latency * 0.0)"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_pipelined", "0.8"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

@@ -60,6 +60,28 @@ DESCRIPTION = runtime.Description(
                     "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
                 ),
             ),
+            estimate=(
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " float(N * 8 + min(G * D * N, N * G * D) * 2 + (4 if given.k_scale else 0) +"
+                " min(G * D * N, P * S * G * D) * bytes_of(C)) / rate.memory, float(estimate.part2) * estimate.part12"
+                " / fitted.nest_cache_bytes / rate.clock, float(estimate.part2 * config.warps * gpu.warp_size) *"
+                " estimate.part17 * fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(estimate.part2) / max(min(min(rate.registers //"
+                " (min(min(estimate.part10, 255.0), estimate.part11) * float(config.warps * gpu.warp_size)),"
+                " estimate.part18), 32.0), 1.0), 1.0) *"
+                " (estimate.part19 + estimate.part17 * estimate.part20 + estimate.part12 / fitted.nest_cache_bytes) /"
+                " rate.clock, float(estimate.part1 * tiles(D, tile.d)) * fitted.nest_dispatch / rate.clock)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " float(N * 8 + min(G * E * N, N * G * E) * 2 + (4 if given.v_scale else 0) +"
+                " min(G * E * N, P * S * G * E) * bytes_of(C)) / rate.memory, float(estimate.part21) * estimate.part27"
+                " / fitted.nest_cache_bytes / rate.clock, float(estimate.part21 * config.warps * gpu.warp_size) *"
+                " estimate.part29 * fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(estimate.part21) / max(min(min(rate.registers //"
+                " (min(min(estimate.part26, 255.0), estimate.part11) * float(config.warps * gpu.warp_size)),"
+                " estimate.part18), 32.0), 1.0), 1.0) *"
+                " (estimate.part19 + estimate.part29 * estimate.part20 + estimate.part27 / fitted.nest_cache_bytes) /"
+                " rate.clock, float(estimate.part1 * tiles(E, tile.e)) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e)"),
                 (
@@ -76,6 +98,145 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("invariance.batch", "N + G + P + S"),
                 ("invariance.columns", "D + E"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "tiles(N, tile.t) * tiles(G, tile.g)"),
+                ("estimate.part2", "cdiv(estimate.part1 * tiles(D, tile.d), gpu.sms)"),
+                ("estimate.part3", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
+                (
+                    "estimate.part4",
+                    (
+                        "0.0 + 1.0 * estimate.part3 * 8.0 *"
+                        " max(32.0 / ((estimate.part3 if stride1.slot == 1 else 1.0) * 8.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part5", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part6", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))"),
+                ("estimate.part7", "1.0 * estimate.part5 * estimate.part6 * estimate.part3"),
+                ("estimate.part8", "cdiv(tile.d * tile.g * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part9", "cdiv(1, config.warps * gpu.warp_size) if given.k_scale else 0"),
+                (
+                    "estimate.part10",
+                    (
+                        "16.0 + (fitted.nest_registers * float(cdiv(tile.t, config.warps * gpu.warp_size) +"
+                        " estimate.part8 + estimate.part9) + 0.0) + 1.0"
+                    ),
+                ),
+                ("estimate.part11", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part12",
+                    (
+                        "0.0 + 1.0 * (estimate.part4 + estimate.part7 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part3 if stride3.k == 1"
+                        " else 1.0, estimate.part6 * (estimate.part3 if estimate.part6 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), estimate.part5 *"
+                        " (estimate.part6 if estimate.part5 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0)"
+                        " * 2.0), 1.0) + (32.0 if given.k_scale else 0.0) + estimate.part7 * float(bytes_of(C)) *"
+                        " max(32.0 / (max(estimate.part6 if stride2.kc == 1"
+                        " else 1.0, estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.kc) else 1.0)"
+                        " if stride1.kc == 1 else 1.0) * float(bytes_of(C))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part10 - min(min(estimate.part10, 255.0), estimate.part11)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    "42 * cdiv(tile.t, config.warps * gpu.warp_size) + cdiv(1, config.warps * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "cdiv(cdiv(tile.t, config.warps * gpu.warp_size), min(tile.t, 2) if stride1.slot == 1"
+                        " and divides(min(tile.t, 16), N) else 1)"
+                    ),
+                ),
+                ("estimate.part15", "stride4.kc % 16 == 0 and stride3.kc % 16 == 0"),
+                ("estimate.part16", "min(tile.g, 16 // bytes_of(C))"),
+                (
+                    "estimate.part17",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(estimate.part13 + 14 * estimate.part8) + fitted.nest_access *"
+                        " float(estimate.part14 + cdiv(estimate.part8,"
+                        " max(min(tile.t, 8) if stride3.k == 1 and stride2.k % 16 == 0 and stride1.k % 16 == 0"
+                        " and divides(min(tile.t, 16), N) else 1, min(tile.g, 8) if stride2.k == 1"
+                        " and stride3.k % 16 == 0 and stride1.k % 16 == 0 and divides(min(tile.g, 16), G)"
+                        " else 1, min(tile.d, 8) if stride1.k == 1 and stride3.k % 16 == 0 and stride2.k % 16 == 0"
+                        " and divides(min(tile.d, 16), D) else 1)) + estimate.part9 +"
+                        " cdiv(estimate.part8, max(estimate.part16 if stride2.kc == 1 and estimate.part15"
+                        " and stride1.kc % 16 == 0 and divides(min(tile.g, 16), G)"
+                        " else 1, min(tile.d, 16 // bytes_of(C)) if stride1.kc == 1 and estimate.part15"
+                        " and stride2.kc % 16 == 0 and divides(min(tile.d, 16), D) else 1))) + fitted.nest_shuffle *"
+                        " 0.0))"
+                    ),
+                ),
+                ("estimate.part18", "rate.threads // float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part19",
+                    "0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0)",
+                ),
+                ("estimate.part20", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part21", "cdiv(estimate.part1 * tiles(E, tile.e), gpu.sms)"),
+                ("estimate.part22", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part23", "1.0 * estimate.part22 * estimate.part6 * estimate.part3"),
+                ("estimate.part24", "cdiv(tile.e * tile.g * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part25", "cdiv(1, config.warps * gpu.warp_size) if given.v_scale else 0"),
+                (
+                    "estimate.part26",
+                    (
+                        "16.0 + (fitted.nest_registers * float(cdiv(tile.t, config.warps * gpu.warp_size) +"
+                        " estimate.part24 + estimate.part25) + 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "0.0 + 1.0 * (estimate.part4 + estimate.part23 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part3 if stride3.v == 1"
+                        " else 1.0, estimate.part6 * (estimate.part3 if estimate.part6 >= float(stride3.v) else 1.0)"
+                        " if stride2.v == 1 else 1.0), estimate.part22 *"
+                        " (estimate.part6 if estimate.part22 >= float(stride2.v) else 1.0) if stride1.v == 1 else 1.0)"
+                        " * 2.0), 1.0) + (32.0 if given.v_scale else 0.0) + estimate.part23 * float(bytes_of(C)) *"
+                        " max(32.0 / (max(estimate.part6 if stride2.vc == 1"
+                        " else 1.0, estimate.part22 * (estimate.part6 if estimate.part22 >= float(stride2.vc)"
+                        " else 1.0) if stride1.vc == 1 else 1.0) * float(bytes_of(C))), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part26 -"
+                        " min(min(estimate.part26, 255.0), estimate.part11)) * float(config.warps * gpu.warp_size) *"
+                        " 1.0)"
+                    ),
+                ),
+                ("estimate.part28", "stride4.vc % 16 == 0 and stride3.vc % 16 == 0"),
+                (
+                    "estimate.part29",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(estimate.part13 + 14 * estimate.part24) + fitted.nest_access *"
+                        " float(estimate.part14 + cdiv(estimate.part24,"
+                        " max(min(tile.t, 8) if stride3.v == 1 and stride2.v % 16 == 0 and stride1.v % 16 == 0"
+                        " and divides(min(tile.t, 16), N) else 1, min(tile.g, 8) if stride2.v == 1"
+                        " and stride3.v % 16 == 0 and stride1.v % 16 == 0 and divides(min(tile.g, 16), G)"
+                        " else 1, min(tile.e, 8) if stride1.v == 1 and stride3.v % 16 == 0 and stride2.v % 16 == 0"
+                        " and divides(min(tile.e, 16), E) else 1)) + estimate.part25 +"
+                        " cdiv(estimate.part24, max(estimate.part16 if stride2.vc == 1 and estimate.part28"
+                        " and stride1.vc % 16 == 0 and divides(min(tile.g, 16), G)"
+                        " else 1, min(tile.e, 16 // bytes_of(C)) if stride1.vc == 1 and estimate.part28"
+                        " and stride2.vc % 16 == 0 and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
+                        " 0.0))"
+                    ),
+                ),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -179,6 +340,21 @@ DESCRIPTION = runtime.Description(
                     "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
                 ),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * float(N * 8 + min(G * D * N, N * G * D) * 2 +"
+                " (4 if given.k_scale else 0) + min(G * N * E, N * G * E) * 2 + (4 if given.v_scale else 0) +"
+                " min(G * D * N, P * S * G * D) * bytes_of(C) + min(G * N * E, P * S * G * E) * bytes_of(C)) /"
+                " rate.memory, float(cdiv(estimate.part0, gpu.sms)) * estimate.part11 / fitted.nest_cache_bytes /"
+                " rate.clock, float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part17 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part0, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part10 * float(config.warps * gpu.warp_size)), rate.threads"
+                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) +"
+                " estimate.part17 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part11"
+                " / fitted.nest_cache_bytes) / rate.clock, float(estimate.part0) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.g * next_power_of_2(D), tile.t * tile.g * next_power_of_2(E))"),
                 (
@@ -196,6 +372,102 @@ DESCRIPTION = runtime.Description(
                     "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
                 ),
                 ("invariance.batch", "N + G + P + S"),
+                ("estimate.part0", "tiles(N, tile.t) * tiles(G, tile.g)"),
+                ("estimate.part1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
+                ("estimate.part2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))"),
+                ("estimate.part3", "1.0 * float(max(D, 1)) * estimate.part2 * estimate.part1"),
+                ("estimate.part4", "1.0 * float(max(E, 1)) * estimate.part2 * estimate.part1"),
+                ("estimate.part5", "cdiv(next_power_of_2(D) * tile.g * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part6", "cdiv(1, config.warps * gpu.warp_size) if given.k_scale else 0"),
+                ("estimate.part7", "cdiv(next_power_of_2(E) * tile.g * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part8", "cdiv(1, config.warps * gpu.warp_size) if given.v_scale else 0"),
+                (
+                    "estimate.part9",
+                    (
+                        "16.0 + (fitted.nest_registers * float(cdiv(tile.t, config.warps * gpu.warp_size) +"
+                        " estimate.part5 + estimate.part6 + estimate.part7 + estimate.part8) + 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    "min(min(estimate.part9, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part1 * 8.0 *"
+                        " max(32.0 / ((estimate.part1 if stride1.slot == 1 else 1.0) * 8.0), 1.0) + estimate.part3 *"
+                        " 2.0 * max(32.0 / (max(max(estimate.part1 if stride3.k == 1"
+                        " else 1.0, estimate.part2 * (estimate.part1 if estimate.part2 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part2 if float(max(D, 1)) >= float(stride2.k) else 1.0) if stride1.k == 1"
+                        " else 1.0) * 2.0), 1.0) + (32.0 if given.k_scale else 0.0) + estimate.part4 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part1 if stride3.v == 1"
+                        " else 1.0, estimate.part2 * (estimate.part1 if estimate.part2 >= float(stride3.v) else 1.0)"
+                        " if stride2.v == 1 else 1.0), float(max(E, 1)) *"
+                        " (estimate.part2 if float(max(E, 1)) >= float(stride2.v) else 1.0) if stride1.v == 1"
+                        " else 1.0) * 2.0), 1.0) + (32.0 if given.v_scale else 0.0) + estimate.part3 *"
+                        " float(bytes_of(C)) * max(32.0 /"
+                        " (max(estimate.part2 if stride2.kc == 1"
+                        " else 1.0, float(max(D, 1)) * (estimate.part2 if float(max(D, 1)) >= float(stride2.kc)"
+                        " else 1.0) if stride1.kc == 1 else 1.0) * float(bytes_of(C))), 1.0) + estimate.part4 *"
+                        " float(bytes_of(C)) * max(32.0 /"
+                        " (max(estimate.part2 if stride2.vc == 1"
+                        " else 1.0, float(max(E, 1)) * (estimate.part2 if float(max(E, 1)) >= float(stride2.vc)"
+                        " else 1.0) if stride1.vc == 1 else 1.0) * float(bytes_of(C))), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part9 - estimate.part10) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part12", "divides(min(next_power_of_2(D), 16), D)"),
+                ("estimate.part13", "divides(min(next_power_of_2(E), 16), E)"),
+                ("estimate.part14", "stride4.kc % 16 == 0 and stride3.kc % 16 == 0"),
+                ("estimate.part15", "min(tile.g, 16 // bytes_of(C))"),
+                ("estimate.part16", "stride4.vc % 16 == 0 and stride3.vc % 16 == 0"),
+                (
+                    "estimate.part17",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(42 * cdiv(tile.t, config.warps * gpu.warp_size) + 2 *"
+                        " cdiv(1, config.warps * gpu.warp_size) + 14 * estimate.part5 + 14 * estimate.part7) +"
+                        " fitted.nest_access * float(cdiv(cdiv(tile.t, config.warps * gpu.warp_size), min(tile.t, 2)"
+                        " if stride1.slot == 1 and divides(min(tile.t, 16), N) else 1) +"
+                        " cdiv(estimate.part5, max(min(tile.t, 8) if stride3.k == 1 and stride2.k % 16 == 0"
+                        " and stride1.k % 16 == 0 and divides(min(tile.t, 16), N) else 1, min(tile.g, 8)"
+                        " if stride2.k == 1 and stride3.k % 16 == 0 and stride1.k % 16 == 0"
+                        " and divides(min(tile.g, 16), G) else 1, min(next_power_of_2(D), 8) if stride1.k == 1"
+                        " and stride3.k % 16 == 0 and stride2.k % 16 == 0 and estimate.part12 else 1)) +"
+                        " estimate.part6 + cdiv(estimate.part7,"
+                        " max(min(tile.t, 8) if stride3.v == 1 and stride2.v % 16 == 0 and stride1.v % 16 == 0"
+                        " and divides(min(tile.t, 16), N) else 1, min(tile.g, 8) if stride2.v == 1"
+                        " and stride3.v % 16 == 0 and stride1.v % 16 == 0 and divides(min(tile.g, 16), G)"
+                        " else 1, min(next_power_of_2(E), 8) if stride1.v == 1 and stride3.v % 16 == 0"
+                        " and stride2.v % 16 == 0 and estimate.part13 else 1)) + estimate.part8 +"
+                        " cdiv(estimate.part5, max(estimate.part15 if stride2.kc == 1 and estimate.part14"
+                        " and stride1.kc % 16 == 0 and divides(min(tile.g, 16), G)"
+                        " else 1, min(next_power_of_2(D), 16 // bytes_of(C)) if stride1.kc == 1"
+                        " and estimate.part14 and stride2.kc % 16 == 0 and estimate.part12 else 1)) +"
+                        " cdiv(estimate.part7, max(estimate.part15 if stride2.vc == 1 and estimate.part16"
+                        " and stride1.vc % 16 == 0 and divides(min(tile.g, 16), G)"
+                        " else 1, min(next_power_of_2(E), 16 // bytes_of(C)) if stride1.vc == 1"
+                        " and estimate.part16 and stride2.vc % 16 == 0 and estimate.part13 else 1))) +"
+                        " fitted.nest_shuffle * 0.0))"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -268,10 +540,136 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * float(min(G * D * N, N * G * D) * 2 + min(G * N * E, N * G * E) * 2 +"
+                " N * 8 + (4 if given.k_scale else 0) + (4 if given.v_scale else 0) + min(G * D * N, P * S * G * D) *"
+                " bytes_of(C) + min(G * N * E, P * S * G * E) * bytes_of(C)) / rate.memory,"
+                " float(cdiv(estimate.part0, gpu.sms)) * estimate.part13 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part17 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part0, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part12 * float(config.warps * gpu.warp_size)), rate.threads"
+                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + float(cdiv(D, tile.d)) * estimate.part18 + float(cdiv(E, tile.e)) * estimate.part18 + 1.0 *"
+                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + estimate.part17 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part13 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part0) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e)"),
                 ("invariance.batch", "N + G + P + S"),
                 ("invariance.columns", "D + E"),
+                ("estimate.part0", "tiles(N, tile.t) * tiles(G, tile.g)"),
+                ("estimate.part1", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))"),
+                ("estimate.part3", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
+                ("estimate.part4", "1.0 * estimate.part1 * estimate.part2 * estimate.part3"),
+                ("estimate.part5", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part6", "1.0 * estimate.part5 * estimate.part2 * estimate.part3"),
+                ("estimate.part7", "cdiv(1, config.warps * gpu.warp_size) if given.k_scale else 0"),
+                ("estimate.part8", "cdiv(1, config.warps * gpu.warp_size) if given.v_scale else 0"),
+                ("estimate.part9", "cdiv(tile.d * tile.g * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part10", "cdiv(tile.e * tile.g * tile.t, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part11",
+                    (
+                        "16.0 + (fitted.nest_registers * float(cdiv(tile.t, config.warps * gpu.warp_size) +"
+                        " estimate.part7 + estimate.part8) + 0.0) +"
+                        " max(fitted.nest_registers * float(estimate.part9) + 0.0, fitted.nest_registers *"
+                        " float(estimate.part10) + 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    "min(min(estimate.part11, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "0.0 + float(cdiv(D, tile.d)) * (0.0 + estimate.part4 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part3 if stride3.k == 1"
+                        " else 1.0, estimate.part2 * (estimate.part3 if estimate.part2 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), estimate.part1 *"
+                        " (estimate.part2 if estimate.part1 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0)"
+                        " * 2.0), 1.0) + estimate.part4 * float(bytes_of(C)) *"
+                        " max(32.0 / (max(estimate.part2 if stride2.kc == 1"
+                        " else 1.0, estimate.part1 * (estimate.part2 if estimate.part1 >= float(stride2.kc) else 1.0)"
+                        " if stride1.kc == 1 else 1.0) * float(bytes_of(C))), 1.0)) + float(cdiv(E, tile.e)) *"
+                        " (0.0 + estimate.part6 * 2.0 * max(32.0 /"
+                        " (max(max(estimate.part3 if stride3.v == 1"
+                        " else 1.0, estimate.part2 * (estimate.part3 if estimate.part2 >= float(stride3.v) else 1.0)"
+                        " if stride2.v == 1 else 1.0), estimate.part5 *"
+                        " (estimate.part2 if estimate.part5 >= float(stride2.v) else 1.0) if stride1.v == 1 else 1.0)"
+                        " * 2.0), 1.0) + estimate.part6 * float(bytes_of(C)) *"
+                        " max(32.0 / (max(estimate.part2 if stride2.vc == 1"
+                        " else 1.0, estimate.part5 * (estimate.part2 if estimate.part5 >= float(stride2.vc) else 1.0)"
+                        " if stride1.vc == 1 else 1.0) * float(bytes_of(C))), 1.0)) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part3 * 8.0 *"
+                        " max(32.0 / ((estimate.part3 if stride1.slot == 1 else 1.0) * 8.0), 1.0) +"
+                        " (32.0 if given.k_scale else 0.0) + (32.0 if given.v_scale else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part11 - estimate.part12) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(D, tile.d), cdiv(E, tile.e), 1)))"
+                    ),
+                ),
+                ("estimate.part14", "stride4.kc % 16 == 0 and stride3.kc % 16 == 0"),
+                ("estimate.part15", "min(tile.g, 16 // bytes_of(C))"),
+                ("estimate.part16", "stride4.vc % 16 == 0 and stride3.vc % 16 == 0"),
+                (
+                    "estimate.part17",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(D, tile.d)) *"
+                        " (float(14 * estimate.part9) + fitted.nest_access *"
+                        " float(cdiv(estimate.part9, max(min(tile.t, 8) if stride3.k == 1 and stride2.k % 16 == 0"
+                        " and stride1.k % 16 == 0 and divides(min(tile.t, 16), N) else 1, min(tile.g, 8)"
+                        " if stride2.k == 1 and stride3.k % 16 == 0 and stride1.k % 16 == 0"
+                        " and divides(min(tile.g, 16), G) else 1, min(tile.d, 8) if stride1.k == 1"
+                        " and stride3.k % 16 == 0 and stride2.k % 16 == 0 and divides(min(tile.d, 16), D) else 1)) +"
+                        " cdiv(estimate.part9, max(estimate.part15 if stride2.kc == 1 and estimate.part14"
+                        " and stride1.kc % 16 == 0 and divides(min(tile.g, 16), G)"
+                        " else 1, min(tile.d, 16 // bytes_of(C)) if stride1.kc == 1 and estimate.part14"
+                        " and stride2.kc % 16 == 0 and divides(min(tile.d, 16), D) else 1))) + fitted.nest_shuffle *"
+                        " 0.0) + float(cdiv(E, tile.e)) *"
+                        " (float(14 * estimate.part10) + fitted.nest_access *"
+                        " float(cdiv(estimate.part10, max(min(tile.t, 8) if stride3.v == 1 and stride2.v % 16 == 0"
+                        " and stride1.v % 16 == 0 and divides(min(tile.t, 16), N) else 1, min(tile.g, 8)"
+                        " if stride2.v == 1 and stride3.v % 16 == 0 and stride1.v % 16 == 0"
+                        " and divides(min(tile.g, 16), G) else 1, min(tile.e, 8) if stride1.v == 1"
+                        " and stride3.v % 16 == 0 and stride2.v % 16 == 0 and divides(min(tile.e, 16), E) else 1)) +"
+                        " cdiv(estimate.part10, max(estimate.part15 if stride2.vc == 1 and estimate.part16"
+                        " and stride1.vc % 16 == 0 and divides(min(tile.g, 16), G)"
+                        " else 1, min(tile.e, 16 // bytes_of(C)) if stride1.vc == 1 and estimate.part16"
+                        " and stride2.vc % 16 == 0 and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
+                        " 0.0) + 1.0 * (float(42 * cdiv(tile.t, config.warps * gpu.warp_size) + 2 *"
+                        " cdiv(1, config.warps * gpu.warp_size)) + fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.t, config.warps * gpu.warp_size), min(tile.t, 2)"
+                        " if stride1.slot == 1 and divides(min(tile.t, 16), N) else 1) + estimate.part7 +"
+                        " estimate.part8) + fitted.nest_shuffle * 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "(1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
+                        " if config.stages > 1 else 1.0 * fitted.nest_memory_latency) + fitted.nest_shuffle_latency *"
+                        " 0.0"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_pipelined", "0.8"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

@@ -353,9 +353,150 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part3 if abs(estimate.part3) >= 4.611686018427388e+18"
+                " else float(B * H * D * 2 + estimate.part0 + estimate.part1 + estimate.part2)) / rate.memory,"
+                " float(cdiv(estimate.part4, gpu.sms)) * estimate.part18 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part4, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part17 * float(config.warps * gpu.warp_size)), rate.threads"
+                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + float(estimate.part5) * (estimate.part27 + fitted.nest_shuffle_latency * 0.0) +"
+                " float(cdiv(128, tile.j)) * (estimate.part27 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part22)))) + 1.0 *"
+                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part24)) + log2(float(estimate.part25)))) + estimate.part26 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part4) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)"),
                 ("invariance.batch", "B + H + P + S + W"),
+                ("estimate.part0", "min(B * 128 * D + B * E * 128, P * S * D) * 2"),
+                ("estimate.part1", "min(B * 128, B * W) * 4"),
+                ("estimate.part2", "B * H * E * 2"),
+                (
+                    "estimate.part3",
+                    (
+                        "float(B * H) * float(D) * 2.0 + float(estimate.part0) + float(estimate.part1) +"
+                        " float(estimate.part2)"
+                    ),
+                ),
+                ("estimate.part4", "tiles(B, 1) * tiles(H, tile.h) * tiles(E, tile.e)"),
+                ("estimate.part5", "cdiv(128, tile.j) * cdiv(D, tile.d)"),
+                ("estimate.part6", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part7", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))"),
+                ("estimate.part8", "128.0 / float(cdiv(128, tile.j))"),
+                ("estimate.part9", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part10", "cdiv(tile.d * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part11", "cdiv(tile.d * tile.j, config.warps * gpu.warp_size)"),
+                ("estimate.part12", "cdiv(tile.d * tile.h * tile.j, config.warps * gpu.warp_size)"),
+                ("estimate.part13", "cdiv(tile.e * tile.j, config.warps * gpu.warp_size)"),
+                ("estimate.part14", "cdiv(tile.h * tile.j, config.warps * gpu.warp_size)"),
+                ("estimate.part15", "cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part16",
+                    (
+                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
+                        " max(fitted.nest_registers * float(estimate.part10 + estimate.part11) +"
+                        " float(estimate.part12), fitted.nest_registers *"
+                        " float(estimate.part13 + cdiv(tile.j, config.warps * gpu.warp_size)) +"
+                        " float(estimate.part14 + estimate.part15))"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "0.0 + float(estimate.part5) * (0.0 + 1.0 * estimate.part6 * estimate.part7 * 2.0 *"
+                        " max(32.0 / (max(estimate.part7 if stride2.q == 1"
+                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * 2.0), 1.0) + 1.0 * estimate.part6 * estimate.part8 * 2.0 *"
+                        " max(32.0 / ((estimate.part6 if stride1.cache == 1 else 1.0) * 2.0), 1.0)) +"
+                        " float(cdiv(128, tile.j)) * (0.0 + 1.0 * estimate.part9 * estimate.part8 * 2.0 *"
+                        " max(32.0 / ((estimate.part9 if stride1.cache == 1 else 1.0) * 2.0), 1.0) + 1.0 *"
+                        " estimate.part8 * 4.0 * 8.0) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part9 * estimate.part7 * 2.0 *"
+                        " max(32.0 / (max(estimate.part7 if E == 1"
+                        " else 1.0, estimate.part9 * (estimate.part7 if estimate.part9 >= float(E) else 1.0)) * 2.0),"
+                        " 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part5, cdiv(128, tile.j), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "max(min(tile.h, 8) if stride2.q == 1 and stride3.q % 16 == 0 and stride1.q % 16 == 0"
+                        " and divides(min(tile.h, 16), H) else 1, min(tile.d, 8) if stride1.q == 1"
+                        " and stride3.q % 16 == 0 and stride2.q % 16 == 0 and divides(min(tile.d, 16), D) else 1)"
+                    ),
+                ),
+                ("estimate.part20", "stride3.cache % 16 == 0 and stride2.cache % 16 == 0"),
+                (
+                    "estimate.part21",
+                    (
+                        "max(min(estimate.part19, cdiv(max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e),"
+                        " config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part22", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part21))"),
+                ("estimate.part23", "cdiv(tile.e * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part24", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part21, tile.h))"),
+                (
+                    "estimate.part25",
+                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part21, tile.e * tile.h))",
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
+                        " (float(2 * estimate.part12 + estimate.part10 + estimate.part11) + fitted.nest_access *"
+                        " float(cdiv(estimate.part10, estimate.part19) +"
+                        " cdiv(estimate.part11, min(tile.d, 8) if stride1.cache == 1 and estimate.part20"
+                        " and divides(min(tile.d, 16), D) else 1)) + fitted.nest_shuffle * 0.0) +"
+                        " float(cdiv(128, tile.j)) * (float(41 * cdiv(tile.j, config.warps * gpu.warp_size) + 13 *"
+                        " estimate.part14 + estimate.part13 + 12 * estimate.part15) + fitted.nest_access *"
+                        " float(cdiv(estimate.part13, min(tile.e, 8) if stride1.cache == 1 and estimate.part20"
+                        " and divides(min(tile.e, 16), E) else 1) + cdiv(tile.j, config.warps * gpu.warp_size)) +"
+                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.h * tile.j * estimate.part22, config.warps *"
+                        " gpu.warp_size)) * log2(float(estimate.part22)))) + 1.0 *"
+                        " (float(cdiv(tile.h, config.warps * gpu.warp_size) + 9 * estimate.part23) +"
+                        " fitted.nest_access * float(cdiv(estimate.part23,"
+                        " max(1, min(tile.e, 8) if H * E % 16 == 0 and E % 16 == 0"
+                        " and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.h * estimate.part24, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part24)) + float(cdiv(tile.e * tile.h * estimate.part25, config.warps *"
+                        " gpu.warp_size)) * log2(float(estimate.part25)))))"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "3.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
+                        " if config.stages > 1 else 3.0 * fitted.nest_memory_latency"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_pipelined", "0.8"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

@@ -56,9 +56,235 @@ DESCRIPTION = runtime.Description(
                     "'late' if gpu.pdl else 'none'",
                 ),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (float(estimate.part0 + estimate.part0 + estimate.part1 +"
+                " estimate.part0) + estimate.part2 + estimate.part2) / rate.memory, estimate.part3 * estimate.part13 /"
+                " fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(tiles(split.m, 1), gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(estimate.part3 / max(min(min(rate.registers //"
+                " (estimate.part12 * float(config.warps * gpu.warp_size)), rate.threads //"
+                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + estimate.part4 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
+                " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
+                " fitted.nest_shuffle_latency * (0.0 + log2(float(estimate.part20)) + log2(float(estimate.part20)) +"
+                " log2(float(estimate.part20)) + log2(float(estimate.part20)))) + 1.0 *"
+                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part23)) + log2(float(estimate.part23)))) + estimate.part25 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part13 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(split.m, 1)) * fitted.nest_dispatch /"
+                " rate.clock)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27)) / rate.clock"
+                " + overlapped(fitted.nest_dram * (0.0 + estimate.part28 + estimate.part28 + float(estimate.part1) +"
+                " float(N * bytes_of(W) if given.bias else 0)) / rate.memory, estimate.part29 * estimate.part36 /"
+                " fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(tiles(N, estimate.part26), gpu.sms) * estimate.part27 * gpu.warp_size) * estimate.part41"
+                " * fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(estimate.part29 / max(min(min(rate.registers //"
+                " (estimate.part35 * float(estimate.part27 * gpu.warp_size)), rate.threads //"
+                " float(estimate.part27 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part39)) + log2(float(estimate.part39)))) + estimate.part41 *"
+                " max(float(estimate.part27) / 4.0, fitted.nest_instruction_latency) + estimate.part36 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(N, estimate.part26)) * fitted.nest_dispatch /"
+                " rate.clock) if given.w or given.bias else 0.0)"
+            ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
                 ("invariance.batch", "M"),
+                ("estimate.part0", "M * N * bytes_of(T)"),
+                ("estimate.part1", "N * bytes_of(W) if given.w else 0"),
+                ("estimate.part2", "max(float(split.m * N * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)"),
+                ("estimate.part3", "float(cdiv(tiles(split.m, 1), gpu.sms))"),
+                ("estimate.part4", "float(cdiv(cdiv(M, tile.m), split.m))"),
+                ("estimate.part5", "1.0 * float(max(N, 1))"),
+                ("estimate.part6", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part7", "estimate.part5 * estimate.part6 * float(bytes_of(T))"),
+                ("estimate.part8", "estimate.part5 * 4.0 * max(32.0 / (float(max(N, 1)) * 4.0), 1.0)"),
+                ("estimate.part9", "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)"),
+                ("estimate.part10", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part11",
+                    (
+                        "16.0 + (fitted.nest_registers * float(estimate.part9 if given.w else 0) + 0.0) +"
+                        " (fitted.nest_registers * float(estimate.part10 + estimate.part10) +"
+                        " float(estimate.part10 + estimate.part10))"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    "min(min(estimate.part11, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "0.0 + estimate.part4 * (0.0 + estimate.part7 *"
+                        " max(32.0 / (max(estimate.part6 if folded2.dy == 1"
+                        " else 1.0, float(max(N, 1)) * (estimate.part6 if float(max(N, 1)) >= float(folded2.dy)"
+                        " else 1.0) if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0) + estimate.part7 *"
+                        " max(32.0 / (max(estimate.part6 if folded2.x == 1"
+                        " else 1.0, float(max(N, 1)) * (estimate.part6 if float(max(N, 1)) >= float(folded2.x)"
+                        " else 1.0) if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0) + estimate.part7 *"
+                        " max(32.0 / (max(estimate.part6 if N == 1"
+                        " else 1.0, float(max(N, 1)) * (estimate.part6 if float(max(N, 1)) >= float(N) else 1.0)) *"
+                        " float(bytes_of(T))), 1.0)) + 1.0 *"
+                        " (0.0 + (estimate.part5 * float(bytes_of(W)) *"
+                        " max(32.0 / ((float(max(N, 1)) if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0)"
+                        " if given.w else 0.0) + estimate.part8 + estimate.part8) + fitted.nest_spill_bytes *"
+                        " ((estimate.part11 - estimate.part12) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(M, tile.m), split.m), 1)))"
+                    ),
+                ),
+                ("estimate.part14", "min(tile.m, 16 // bytes_of(T))"),
+                ("estimate.part15", "divides(min(next_power_of_2(N), 16), N)"),
+                ("estimate.part16", "min(next_power_of_2(N), 16 // bytes_of(T))"),
+                (
+                    "estimate.part17",
+                    (
+                        "max(estimate.part14 if folded2.x == 1 and stride1.x % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part16 if stride1.x == 1"
+                        " and folded2.x % 16 == 0 and estimate.part15 else 1)"
+                    ),
+                ),
+                ("estimate.part18", "N % 16 == 0 and estimate.part15"),
+                (
+                    "estimate.part19",
+                    "max(min(estimate.part17, cdiv(tile.m * next_power_of_2(N), config.warps * gpu.warp_size)), 1)",
+                ),
+                ("estimate.part20", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part19))"),
+                (
+                    "estimate.part21",
+                    (
+                        "float(cdiv(tile.m * estimate.part20, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part20))"
+                    ),
+                ),
+                ("estimate.part22", "cdiv(estimate.part9, min(next_power_of_2(N), 4) if estimate.part18 else 1)"),
+                (
+                    "estimate.part23",
+                    "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part19, next_power_of_2(N)))",
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "float(cdiv(next_power_of_2(N) * estimate.part23, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part23))"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part4 *"
+                        " (float(43 * cdiv(tile.m, config.warps * gpu.warp_size) + 19 * estimate.part10) +"
+                        " fitted.nest_access * float(cdiv(estimate.part10,"
+                        " max(estimate.part14 if folded2.dy == 1 and stride1.dy % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part16 if stride1.dy == 1"
+                        " and folded2.dy % 16 == 0 and estimate.part15 else 1)) +"
+                        " cdiv(estimate.part10, estimate.part17) +"
+                        " cdiv(estimate.part10, max(1, estimate.part16 if estimate.part18 else 1))) +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part21 + estimate.part21 + estimate.part21 +"
+                        " estimate.part21)) + 1.0 * (float(estimate.part9) + fitted.nest_access *"
+                        " float((cdiv(estimate.part9, min(next_power_of_2(N), 16 // bytes_of(W)) if stride1.w == 1"
+                        " and estimate.part15 else 1) if given.w else 0) + estimate.part22 + estimate.part22) +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part24 + estimate.part24)))"
+                    ),
+                ),
+                ("estimate.part26", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
+                ("estimate.part27", "fit(8, next_power_of_2(split.m) * estimate.part26 // 512)"),
+                (
+                    "estimate.part28",
+                    "max(float(min(N * split.m, split.m * N) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
+                ),
+                ("estimate.part29", "float(cdiv(tiles(N, estimate.part26), gpu.sms))"),
+                ("estimate.part30", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part26))"),
+                (
+                    "estimate.part31",
+                    (
+                        "1.0 * estimate.part30 * float(max(split.m, 1)) * 4.0 *"
+                        " max(32.0 / (max(float(max(split.m, 1)) if N == 1"
+                        " else 1.0, estimate.part30 * (float(max(split.m, 1)) if estimate.part30 >= float(N)"
+                        " else 1.0)) * 4.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part32",
+                    (
+                        "1.0 * estimate.part30 * float(bytes_of(W)) *"
+                        " max(32.0 / (estimate.part30 * float(bytes_of(W))), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    "cdiv(estimate.part26 * next_power_of_2(split.m), estimate.part27 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part34",
+                    "16.0 + (fitted.nest_registers * float(estimate.part33 + estimate.part33) + 0.0) + 1.0",
+                ),
+                (
+                    "estimate.part35",
+                    "min(min(estimate.part34, 255.0), rate.registers / float(estimate.part27 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part36",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part31 + estimate.part31 + (estimate.part32 if given.w else 0.0)"
+                        " + (estimate.part32 if given.bias else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part34 - estimate.part35) * float(estimate.part27 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part37",
+                    "max(1, min(estimate.part26, 4) if N % 16 == 0 and divides(min(estimate.part26, 16), N) else 1)",
+                ),
+                (
+                    "estimate.part38",
+                    (
+                        "cdiv(cdiv(estimate.part26, estimate.part27 * gpu.warp_size),"
+                        " min(estimate.part26, 16 // bytes_of(W)) if divides(min(estimate.part26, 16), N) else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part39",
+                    (
+                        "min(next_power_of_2(split.m), cdiv(estimate.part27 * gpu.warp_size *"
+                        " max(min(estimate.part37, cdiv(next_power_of_2(split.m) * estimate.part26, estimate.part27 *"
+                        " gpu.warp_size)), 1), estimate.part26))"
+                    ),
+                ),
+                (
+                    "estimate.part40",
+                    (
+                        "float(cdiv(estimate.part26 * estimate.part39, estimate.part27 * gpu.warp_size)) *"
+                        " log2(float(estimate.part39))"
+                    ),
+                ),
+                (
+                    "estimate.part41",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(4 * estimate.part33) + fitted.nest_access *"
+                        " float(cdiv(estimate.part33, estimate.part37) + cdiv(estimate.part33, estimate.part37) +"
+                        " (estimate.part38 if given.w else 0) + (estimate.part38 if given.bias else 0)) +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part40 + estimate.part40)))"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_pipelined", "0.8"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "max(launch.elements, next_power_of_2(split.m)) <= 65536",
@@ -169,9 +395,519 @@ DESCRIPTION = runtime.Description(
                     "'late' if gpu.pdl else 'none'",
                 ),
             ),
+            estimate=(
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (estimate.part3 + estimate.part4 + estimate.part4) / rate.memory,"
+                " float(cdiv(estimate.part5, gpu.sms)) * estimate.part22 / fitted.nest_cache_bytes / rate.clock,"
+                " estimate.part23 * estimate.part35 * fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part5, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part20 * float(config.warps * gpu.warp_size)),"
+                " estimate.part36), 32.0), 1.0), 1.0) *"
+                " (estimate.part38 + 1.0 * (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part33)) + log2(float(estimate.part33)))) + estimate.part35 *"
+                " estimate.part39 + estimate.part22 / fitted.nest_cache_bytes) / rate.clock, estimate.part40)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram * (float(estimate.part41) + estimate.part42) /"
+                " rate.memory, float(cdiv(estimate.part43, gpu.sms)) * estimate.part48 / fitted.nest_cache_bytes /"
+                " rate.clock, estimate.part49 * estimate.part53 * fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part43, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part46, 255.0), estimate.part19) *"
+                " float(config.warps * gpu.warp_size)), estimate.part36), 32.0), 1.0), 1.0) *"
+                " (0.0 + estimate.part44 * (estimate.part37 + fitted.nest_shuffle_latency * 0.0) + 1.0 *"
+                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part52)))) + estimate.part53 * estimate.part39 + estimate.part48 /"
+                " fitted.nest_cache_bytes) / rate.clock, estimate.part54)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (estimate.part3 + estimate.part55 + estimate.part4 + estimate.part4) / rate.memory,"
+                " float(cdiv(estimate.part5, gpu.sms)) * estimate.part59 / fitted.nest_cache_bytes / rate.clock,"
+                " estimate.part23 * estimate.part64 * fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part5, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part58, 255.0), estimate.part19) *"
+                " float(config.warps * gpu.warp_size)), estimate.part36), 32.0), 1.0), 1.0) *"
+                " (estimate.part38 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part61)) + log2(float(estimate.part61)) + log2(float(estimate.part63))))"
+                " + estimate.part64 * estimate.part39 + estimate.part59 / fitted.nest_cache_bytes) / rate.clock,"
+                " estimate.part40)) + (estimate.part0 +"
+                " overlapped(fitted.nest_dram * (float(estimate.part41 + estimate.part41) + estimate.part55 +"
+                " estimate.part55 + estimate.part42) / rate.memory, float(cdiv(estimate.part43, gpu.sms)) *"
+                " estimate.part66 / fitted.nest_cache_bytes / rate.clock, estimate.part49 * estimate.part70 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part43, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part65, 255.0), estimate.part19) *"
+                " float(config.warps * gpu.warp_size)), estimate.part36), 32.0), 1.0), 1.0) *"
+                " (0.0 + estimate.part44 * (estimate.part37 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part67)) + log2(float(estimate.part67)))) + 1.0 *"
+                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part69)))) + estimate.part70 * estimate.part39 + estimate.part66 /"
+                " fitted.nest_cache_bytes) / rate.clock, estimate.part54)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part55 + float(estimate.part1) + float(estimate.part2) + estimate.part55 +"
+                " float(estimate.part1) + estimate.part55 + estimate.part55 + float(estimate.part1)) / rate.memory,"
+                " float(cdiv(estimate.part71, gpu.sms)) * estimate.part73 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part71, gpu.sms) * config.warps * gpu.warp_size) * estimate.part76 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part71, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part72, 255.0), estimate.part19) *"
+                " float(config.warps * gpu.warp_size)), estimate.part36), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part74)) + log2(float(estimate.part74)) + log2(float(estimate.part74)) +"
+                " log2(float(estimate.part74)))) + estimate.part76 * estimate.part39 + estimate.part73 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part71) * fitted.nest_dispatch / rate.clock))"
+                " + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part78)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part79 + estimate.part79 + float(estimate.part2) +"
+                " float(N * bytes_of(W) if given.bias else 0)) / rate.memory, estimate.part80 * estimate.part87 /"
+                " fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(tiles(N, estimate.part77), gpu.sms) * estimate.part78 * gpu.warp_size) * estimate.part92"
+                " * fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(estimate.part80 / max(min(min(rate.registers //"
+                " (estimate.part86 * float(estimate.part78 * gpu.warp_size)), rate.threads //"
+                " float(estimate.part78 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part90)) + log2(float(estimate.part90)))) + estimate.part92 *"
+                " max(float(estimate.part78) / 4.0, fitted.nest_instruction_latency) + estimate.part87 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(N, estimate.part77)) * fitted.nest_dispatch /"
+                " rate.clock) if given.w or given.bias else 0.0)"
+            ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
                 ("invariance.batch", "M"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "M * N * bytes_of(T)"),
+                ("estimate.part2", "N * bytes_of(W) if given.w else 0"),
+                ("estimate.part3", "float(estimate.part1 + estimate.part1 + estimate.part2)"),
+                ("estimate.part4", "max(float(split.n * M * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)"),
+                ("estimate.part5", "tiles(M, tile.m) * tiles(split.n, 1)"),
+                ("estimate.part6", "float(cdiv(cdiv(N, tile.n), split.n))"),
+                ("estimate.part7", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part8", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part9", "1.0 * estimate.part7 * estimate.part8 * float(bytes_of(T))"),
+                (
+                    "estimate.part10",
+                    (
+                        "estimate.part9 * max(32.0 / (max(estimate.part8 if folded2.x == 1"
+                        " else 1.0, estimate.part7 * (estimate.part8 if estimate.part7 >= float(folded2.x) else 1.0)"
+                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "estimate.part9 * max(32.0 / (max(estimate.part8 if folded2.dy == 1"
+                        " else 1.0, estimate.part7 * (estimate.part8 if estimate.part7 >= float(folded2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    (
+                        "1.0 * estimate.part7 * float(bytes_of(W)) *"
+                        " max(32.0 / ((estimate.part7 if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0)"
+                        " if given.w else 0.0"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    "0.0 + estimate.part6 * (0.0 + estimate.part10 + estimate.part11 + estimate.part12)",
+                ),
+                ("estimate.part14", "1.0 * estimate.part8 * 4.0 * max(32.0 / (estimate.part8 * 4.0), 1.0)"),
+                ("estimate.part15", "16.0 + (fitted.nest_registers * 0.0 + 0.0)"),
+                ("estimate.part16", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part17", "cdiv(tile.n, config.warps * gpu.warp_size) if given.w else 0"),
+                (
+                    "estimate.part18",
+                    (
+                        "fitted.nest_registers * float(estimate.part16 + estimate.part16 + estimate.part17) +"
+                        " float(estimate.part16 + estimate.part16)"
+                    ),
+                ),
+                ("estimate.part19", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part20", "min(min(estimate.part15 + estimate.part18, 255.0), estimate.part19)"),
+                ("estimate.part21", "float(max(cdiv(cdiv(N, tile.n), split.n), 1))"),
+                (
+                    "estimate.part22",
+                    (
+                        "estimate.part13 + 1.0 * (0.0 + estimate.part14 + estimate.part14) + fitted.nest_spill_bytes *"
+                        " ((estimate.part15 + estimate.part18 - estimate.part20) * float(config.warps * gpu.warp_size)"
+                        " * estimate.part21)"
+                    ),
+                ),
+                ("estimate.part23", "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size)"),
+                ("estimate.part24", "min(tile.m, 16 // bytes_of(T))"),
+                ("estimate.part25", "min(tile.n, 16 // bytes_of(T))"),
+                (
+                    "estimate.part26",
+                    (
+                        "max(estimate.part24 if folded2.x == 1 and stride1.x % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part25 if stride1.x == 1"
+                        " and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "max(estimate.part24 if folded2.dy == 1 and stride1.dy % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part25 if stride1.dy == 1"
+                        " and folded2.dy % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "cdiv(cdiv(tile.n, config.warps * gpu.warp_size), min(tile.n, 16 // bytes_of(W))"
+                        " if stride1.w == 1 and divides(min(tile.n, 16), N) else 1) if given.w else 0"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "fitted.nest_access * float(cdiv(estimate.part16, estimate.part26) +"
+                        " cdiv(estimate.part16, estimate.part27) + estimate.part28)"
+                    ),
+                ),
+                ("estimate.part30", "min(tile.m, 4) if M % 16 == 0 and divides(min(tile.m, 16), M) else 1"),
+                ("estimate.part31", "cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part30)"),
+                ("estimate.part32", "cdiv(tile.m * tile.n, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part33",
+                    "min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part26, estimate.part32), 1)))",
+                ),
+                (
+                    "estimate.part34",
+                    (
+                        "float(cdiv(tile.m * estimate.part33, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part33))"
+                    ),
+                ),
+                (
+                    "estimate.part35",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part6 *"
+                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + 6 * estimate.part16) + estimate.part29 +"
+                        " fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (0.0 + fitted.nest_access * float(estimate.part31 + estimate.part31) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part34 + estimate.part34)))"
+                    ),
+                ),
+                ("estimate.part36", "rate.threads // float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part37",
+                    (
+                        "1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
+                        " if config.stages > 1 else 1.0 * fitted.nest_memory_latency"
+                    ),
+                ),
+                ("estimate.part38", "0.0 + estimate.part6 * (estimate.part37 + fitted.nest_shuffle_latency * 0.0)"),
+                ("estimate.part39", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part40", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part41", "min(N * M, M * N) * bytes_of(T)"),
+                ("estimate.part42", "max(float(split.m * N * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)"),
+                ("estimate.part43", "tiles(N, tile.n) * tiles(split.m, 1)"),
+                ("estimate.part44", "float(cdiv(cdiv(M, tile.m), split.m))"),
+                (
+                    "estimate.part45",
+                    "1.0 * (0.0 + 1.0 * estimate.part7 * 4.0 * max(32.0 / (estimate.part7 * 4.0), 1.0))",
+                ),
+                (
+                    "estimate.part46",
+                    "estimate.part15 + (fitted.nest_registers * float(estimate.part16) + float(estimate.part16))",
+                ),
+                ("estimate.part47", "float(max(cdiv(cdiv(M, tile.m), split.m), 1))"),
+                (
+                    "estimate.part48",
+                    (
+                        "0.0 + estimate.part44 * (0.0 + estimate.part11) + estimate.part45 + fitted.nest_spill_bytes *"
+                        " ((estimate.part46 - min(min(estimate.part46, 255.0), estimate.part19)) *"
+                        " float(config.warps * gpu.warp_size) * estimate.part47)"
+                    ),
+                ),
+                ("estimate.part49", "float(cdiv(estimate.part43, gpu.sms) * config.warps * gpu.warp_size)"),
+                ("estimate.part50", "N % 16 == 0 and divides(min(tile.n, 16), N)"),
+                (
+                    "estimate.part51",
+                    (
+                        "0.0 + fitted.nest_access * float(cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
+                        " min(tile.n, 4) if estimate.part50 else 1))"
+                    ),
+                ),
+                (
+                    "estimate.part52",
+                    (
+                        "min(tile.m, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part27, estimate.part32), 1), tile.n))"
+                    ),
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part44 *"
+                        " (float(2 * estimate.part16) + fitted.nest_access *"
+                        " float(cdiv(estimate.part16, estimate.part27)) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (estimate.part51 + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.n * estimate.part52, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part52)))))"
+                    ),
+                ),
+                ("estimate.part54", "float(estimate.part43) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part55",
+                    "max(float(min(M * split.n, split.n * M) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
+                ),
+                (
+                    "estimate.part56",
+                    (
+                        "1.0 * float(max(split.n, 1)) * estimate.part8 * 4.0 *"
+                        " max(32.0 / (max(float(max(split.n, 1)) if M == 1"
+                        " else 1.0, estimate.part8 * (float(max(split.n, 1)) if estimate.part8 >= float(M) else 1.0))"
+                        " * 4.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part57", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part58", "16.0 + (fitted.nest_registers * float(estimate.part57) + 0.0) + estimate.part18"),
+                (
+                    "estimate.part59",
+                    (
+                        "estimate.part13 + 1.0 * (0.0 + estimate.part56 + estimate.part14 + estimate.part14) +"
+                        " fitted.nest_spill_bytes * ((estimate.part58 -"
+                        " min(min(estimate.part58, 255.0), estimate.part19)) * float(config.warps * gpu.warp_size) *"
+                        " estimate.part21)"
+                    ),
+                ),
+                (
+                    "estimate.part60",
+                    "cdiv(max(tile.m * next_power_of_2(split.n), tile.m * tile.n), config.warps * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part61",
+                    "min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part26, estimate.part60), 1)))",
+                ),
+                (
+                    "estimate.part62",
+                    (
+                        "float(cdiv(tile.m * estimate.part61, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part61))"
+                    ),
+                ),
+                (
+                    "estimate.part63",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(split.n), max(min(estimate.part26, estimate.part60), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part64",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part6 *"
+                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + 9 * estimate.part16) + estimate.part29 +"
+                        " fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (float(8 * cdiv(tile.m, config.warps * gpu.warp_size) + 2 * estimate.part57) +"
+                        " fitted.nest_access * float(cdiv(estimate.part57, max(1, estimate.part30)) + estimate.part31"
+                        " + estimate.part31) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part62 + estimate.part62 +"
+                        " float(cdiv(tile.m * estimate.part63, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part63)))))"
+                    ),
+                ),
+                (
+                    "estimate.part65",
+                    (
+                        "estimate.part15 + (fitted.nest_registers *"
+                        " float(estimate.part16 + estimate.part16 + estimate.part57 + estimate.part57) +"
+                        " float(estimate.part16))"
+                    ),
+                ),
+                (
+                    "estimate.part66",
+                    (
+                        "0.0 + estimate.part44 * (0.0 + estimate.part11 + estimate.part10 + estimate.part56 +"
+                        " estimate.part56) + estimate.part45 + fitted.nest_spill_bytes *"
+                        " ((estimate.part65 - min(min(estimate.part65, 255.0), estimate.part19)) *"
+                        " float(config.warps * gpu.warp_size) * estimate.part47)"
+                    ),
+                ),
+                (
+                    "estimate.part67",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(split.n), max(min(estimate.part27, estimate.part60), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part68",
+                    (
+                        "float(cdiv(tile.m * estimate.part67, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part67))"
+                    ),
+                ),
+                (
+                    "estimate.part69",
+                    (
+                        "min(tile.m, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part27, estimate.part60), 1), tile.n))"
+                    ),
+                ),
+                (
+                    "estimate.part70",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part44 *"
+                        " (float(25 * cdiv(tile.m, config.warps * gpu.warp_size) + 6 * estimate.part16 + 4 *"
+                        " estimate.part57) + fitted.nest_access *"
+                        " float(cdiv(estimate.part16, estimate.part27) + cdiv(estimate.part16, estimate.part26) +"
+                        " cdiv(estimate.part57, max(1, estimate.part30)) +"
+                        " cdiv(estimate.part57, max(1, estimate.part30))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part68 + estimate.part68)) + 1.0 *"
+                        " (estimate.part51 + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.n * estimate.part69, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part69)))))"
+                    ),
+                ),
+                ("estimate.part71", "tiles(M, tile.m) * tiles(N, tile.n)"),
+                (
+                    "estimate.part72",
+                    (
+                        "16.0 + (fitted.nest_registers * float(estimate.part57 + estimate.part16 + estimate.part17 +"
+                        " estimate.part57 + estimate.part16 + estimate.part57 + estimate.part57) + 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part73",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part56 + estimate.part11 + estimate.part12 + estimate.part56 +"
+                        " estimate.part10 + estimate.part56 + estimate.part56 + estimate.part9 *"
+                        " max(32.0 / (max(estimate.part8 if N == 1"
+                        " else 1.0, estimate.part7 * (estimate.part8 if estimate.part7 >= float(N) else 1.0)) *"
+                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part72 - min(min(estimate.part72, 255.0), estimate.part19)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part74",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(split.n), max(min(max(1, estimate.part30),"
+                        " cdiv(max(tile.m * tile.n, tile.m * next_power_of_2(split.n)), config.warps *"
+                        " gpu.warp_size)), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part75",
+                    (
+                        "float(cdiv(tile.m * estimate.part74, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part74))"
+                    ),
+                ),
+                (
+                    "estimate.part76",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(43 * cdiv(tile.m, config.warps * gpu.warp_size) +"
+                        " cdiv(tile.n, config.warps * gpu.warp_size) + 10 * estimate.part16 + 8 * estimate.part57) +"
+                        " fitted.nest_access * float(cdiv(estimate.part57, max(1, estimate.part30)) +"
+                        " cdiv(estimate.part16, estimate.part27) + estimate.part28 +"
+                        " cdiv(estimate.part57, max(1, estimate.part30)) + cdiv(estimate.part16, estimate.part26) +"
+                        " cdiv(estimate.part57, max(1, estimate.part30)) +"
+                        " cdiv(estimate.part57, max(1, estimate.part30)) +"
+                        " cdiv(estimate.part16, max(1, estimate.part25 if estimate.part50 else 1))) +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part75 + estimate.part75 + estimate.part75 +"
+                        " estimate.part75)))"
+                    ),
+                ),
+                ("estimate.part77", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
+                ("estimate.part78", "fit(8, next_power_of_2(split.m) * estimate.part77 // 512)"),
+                (
+                    "estimate.part79",
+                    "max(float(min(N * split.m, split.m * N) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
+                ),
+                ("estimate.part80", "float(cdiv(tiles(N, estimate.part77), gpu.sms))"),
+                ("estimate.part81", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part77))"),
+                (
+                    "estimate.part82",
+                    (
+                        "1.0 * estimate.part81 * float(max(split.m, 1)) * 4.0 *"
+                        " max(32.0 / (max(float(max(split.m, 1)) if N == 1"
+                        " else 1.0, estimate.part81 * (float(max(split.m, 1)) if estimate.part81 >= float(N)"
+                        " else 1.0)) * 4.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part83",
+                    (
+                        "1.0 * estimate.part81 * float(bytes_of(W)) *"
+                        " max(32.0 / (estimate.part81 * float(bytes_of(W))), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part84",
+                    "cdiv(estimate.part77 * next_power_of_2(split.m), estimate.part78 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part85",
+                    "16.0 + (fitted.nest_registers * float(estimate.part84 + estimate.part84) + 0.0) + 1.0",
+                ),
+                (
+                    "estimate.part86",
+                    "min(min(estimate.part85, 255.0), rate.registers / float(estimate.part78 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part87",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part82 + estimate.part82 + (estimate.part83 if given.w else 0.0)"
+                        " + (estimate.part83 if given.bias else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part85 - estimate.part86) * float(estimate.part78 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part88",
+                    "max(1, min(estimate.part77, 4) if N % 16 == 0 and divides(min(estimate.part77, 16), N) else 1)",
+                ),
+                (
+                    "estimate.part89",
+                    (
+                        "cdiv(cdiv(estimate.part77, estimate.part78 * gpu.warp_size),"
+                        " min(estimate.part77, 16 // bytes_of(W)) if divides(min(estimate.part77, 16), N) else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part90",
+                    (
+                        "min(next_power_of_2(split.m), cdiv(estimate.part78 * gpu.warp_size *"
+                        " max(min(estimate.part88, cdiv(next_power_of_2(split.m) * estimate.part77, estimate.part78 *"
+                        " gpu.warp_size)), 1), estimate.part77))"
+                    ),
+                ),
+                (
+                    "estimate.part91",
+                    (
+                        "float(cdiv(estimate.part77 * estimate.part90, estimate.part78 * gpu.warp_size)) *"
+                        " log2(float(estimate.part90))"
+                    ),
+                ),
+                (
+                    "estimate.part92",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(4 * estimate.part84) + fitted.nest_access *"
+                        " float(cdiv(estimate.part84, estimate.part88) + cdiv(estimate.part84, estimate.part88) +"
+                        " (estimate.part89 if given.w else 0) + (estimate.part89 if given.bias else 0)) +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part91 + estimate.part91)))"
+                    ),
+                ),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_pipelined", "0.8"),
             ),
             legal=(
                 "max(launch.elements, next_power_of_2(split.m)) <= 65536",
@@ -328,9 +1064,284 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part10 + estimate.part10 +"
+                " (float(N * bytes_of(W)) + float(2 * N * bytes_of(W)) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " (float(N * bytes_of(W)) * min(estimate.part8 / estimate.part9, 1.0)), 0.0) if given.w else 0.0) +"
+                " float(estimate.part1)) / rate.memory, estimate.part9 * estimate.part19 / fitted.nest_cache_bytes /"
+                " rate.clock, float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part30"
+                " * fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part9 / estimate.part8, 1.0) *"
+                " (0.0 + estimate.part32 + estimate.part32 + estimate.part32 + 1.0 *"
+                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part28)) + log2(float(estimate.part28)) + log2(float(estimate.part28)) +"
+                " log2(float(estimate.part28)))) + estimate.part30 * estimate.part33 + estimate.part19 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
+                " + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + (float(estimate.part34) + float(2 * estimate.part34) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " (float(estimate.part34) * min(estimate.part36 / estimate.part37, 1.0)), 0.0)) +"
+                " float(estimate.part34) + float(N * bytes_of(W) if given.w else 0) +"
+                " float(N * bytes_of(W) if given.bias else 0)) / rate.memory, estimate.part37 * estimate.part41 /"
+                " fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(tiles(N, tile.n), gpu.sms) * config.warps * gpu.warp_size) * estimate.part48 *"
+                " fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part37 / estimate.part36, 1.0) *"
+                " (0.0 + estimate.part49 + estimate.part49 + float(cdiv(M, tile.m)) *"
+                " (estimate.part31 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part43)) + log2(float(estimate.part43)))) + 1.0 *"
+                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part46)) + log2(float(estimate.part46)))) + estimate.part48 *"
+                " estimate.part33 + estimate.part41 / fitted.nest_cache_bytes) / rate.clock, float(tiles(N, tile.n)) *"
+                " fitted.nest_dispatch / rate.clock) if given.w or given.bias else 0.0)"
+            ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
                 ("invariance.batch", "M"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "M * N * bytes_of(T)"),
+                ("estimate.part2", "16.0 + (fitted.nest_registers * 0.0 + 0.0)"),
+                ("estimate.part3", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part4", "cdiv(tile.n, config.warps * gpu.warp_size) if given.w else 0"),
+                (
+                    "estimate.part5",
+                    (
+                        "estimate.part2 + max(fitted.nest_registers *"
+                        " float(estimate.part3 + estimate.part3 + estimate.part4) +"
+                        " float(estimate.part3 + estimate.part3), fitted.nest_registers *"
+                        " float(estimate.part3 + estimate.part4 + estimate.part3) + 0.0)"
+                    ),
+                ),
+                ("estimate.part6", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part7", "rate.threads // float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part8",
+                    (
+                        "max(min(min(rate.registers // (min(min(estimate.part5, 255.0), estimate.part6) *"
+                        " float(config.warps * gpu.warp_size)), estimate.part7), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part9", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                (
+                    "estimate.part10",
+                    (
+                        "float(estimate.part1) + float(2 * estimate.part1) *"
+                        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " (float(estimate.part1) * min(estimate.part8 / estimate.part9, 1.0)), 0.0)"
+                    ),
+                ),
+                ("estimate.part11", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part12", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part13", "1.0 * estimate.part11 * estimate.part12 * float(bytes_of(T))"),
+                (
+                    "estimate.part14",
+                    (
+                        "estimate.part13 * max(32.0 / (max(estimate.part12 if folded2.x == 1"
+                        " else 1.0, estimate.part11 * (estimate.part12 if estimate.part11 >= float(folded2.x)"
+                        " else 1.0) if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part15",
+                    (
+                        "estimate.part13 * max(32.0 / (max(estimate.part12 if folded2.dy == 1"
+                        " else 1.0, estimate.part11 * (estimate.part12 if estimate.part11 >= float(folded2.dy)"
+                        " else 1.0) if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                ("estimate.part16", "1.0 * estimate.part11 * float(bytes_of(W))"),
+                (
+                    "estimate.part17",
+                    (
+                        "estimate.part16 * max(32.0 / ((estimate.part11 if stride1.w == 1 else 1.0) *"
+                        " float(bytes_of(W))), 1.0) if given.w else 0.0"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    "float(cdiv(N, tile.n)) * (0.0 + estimate.part14 + estimate.part15 + estimate.part17)",
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "0.0 + estimate.part18 + estimate.part18 + float(cdiv(N, tile.n)) *"
+                        " (0.0 + estimate.part15 + estimate.part17 + estimate.part14 + estimate.part13 *"
+                        " max(32.0 / (max(estimate.part12 if N == 1"
+                        " else 1.0, estimate.part11 * (estimate.part12 if estimate.part11 >= float(N) else 1.0)) *"
+                        " float(bytes_of(T))), 1.0)) + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part5 - min(min(estimate.part5, 255.0), estimate.part6)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(N, tile.n), 1)))"
+                    ),
+                ),
+                ("estimate.part20", "min(tile.m, 16 // bytes_of(T))"),
+                ("estimate.part21", "min(tile.n, 16 // bytes_of(T))"),
+                (
+                    "estimate.part22",
+                    (
+                        "max(estimate.part20 if folded2.x == 1 and stride1.x % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part21 if stride1.x == 1"
+                        " and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "max(estimate.part20 if folded2.dy == 1 and stride1.dy % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part21 if stride1.dy == 1"
+                        " and folded2.dy % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                    ),
+                ),
+                ("estimate.part24", "min(tile.n, 16 // bytes_of(W))"),
+                (
+                    "estimate.part25",
+                    (
+                        "cdiv(cdiv(tile.n, config.warps * gpu.warp_size), estimate.part24 if stride1.w == 1"
+                        " and divides(min(tile.n, 16), N) else 1) if given.w else 0"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "fitted.nest_access * float(cdiv(estimate.part3, estimate.part22) +"
+                        " cdiv(estimate.part3, estimate.part23) + estimate.part25)"
+                    ),
+                ),
+                ("estimate.part27", "cdiv(tile.m * tile.n, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part28",
+                    "min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part22, estimate.part27), 1)))",
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "float(cdiv(tile.m * estimate.part28, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part28))"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
+                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + 6 * estimate.part3) + estimate.part26 +"
+                        " fitted.nest_shuffle * 0.0) + float(cdiv(N, tile.n)) *"
+                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + 9 * estimate.part3) + estimate.part26 +"
+                        " fitted.nest_shuffle * 0.0) + float(cdiv(N, tile.n)) *"
+                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + 10 * estimate.part3) +"
+                        " fitted.nest_access * float(cdiv(estimate.part3, estimate.part23) + estimate.part25 +"
+                        " cdiv(estimate.part3, estimate.part22) +"
+                        " cdiv(estimate.part3, max(1, estimate.part21 if N % 16 == 0"
+                        " and divides(min(tile.n, 16), N) else 1))) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (float(43 * cdiv(tile.m, config.warps * gpu.warp_size)) + fitted.nest_access * 0.0 +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part29 + estimate.part29 + estimate.part29 +"
+                        " estimate.part29)))"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
+                        " if config.stages > 1 else 1.0 * fitted.nest_memory_latency"
+                    ),
+                ),
+                ("estimate.part32", "float(cdiv(N, tile.n)) * (estimate.part31 + fitted.nest_shuffle_latency * 0.0)"),
+                ("estimate.part33", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part34", "min(N * M, M * N) * bytes_of(T)"),
+                (
+                    "estimate.part35",
+                    (
+                        "estimate.part2 + max(fitted.nest_registers * float(estimate.part3) + float(estimate.part3),"
+                        " fitted.nest_registers * float(estimate.part3 + estimate.part3) +"
+                        " float(estimate.part3 + estimate.part3))"
+                    ),
+                ),
+                (
+                    "estimate.part36",
+                    (
+                        "max(min(min(rate.registers // (min(min(estimate.part35, 255.0), estimate.part6) *"
+                        " float(config.warps * gpu.warp_size)), estimate.part7), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part37", "float(cdiv(tiles(N, tile.n), gpu.sms))"),
+                ("estimate.part38", "cdiv(M, tile.m) * cdiv(N, tile.n)"),
+                ("estimate.part39", "float(estimate.part38) * (0.0 + estimate.part14)"),
+                ("estimate.part40", "estimate.part16 * max(32.0 / (estimate.part11 * float(bytes_of(W))), 1.0)"),
+                (
+                    "estimate.part41",
+                    (
+                        "0.0 + estimate.part39 + estimate.part39 + float(cdiv(M, tile.m)) *"
+                        " (0.0 + estimate.part15 + estimate.part14) + 1.0 *"
+                        " (0.0 + (estimate.part40 if given.w else 0.0) + (estimate.part40 if given.bias else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part35 -"
+                        " min(min(estimate.part35, 255.0), estimate.part6)) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part38, cdiv(M, tile.m), 1)))"
+                    ),
+                ),
+                ("estimate.part42", "fitted.nest_access * float(cdiv(estimate.part3, estimate.part22))"),
+                (
+                    "estimate.part43",
+                    "min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part23, estimate.part27), 1)))",
+                ),
+                (
+                    "estimate.part44",
+                    (
+                        "float(cdiv(tile.m * estimate.part43, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part43))"
+                    ),
+                ),
+                (
+                    "estimate.part45",
+                    (
+                        "cdiv(cdiv(tile.n, config.warps * gpu.warp_size), estimate.part24"
+                        " if divides(min(tile.n, 16), N) else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part46",
+                    (
+                        "min(tile.m, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part23, estimate.part27), 1), tile.n))"
+                    ),
+                ),
+                (
+                    "estimate.part47",
+                    (
+                        "float(cdiv(tile.n * estimate.part46, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part46))"
+                    ),
+                ),
+                (
+                    "estimate.part48",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part38) *"
+                        " (float(2 * estimate.part3) + estimate.part42 + fitted.nest_shuffle * 0.0) +"
+                        " float(estimate.part38) * (float(4 * estimate.part3) + estimate.part42 + fitted.nest_shuffle"
+                        " * 0.0) + float(cdiv(M, tile.m)) *"
+                        " (float(25 * cdiv(tile.m, config.warps * gpu.warp_size) + 7 * estimate.part3) +"
+                        " fitted.nest_access * float(cdiv(estimate.part3, estimate.part23) +"
+                        " cdiv(estimate.part3, estimate.part22)) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part44 + estimate.part44)) + 1.0 *"
+                        " (0.0 + fitted.nest_access * float((estimate.part45 if given.w else 0) +"
+                        " (estimate.part45 if given.bias else 0)) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part47 + estimate.part47)))"
+                    ),
+                ),
+                ("estimate.part49", "float(estimate.part38) * (estimate.part31 + fitted.nest_shuffle_latency * 0.0)"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_pipelined", "0.8"),
+                ("fitted.nest_instruction_latency", "2.0"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

@@ -62,6 +62,39 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram * (estimate.part1 + estimate.part2) /"
+                " rate.memory, float(cdiv(estimate.part3, gpu.sms)) * estimate.part15 / fitted.nest_cache_bytes /"
+                " rate.clock, estimate.part16 * estimate.part23 * fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part3, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part12, 255.0), estimate.part13) *"
+                " float(config.warps * gpu.warp_size)), estimate.part24), 32.0), 1.0), 1.0) *"
+                " (estimate.part25 + 1.0 * (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part22)))) + estimate.part23 * estimate.part26 + estimate.part15 /"
+                " fitted.nest_cache_bytes) / rate.clock, estimate.part27)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram * (estimate.part1 + estimate.part28 + estimate.part2)"
+                " / rate.memory, float(cdiv(estimate.part3, gpu.sms)) * estimate.part32 / fitted.nest_cache_bytes /"
+                " rate.clock, estimate.part16 * estimate.part36 * fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part3, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part31, 255.0), estimate.part13) *"
+                " float(config.warps * gpu.warp_size)), estimate.part24), 32.0), 1.0), 1.0) *"
+                " (estimate.part25 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part34)) + log2(float(estimate.part35)))) + estimate.part36 *"
+                " estimate.part26 + estimate.part32 / fitted.nest_cache_bytes) / rate.clock, estimate.part27)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (estimate.part1 + estimate.part28 + estimate.part28 + float(N * bytes_of(W) if given.w else 0) +"
+                " float(N * bytes_of(W) if given.bias else 0) + estimate.part1) / rate.memory,"
+                " float(cdiv(estimate.part37, gpu.sms)) * estimate.part40 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part37, gpu.sms) * config.warps * gpu.warp_size) * estimate.part44 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part37, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part39, 255.0), estimate.part13) *"
+                " float(config.warps * gpu.warp_size)), estimate.part24), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part42)) + log2(float(estimate.part42)))) + estimate.part44 *"
+                " estimate.part26 + estimate.part40 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part37) *"
+                " fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
                 (
@@ -73,6 +106,205 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("invariance.batch", "M"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "float(M * N * bytes_of(T))"),
+                ("estimate.part2", "max(float(split.n * M * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)"),
+                ("estimate.part3", "tiles(M, tile.m) * tiles(split.n, 1)"),
+                ("estimate.part4", "float(cdiv(cdiv(N, tile.n), split.n))"),
+                ("estimate.part5", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part6", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part7", "1.0 * estimate.part5 * estimate.part6 * float(bytes_of(T))"),
+                (
+                    "estimate.part8",
+                    (
+                        "0.0 + estimate.part7 * max(32.0 /"
+                        " (max(estimate.part6 if folded2.x == 1"
+                        " else 1.0, estimate.part5 * (estimate.part6 if estimate.part5 >= float(folded2.x) else 1.0)"
+                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                ("estimate.part9", "1.0 * estimate.part6 * 4.0 * max(32.0 / (estimate.part6 * 4.0), 1.0)"),
+                ("estimate.part10", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part11", "fitted.nest_registers * float(estimate.part10) + float(estimate.part10)"),
+                ("estimate.part12", "16.0 + (fitted.nest_registers * 0.0 + 0.0) + estimate.part11"),
+                ("estimate.part13", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part14", "float(max(cdiv(cdiv(N, tile.n), split.n), 1))"),
+                (
+                    "estimate.part15",
+                    (
+                        "0.0 + estimate.part4 * estimate.part8 + 1.0 * (0.0 + estimate.part9) +"
+                        " fitted.nest_spill_bytes * ((estimate.part12 -"
+                        " min(min(estimate.part12, 255.0), estimate.part13)) * float(config.warps * gpu.warp_size) *"
+                        " estimate.part14)"
+                    ),
+                ),
+                ("estimate.part16", "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size)"),
+                ("estimate.part17", "min(tile.n, 16 // bytes_of(T))"),
+                (
+                    "estimate.part18",
+                    (
+                        "max(min(tile.m, 16 // bytes_of(T)) if folded2.x == 1 and stride1.x % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part17 if stride1.x == 1"
+                        " and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                    ),
+                ),
+                ("estimate.part19", "fitted.nest_access * float(cdiv(estimate.part10, estimate.part18))"),
+                ("estimate.part20", "min(tile.m, 4) if M % 16 == 0 and divides(min(tile.m, 16), M) else 1"),
+                ("estimate.part21", "cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part20)"),
+                (
+                    "estimate.part22",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.n, max(min(estimate.part18, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
+                        " 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part4 *"
+                        " (float(2 * estimate.part10) + estimate.part19 + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (0.0 + fitted.nest_access * float(estimate.part21) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.m * estimate.part22, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part22)))))"
+                    ),
+                ),
+                ("estimate.part24", "rate.threads // float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part25",
+                    (
+                        "0.0 + estimate.part4 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
+                        " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
+                        " fitted.nest_shuffle_latency * 0.0)"
+                    ),
+                ),
+                ("estimate.part26", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part27", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part28",
+                    "max(float(min(M * split.n, split.n * M) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "1.0 * float(max(split.n, 1)) * estimate.part6 * 4.0 *"
+                        " max(32.0 / (max(float(max(split.n, 1)) if M == 1"
+                        " else 1.0, estimate.part6 * (float(max(split.n, 1)) if estimate.part6 >= float(M) else 1.0))"
+                        " * 4.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part30", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part31", "16.0 + (fitted.nest_registers * float(estimate.part30) + 0.0) + estimate.part11"),
+                (
+                    "estimate.part32",
+                    (
+                        "0.0 + estimate.part4 * estimate.part8 + 1.0 * (0.0 + estimate.part29 + estimate.part9) +"
+                        " fitted.nest_spill_bytes * ((estimate.part31 -"
+                        " min(min(estimate.part31, 255.0), estimate.part13)) * float(config.warps * gpu.warp_size) *"
+                        " estimate.part14)"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "max(min(estimate.part18, cdiv(max(tile.m * next_power_of_2(split.n), tile.m * tile.n),"
+                        " config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part34", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part33))"),
+                (
+                    "estimate.part35",
+                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part33))",
+                ),
+                (
+                    "estimate.part36",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part4 *"
+                        " (float(4 * estimate.part10) + estimate.part19 + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (float(8 * cdiv(tile.m, config.warps * gpu.warp_size) + 2 * estimate.part30) +"
+                        " fitted.nest_access * float(cdiv(estimate.part30, max(1, estimate.part20)) + estimate.part21)"
+                        " + fitted.nest_shuffle * (0.0 + float(cdiv(tile.m * estimate.part34, config.warps *"
+                        " gpu.warp_size)) * log2(float(estimate.part34)) +"
+                        " float(cdiv(tile.m * estimate.part35, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part35)))))"
+                    ),
+                ),
+                ("estimate.part37", "tiles(M, tile.m) * tiles(N, tile.n)"),
+                ("estimate.part38", "1.0 * estimate.part5 * float(bytes_of(W))"),
+                (
+                    "estimate.part39",
+                    (
+                        "16.0 + (fitted.nest_registers * float(estimate.part10 + estimate.part30 + estimate.part30 +"
+                        " (cdiv(tile.n, config.warps * gpu.warp_size) if given.w else 0) +"
+                        " (cdiv(tile.n, config.warps * gpu.warp_size) if given.bias else 0)) + 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part40",
+                    (
+                        "0.0 + 1.0 * (estimate.part8 + estimate.part29 + estimate.part29 +"
+                        " (estimate.part38 * max(32.0 / ((estimate.part5 if stride1.w == 1 else 1.0) *"
+                        " float(bytes_of(W))), 1.0) if given.w else 0.0) +"
+                        " (estimate.part38 * max(32.0 / ((estimate.part5 if stride1.bias == 1 else 1.0) *"
+                        " float(bytes_of(W))), 1.0) if given.bias else 0.0) + estimate.part7 *"
+                        " max(32.0 / (max(estimate.part6 if N == 1"
+                        " else 1.0, estimate.part5 * (estimate.part6 if estimate.part5 >= float(N) else 1.0)) *"
+                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part39 - min(min(estimate.part39, 255.0), estimate.part13)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part41", "min(tile.n, 16 // bytes_of(W))"),
+                (
+                    "estimate.part42",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(split.n), max(min(estimate.part18,"
+                        " cdiv(max(tile.m * tile.n, tile.m * next_power_of_2(split.n)), config.warps *"
+                        " gpu.warp_size)), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part43",
+                    (
+                        "float(cdiv(tile.m * estimate.part42, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part42))"
+                    ),
+                ),
+                (
+                    "estimate.part44",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(25 * cdiv(tile.m, config.warps * gpu.warp_size) + 2 *"
+                        " cdiv(tile.n, config.warps * gpu.warp_size) + 7 * estimate.part10 + 4 * estimate.part30) +"
+                        " fitted.nest_access * float(cdiv(estimate.part10, estimate.part18) +"
+                        " cdiv(estimate.part30, max(1, estimate.part20)) +"
+                        " cdiv(estimate.part30, max(1, estimate.part20)) +"
+                        " (cdiv(cdiv(tile.n, config.warps * gpu.warp_size), estimate.part41 if stride1.w == 1"
+                        " and divides(min(tile.n, 16), N) else 1) if given.w else 0) +"
+                        " (cdiv(cdiv(tile.n, config.warps * gpu.warp_size), estimate.part41 if stride1.bias == 1"
+                        " and divides(min(tile.n, 16), N) else 1) if given.bias else 0) +"
+                        " cdiv(estimate.part10, max(1, estimate.part17 if N % 16 == 0"
+                        " and divides(min(tile.n, 16), N) else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part43 + estimate.part43)))"
+                    ),
+                ),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_pipelined", "0.8"),
+                ("fitted.nest_instruction_latency", "2.0"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -157,6 +389,21 @@ DESCRIPTION = runtime.Description(
                     "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
                 ),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * float(estimate.part0 + (N * bytes_of(W) if given.w else 0) +"
+                " (N * bytes_of(W) if given.bias else 0) + estimate.part0) / rate.memory, estimate.part1 *"
+                " estimate.part9 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part16 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(estimate.part1 / max(min(min(rate.registers //"
+                " (estimate.part8 * float(config.warps * gpu.warp_size)), rate.threads //"
+                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part14)) + log2(float(estimate.part14)))) + estimate.part16 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part9 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
                 (
@@ -171,6 +418,96 @@ DESCRIPTION = runtime.Description(
                     "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
                 ),
                 ("invariance.batch", "M"),
+                ("estimate.part0", "M * N * bytes_of(T)"),
+                ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part2", "1.0 * float(max(N, 1))"),
+                ("estimate.part3", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part4", "estimate.part2 * estimate.part3 * float(bytes_of(T))"),
+                ("estimate.part5", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part6", "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part7",
+                    (
+                        "16.0 + (fitted.nest_registers * float(estimate.part5 + (estimate.part6 if given.w else 0) +"
+                        " (estimate.part6 if given.bias else 0)) + 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part8",
+                    "min(min(estimate.part7, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part9",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part4 *"
+                        " max(32.0 / (max(estimate.part3 if folded2.x == 1"
+                        " else 1.0, float(max(N, 1)) * (estimate.part3 if float(max(N, 1)) >= float(folded2.x)"
+                        " else 1.0) if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0) +"
+                        " (estimate.part2 * float(bytes_of(W)) *"
+                        " max(32.0 / ((float(max(N, 1)) if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0)"
+                        " if given.w else 0.0) + (estimate.part2 * float(bytes_of(W)) *"
+                        " max(32.0 / ((float(max(N, 1)) if stride1.bias == 1 else 1.0) * float(bytes_of(W))), 1.0)"
+                        " if given.bias else 0.0) + estimate.part4 *"
+                        " max(32.0 / (max(estimate.part3 if N == 1"
+                        " else 1.0, float(max(N, 1)) * (estimate.part3 if float(max(N, 1)) >= float(N) else 1.0)) *"
+                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part7 - estimate.part8) * float(config.warps * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part10", "divides(min(next_power_of_2(N), 16), N)"),
+                ("estimate.part11", "min(next_power_of_2(N), 16 // bytes_of(T))"),
+                (
+                    "estimate.part12",
+                    (
+                        "max(min(tile.m, 16 // bytes_of(T)) if folded2.x == 1 and stride1.x % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part11 if stride1.x == 1"
+                        " and folded2.x % 16 == 0 and estimate.part10 else 1)"
+                    ),
+                ),
+                ("estimate.part13", "min(next_power_of_2(N), 16 // bytes_of(W))"),
+                (
+                    "estimate.part14",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(N), max(min(estimate.part12,"
+                        " cdiv(tile.m * next_power_of_2(N), config.warps * gpu.warp_size)), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part15",
+                    (
+                        "float(cdiv(tile.m * estimate.part14, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part14))"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(25 * cdiv(tile.m, config.warps * gpu.warp_size) + 2 * estimate.part6 + 10 *"
+                        " estimate.part5) + fitted.nest_access *"
+                        " float(cdiv(estimate.part5, estimate.part12) +"
+                        " (cdiv(estimate.part6, estimate.part13 if stride1.w == 1 and estimate.part10 else 1)"
+                        " if given.w else 0) + (cdiv(estimate.part6, estimate.part13 if stride1.bias == 1"
+                        " and estimate.part10 else 1) if given.bias else 0) +"
+                        " cdiv(estimate.part5, max(1, estimate.part11 if N % 16 == 0 and estimate.part10 else 1))) +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part15 + estimate.part15)))"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -234,6 +571,22 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 +"
+                " (float(estimate.part0) + float(2 * estimate.part0) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " (float(estimate.part0) * min(estimate.part4 / estimate.part5, 1.0)), 0.0)) +"
+                " float(N * bytes_of(W) if given.w else 0) + float(N * bytes_of(W) if given.bias else 0) +"
+                " float(estimate.part0)) / rate.memory, estimate.part5 * estimate.part12 / fitted.nest_cache_bytes /"
+                " rate.clock, float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part19"
+                " * fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part5 / estimate.part4, 1.0) *"
+                " (0.0 + estimate.part20 + estimate.part20 + estimate.part20 + 1.0 *"
+                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part17)) + log2(float(estimate.part17)))) + estimate.part19 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part12 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
                 (
@@ -245,6 +598,129 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("invariance.batch", "M"),
+                ("estimate.part0", "M * N * bytes_of(T)"),
+                ("estimate.part1", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part2",
+                    (
+                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
+                        " max(fitted.nest_registers * float(estimate.part1) + float(estimate.part1),"
+                        " fitted.nest_registers * float(estimate.part1 +"
+                        " (cdiv(tile.n, config.warps * gpu.warp_size) if given.w else 0) +"
+                        " (cdiv(tile.n, config.warps * gpu.warp_size) if given.bias else 0)) + 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part3",
+                    "min(min(estimate.part2, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part4",
+                    (
+                        "max(min(min(rate.registers // (estimate.part3 * float(config.warps * gpu.warp_size)),"
+                        " rate.threads // float(config.warps * gpu.warp_size)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part5", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part6", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part7", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part8", "1.0 * estimate.part6 * estimate.part7 * float(bytes_of(T))"),
+                (
+                    "estimate.part9",
+                    (
+                        "0.0 + estimate.part8 * max(32.0 /"
+                        " (max(estimate.part7 if folded2.x == 1"
+                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(folded2.x) else 1.0)"
+                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                ("estimate.part10", "float(cdiv(N, tile.n)) * estimate.part9"),
+                ("estimate.part11", "1.0 * estimate.part6 * float(bytes_of(W))"),
+                (
+                    "estimate.part12",
+                    (
+                        "0.0 + estimate.part10 + estimate.part10 + float(cdiv(N, tile.n)) *"
+                        " (estimate.part9 + (estimate.part11 *"
+                        " max(32.0 / ((estimate.part6 if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0)"
+                        " if given.w else 0.0) + (estimate.part11 *"
+                        " max(32.0 / ((estimate.part6 if stride1.bias == 1 else 1.0) * float(bytes_of(W))), 1.0)"
+                        " if given.bias else 0.0) + estimate.part8 *"
+                        " max(32.0 / (max(estimate.part7 if N == 1"
+                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(N) else 1.0)) *"
+                        " float(bytes_of(T))), 1.0)) + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part2 - estimate.part3) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(N, tile.n), 1)))"
+                    ),
+                ),
+                ("estimate.part13", "min(tile.n, 16 // bytes_of(T))"),
+                (
+                    "estimate.part14",
+                    (
+                        "max(min(tile.m, 16 // bytes_of(T)) if folded2.x == 1 and stride1.x % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part13 if stride1.x == 1"
+                        " and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                    ),
+                ),
+                ("estimate.part15", "fitted.nest_access * float(cdiv(estimate.part1, estimate.part14))"),
+                ("estimate.part16", "min(tile.n, 16 // bytes_of(W))"),
+                (
+                    "estimate.part17",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.n, max(min(estimate.part14, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
+                        " 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "float(cdiv(tile.m * estimate.part17, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part17))"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
+                        " (float(2 * estimate.part1) + estimate.part15 + fitted.nest_shuffle * 0.0) +"
+                        " float(cdiv(N, tile.n)) * (float(4 * estimate.part1) + estimate.part15 + fitted.nest_shuffle"
+                        " * 0.0) + float(cdiv(N, tile.n)) *"
+                        " (float(2 * cdiv(tile.n, config.warps * gpu.warp_size) + 7 * estimate.part1) +"
+                        " fitted.nest_access * float(cdiv(estimate.part1, estimate.part14) +"
+                        " (cdiv(cdiv(tile.n, config.warps * gpu.warp_size), estimate.part16 if stride1.w == 1"
+                        " and divides(min(tile.n, 16), N) else 1) if given.w else 0) +"
+                        " (cdiv(cdiv(tile.n, config.warps * gpu.warp_size), estimate.part16 if stride1.bias == 1"
+                        " and divides(min(tile.n, 16), N) else 1) if given.bias else 0) +"
+                        " cdiv(estimate.part1, max(1, estimate.part13 if N % 16 == 0"
+                        " and divides(min(tile.n, 16), N) else 1))) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (float(25 * cdiv(tile.m, config.warps * gpu.warp_size)) + fitted.nest_access * 0.0 +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part18 + estimate.part18)))"
+                    ),
+                ),
+                (
+                    "estimate.part20",
+                    (
+                        "float(cdiv(N, tile.n)) * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
+                        " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
+                        " fitted.nest_shuffle_latency * 0.0)"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_pipelined", "0.8"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

@@ -359,10 +359,187 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * float(estimate.part0 * D * bytes_of(T) +"
+                " min(B * G * R * J * D, B * G * J * D) * bytes_of(T) + B * I * J +"
+                " (estimate.part0 * J * bytes_of(T) if given.bias else 0) + min(B * G * R * E * J, B * G * J * E) *"
+                " bytes_of(T) + estimate.part0 * E * bytes_of(T)) / rate.memory, float(cdiv(estimate.part1, gpu.sms))"
+                " * estimate.part17 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part34 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part1, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part16 * float(config.warps * gpu.warp_size)), rate.threads"
+                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + float(estimate.part2) * (estimate.part35 + fitted.nest_shuffle_latency * 0.0) +"
+                " float(cdiv(J, tile.j)) * (estimate.part35 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part30)))) + 1.0 *"
+                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part32)) + log2(float(estimate.part33)))) + estimate.part34 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part1) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.e * tile.j)"),
                 ("invariance.batch", "B + G + R + I + J"),
                 ("invariance.columns", "E"),
+                ("estimate.part0", "B * G * R * I"),
+                ("estimate.part1", "tiles(B, 1) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(E, tile.e)"),
+                ("estimate.part2", "cdiv(J, tile.j) * cdiv(D, tile.d)"),
+                ("estimate.part3", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part4", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
+                ("estimate.part5", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
+                ("estimate.part6", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))"),
+                ("estimate.part7", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part8", "cdiv(tile.d * tile.i * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part9", "cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part10", "cdiv(tile.d * tile.j * tile.i * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part11", "cdiv(tile.j * tile.i, config.warps * gpu.warp_size)"),
+                ("estimate.part12", "cdiv(tile.j * tile.i * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part13", "cdiv(tile.j * tile.e * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part14", "cdiv(tile.j * tile.e * tile.i * tile.h, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part15",
+                    (
+                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
+                        " max(fitted.nest_registers * float(estimate.part8 + estimate.part9) + float(estimate.part10),"
+                        " fitted.nest_registers * float(estimate.part11 + (estimate.part12 if given.bias else 0) +"
+                        " estimate.part13) + float(estimate.part12 + estimate.part14))"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "0.0 + float(estimate.part2) * (0.0 + 1.0 * estimate.part3 * estimate.part4 * estimate.part5 *"
+                        " float(bytes_of(T)) * max(32.0 /"
+                        " (max(max(estimate.part5 if stride3.q == 1"
+                        " else 1.0, estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part3 *"
+                        " (estimate.part4 if estimate.part3 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0)"
+                        " * float(bytes_of(T))), 1.0) + 1.0 * estimate.part3 * estimate.part6 * estimate.part5 *"
+                        " float(bytes_of(T)) * max(32.0 /"
+                        " (max(estimate.part6 if stride2.k == 1"
+                        " else 1.0, estimate.part3 * (estimate.part6 if estimate.part3 >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T))), 1.0)) + float(cdiv(J, tile.j)) *"
+                        " (0.0 + 1.0 * estimate.part6 * estimate.part4 * 1.0 *"
+                        " max(32.0 / (max(estimate.part4 if stride2.mask == 1"
+                        " else 1.0, estimate.part6 * (estimate.part4 if estimate.part6 >= float(stride2.mask)"
+                        " else 1.0) if stride1.mask == 1 else 1.0) * 1.0), 1.0) +"
+                        " (1.0 * estimate.part6 * estimate.part4 * estimate.part5 * float(bytes_of(T)) *"
+                        " max(32.0 / (max(max(estimate.part5 if stride3.bias == 1"
+                        " else 1.0, estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride3.bias)"
+                        " else 1.0) if stride2.bias == 1 else 1.0), estimate.part6 *"
+                        " (estimate.part4 if estimate.part6 >= float(stride2.bias) else 1.0) if stride1.bias == 1"
+                        " else 1.0) * float(bytes_of(T))), 1.0) if given.bias else 0.0) + 1.0 * estimate.part6 *"
+                        " estimate.part7 * estimate.part5 * float(bytes_of(T)) *"
+                        " max(32.0 / (max(estimate.part6 if stride2.v == 1"
+                        " else 1.0, estimate.part7 * (estimate.part6 if estimate.part7 >= float(stride2.v) else 1.0)"
+                        " if stride1.v == 1 else 1.0) * float(bytes_of(T))), 1.0)) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part7 * estimate.part4 * estimate.part5 * float(bytes_of(T)) *"
+                        " max(32.0 / (max(max(estimate.part5 if I * E == 1"
+                        " else 1.0, estimate.part4 * (estimate.part5 if estimate.part4 >= float(I * E) else 1.0)"
+                        " if E == 1 else 1.0), estimate.part7 *"
+                        " (estimate.part4 if estimate.part7 >= float(E) else 1.0)) * float(bytes_of(T))), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part15 - estimate.part16) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part2, cdiv(J, tile.j), 1)))"
+                    ),
+                ),
+                ("estimate.part18", "divides(min(tile.h, 16), G * R)"),
+                ("estimate.part19", "min(tile.h, 16 // bytes_of(T))"),
+                ("estimate.part20", "stride4.q % 16 == 0 and stride3.q % 16 == 0"),
+                ("estimate.part21", "min(tile.i, 16 // bytes_of(T))"),
+                ("estimate.part22", "min(tile.d, 16 // bytes_of(T))"),
+                ("estimate.part23", "stride4.k % 16 == 0 and stride3.k % 16 == 0"),
+                ("estimate.part24", "min(tile.j, 16 // bytes_of(T))"),
+                ("estimate.part25", "stride4.bias % 16 == 0 and stride3.bias % 16 == 0"),
+                (
+                    "estimate.part26",
+                    (
+                        "max(estimate.part19 if stride3.bias == 1 and stride4.bias % 16 == 0"
+                        " and stride2.bias % 16 == 0 and stride1.bias % 16 == 0 and estimate.part18"
+                        " else 1, estimate.part21 if stride2.bias == 1 and estimate.part25"
+                        " and stride1.bias % 16 == 0 and divides(min(tile.i, 16), I) else 1, estimate.part24"
+                        " if stride1.bias == 1 and estimate.part25 and stride2.bias % 16 == 0"
+                        " and divides(min(tile.j, 16), J) else 1)"
+                    ),
+                ),
+                ("estimate.part27", "stride4.v % 16 == 0 and stride3.v % 16 == 0"),
+                ("estimate.part28", "min(tile.e, 16 // bytes_of(T))"),
+                (
+                    "estimate.part29",
+                    (
+                        "max(min(estimate.part26 if given.bias"
+                        " else 0, cdiv(max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.e * tile.j),"
+                        " config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part30", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part29))"),
+                ("estimate.part31", "cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part32", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part29))"),
+                ("estimate.part33", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part29, tile.e))"),
+                (
+                    "estimate.part34",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part2) *"
+                        " (float(2 * estimate.part10 + estimate.part8 + estimate.part9) + fitted.nest_access *"
+                        " float(cdiv(estimate.part8, max(estimate.part19 if stride3.q == 1 and stride4.q % 16 == 0"
+                        " and stride2.q % 16 == 0 and stride1.q % 16 == 0 and estimate.part18"
+                        " else 1, estimate.part21 if stride2.q == 1 and estimate.part20 and stride1.q % 16 == 0"
+                        " and divides(min(tile.i, 16), I) else 1, estimate.part22 if stride1.q == 1"
+                        " and estimate.part20 and stride2.q % 16 == 0 and divides(min(tile.d, 16), D) else 1)) +"
+                        " cdiv(estimate.part9, max(estimate.part24 if stride2.k == 1 and estimate.part23"
+                        " and stride1.k % 16 == 0 and divides(min(tile.j, 16), J) else 1, estimate.part22"
+                        " if stride1.k == 1 and estimate.part23 and stride2.k % 16 == 0"
+                        " and divides(min(tile.d, 16), D) else 1))) + fitted.nest_shuffle * 0.0) +"
+                        " float(cdiv(J, tile.j)) * (float(estimate.part11 + 48 * estimate.part12 + estimate.part13 +"
+                        " 12 * estimate.part14) + fitted.nest_access *"
+                        " float(cdiv(estimate.part11, max(min(tile.i, 16) if stride2.mask == 1"
+                        " and stride3.mask % 16 == 0 and stride1.mask % 16 == 0 and divides(min(tile.i, 16), I)"
+                        " else 1, min(tile.j, 16) if stride1.mask == 1 and stride3.mask % 16 == 0"
+                        " and stride2.mask % 16 == 0 and divides(min(tile.j, 16), J) else 1)) +"
+                        " (cdiv(estimate.part12, estimate.part26) if given.bias else 0) +"
+                        " cdiv(estimate.part13, max(estimate.part24 if stride2.v == 1 and estimate.part27"
+                        " and stride1.v % 16 == 0 and divides(min(tile.j, 16), J) else 1, estimate.part28"
+                        " if stride1.v == 1 and estimate.part27 and stride2.v % 16 == 0"
+                        " and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.j * tile.i * tile.h * estimate.part30, config.warps * gpu.warp_size))"
+                        " * log2(float(estimate.part30)))) + 1.0 *"
+                        " (float(20 * cdiv(tile.h, config.warps * gpu.warp_size) + 9 * estimate.part31 +"
+                        " cdiv(tile.i * tile.h, config.warps * gpu.warp_size)) + fitted.nest_access *"
+                        " float(cdiv(estimate.part31, max(1, estimate.part28 if G * R * I * E % 16 == 0"
+                        " and I * E % 16 == 0 and E % 16 == 0 and divides(min(tile.e, 16), E) else 1))) +"
+                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.i * tile.h * estimate.part32, config.warps *"
+                        " gpu.warp_size)) * log2(float(estimate.part32)) +"
+                        " float(cdiv(tile.e * tile.i * tile.h * estimate.part33, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part33)))))"
+                    ),
+                ),
+                (
+                    "estimate.part35",
+                    (
+                        "1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
+                        " if config.stages > 1 else 1.0 * fitted.nest_memory_latency"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_pipelined", "0.8"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

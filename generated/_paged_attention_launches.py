@@ -476,10 +476,190 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * float(min(G * R * N * D, N * G * R * D) * 2 +"
+                " min(G * R * (B + 1) * 128 * D, P * S * G * D) * bytes_of(C) +"
+                " min(G * R * E * (B + 1) * 128, P * S * G * E) * bytes_of(C) + min((B + 1) * 128, B * W) * 4 +"
+                " (G * R * 4 if given.sink else 0) + (4 if given.v_scale else 0) + min(B + 1, B) * 4 + (B + 1) * 4 +"
+                " (4 if given.k_scale else 0) + (G * R * 4 if given.slope else 0) + min(G * R * E * N, N * G * R * E)"
+                " * 2) / rate.memory, float(cdiv(estimate.part0, gpu.sms)) * estimate.part21 / fitted.nest_cache_bytes"
+                " / rate.clock, float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part30"
+                " * fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part0, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part20 * float(config.warps * gpu.warp_size)), rate.threads"
+                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + float(estimate.part2) * (estimate.part31 + fitted.nest_shuffle_latency * 0.0) +"
+                " estimate.part8 * (estimate.part31 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part25)))) + float(estimate.part1) *"
+                " ((0.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
+                " if config.stages > 1 else 0.0 * fitted.nest_memory_latency) + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part27)) + log2(float(estimate.part29)) + log2(float(estimate.part27))))"
+                " + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + estimate.part30 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part0) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e)"),
                 ("invariance.batch", "N + G + R + P + S + B + W"),
                 ("invariance.columns", "E"),
+                ("estimate.part0", "tiles(B + 1, 1) * tiles(G * R, tile.h) * tiles(E, tile.e) * tiles(split.t, 1)"),
+                ("estimate.part1", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
+                ("estimate.part2", "estimate.part1 * cdiv(128, tile.j) * cdiv(D, tile.d)"),
+                ("estimate.part3", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part4", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
+                ("estimate.part5", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part6", "float(estimate.part5) / float(cdiv(estimate.part5, tile.t))"),
+                ("estimate.part7", "128.0 / float(cdiv(128, tile.j))"),
+                ("estimate.part8", "float(estimate.part1 * cdiv(128, tile.j))"),
+                ("estimate.part9", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part10", "float(G * R) * float(E)"),
+                ("estimate.part11", "cdiv(1, config.warps * gpu.warp_size) if given.v_scale else 0"),
+                ("estimate.part12", "cdiv(1, config.warps * gpu.warp_size) if given.k_scale else 0"),
+                ("estimate.part13", "cdiv(tile.d * tile.h * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part14", "cdiv(tile.d * tile.h * tile.j, config.warps * gpu.warp_size)"),
+                ("estimate.part15", "cdiv(tile.d * tile.h * tile.t * tile.j, config.warps * gpu.warp_size)"),
+                ("estimate.part16", "cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size)"),
+                ("estimate.part17", "cdiv(tile.h * tile.t * tile.j, config.warps * gpu.warp_size)"),
+                ("estimate.part18", "cdiv(tile.e * tile.h * tile.t * tile.j, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part19",
+                    (
+                        "16.0 + (fitted.nest_registers * float((cdiv(tile.h, config.warps * gpu.warp_size)"
+                        " if given.sink else 0) + estimate.part11 + cdiv(1, config.warps * gpu.warp_size) +"
+                        " cdiv(1, config.warps * gpu.warp_size) + estimate.part12 +"
+                        " (cdiv(tile.h, config.warps * gpu.warp_size) if given.slope else 0)) + 0.0) +"
+                        " max(max(fitted.nest_registers * float(estimate.part13 + estimate.part14) +"
+                        " float(estimate.part15), fitted.nest_registers *"
+                        " float(estimate.part16 + cdiv(tile.j, config.warps * gpu.warp_size)) +"
+                        " float(estimate.part17 + estimate.part18 + estimate.part17)), fitted.nest_registers * 0.0 +"
+                        " 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part20",
+                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part21",
+                    (
+                        "0.0 + float(estimate.part2) * (0.0 + 1.0 * estimate.part3 * estimate.part4 * estimate.part6 *"
+                        " 2.0 * max(32.0 / (max(max(estimate.part6 if stride3.q == 1"
+                        " else 1.0, estimate.part4 * (estimate.part6 if estimate.part4 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part3 *"
+                        " (estimate.part4 if estimate.part3 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0)"
+                        " * 2.0), 1.0) + 1.0 * estimate.part3 * estimate.part4 * estimate.part7 * float(bytes_of(C)) *"
+                        " max(32.0 / ((estimate.part3 if stride1.kc == 1 else 1.0) * float(bytes_of(C))), 1.0)) +"
+                        " estimate.part8 * (0.0 + 1.0 * estimate.part9 * estimate.part4 * estimate.part7 *"
+                        " float(bytes_of(C)) * max(32.0 /"
+                        " ((estimate.part9 if stride1.vc == 1 else 1.0) * float(bytes_of(C))), 1.0) + 1.0 *"
+                        " estimate.part7 * 4.0 * 8.0) + float(estimate.part1) *"
+                        " (0.0 + 1.0 * estimate.part9 * estimate.part4 * estimate.part6 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part6 if G * R * E == 1"
+                        " else 1.0, estimate.part4 * (estimate.part6"
+                        " if estimate.part4 >= (estimate.part10 if abs(estimate.part10) >= 4.611686018427388e+18"
+                        " else float(G * R * E)) else 1.0) if E == 1 else 1.0), estimate.part9 *"
+                        " (estimate.part4 if estimate.part9 >= float(E) else 1.0)) * 2.0), 1.0)) + 1.0 *"
+                        " (0.0 + (1.0 * estimate.part4 * 4.0 *"
+                        " max(32.0 / ((estimate.part4 if stride1.sink == 1 else 1.0) * 4.0), 1.0) if given.sink"
+                        " else 0.0) + (32.0 if given.v_scale else 0.0) + 32.0 + 32.0 +"
+                        " (32.0 if given.k_scale else 0.0) +"
+                        " (1.0 * estimate.part4 * 4.0 * max(32.0 /"
+                        " ((estimate.part4 if stride1.slope == 1 else 1.0) * 4.0), 1.0) if given.slope else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part19 - estimate.part20) *"
+                        " float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part2, estimate.part1 * cdiv(128, tile.j), estimate.part1, 1)))"
+                    ),
+                ),
+                ("estimate.part22", "divides(min(tile.h, 16), G * R)"),
+                (
+                    "estimate.part23",
+                    (
+                        "max(min(tile.t, 8) if stride3.q == 1 and stride2.q % 16 == 0 and stride1.q % 16 == 0"
+                        " else 1, min(tile.h, 8) if stride2.q == 1 and stride3.q % 16 == 0 and stride1.q % 16 == 0"
+                        " and estimate.part22 else 1, min(tile.d, 8) if stride1.q == 1 and stride3.q % 16 == 0"
+                        " and stride2.q % 16 == 0 and divides(min(tile.d, 16), D) else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "max(min(estimate.part23, cdiv(max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h"
+                        " * tile.e), config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part25", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part24))"),
+                ("estimate.part26", "cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part27",
+                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part24, tile.h * tile.t))",
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "float(cdiv(tile.h * tile.t * estimate.part27, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part27))"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part24, tile.e * tile.h * tile.t))",
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part2) *"
+                        " (float(2 * estimate.part15 + estimate.part13 + 2 * estimate.part14) + fitted.nest_access *"
+                        " float(cdiv(estimate.part13, estimate.part23) +"
+                        " cdiv(estimate.part14, min(tile.d, 16 // bytes_of(C)) if stride1.kc == 1"
+                        " and stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0"
+                        " and divides(min(tile.d, 16), D) else 1)) + fitted.nest_shuffle * 0.0) + estimate.part8 *"
+                        " (float(41 * cdiv(tile.j, config.warps * gpu.warp_size) + 6 *"
+                        " cdiv(tile.t * tile.j, config.warps * gpu.warp_size) + 47 * estimate.part17 + 2 *"
+                        " estimate.part16 + 12 * estimate.part18) + fitted.nest_access *"
+                        " float(cdiv(estimate.part16, min(tile.e, 16 // bytes_of(C)) if stride1.vc == 1"
+                        " and stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
+                        " and divides(min(tile.e, 16), E) else 1) + cdiv(tile.j, config.warps * gpu.warp_size)) +"
+                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.h * tile.t * tile.j * estimate.part25,"
+                        " config.warps * gpu.warp_size)) * log2(float(estimate.part25)))) + float(estimate.part1) *"
+                        " (float(4 * cdiv(tile.t, config.warps * gpu.warp_size) + 14 * estimate.part26 + 40 *"
+                        " cdiv(tile.h * tile.t, config.warps * gpu.warp_size)) + fitted.nest_access *"
+                        " float(cdiv(estimate.part26, max(1, min(tile.e, 8) if G * R * E % 16 == 0 and E % 16 == 0"
+                        " and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part28 + float(cdiv(tile.e * tile.h * tile.t * estimate.part29, config.warps"
+                        " * gpu.warp_size)) * log2(float(estimate.part29)) + estimate.part28)) + 1.0 *"
+                        " (float(8 * cdiv(1, config.warps * gpu.warp_size) + 22 *"
+                        " cdiv(tile.h, config.warps * gpu.warp_size)) + fitted.nest_access *"
+                        " float((cdiv(cdiv(tile.h, config.warps * gpu.warp_size), min(tile.h, 4)"
+                        " if stride1.sink == 1 and estimate.part22 else 1) if given.sink else 0) + estimate.part11 +"
+                        " cdiv(1, config.warps * gpu.warp_size) + cdiv(1, config.warps * gpu.warp_size) +"
+                        " estimate.part12 + (cdiv(cdiv(tile.h, config.warps * gpu.warp_size), min(tile.h, 4)"
+                        " if stride1.slope == 1 and estimate.part22 else 1) if given.slope else 0)) +"
+                        " fitted.nest_shuffle * 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "3.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
+                        " if config.stages > 1 else 3.0 * fitted.nest_memory_latency"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_pipelined", "0.8"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

@@ -57,9 +57,192 @@ DESCRIPTION = runtime.Description(
                     "'late' if gpu.pdl else 'none'",
                 ),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (float(estimate.part0 + estimate.part0 + N * bytes_of(W) +"
+                " estimate.part0) + max(float(split.m * N * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)) /"
+                " rate.memory, estimate.part1 * estimate.part10 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(tiles(split.m, 1), gpu.sms) * config.warps * gpu.warp_size) * estimate.part20 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(estimate.part1 / max(min(min(rate.registers //"
+                " (estimate.part9 * float(config.warps * gpu.warp_size)), rate.threads //"
+                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + estimate.part2 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
+                " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
+                " fitted.nest_shuffle_latency * (0.0 + log2(float(estimate.part17)) + log2(float(estimate.part17)))) +"
+                " 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part19)))) + estimate.part20 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part10 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(split.m, 1)) * fitted.nest_dispatch /"
+                " rate.clock)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part22)) / rate.clock"
+                " + overlapped(fitted.nest_dram * (0.0 +"
+                " max(float(min(N * split.m, split.m * N) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0) +"
+                " float(N * bytes_of(W))) / rate.memory, estimate.part23 * estimate.part28 / fitted.nest_cache_bytes /"
+                " rate.clock, float(cdiv(tiles(N, estimate.part21), gpu.sms) * estimate.part22 * gpu.warp_size) *"
+                " estimate.part31 * fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(estimate.part23 / max(min(min(rate.registers //"
+                " (estimate.part27 * float(estimate.part22 * gpu.warp_size)), rate.threads //"
+                " float(estimate.part22 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part30)))) + estimate.part31 *"
+                " max(float(estimate.part22) / 4.0, fitted.nest_instruction_latency) + estimate.part28 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(N, estimate.part21)) * fitted.nest_dispatch /"
+                " rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
                 ("invariance.batch", "M"),
+                ("estimate.part0", "M * N * bytes_of(T)"),
+                ("estimate.part1", "float(cdiv(tiles(split.m, 1), gpu.sms))"),
+                ("estimate.part2", "float(cdiv(cdiv(M, tile.m), split.m))"),
+                ("estimate.part3", "1.0 * float(max(N, 1))"),
+                ("estimate.part4", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part5", "estimate.part3 * estimate.part4 * float(bytes_of(T))"),
+                ("estimate.part6", "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)"),
+                ("estimate.part7", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part8",
+                    (
+                        "16.0 + (fitted.nest_registers * float(estimate.part6) + 0.0) +"
+                        " (fitted.nest_registers * float(estimate.part7 + estimate.part7) + float(estimate.part7))"
+                    ),
+                ),
+                (
+                    "estimate.part9",
+                    "min(min(estimate.part8, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part10",
+                    (
+                        "0.0 + estimate.part2 * (0.0 + estimate.part5 *"
+                        " max(32.0 / (max(estimate.part4 if folded2.dy == 1"
+                        " else 1.0, float(max(N, 1)) * (estimate.part4 if float(max(N, 1)) >= float(folded2.dy)"
+                        " else 1.0) if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0) + estimate.part5 *"
+                        " max(32.0 / (max(estimate.part4 if folded2.x == 1"
+                        " else 1.0, float(max(N, 1)) * (estimate.part4 if float(max(N, 1)) >= float(folded2.x)"
+                        " else 1.0) if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0) + estimate.part5 *"
+                        " max(32.0 / (max(estimate.part4 if N == 1"
+                        " else 1.0, float(max(N, 1)) * (estimate.part4 if float(max(N, 1)) >= float(N) else 1.0)) *"
+                        " float(bytes_of(T))), 1.0)) + 1.0 *"
+                        " (0.0 + estimate.part3 * float(bytes_of(W)) *"
+                        " max(32.0 / ((float(max(N, 1)) if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0) +"
+                        " estimate.part3 * 4.0 * max(32.0 / (float(max(N, 1)) * 4.0), 1.0)) + fitted.nest_spill_bytes"
+                        " * ((estimate.part8 - estimate.part9) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(M, tile.m), split.m), 1)))"
+                    ),
+                ),
+                ("estimate.part11", "min(tile.m, 16 // bytes_of(T))"),
+                ("estimate.part12", "divides(min(next_power_of_2(N), 16), N)"),
+                ("estimate.part13", "min(next_power_of_2(N), 16 // bytes_of(T))"),
+                (
+                    "estimate.part14",
+                    (
+                        "max(estimate.part11 if folded2.x == 1 and stride1.x % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part13 if stride1.x == 1"
+                        " and folded2.x % 16 == 0 and estimate.part12 else 1)"
+                    ),
+                ),
+                ("estimate.part15", "N % 16 == 0 and estimate.part12"),
+                (
+                    "estimate.part16",
+                    "max(min(estimate.part14, cdiv(tile.m * next_power_of_2(N), config.warps * gpu.warp_size)), 1)",
+                ),
+                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part16))"),
+                (
+                    "estimate.part18",
+                    (
+                        "float(cdiv(tile.m * estimate.part17, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part17))"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part16, next_power_of_2(N)))",
+                ),
+                (
+                    "estimate.part20",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part2 *"
+                        " (float(27 * cdiv(tile.m, config.warps * gpu.warp_size) + 14 * estimate.part7) +"
+                        " fitted.nest_access * float(cdiv(estimate.part7,"
+                        " max(estimate.part11 if folded2.dy == 1 and stride1.dy % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part13 if stride1.dy == 1"
+                        " and folded2.dy % 16 == 0 and estimate.part12 else 1)) +"
+                        " cdiv(estimate.part7, estimate.part14) +"
+                        " cdiv(estimate.part7, max(1, estimate.part13 if estimate.part15 else 1))) +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part18 + estimate.part18)) + 1.0 *"
+                        " (float(3 * estimate.part6) + fitted.nest_access *"
+                        " float(cdiv(estimate.part6, min(next_power_of_2(N), 16 // bytes_of(W)) if stride1.w == 1"
+                        " and estimate.part12 else 1) + cdiv(estimate.part6, min(next_power_of_2(N), 4)"
+                        " if estimate.part15 else 1)) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(next_power_of_2(N) * estimate.part19, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part19)))))"
+                    ),
+                ),
+                ("estimate.part21", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
+                ("estimate.part22", "fit(8, next_power_of_2(split.m) * estimate.part21 // 512)"),
+                ("estimate.part23", "float(cdiv(tiles(N, estimate.part21), gpu.sms))"),
+                ("estimate.part24", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part21))"),
+                (
+                    "estimate.part25",
+                    "cdiv(estimate.part21 * next_power_of_2(split.m), estimate.part22 * gpu.warp_size)",
+                ),
+                ("estimate.part26", "16.0 + (fitted.nest_registers * float(estimate.part25) + 0.0) + 1.0"),
+                (
+                    "estimate.part27",
+                    "min(min(estimate.part26, 255.0), rate.registers / float(estimate.part22 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part24 * float(max(split.m, 1)) * 4.0 *"
+                        " max(32.0 / (max(float(max(split.m, 1)) if N == 1"
+                        " else 1.0, estimate.part24 * (float(max(split.m, 1)) if estimate.part24 >= float(N)"
+                        " else 1.0)) * 4.0), 1.0) + 1.0 * estimate.part24 * float(bytes_of(W)) *"
+                        " max(32.0 / (estimate.part24 * float(bytes_of(W))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part26 - estimate.part27) * float(estimate.part22 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    "max(1, min(estimate.part21, 4) if N % 16 == 0 and divides(min(estimate.part21, 16), N) else 1)",
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "min(next_power_of_2(split.m), cdiv(estimate.part22 * gpu.warp_size *"
+                        " max(min(estimate.part29, cdiv(next_power_of_2(split.m) * estimate.part21, estimate.part22 *"
+                        " gpu.warp_size)), 1), estimate.part21))"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(2 * estimate.part25) + fitted.nest_access *"
+                        " float(cdiv(estimate.part25, estimate.part29) +"
+                        " cdiv(cdiv(estimate.part21, estimate.part22 * gpu.warp_size),"
+                        " min(estimate.part21, 16 // bytes_of(W)) if divides(min(estimate.part21, 16), N) else 1)) +"
+                        " fitted.nest_shuffle * (0.0 + float(cdiv(estimate.part21 * estimate.part30, estimate.part22 *"
+                        " gpu.warp_size)) * log2(float(estimate.part30)))))"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_pipelined", "0.8"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "max(launch.elements, next_power_of_2(split.m)) <= 65536",
@@ -164,9 +347,356 @@ DESCRIPTION = runtime.Description(
                     "'late' if gpu.pdl else 'none'",
                 ),
             ),
+            estimate=(
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (float(estimate.part1 + estimate.part1 + N * bytes_of(W)) + estimate.part2 + estimate.part2) /"
+                " rate.memory, float(cdiv(estimate.part3, gpu.sms)) * estimate.part16 / fitted.nest_cache_bytes /"
+                " rate.clock, float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part3, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part14, 255.0), estimate.part15) *"
+                " float(config.warps * gpu.warp_size)), estimate.part28), 32.0), 1.0), 1.0) *"
+                " (0.0 + estimate.part4 * (estimate.part29 + fitted.nest_shuffle_latency * 0.0) + 1.0 *"
+                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part25)) + log2(float(estimate.part25)))) + estimate.part27 *"
+                " estimate.part30 + estimate.part16 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part3) *"
+                " fitted.nest_dispatch / rate.clock)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (float(estimate.part31 + estimate.part31) + estimate.part32 +"
+                " max(float(split.m * N * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)) / rate.memory,"
+                " float(cdiv(estimate.part33, gpu.sms)) * estimate.part38 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part33, gpu.sms) * config.warps * gpu.warp_size) * estimate.part43 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part33, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part37, 255.0), estimate.part15) *"
+                " float(config.warps * gpu.warp_size)), estimate.part28), 32.0), 1.0), 1.0) *"
+                " (0.0 + estimate.part34 * (estimate.part29 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part40)))) + 1.0 *"
+                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part42)))) + estimate.part43 * estimate.part30 + estimate.part38 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part33) * fitted.nest_dispatch / rate.clock))"
+                " + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part32 + float(estimate.part1) + float(N * bytes_of(W)) + float(estimate.part1) +"
+                " estimate.part32 + float(estimate.part1)) / rate.memory, float(cdiv(estimate.part44, gpu.sms)) *"
+                " estimate.part46 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part44, gpu.sms) * config.warps * gpu.warp_size) * estimate.part49 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part44, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part45, 255.0), estimate.part15) *"
+                " float(config.warps * gpu.warp_size)), estimate.part28), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part47)) + log2(float(estimate.part47)))) + estimate.part49 *"
+                " estimate.part30 + estimate.part46 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part44) *"
+                " fitted.nest_dispatch / rate.clock)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part51)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 +"
+                " max(float(min(N * split.m, split.m * N) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0) +"
+                " float(N * bytes_of(W))) / rate.memory, estimate.part52 * estimate.part57 / fitted.nest_cache_bytes /"
+                " rate.clock, float(cdiv(tiles(N, estimate.part50), gpu.sms) * estimate.part51 * gpu.warp_size) *"
+                " estimate.part60 * fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(estimate.part52 / max(min(min(rate.registers //"
+                " (estimate.part56 * float(estimate.part51 * gpu.warp_size)), rate.threads //"
+                " float(estimate.part51 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part59)))) + estimate.part60 *"
+                " max(float(estimate.part51) / 4.0, fitted.nest_instruction_latency) + estimate.part57 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(N, estimate.part50)) * fitted.nest_dispatch /"
+                " rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
                 ("invariance.batch", "M"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "M * N * bytes_of(T)"),
+                ("estimate.part2", "max(float(split.n * M * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)"),
+                ("estimate.part3", "tiles(M, tile.m) * tiles(split.n, 1)"),
+                ("estimate.part4", "float(cdiv(cdiv(N, tile.n), split.n))"),
+                ("estimate.part5", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part6", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part7", "1.0 * estimate.part5 * estimate.part6 * float(bytes_of(T))"),
+                (
+                    "estimate.part8",
+                    (
+                        "estimate.part7 * max(32.0 / (max(estimate.part6 if folded2.x == 1"
+                        " else 1.0, estimate.part5 * (estimate.part6 if estimate.part5 >= float(folded2.x) else 1.0)"
+                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part9",
+                    (
+                        "estimate.part7 * max(32.0 / (max(estimate.part6 if folded2.dy == 1"
+                        " else 1.0, estimate.part5 * (estimate.part6 if estimate.part5 >= float(folded2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    (
+                        "1.0 * estimate.part5 * float(bytes_of(W)) *"
+                        " max(32.0 / ((estimate.part5 if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0)"
+                    ),
+                ),
+                ("estimate.part11", "1.0 * estimate.part6 * 4.0 * max(32.0 / (estimate.part6 * 4.0), 1.0)"),
+                ("estimate.part12", "16.0 + (fitted.nest_registers * 0.0 + 0.0)"),
+                ("estimate.part13", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part14",
+                    (
+                        "estimate.part12 + (fitted.nest_registers *"
+                        " float(estimate.part13 + estimate.part13 + cdiv(tile.n, config.warps * gpu.warp_size)) +"
+                        " float(estimate.part13 + estimate.part13))"
+                    ),
+                ),
+                ("estimate.part15", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part16",
+                    (
+                        "0.0 + estimate.part4 * (0.0 + estimate.part8 + estimate.part9 + estimate.part10) + 1.0 *"
+                        " (0.0 + estimate.part11 + estimate.part11) + fitted.nest_spill_bytes *"
+                        " ((estimate.part14 - min(min(estimate.part14, 255.0), estimate.part15)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(N, tile.n), split.n), 1)))"
+                    ),
+                ),
+                ("estimate.part17", "3 * cdiv(tile.n, config.warps * gpu.warp_size)"),
+                ("estimate.part18", "min(tile.m, 16 // bytes_of(T))"),
+                ("estimate.part19", "min(tile.n, 16 // bytes_of(T))"),
+                (
+                    "estimate.part20",
+                    (
+                        "max(estimate.part18 if folded2.x == 1 and stride1.x % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part19 if stride1.x == 1"
+                        " and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part21",
+                    (
+                        "max(estimate.part18 if folded2.dy == 1 and stride1.dy % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part19 if stride1.dy == 1"
+                        " and folded2.dy % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "cdiv(cdiv(tile.n, config.warps * gpu.warp_size), min(tile.n, 16 // bytes_of(W))"
+                        " if stride1.w == 1 and divides(min(tile.n, 16), N) else 1)"
+                    ),
+                ),
+                ("estimate.part23", "min(tile.m, 4) if M % 16 == 0 and divides(min(tile.m, 16), M) else 1"),
+                ("estimate.part24", "cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part23)"),
+                (
+                    "estimate.part25",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.n, max(min(estimate.part20, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
+                        " 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "float(cdiv(tile.m * estimate.part25, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part25))"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part4 *"
+                        " (float(estimate.part17 + 8 * estimate.part13) + fitted.nest_access *"
+                        " float(cdiv(estimate.part13, estimate.part20) + cdiv(estimate.part13, estimate.part21) +"
+                        " estimate.part22) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (0.0 + fitted.nest_access * float(estimate.part24 + estimate.part24) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part26 + estimate.part26)))"
+                    ),
+                ),
+                ("estimate.part28", "rate.threads // float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part29",
+                    (
+                        "1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
+                        " if config.stages > 1 else 1.0 * fitted.nest_memory_latency"
+                    ),
+                ),
+                ("estimate.part30", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part31", "min(N * M, M * N) * bytes_of(T)"),
+                (
+                    "estimate.part32",
+                    "max(float(min(M * split.n, split.n * M) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
+                ),
+                ("estimate.part33", "tiles(N, tile.n) * tiles(split.m, 1)"),
+                ("estimate.part34", "float(cdiv(cdiv(M, tile.m), split.m))"),
+                (
+                    "estimate.part35",
+                    (
+                        "1.0 * float(max(split.n, 1)) * estimate.part6 * 4.0 *"
+                        " max(32.0 / (max(float(max(split.n, 1)) if M == 1"
+                        " else 1.0, estimate.part6 * (float(max(split.n, 1)) if estimate.part6 >= float(M) else 1.0))"
+                        " * 4.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part36", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part37",
+                    (
+                        "estimate.part12 + (fitted.nest_registers *"
+                        " float(estimate.part13 + estimate.part13 + estimate.part36) + float(estimate.part13))"
+                    ),
+                ),
+                (
+                    "estimate.part38",
+                    (
+                        "0.0 + estimate.part34 * (0.0 + estimate.part9 + estimate.part8 + estimate.part35) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part5 * 4.0 * max(32.0 / (estimate.part5 * 4.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part37 -"
+                        " min(min(estimate.part37, 255.0), estimate.part15)) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(M, tile.m), split.m), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part39",
+                    (
+                        "max(min(estimate.part21, cdiv(max(tile.m * next_power_of_2(split.n), tile.m * tile.n),"
+                        " config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part40",
+                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part39))",
+                ),
+                ("estimate.part41", "N % 16 == 0 and divides(min(tile.n, 16), N)"),
+                ("estimate.part42", "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part39, tile.n))"),
+                (
+                    "estimate.part43",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part34 *"
+                        " (float(17 * cdiv(tile.m, config.warps * gpu.warp_size) + 5 * estimate.part13 + 2 *"
+                        " estimate.part36) + fitted.nest_access *"
+                        " float(cdiv(estimate.part13, estimate.part21) + cdiv(estimate.part13, estimate.part20) +"
+                        " cdiv(estimate.part36, max(1, estimate.part23))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.m * estimate.part40, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part40)))) + 1.0 *"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
+                        " min(tile.n, 4) if estimate.part41 else 1)) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.n * estimate.part42, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part42)))))"
+                    ),
+                ),
+                ("estimate.part44", "tiles(M, tile.m) * tiles(N, tile.n)"),
+                (
+                    "estimate.part45",
+                    (
+                        "16.0 + (fitted.nest_registers * float(estimate.part36 + estimate.part13 +"
+                        " cdiv(tile.n, config.warps * gpu.warp_size) + estimate.part13 + estimate.part36) + 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part46",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part35 + estimate.part9 + estimate.part10 + estimate.part8 +"
+                        " estimate.part35 + estimate.part7 *"
+                        " max(32.0 / (max(estimate.part6 if N == 1"
+                        " else 1.0, estimate.part5 * (estimate.part6 if estimate.part5 >= float(N) else 1.0)) *"
+                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part45 - min(min(estimate.part45, 255.0), estimate.part15)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part47",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(split.n), max(min(max(1, estimate.part23),"
+                        " cdiv(max(tile.m * tile.n, tile.m * next_power_of_2(split.n)), config.warps *"
+                        " gpu.warp_size)), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part48",
+                    (
+                        "float(cdiv(tile.m * estimate.part47, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part47))"
+                    ),
+                ),
+                (
+                    "estimate.part49",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(27 * cdiv(tile.m, config.warps * gpu.warp_size) + estimate.part17 + 7 *"
+                        " estimate.part13 + 4 * estimate.part36) + fitted.nest_access *"
+                        " float(cdiv(estimate.part36, max(1, estimate.part23)) +"
+                        " cdiv(estimate.part13, estimate.part21) + estimate.part22 +"
+                        " cdiv(estimate.part13, estimate.part20) + cdiv(estimate.part36, max(1, estimate.part23)) +"
+                        " cdiv(estimate.part13, max(1, estimate.part19 if estimate.part41 else 1))) +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part48 + estimate.part48)))"
+                    ),
+                ),
+                ("estimate.part50", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
+                ("estimate.part51", "fit(8, next_power_of_2(split.m) * estimate.part50 // 512)"),
+                ("estimate.part52", "float(cdiv(tiles(N, estimate.part50), gpu.sms))"),
+                ("estimate.part53", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part50))"),
+                (
+                    "estimate.part54",
+                    "cdiv(estimate.part50 * next_power_of_2(split.m), estimate.part51 * gpu.warp_size)",
+                ),
+                ("estimate.part55", "16.0 + (fitted.nest_registers * float(estimate.part54) + 0.0) + 1.0"),
+                (
+                    "estimate.part56",
+                    "min(min(estimate.part55, 255.0), rate.registers / float(estimate.part51 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part57",
+                    (
+                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part53 * float(max(split.m, 1)) * 4.0 *"
+                        " max(32.0 / (max(float(max(split.m, 1)) if N == 1"
+                        " else 1.0, estimate.part53 * (float(max(split.m, 1)) if estimate.part53 >= float(N)"
+                        " else 1.0)) * 4.0), 1.0) + 1.0 * estimate.part53 * float(bytes_of(W)) *"
+                        " max(32.0 / (estimate.part53 * float(bytes_of(W))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part55 - estimate.part56) * float(estimate.part51 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part58",
+                    "max(1, min(estimate.part50, 4) if N % 16 == 0 and divides(min(estimate.part50, 16), N) else 1)",
+                ),
+                (
+                    "estimate.part59",
+                    (
+                        "min(next_power_of_2(split.m), cdiv(estimate.part51 * gpu.warp_size *"
+                        " max(min(estimate.part58, cdiv(next_power_of_2(split.m) * estimate.part50, estimate.part51 *"
+                        " gpu.warp_size)), 1), estimate.part50))"
+                    ),
+                ),
+                (
+                    "estimate.part60",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(2 * estimate.part54) + fitted.nest_access *"
+                        " float(cdiv(estimate.part54, estimate.part58) +"
+                        " cdiv(cdiv(estimate.part50, estimate.part51 * gpu.warp_size),"
+                        " min(estimate.part50, 16 // bytes_of(W)) if divides(min(estimate.part50, 16), N) else 1)) +"
+                        " fitted.nest_shuffle * (0.0 + float(cdiv(estimate.part50 * estimate.part59, estimate.part51 *"
+                        " gpu.warp_size)) * log2(float(estimate.part59)))))"
+                    ),
+                ),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_pipelined", "0.8"),
             ),
             legal=(
                 "max(launch.elements, next_power_of_2(split.m)) <= 65536",
@@ -288,9 +818,243 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part9 + estimate.part9 +"
+                " (float(N * bytes_of(W)) + float(N * bytes_of(W)) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " (float(N * bytes_of(W)) * min(estimate.part7 / estimate.part8, 1.0)), 0.0)) + estimate.part1) /"
+                " rate.memory, estimate.part8 * estimate.part17 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part28 *"
+                " fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part8 / estimate.part7, 1.0) *"
+                " (0.0 + estimate.part30 + estimate.part30 + 1.0 *"
+                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part26)) + log2(float(estimate.part26)))) + estimate.part28 *"
+                " estimate.part31 + estimate.part17 / fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) *"
+                " fitted.nest_dispatch / rate.clock)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + (estimate.part32 + estimate.part32 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " (estimate.part32 * min(estimate.part34 / estimate.part35, 1.0)), 0.0)) + estimate.part32 +"
+                " float(N * bytes_of(W))) / rate.memory, estimate.part35 * estimate.part37 / fitted.nest_cache_bytes /"
+                " rate.clock, float(cdiv(tiles(N, tile.n), gpu.sms) * config.warps * gpu.warp_size) * estimate.part40"
+                " * fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part35 / estimate.part34, 1.0) *"
+                " (0.0 + float(estimate.part36) * (estimate.part29 + fitted.nest_shuffle_latency * 0.0) +"
+                " float(cdiv(M, tile.m)) * (estimate.part29 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part38)))) + 1.0 *"
+                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part39)))) + estimate.part40 * estimate.part31 + estimate.part37 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(N, tile.n)) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
                 ("invariance.batch", "M"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "float(M * N * bytes_of(T))"),
+                ("estimate.part2", "16.0 + (fitted.nest_registers * 0.0 + 0.0)"),
+                ("estimate.part3", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part4",
+                    (
+                        "estimate.part2 + max(fitted.nest_registers *"
+                        " float(estimate.part3 + estimate.part3 + cdiv(tile.n, config.warps * gpu.warp_size)) +"
+                        " float(estimate.part3 + estimate.part3), fitted.nest_registers *"
+                        " float(estimate.part3 + cdiv(tile.n, config.warps * gpu.warp_size) + estimate.part3) + 0.0)"
+                    ),
+                ),
+                ("estimate.part5", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part6", "rate.threads // float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part7",
+                    (
+                        "max(min(min(rate.registers // (min(min(estimate.part4, 255.0), estimate.part5) *"
+                        " float(config.warps * gpu.warp_size)), estimate.part6), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part8", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                (
+                    "estimate.part9",
+                    (
+                        "estimate.part1 + estimate.part1 *"
+                        " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " (estimate.part1 * min(estimate.part7 / estimate.part8, 1.0)), 0.0)"
+                    ),
+                ),
+                ("estimate.part10", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part11", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part12", "1.0 * estimate.part10 * estimate.part11 * float(bytes_of(T))"),
+                (
+                    "estimate.part13",
+                    (
+                        "estimate.part12 * max(32.0 / (max(estimate.part11 if folded2.x == 1"
+                        " else 1.0, estimate.part10 * (estimate.part11 if estimate.part10 >= float(folded2.x)"
+                        " else 1.0) if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "estimate.part12 * max(32.0 / (max(estimate.part11 if folded2.dy == 1"
+                        " else 1.0, estimate.part10 * (estimate.part11 if estimate.part10 >= float(folded2.dy)"
+                        " else 1.0) if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                ("estimate.part15", "1.0 * estimate.part10 * float(bytes_of(W))"),
+                (
+                    "estimate.part16",
+                    (
+                        "estimate.part15 * max(32.0 / ((estimate.part10 if stride1.w == 1 else 1.0) *"
+                        " float(bytes_of(W))), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "0.0 + float(cdiv(N, tile.n)) * (0.0 + estimate.part13 + estimate.part14 + estimate.part16) +"
+                        " float(cdiv(N, tile.n)) * (0.0 + estimate.part14 + estimate.part16 + estimate.part13 +"
+                        " estimate.part12 * max(32.0 / (max(estimate.part11 if N == 1"
+                        " else 1.0, estimate.part10 * (estimate.part11 if estimate.part10 >= float(N) else 1.0)) *"
+                        " float(bytes_of(T))), 1.0)) + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part4 - min(min(estimate.part4, 255.0), estimate.part5)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(N, tile.n), 1)))"
+                    ),
+                ),
+                ("estimate.part18", "3 * cdiv(tile.n, config.warps * gpu.warp_size)"),
+                ("estimate.part19", "min(tile.m, 16 // bytes_of(T))"),
+                ("estimate.part20", "min(tile.n, 16 // bytes_of(T))"),
+                (
+                    "estimate.part21",
+                    (
+                        "max(estimate.part19 if folded2.x == 1 and stride1.x % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part20 if stride1.x == 1"
+                        " and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "max(estimate.part19 if folded2.dy == 1 and stride1.dy % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part20 if stride1.dy == 1"
+                        " and folded2.dy % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                    ),
+                ),
+                ("estimate.part23", "min(tile.n, 16 // bytes_of(W))"),
+                (
+                    "estimate.part24",
+                    (
+                        "cdiv(cdiv(tile.n, config.warps * gpu.warp_size), estimate.part23 if stride1.w == 1"
+                        " and divides(min(tile.n, 16), N) else 1)"
+                    ),
+                ),
+                ("estimate.part25", "cdiv(tile.m * tile.n, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part26",
+                    "min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part21, estimate.part25), 1)))",
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "float(cdiv(tile.m * estimate.part26, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part26))"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
+                        " (float(estimate.part18 + 8 * estimate.part3) + fitted.nest_access *"
+                        " float(cdiv(estimate.part3, estimate.part21) + cdiv(estimate.part3, estimate.part22) +"
+                        " estimate.part24) + fitted.nest_shuffle * 0.0) + float(cdiv(N, tile.n)) *"
+                        " (float(estimate.part18 + 7 * estimate.part3) + fitted.nest_access *"
+                        " float(cdiv(estimate.part3, estimate.part22) + estimate.part24 +"
+                        " cdiv(estimate.part3, estimate.part21) +"
+                        " cdiv(estimate.part3, max(1, estimate.part20 if N % 16 == 0"
+                        " and divides(min(tile.n, 16), N) else 1))) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (float(27 * cdiv(tile.m, config.warps * gpu.warp_size)) + fitted.nest_access * 0.0 +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part27 + estimate.part27)))"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
+                        " if config.stages > 1 else 1.0 * fitted.nest_memory_latency"
+                    ),
+                ),
+                ("estimate.part30", "float(cdiv(N, tile.n)) * (estimate.part29 + fitted.nest_shuffle_latency * 0.0)"),
+                ("estimate.part31", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part32", "float(min(N * M, M * N) * bytes_of(T))"),
+                (
+                    "estimate.part33",
+                    (
+                        "estimate.part2 + max(fitted.nest_registers * float(estimate.part3) + float(estimate.part3),"
+                        " fitted.nest_registers * float(estimate.part3 + estimate.part3) + float(estimate.part3))"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    (
+                        "max(min(min(rate.registers // (min(min(estimate.part33, 255.0), estimate.part5) *"
+                        " float(config.warps * gpu.warp_size)), estimate.part6), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part35", "float(cdiv(tiles(N, tile.n), gpu.sms))"),
+                ("estimate.part36", "cdiv(M, tile.m) * cdiv(N, tile.n)"),
+                (
+                    "estimate.part37",
+                    (
+                        "0.0 + float(estimate.part36) * (0.0 + estimate.part13) + float(cdiv(M, tile.m)) *"
+                        " (0.0 + estimate.part14 + estimate.part13) + 1.0 *"
+                        " (0.0 + estimate.part15 * max(32.0 / (estimate.part10 * float(bytes_of(W))), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part33 -"
+                        " min(min(estimate.part33, 255.0), estimate.part5)) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part36, cdiv(M, tile.m), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part38",
+                    "min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part22, estimate.part25), 1)))",
+                ),
+                (
+                    "estimate.part39",
+                    (
+                        "min(tile.m, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part22, estimate.part25), 1), tile.n))"
+                    ),
+                ),
+                (
+                    "estimate.part40",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part36) *"
+                        " (float(4 * estimate.part3) + fitted.nest_access *"
+                        " float(cdiv(estimate.part3, estimate.part21)) + fitted.nest_shuffle * 0.0) +"
+                        " float(cdiv(M, tile.m)) * (float(17 * cdiv(tile.m, config.warps * gpu.warp_size) + 5 *"
+                        " estimate.part3) + fitted.nest_access *"
+                        " float(cdiv(estimate.part3, estimate.part22) + cdiv(estimate.part3, estimate.part21)) +"
+                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.m * estimate.part38, config.warps *"
+                        " gpu.warp_size)) * log2(float(estimate.part38)))) + 1.0 *"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
+                        " estimate.part23 if divides(min(tile.n, 16), N) else 1)) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.n * estimate.part39, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part39)))))"
+                    ),
+                ),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_pipelined", "0.8"),
+                ("fitted.nest_instruction_latency", "2.0"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

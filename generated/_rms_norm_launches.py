@@ -60,6 +60,34 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (estimate.part1 + max(float(split.n * M * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)) /"
+                " rate.memory, float(cdiv(estimate.part2, gpu.sms)) * estimate.part11 / fitted.nest_cache_bytes /"
+                " rate.clock, float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part16 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part2, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part9, 255.0), estimate.part10) *"
+                " float(config.warps * gpu.warp_size)), estimate.part17), 32.0), 1.0), 1.0) *"
+                " (0.0 + estimate.part3 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
+                " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
+                " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
+                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part15)))) + estimate.part16 * estimate.part18 + estimate.part11 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part2) * fitted.nest_dispatch / rate.clock)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (estimate.part1 + max(float(min(M * split.n, split.n * M) * 4) - fitted.nest_l2_share *"
+                " rate.l2_bytes, 0.0) + float(N * bytes_of(W)) + estimate.part1) / rate.memory,"
+                " float(cdiv(estimate.part19, gpu.sms)) * estimate.part22 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part19, gpu.sms) * config.warps * gpu.warp_size) * estimate.part24 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part19, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part21, 255.0), estimate.part10) *"
+                " float(config.warps * gpu.warp_size)), estimate.part17), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part23)))) + estimate.part24 * estimate.part18 + estimate.part22 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part19) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
                 (
@@ -71,6 +99,138 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("invariance.batch", "M"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "float(M * N * bytes_of(T))"),
+                ("estimate.part2", "tiles(M, tile.m) * tiles(split.n, 1)"),
+                ("estimate.part3", "float(cdiv(cdiv(N, tile.n), split.n))"),
+                ("estimate.part4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part6", "1.0 * estimate.part4 * estimate.part5 * float(bytes_of(T))"),
+                (
+                    "estimate.part7",
+                    (
+                        "0.0 + estimate.part6 * max(32.0 /"
+                        " (max(estimate.part5 if folded2.x == 1"
+                        " else 1.0, estimate.part4 * (estimate.part5 if estimate.part4 >= float(folded2.x) else 1.0)"
+                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                ("estimate.part8", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part9",
+                    (
+                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
+                        " (fitted.nest_registers * float(estimate.part8) + float(estimate.part8))"
+                    ),
+                ),
+                ("estimate.part10", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part11",
+                    (
+                        "0.0 + estimate.part3 * estimate.part7 + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part5 * 4.0 * max(32.0 / (estimate.part5 * 4.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part9 -"
+                        " min(min(estimate.part9, 255.0), estimate.part10)) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(N, tile.n), split.n), 1)))"
+                    ),
+                ),
+                ("estimate.part12", "min(tile.n, 16 // bytes_of(T))"),
+                (
+                    "estimate.part13",
+                    (
+                        "max(min(tile.m, 16 // bytes_of(T)) if folded2.x == 1 and stride1.x % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part12 if stride1.x == 1"
+                        " and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                    ),
+                ),
+                ("estimate.part14", "min(tile.m, 4) if M % 16 == 0 and divides(min(tile.m, 16), M) else 1"),
+                (
+                    "estimate.part15",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.n, max(min(estimate.part13, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
+                        " 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part3 *"
+                        " (float(4 * estimate.part8) + fitted.nest_access *"
+                        " float(cdiv(estimate.part8, estimate.part13)) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
+                        " estimate.part14)) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.m * estimate.part15, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part15)))))"
+                    ),
+                ),
+                ("estimate.part17", "rate.threads // float(config.warps * gpu.warp_size)"),
+                ("estimate.part18", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part19", "tiles(M, tile.m) * tiles(N, tile.n)"),
+                ("estimate.part20", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part21",
+                    (
+                        "16.0 + (fitted.nest_registers * float(estimate.part8 + estimate.part20 +"
+                        " cdiv(tile.n, config.warps * gpu.warp_size)) + 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "0.0 + 1.0 * (estimate.part7 + 1.0 * float(max(split.n, 1)) * estimate.part5 * 4.0 *"
+                        " max(32.0 / (max(float(max(split.n, 1)) if M == 1"
+                        " else 1.0, estimate.part5 * (float(max(split.n, 1)) if estimate.part5 >= float(M) else 1.0))"
+                        " * 4.0), 1.0) + 1.0 * estimate.part4 * float(bytes_of(W)) *"
+                        " max(32.0 / ((estimate.part4 if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0) +"
+                        " estimate.part6 * max(32.0 / (max(estimate.part5 if N == 1"
+                        " else 1.0, estimate.part4 * (estimate.part5 if estimate.part4 >= float(N) else 1.0)) *"
+                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part21 - min(min(estimate.part21, 255.0), estimate.part10)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(split.n), max(min(estimate.part13,"
+                        " cdiv(max(tile.m * tile.n, tile.m * next_power_of_2(split.n)), config.warps *"
+                        " gpu.warp_size)), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(17 * cdiv(tile.m, config.warps * gpu.warp_size) + 2 *"
+                        " cdiv(tile.n, config.warps * gpu.warp_size) + 6 * estimate.part8 + 2 * estimate.part20) +"
+                        " fitted.nest_access * float(cdiv(estimate.part8, estimate.part13) +"
+                        " cdiv(estimate.part20, max(1, estimate.part14)) +"
+                        " cdiv(cdiv(tile.n, config.warps * gpu.warp_size), min(tile.n, 16 // bytes_of(W))"
+                        " if stride1.w == 1 and divides(min(tile.n, 16), N) else 1) +"
+                        " cdiv(estimate.part8, max(1, estimate.part12 if N % 16 == 0"
+                        " and divides(min(tile.n, 16), N) else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.m * estimate.part23, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part23)))))"
+                    ),
+                ),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_pipelined", "0.8"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -141,6 +301,20 @@ DESCRIPTION = runtime.Description(
                     "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
                 ),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * float(estimate.part0 + N * bytes_of(W) + estimate.part0) /"
+                " rate.memory, estimate.part1 * estimate.part9 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part14 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(estimate.part1 / max(min(min(rate.registers //"
+                " (estimate.part8 * float(config.warps * gpu.warp_size)), rate.threads //"
+                " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part13)))) + estimate.part14 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part9 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
                 (
@@ -155,6 +329,82 @@ DESCRIPTION = runtime.Description(
                     "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
                 ),
                 ("invariance.batch", "M"),
+                ("estimate.part0", "M * N * bytes_of(T)"),
+                ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part2", "1.0 * float(max(N, 1))"),
+                ("estimate.part3", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part4", "estimate.part2 * estimate.part3 * float(bytes_of(T))"),
+                ("estimate.part5", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part6", "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part7",
+                    "16.0 + (fitted.nest_registers * float(estimate.part5 + estimate.part6) + 0.0) + 1.0",
+                ),
+                (
+                    "estimate.part8",
+                    "min(min(estimate.part7, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part9",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part4 *"
+                        " max(32.0 / (max(estimate.part3 if folded2.x == 1"
+                        " else 1.0, float(max(N, 1)) * (estimate.part3 if float(max(N, 1)) >= float(folded2.x)"
+                        " else 1.0) if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0) + estimate.part2 *"
+                        " float(bytes_of(W)) * max(32.0 /"
+                        " ((float(max(N, 1)) if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0) + estimate.part4"
+                        " * max(32.0 / (max(estimate.part3 if N == 1"
+                        " else 1.0, float(max(N, 1)) * (estimate.part3 if float(max(N, 1)) >= float(N) else 1.0)) *"
+                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part7 - estimate.part8) * float(config.warps * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part10", "divides(min(next_power_of_2(N), 16), N)"),
+                ("estimate.part11", "min(next_power_of_2(N), 16 // bytes_of(T))"),
+                (
+                    "estimate.part12",
+                    (
+                        "max(min(tile.m, 16 // bytes_of(T)) if folded2.x == 1 and stride1.x % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part11 if stride1.x == 1"
+                        " and folded2.x % 16 == 0 and estimate.part10 else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(N), max(min(estimate.part12,"
+                        " cdiv(tile.m * next_power_of_2(N), config.warps * gpu.warp_size)), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(17 * cdiv(tile.m, config.warps * gpu.warp_size) + 2 * estimate.part6 + 9 *"
+                        " estimate.part5) + fitted.nest_access *"
+                        " float(cdiv(estimate.part5, estimate.part12) +"
+                        " cdiv(estimate.part6, min(next_power_of_2(N), 16 // bytes_of(W)) if stride1.w == 1"
+                        " and estimate.part10 else 1) + cdiv(estimate.part5,"
+                        " max(1, estimate.part11 if N % 16 == 0 and estimate.part10 else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.m * estimate.part13, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part13)))))"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -215,6 +465,21 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 +"
+                " (estimate.part0 + estimate.part0 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " (estimate.part0 * min(estimate.part4 / estimate.part5, 1.0)), 0.0)) + float(N * bytes_of(W)) +"
+                " estimate.part0) / rate.memory, estimate.part5 * estimate.part10 / fitted.nest_cache_bytes /"
+                " rate.clock, float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part14"
+                " * fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part5 / estimate.part4, 1.0) *"
+                " (0.0 + estimate.part15 + estimate.part15 + 1.0 *"
+                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part13)))) + estimate.part14 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part10 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
                 (
@@ -226,6 +491,113 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("invariance.batch", "M"),
+                ("estimate.part0", "float(M * N * bytes_of(T))"),
+                ("estimate.part1", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part2",
+                    (
+                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
+                        " max(fitted.nest_registers * float(estimate.part1) + float(estimate.part1),"
+                        " fitted.nest_registers * float(estimate.part1 + cdiv(tile.n, config.warps * gpu.warp_size)) +"
+                        " 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part3",
+                    "min(min(estimate.part2, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part4",
+                    (
+                        "max(min(min(rate.registers // (estimate.part3 * float(config.warps * gpu.warp_size)),"
+                        " rate.threads // float(config.warps * gpu.warp_size)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part5", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part6", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part7", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part8", "1.0 * estimate.part6 * estimate.part7 * float(bytes_of(T))"),
+                (
+                    "estimate.part9",
+                    (
+                        "0.0 + estimate.part8 * max(32.0 /"
+                        " (max(estimate.part7 if folded2.x == 1"
+                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(folded2.x) else 1.0)"
+                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    (
+                        "0.0 + float(cdiv(N, tile.n)) * estimate.part9 + float(cdiv(N, tile.n)) *"
+                        " (estimate.part9 + 1.0 * estimate.part6 * float(bytes_of(W)) *"
+                        " max(32.0 / ((estimate.part6 if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0) +"
+                        " estimate.part8 * max(32.0 / (max(estimate.part7 if N == 1"
+                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(N) else 1.0)) *"
+                        " float(bytes_of(T))), 1.0)) + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part2 - estimate.part3) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(N, tile.n), 1)))"
+                    ),
+                ),
+                ("estimate.part11", "min(tile.n, 16 // bytes_of(T))"),
+                (
+                    "estimate.part12",
+                    (
+                        "max(min(tile.m, 16 // bytes_of(T)) if folded2.x == 1 and stride1.x % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, estimate.part11 if stride1.x == 1"
+                        " and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.n, max(min(estimate.part12, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
+                        " 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
+                        " (float(4 * estimate.part1) + fitted.nest_access *"
+                        " float(cdiv(estimate.part1, estimate.part12)) + fitted.nest_shuffle * 0.0) +"
+                        " float(cdiv(N, tile.n)) * (float(2 * cdiv(tile.n, config.warps * gpu.warp_size) + 6 *"
+                        " estimate.part1) + fitted.nest_access *"
+                        " float(cdiv(estimate.part1, estimate.part12) +"
+                        " cdiv(cdiv(tile.n, config.warps * gpu.warp_size), min(tile.n, 16 // bytes_of(W))"
+                        " if stride1.w == 1 and divides(min(tile.n, 16), N) else 1) +"
+                        " cdiv(estimate.part1, max(1, estimate.part11 if N % 16 == 0"
+                        " and divides(min(tile.n, 16), N) else 1))) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (float(17 * cdiv(tile.m, config.warps * gpu.warp_size)) + fitted.nest_access * 0.0 +"
+                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.m * estimate.part13, config.warps *"
+                        " gpu.warp_size)) * log2(float(estimate.part13)))))"
+                    ),
+                ),
+                (
+                    "estimate.part15",
+                    (
+                        "float(cdiv(N, tile.n)) * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
+                        " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
+                        " fitted.nest_shuffle_latency * 0.0)"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_pipelined", "0.8"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

@@ -57,6 +57,20 @@ DESCRIPTION = runtime.Description(
                     "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
                 ),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * float(estimate.part0 + min(N * R + N * R, P * 2 * R) * bytes_of(C) + N"
+                " * 8 + estimate.part0) / rate.memory, float(cdiv(estimate.part1, gpu.sms)) * estimate.part11 /"
+                " fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part14 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part1, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part10 * float(config.warps * gpu.warp_size)), rate.threads"
+                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (2.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) +"
+                " estimate.part14 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part11"
+                " / fitted.nest_cache_bytes) / rate.clock, float(estimate.part1) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "tile.t * tile.h * tile.i"),
                 (
@@ -73,6 +87,95 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("invariance.batch", "N + H + P"),
                 ("invariance.columns", "D + R"),
+                ("estimate.part0", "min(N * H * R + N * H * R, N * H * D) * bytes_of(T)"),
+                ("estimate.part1", "tiles(N, tile.t) * tiles(H, tile.h) * tiles(R, tile.i)"),
+                ("estimate.part2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.i))"),
+                ("estimate.part3", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))"),
+                ("estimate.part4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
+                (
+                    "estimate.part5",
+                    (
+                        "1.0 * estimate.part2 * estimate.part3 * estimate.part4 * float(bytes_of(T)) *"
+                        " max(32.0 / (max(max(estimate.part4 if stride3.x == 1"
+                        " else 1.0, estimate.part3 * (estimate.part4 if estimate.part3 >= float(stride3.x) else 1.0)"
+                        " if stride2.x == 1 else 1.0), estimate.part2 *"
+                        " (estimate.part3 if estimate.part2 >= float(stride2.x) else 1.0) if stride1.x == 1 else 1.0)"
+                        " * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part6",
+                    (
+                        "1.0 * estimate.part2 * estimate.part4 * float(bytes_of(C)) *"
+                        " max(32.0 / ((estimate.part2 if stride1.table == 1 else 1.0) * float(bytes_of(C))), 1.0)"
+                    ),
+                ),
+                ("estimate.part7", "cdiv(tile.i * tile.h * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part8", "cdiv(tile.i * tile.t, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part9",
+                    (
+                        "16.0 + (fitted.nest_registers * float(estimate.part7 + estimate.part8 +"
+                        " cdiv(tile.t, config.warps * gpu.warp_size) + estimate.part7 + estimate.part8) + 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    "min(min(estimate.part9, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part5 + estimate.part6 + 1.0 * estimate.part4 * 8.0 *"
+                        " max(32.0 / ((estimate.part4 if stride1.pos == 1 else 1.0) * 8.0), 1.0) + estimate.part5 +"
+                        " estimate.part6 + estimate.part5 + estimate.part5) + fitted.nest_spill_bytes *"
+                        " ((estimate.part9 - estimate.part10) * float(config.warps * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    (
+                        "cdiv(estimate.part7, max(min(tile.t, 16 // bytes_of(T)) if stride3.x == 1"
+                        " and stride2.x % 16 == 0 and stride1.x % 16 == 0 and divides(min(tile.t, 16), N)"
+                        " else 1, min(tile.h, 16 // bytes_of(T)) if stride2.x == 1 and stride3.x % 16 == 0"
+                        " and stride1.x % 16 == 0 and divides(min(tile.h, 16), H)"
+                        " else 1, min(tile.i, 16 // bytes_of(T)) if stride1.x == 1 and stride3.x % 16 == 0"
+                        " and stride2.x % 16 == 0 and divides(min(tile.i, 16), R) else 1))"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "cdiv(estimate.part8, min(tile.i, 16 // bytes_of(C)) if stride1.table == 1"
+                        " and stride2.table % 16 == 0 and divides(min(tile.i, 16), R) else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(cdiv(tile.t, config.warps * gpu.warp_size) + 6 *"
+                        " cdiv(tile.i, config.warps * gpu.warp_size) + 8 * estimate.part7 + 2 * estimate.part8) +"
+                        " fitted.nest_access * float(estimate.part12 + estimate.part13 +"
+                        " cdiv(cdiv(tile.t, config.warps * gpu.warp_size), min(tile.t, 2) if stride1.pos == 1"
+                        " and divides(min(tile.t, 16), N) else 1) + estimate.part12 + estimate.part13 +"
+                        " estimate.part12 + estimate.part12) + fitted.nest_shuffle * 0.0))"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

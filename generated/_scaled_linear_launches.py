@@ -511,10 +511,122 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * float(M * K + N * K + M * 4 + N * 4 + M * N * 2) / rate.memory,"
+                " float(cdiv(estimate.part0, gpu.sms)) * estimate.part10 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part14 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part0, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part9 * float(config.warps * gpu.warp_size)), rate.threads"
+                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + float(cdiv(K, tile.k)) * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
+                " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
+                " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
+                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part13)))) + estimate.part14 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part10 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part0) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "tile.m * tile.n * tile.k"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
+                ("estimate.part0", "tiles(M, tile.m) * tiles(N, tile.n)"),
+                ("estimate.part1", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
+                ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part3", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                (
+                    "estimate.part4",
+                    "cdiv(tile.m, config.warps * gpu.warp_size) + cdiv(tile.n, config.warps * gpu.warp_size)",
+                ),
+                ("estimate.part5", "cdiv(tile.k * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part6", "cdiv(tile.k * tile.n, config.warps * gpu.warp_size)"),
+                ("estimate.part7", "cdiv(tile.k * tile.n * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part8",
+                    (
+                        "16.0 + (fitted.nest_registers * float(estimate.part4) + 0.0) +"
+                        " (fitted.nest_registers * float(estimate.part5 + estimate.part6) + float(estimate.part7))"
+                    ),
+                ),
+                (
+                    "estimate.part9",
+                    "min(min(estimate.part8, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part10",
+                    (
+                        "0.0 + float(cdiv(K, tile.k)) * (0.0 + 1.0 * estimate.part1 * estimate.part2 * 1.0 *"
+                        " max(32.0 / (max(estimate.part2 if stride2.x == 1"
+                        " else 1.0, estimate.part1 * (estimate.part2 if estimate.part1 >= float(stride2.x) else 1.0)"
+                        " if stride1.x == 1 else 1.0) * 1.0), 1.0) + 1.0 * estimate.part1 * estimate.part3 * 1.0 *"
+                        " max(32.0 / (max(estimate.part3 if stride2.w == 1"
+                        " else 1.0, estimate.part1 * (estimate.part3 if estimate.part1 >= float(stride2.w) else 1.0)"
+                        " if stride1.w == 1 else 1.0) * 1.0), 1.0)) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part2 * 4.0 *"
+                        " max(32.0 / ((estimate.part2 if stride1.x_scale == 1 else 1.0) * 4.0), 1.0) + 1.0 *"
+                        " estimate.part3 * 4.0 * max(32.0 / ((estimate.part3 if stride1.w_scale == 1 else 1.0) * 4.0),"
+                        " 1.0) + 1.0 * estimate.part3 * estimate.part2 * 2.0 *"
+                        " max(32.0 / (max(estimate.part2 if N == 1"
+                        " else 1.0, estimate.part3 * (estimate.part2 if estimate.part3 >= float(N) else 1.0)) * 2.0),"
+                        " 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part8 - estimate.part9) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(K, tile.k), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "max(min(tile.m, 16) if stride2.x == 1 and stride1.x % 16 == 0"
+                        " and divides(min(tile.m, 16), M) else 1, min(tile.k, 16) if stride1.x == 1"
+                        " and stride2.x % 16 == 0 and divides(min(tile.k, 16), K) else 1)"
+                    ),
+                ),
+                ("estimate.part12", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part13",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.k, max(min(estimate.part11,"
+                        " cdiv(tile.m * tile.n * tile.k, config.warps * gpu.warp_size)), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.k)) *"
+                        " (float(3 * estimate.part7 + estimate.part5 + estimate.part6) + fitted.nest_access *"
+                        " float(cdiv(estimate.part5, estimate.part11) +"
+                        " cdiv(estimate.part6, max(min(tile.n, 16) if stride2.w == 1 and stride1.w % 16 == 0"
+                        " and divides(min(tile.n, 16), N) else 1, min(tile.k, 16) if stride1.w == 1"
+                        " and stride2.w % 16 == 0 and divides(min(tile.k, 16), K) else 1))) + fitted.nest_shuffle *"
+                        " 0.0) + 1.0 * (float(estimate.part4 + 4 * estimate.part12) + fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(tile.m, 4)"
+                        " if stride1.x_scale == 1 and divides(min(tile.m, 16), M) else 1) +"
+                        " cdiv(cdiv(tile.n, config.warps * gpu.warp_size), min(tile.n, 4) if stride1.w_scale == 1"
+                        " and divides(min(tile.n, 16), N) else 1) +"
+                        " cdiv(estimate.part12, max(1, min(tile.n, 8) if N % 16 == 0"
+                        " and divides(min(tile.n, 16), N) else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.n * tile.m * estimate.part13, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part13)))))"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_pipelined", "0.8"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

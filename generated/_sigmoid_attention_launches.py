@@ -393,10 +393,163 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part2 if abs(estimate.part2) >= 4.611686018427388e+18"
+                " else float(estimate.part3 * D * 2 + min(B * G * R * J * D, B * G * J * D) * 2 +"
+                " min(B * G * R * E * J, B * G * J * E) * 2 + estimate.part3 * E * 2)) / rate.memory,"
+                " float(cdiv(estimate.part4, gpu.sms)) * estimate.part18 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part4, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part17 * float(config.warps * gpu.warp_size)), rate.threads"
+                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + float(estimate.part5) * (estimate.part27 + fitted.nest_shuffle_latency * 0.0) +"
+                " float(cdiv(J, tile.j)) * (estimate.part27 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part24)))) + 1.0 *"
+                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part25)))) + estimate.part26 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part4) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)"),
                 ("invariance.batch", "B + G + R + I + J"),
                 ("invariance.columns", "E"),
+                ("estimate.part0", "float(B) * float(G * R)"),
+                ("estimate.part1", "float(B * G) * float(J)"),
+                (
+                    "estimate.part2",
+                    (
+                        "estimate.part0 * float(I) * float(D) * 2.0 +"
+                        " min(estimate.part0 * float(J) * float(D), estimate.part1 * float(D)) * 2.0 +"
+                        " min(estimate.part0 * float(E) * float(J), estimate.part1 * float(E)) * 2.0 + estimate.part0"
+                        " * float(I) * float(E) * 2.0"
+                    ),
+                ),
+                ("estimate.part3", "B * G * R * I"),
+                ("estimate.part4", "tiles(B, 1) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(E, tile.e)"),
+                ("estimate.part5", "cdiv(J, tile.j) * cdiv(D, tile.d)"),
+                ("estimate.part6", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part7", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
+                ("estimate.part8", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
+                ("estimate.part9", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j))"),
+                ("estimate.part10", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part11", "cdiv(tile.d * tile.i * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part12", "cdiv(tile.d * tile.j * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part13", "cdiv(tile.d * tile.j * tile.i * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part14", "cdiv(tile.e * tile.j * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part15", "cdiv(tile.e * tile.j * tile.i * tile.h, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part16",
+                    (
+                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
+                        " max(fitted.nest_registers * float(estimate.part11 + estimate.part12) +"
+                        " float(estimate.part13), fitted.nest_registers * float(estimate.part14) +"
+                        " float(estimate.part15))"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "0.0 + float(estimate.part5) * (0.0 + 1.0 * estimate.part6 * estimate.part7 * estimate.part8 *"
+                        " 2.0 * max(32.0 / (max(max(estimate.part8 if stride3.q == 1"
+                        " else 1.0, estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part6 *"
+                        " (estimate.part7 if estimate.part6 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0)"
+                        " * 2.0), 1.0) + 1.0 * estimate.part6 * estimate.part9 * estimate.part8 * 2.0 *"
+                        " max(32.0 / (max(estimate.part9 if stride2.k == 1"
+                        " else 1.0, estimate.part6 * (estimate.part9 if estimate.part6 >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * 2.0), 1.0)) + float(cdiv(J, tile.j)) *"
+                        " (0.0 + 1.0 * estimate.part10 * estimate.part9 * estimate.part8 * 2.0 *"
+                        " max(32.0 / (max(estimate.part9 if stride2.v == 1"
+                        " else 1.0, estimate.part10 * (estimate.part9 if estimate.part10 >= float(stride2.v) else 1.0)"
+                        " if stride1.v == 1 else 1.0) * 2.0), 1.0)) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part10 * estimate.part7 * estimate.part8 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part8 if I * E == 1"
+                        " else 1.0, estimate.part7 * (estimate.part8 if estimate.part7 >= float(I * E) else 1.0)"
+                        " if E == 1 else 1.0), estimate.part10 *"
+                        " (estimate.part7 if estimate.part10 >= float(E) else 1.0)) * 2.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part16 - estimate.part17) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part5, cdiv(J, tile.j), 1)))"
+                    ),
+                ),
+                ("estimate.part19", "stride4.q % 16 == 0 and stride3.q % 16 == 0"),
+                (
+                    "estimate.part20",
+                    (
+                        "max(min(tile.h, 8) if stride3.q == 1 and stride4.q % 16 == 0 and stride2.q % 16 == 0"
+                        " and stride1.q % 16 == 0 and divides(min(tile.h, 16), G * R) else 1, min(tile.i, 8)"
+                        " if stride2.q == 1 and estimate.part19 and stride1.q % 16 == 0"
+                        " and divides(min(tile.i, 16), I) else 1, min(tile.d, 8) if stride1.q == 1"
+                        " and estimate.part19 and stride2.q % 16 == 0 and divides(min(tile.d, 16), D) else 1)"
+                    ),
+                ),
+                ("estimate.part21", "stride4.k % 16 == 0 and stride3.k % 16 == 0"),
+                ("estimate.part22", "stride4.v % 16 == 0 and stride3.v % 16 == 0"),
+                (
+                    "estimate.part23",
+                    (
+                        "max(min(estimate.part20, cdiv(max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j"
+                        " * tile.e), config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part24", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part23))"),
+                ("estimate.part25", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part23, tile.e))"),
+                (
+                    "estimate.part26",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
+                        " (float(2 * estimate.part13 + estimate.part11 + estimate.part12) + fitted.nest_access *"
+                        " float(cdiv(estimate.part11, estimate.part20) +"
+                        " cdiv(estimate.part12, max(min(tile.j, 8) if stride2.k == 1 and estimate.part21"
+                        " and stride1.k % 16 == 0 and divides(min(tile.j, 16), J) else 1, min(tile.d, 8)"
+                        " if stride1.k == 1 and estimate.part21 and stride2.k % 16 == 0"
+                        " and divides(min(tile.d, 16), D) else 1))) + fitted.nest_shuffle * 0.0) +"
+                        " float(cdiv(J, tile.j)) * (float(2 * cdiv(tile.j * tile.i, config.warps * gpu.warp_size) + 2"
+                        " * estimate.part15 + 19 * cdiv(tile.j * tile.i * tile.h, config.warps * gpu.warp_size) +"
+                        " estimate.part14) + fitted.nest_access *"
+                        " float(cdiv(estimate.part14, max(min(tile.j, 8) if stride2.v == 1 and estimate.part22"
+                        " and stride1.v % 16 == 0 and divides(min(tile.j, 16), J) else 1, min(tile.e, 8)"
+                        " if stride1.v == 1 and estimate.part22 and stride2.v % 16 == 0"
+                        " and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.j * tile.i * tile.h * estimate.part24, config.warps * gpu.warp_size))"
+                        " * log2(float(estimate.part24)))) + 1.0 *"
+                        " (float(20 * cdiv(tile.h, config.warps * gpu.warp_size) + 2 *"
+                        " cdiv(tile.i, config.warps * gpu.warp_size)) + fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size),"
+                        " max(1, min(tile.e, 8) if G * R * I * E % 16 == 0 and I * E % 16 == 0 and E % 16 == 0"
+                        " and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.e * tile.i * tile.h * estimate.part25, config.warps * gpu.warp_size))"
+                        " * log2(float(estimate.part25)))))"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
+                        " if config.stages > 1 else 1.0 * fitted.nest_memory_latency"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_pipelined", "0.8"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

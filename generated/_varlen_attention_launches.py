@@ -515,10 +515,180 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part4 if abs(estimate.part4) >= 4.611686018427388e+18"
+                " else float(min(G * R * N * D, N * G * R * D) * 2 + min(G * R * L * D, L * G * D) * 2 +"
+                " min(G * R * E * L, L * G * E) * 2 + (B + 1) * 4 + (B + 1) * 4 + estimate.part3 +"
+                " min(G * R * E * N, N * G * R * E) * 2)) / rate.memory, float(cdiv(estimate.part5, gpu.sms)) *"
+                " estimate.part24 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part32 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part5, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part23 * float(config.warps * gpu.warp_size)), rate.threads"
+                " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + float(estimate.part7) * (estimate.part33 + fitted.nest_shuffle_latency * 0.0) +"
+                " estimate.part13 * (estimate.part33 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part28)))) + float(estimate.part6) *"
+                " ((0.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
+                " if config.stages > 1 else 0.0 * fitted.nest_memory_latency) + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part30)) + log2(float(estimate.part31)))) + 1.0 *"
+                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + estimate.part32 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part24 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part5) * fitted.nest_dispatch / rate.clock))"
+            ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e)"),
                 ("invariance.batch", "N + G + R + L + B"),
                 ("invariance.columns", "E"),
+                ("estimate.part0", "float(N) * float(G * R)"),
+                ("estimate.part1", "float(G * R) * float(E)"),
+                ("estimate.part2", "float((B + 1) * 4)"),
+                ("estimate.part3", "G * R * 4 if given.slope else 0"),
+                (
+                    "estimate.part4",
+                    (
+                        "min(float(G * R) * float(N) * float(D), estimate.part0 * float(D)) * 2.0 +"
+                        " min(float(G * R) * float(L) * float(D), float(L * G) * float(D)) * 2.0 +"
+                        " min(estimate.part1 * float(L), float(L * G) * float(E)) * 2.0 + estimate.part2 +"
+                        " estimate.part2 + float(estimate.part3) +"
+                        " min(estimate.part1 * float(N), estimate.part0 * float(E)) * 2.0"
+                    ),
+                ),
+                ("estimate.part5", "tiles(G * R, tile.h) * tiles(E, tile.e) * tiles(B + 1, 1) * tiles(split.t, 1)"),
+                ("estimate.part6", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
+                ("estimate.part7", "estimate.part6 * cdiv(L, tile.j) * cdiv(D, tile.d)"),
+                ("estimate.part8", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part9", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
+                ("estimate.part10", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part11", "float(estimate.part10) / float(cdiv(estimate.part10, tile.t))"),
+                ("estimate.part12", "float(max(L, 1)) / float(cdiv(max(L, 1), tile.j))"),
+                ("estimate.part13", "float(estimate.part6 * cdiv(L, tile.j))"),
+                ("estimate.part14", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part15", "cdiv(1, config.warps * gpu.warp_size) + cdiv(1, config.warps * gpu.warp_size)"),
+                ("estimate.part16", "cdiv(tile.d * tile.h * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part17", "cdiv(tile.d * tile.h * tile.j, config.warps * gpu.warp_size)"),
+                ("estimate.part18", "cdiv(tile.d * tile.h * tile.j * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part19", "cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size)"),
+                ("estimate.part20", "cdiv(tile.h * tile.j * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part21", "cdiv(tile.e * tile.h * tile.j * tile.t, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part22",
+                    (
+                        "16.0 + (fitted.nest_registers * float(estimate.part15 +"
+                        " (cdiv(tile.h, config.warps * gpu.warp_size) if given.slope else 0)) + 0.0) +"
+                        " max(max(fitted.nest_registers * float(estimate.part16 + estimate.part17) +"
+                        " float(estimate.part18), fitted.nest_registers * float(estimate.part19) +"
+                        " float(estimate.part20 + estimate.part21)), fitted.nest_registers * 0.0 + 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    "min(min(estimate.part22, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "0.0 + float(estimate.part7) * (0.0 + 1.0 * estimate.part8 * estimate.part9 * estimate.part11"
+                        " * 2.0 * max(32.0 / (max(max(estimate.part11 if stride3.q == 1"
+                        " else 1.0, estimate.part9 * (estimate.part11 if estimate.part9 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part9 if estimate.part8 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0)"
+                        " * 2.0), 1.0) + 1.0 * estimate.part8 * estimate.part9 * estimate.part12 * 2.0 *"
+                        " max(32.0 / (max(estimate.part12 if stride3.k == 1 else 1.0, estimate.part8"
+                        " if stride1.k == 1 else 1.0) * 2.0), 1.0)) + estimate.part13 *"
+                        " (0.0 + 1.0 * estimate.part14 * estimate.part9 * estimate.part12 * 2.0 *"
+                        " max(32.0 / (max(estimate.part12 if stride3.v == 1 else 1.0, estimate.part14"
+                        " if stride1.v == 1 else 1.0) * 2.0), 1.0)) + float(estimate.part6) *"
+                        " (0.0 + 1.0 * estimate.part14 * estimate.part9 * estimate.part11 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part11 if G * R * E == 1"
+                        " else 1.0, estimate.part9 * (estimate.part11"
+                        " if estimate.part9 >= (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18"
+                        " else float(G * R * E)) else 1.0) if E == 1 else 1.0), estimate.part14 *"
+                        " (estimate.part9 if estimate.part14 >= float(E) else 1.0)) * 2.0), 1.0)) + 1.0 *"
+                        " (64.0 + (1.0 * estimate.part9 * 4.0 *"
+                        " max(32.0 / ((estimate.part9 if stride1.slope == 1 else 1.0) * 4.0), 1.0) if given.slope"
+                        " else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part22 - estimate.part23) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part7, estimate.part6 * cdiv(L, tile.j), estimate.part6, 1)))"
+                    ),
+                ),
+                ("estimate.part25", "divides(min(tile.h, 16), G * R)"),
+                (
+                    "estimate.part26",
+                    (
+                        "max(min(tile.t, 8) if stride3.q == 1 and stride2.q % 16 == 0 and stride1.q % 16 == 0"
+                        " else 1, min(tile.h, 8) if stride2.q == 1 and stride3.q % 16 == 0 and stride1.q % 16 == 0"
+                        " and estimate.part25 else 1, min(tile.d, 8) if stride1.q == 1 and stride3.q % 16 == 0"
+                        " and stride2.q % 16 == 0 and divides(min(tile.d, 16), D) else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "max(min(estimate.part26, cdiv(max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h"
+                        " * tile.e), config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part28", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part27))"),
+                ("estimate.part29", "cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part30", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part27, tile.h))"),
+                (
+                    "estimate.part31",
+                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part27, tile.e * tile.h))",
+                ),
+                (
+                    "estimate.part32",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part7) *"
+                        " (float(2 * estimate.part18 + estimate.part16 + estimate.part17) + fitted.nest_access *"
+                        " float(cdiv(estimate.part16, estimate.part26) +"
+                        " cdiv(estimate.part17, max(min(tile.j, 8) if stride3.k == 1 and stride2.k % 16 == 0"
+                        " and stride1.k % 16 == 0 else 1, min(tile.d, 8) if stride1.k == 1 and stride3.k % 16 == 0"
+                        " and stride2.k % 16 == 0 and divides(min(tile.d, 16), D) else 1))) + fitted.nest_shuffle *"
+                        " 0.0) + estimate.part13 * (float(11 * cdiv(tile.j * tile.t, config.warps * gpu.warp_size) +"
+                        " 46 * estimate.part20 + estimate.part19 + 12 * estimate.part21) + fitted.nest_access *"
+                        " float(cdiv(estimate.part19, max(min(tile.j, 8) if stride3.v == 1 and stride2.v % 16 == 0"
+                        " and stride1.v % 16 == 0 else 1, min(tile.e, 8) if stride1.v == 1 and stride3.v % 16 == 0"
+                        " and stride2.v % 16 == 0 and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.h * tile.j * tile.t * estimate.part28, config.warps * gpu.warp_size))"
+                        " * log2(float(estimate.part28)))) + float(estimate.part6) *"
+                        " (float(4 * cdiv(tile.t, config.warps * gpu.warp_size) + 10 * estimate.part29 +"
+                        " cdiv(tile.h * tile.t, config.warps * gpu.warp_size)) + fitted.nest_access *"
+                        " float(cdiv(estimate.part29, max(1, min(tile.e, 8) if G * R * E % 16 == 0 and E % 16 == 0"
+                        " and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.h * tile.t * estimate.part30, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part30)) + float(cdiv(tile.e * tile.h * tile.t * estimate.part31,"
+                        " config.warps * gpu.warp_size)) * log2(float(estimate.part31)))) + 1.0 *"
+                        " (float(6 * cdiv(1, config.warps * gpu.warp_size) + 21 *"
+                        " cdiv(tile.h, config.warps * gpu.warp_size)) + fitted.nest_access *"
+                        " float(estimate.part15 + (cdiv(cdiv(tile.h, config.warps * gpu.warp_size), min(tile.h, 4)"
+                        " if stride1.slope == 1 and estimate.part25 else 1) if given.slope else 0)) +"
+                        " fitted.nest_shuffle * 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "2.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
+                        " if config.stages > 1 else 2.0 * fitted.nest_memory_latency"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_pipelined", "0.8"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
