@@ -1,39 +1,48 @@
 """The kernels in examples/, with no table, against torch.compile of the same formulas."""
 
 import functools
-from collections.abc import Iterator
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
-from benchmarks.contest import Call, Case, Inputs, WrongResult
+from benchmarks.contest import Call, Case, Inputs
 from benchmarks.kernel_contest import ROOT, KernelContest, by_keyword, package_of
-from examples import formulas
 from kdsl import semantics
 from kdsl.semantics import Kernel
 
-SPECS = sorted(ROOT.glob("examples/*.kspec"))
+SPECS = [*sorted(ROOT.glob("examples/*.kspec")), *sorted(ROOT.glob("examples/drafts/*.kspec"))]
 _PEER = "torch.compile"
 
 
-def _compiled(kernel: Kernel, inputs: Inputs) -> Call:
-    formula = torch.compile(getattr(formulas, kernel.name), dynamic=False, fullgraph=True)
-    if kernel.name == "image_text_attention":
-        inputs = {**inputs, "mask": formulas.image_text_mask(inputs["image"], inputs["window"])}
-    return by_keyword(kernel, formula)(inputs)
+def _functions_beside(kernel: Kernel) -> dict[str, Any]:
+    path = kernel.span.source.path
+    module = f"examples.drafts.{path.stem}" if path.parent.name == "drafts" else "examples.formulas"
+    return vars(importlib.import_module(module))
 
 
-class _Example(KernelContest):
-    def __init__(self, kernel: Kernel, workload: semantics.Case, device: str) -> None:
-        super().__init__(kernel, workload, device, {_PEER: functools.partial(_compiled, kernel)}, package_of(*SPECS))
+def formulas_of(kernel: Kernel) -> list[Callable[..., Any]]:
+    return [each for name, each in _functions_beside(kernel).items() if name.partition("_as_")[0] == kernel.name]
 
-    def check(self) -> None:
-        """The formula is the reference here, and warming up has compared the two."""
-        if _PEER in self.not_run:
-            raise WrongResult(f"{_PEER}: {self.not_run[_PEER]}")
+
+def prepared(kernel: Kernel, inputs: Inputs) -> Inputs:
+    """The arguments of the kernel's formulas."""
+    prepare = _functions_beside(kernel).get(f"prepare_{kernel.name}")
+    return {**inputs, **prepare(**inputs)} if prepare else inputs
+
+
+def _compiled(kernel: Kernel, formula: Callable[..., Any], inputs: Inputs) -> Call:
+    return by_keyword(kernel, torch.compile(formula, dynamic=False, fullgraph=True))(prepared(kernel, inputs))
+
+
+def _contest(kernel: Kernel, workload: semantics.Case, device: str) -> KernelContest:
+    peers = {f"{_PEER}: {each.__name__}": functools.partial(_compiled, kernel, each) for each in formulas_of(kernel)}
+    return KernelContest(kernel, workload, device, peers, package_of(kernel.span.source.path))
 
 
 def cases() -> Iterator[Case]:
     for kernel in semantics.load_files(SPECS).kernels:
         for each in kernel.cases:
-            build = functools.partial(_Example, kernel, each)
-            yield Case(f"`{kernel.name}` {each.label}", "The examples", (_PEER,), build)
+            build = functools.partial(_contest, kernel, each)
+            yield Case(f"`{kernel.name}` {each.label}", "Examples and first drafts", (_PEER,), build)

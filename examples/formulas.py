@@ -1,4 +1,10 @@
-"""The kernels of this folder's specs in plain PyTorch, written for torch.compile. Each takes its kernel's arguments."""
+"""The kernels of this folder's specs in plain PyTorch, written for torch.compile.
+
+Each takes its kernel's arguments, and whatever `prepare_NAME` makes of them: things that a model works out once for
+all its layers, such as a block mask. `NAME_as_...` is another way to write the same, which may be faster.
+"""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -75,19 +81,15 @@ def lightning_indexer(q: Tensor, k: Tensor, k_scale: Tensor, weight: Tensor) -> 
     return ((q.bfloat16() @ k.bfloat16().T).relu() * weight[..., None]).sum(1) * k_scale
 
 
-def image_text_mask(image: Tensor, window: int = 1024) -> BlockMask:
+def prepare_image_text_attention(image: Tensor, window: int, **_: Any) -> dict[str, Any]:
     def sees(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         return (j <= i) & (j > i - window) | (image[b, i] >= 0) & (image[b, i] == image[b, j])
 
     batch, length = image.shape
-    return create_block_mask(sees, batch, None, length, length, device=image.device)
+    return {"mask": create_block_mask(sees, batch, None, length, length, device=image.device)}
 
 
-def image_text_attention(
-    q: Tensor, k: Tensor, v: Tensor, image: Tensor, window: int = 1024, mask: BlockMask | None = None
-) -> Tensor:
-    """A model makes `mask` once, for all its layers."""
-    mask = image_text_mask(image, window) if mask is None else mask
+def image_text_attention(q: Tensor, k: Tensor, v: Tensor, image: Tensor, window: int, mask: BlockMask) -> Tensor:
     return flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
 
 

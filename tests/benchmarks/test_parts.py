@@ -27,7 +27,7 @@ CASES = [
     ("rows", "`rms_norm_backward`", {"torch.compile: _rms_norm_backward, default"}),
     ("rows", "`cross_entropy`", {"PyTorch", "torch.compile: _cross_entropy_as_logsumexp, PDL"}),
     ("rows", "`group_quant`", {"PyTorch"}),
-    ("examples", "`multimodal_rope`", {"torch.compile"}),
+    ("examples", "`multimodal_rope`", {"torch.compile: multimodal_rope"}),
 ]
 
 
