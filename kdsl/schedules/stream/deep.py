@@ -1,10 +1,13 @@
 """The deep stream variant, for reductions over a matmul whose K is too long to hold, such as a vocabulary's logits."""
 
+from dataclasses import replace
+
 from kdsl.analysis.operands import element_in_attention
 from kdsl.schedules.nest.knobs import OVERLAP_IS_LEGAL, with_merges
 from kdsl.schedules.plan import THREADS, KnobRange, Scratch, Variant, knob_for
 from kdsl.schedules.stream import geometry
 from kdsl.schedules.stream.body import PortableStream, Stream
+from kdsl.schedules.stream.estimates import deep_estimate
 from kdsl.schedules.stream.geometry import COLUMNS, ROWS, SPLITS, TILES
 from kdsl.semantics.expr import Knob, walk
 from kdsl.semantics.formula import cdiv, config, equal, fit, gpu, maximum, minimum, next_power_of_2, type_bytes, where
@@ -23,6 +26,7 @@ def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     main = geometry.launch_of(PortableStream(stream, {}, is_deep=True), tiles, config.warps, programs)
     if depth in (rows, columns) or not stream.held.keys().isdisjoint(walk(*main.fusion.derived)):
         return None
+    main = replace(main, estimate=deep_estimate(stream, tiles, split))
     (main, *merges), last_knobs = with_merges(main, stream.split_kv.merges, rewriter)
     group, distinct_groups = geometry.group_knob(stream, 1)
     size, column_tiles = maximum(2, *map(type_bytes, elements)), cdiv(COLUMNS, columns)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from kdsl.analysis.operands import element_in_attention
+from kdsl.schedules.nest.estimate import with_estimate
 from kdsl.schedules.plan import Fusion, KnobRange, Launch, Tiling, is_part, knob_for
 from kdsl.schedules.stream.body import HopperStream, PortableStream, Stream, TmaLoad
 from kdsl.semantics import build, formula
@@ -55,9 +56,13 @@ def _segment_count(stream: Stream) -> Formula:
     return ONE if stream.segments is None else stream.segments.count
 
 
+def element_count(stream: Stream) -> Formula:
+    return batch_count(stream) * _segment_count(stream)
+
+
 def busy_programs(stream: Stream, rows: Formula) -> Formula:
     """About how many programs have rows, before split-KV."""
-    return maximum(batch_count(stream) * num_tiles(ROWS, rows) * _segment_count(stream), 1)
+    return maximum(element_count(stream) * num_tiles(ROWS, rows), 1)
 
 
 def row_knob(stream: Stream) -> Knob:
@@ -76,6 +81,10 @@ def group_knob(stream: Stream, default: int) -> tuple[KnobRange, Formula]:
 
 def empty_knob(stream: Stream) -> list[KnobRange]:
     return [KnobRange(config.empty, ("skip", "compute"), Const("compute"))] if stream.may_skip else []
+
+
+def uses_tma(tma_loads: dict[Expr, TmaLoad]) -> Formula:
+    return equal(config.loads, "tma") if tma_loads else FALSE
 
 
 def loads_knob(tma_loads: dict[Expr, TmaLoad]) -> tuple[list[KnobRange], Formula]:
@@ -188,4 +197,4 @@ def merge_by_rows(merge: Launch, split: Formula) -> Launch:
         else:
             tiles[index] = Const(1 if index in grid else 128)
     across = build.product(tiles[index] for index in grid if index in tiles)
-    return replace(merge, tiles=tiles, warps=formula.fit(8, split * across // 1024))
+    return with_estimate(replace(merge, tiles=tiles, warps=formula.fit(8, split * across // 1024)))

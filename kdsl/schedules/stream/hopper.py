@@ -7,6 +7,7 @@ from kdsl.schedules.nest.knobs import overlap_knob
 from kdsl.schedules.plan import KnobRange, Scratch, Variant
 from kdsl.schedules.stream import geometry
 from kdsl.schedules.stream.body import HopperStream, Stream
+from kdsl.schedules.stream.estimates import hopper_estimate
 from kdsl.schedules.stream.geometry import KEY_BYTES, QUERY_BYTES, ROWS, WIDTH, WORKS
 from kdsl.schedules.stream.tma import find_tma_loads
 from kdsl.schedules.tma import fact, stride_of
@@ -41,10 +42,11 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     # Beside the queries: the keys and values, and what each group's results pass through.
     taken = config.stages * columns * KEY_BYTES + _ROWS * minimum(WIDTH, 128) + _SPARE_BYTES
     slots = minimum(2, (gpu.shared_bytes - taken) // (_ROWS * QUERY_BYTES))
+    estimate = hopper_estimate(stream, tiles, geometry.uses_tma(by_tma))
     return Variant(
         "hopper",
         "one warp group loads, and two compute, working out weights while their products run",
-        (replace(launch, options=(("maxnreg", Const(168)),)),),
+        (replace(launch, options=(("maxnreg", Const(168)),), estimate=estimate),),
         (
             Scratch(replace(counter, condition=_IS_DYNAMIC), zeroed=True),
             Scratch(replace(flags, condition=stream.may_leak)),

@@ -8,6 +8,7 @@ from kdsl.schedules.nest.knobs import OVERLAP_IS_LEGAL, with_merges
 from kdsl.schedules.plan import THREADS, KnobRange, Scratch, Variant
 from kdsl.schedules.stream import geometry
 from kdsl.schedules.stream.body import PortableStream, Stream
+from kdsl.schedules.stream.estimates import portable_estimate, redo_estimate
 from kdsl.schedules.stream.geometry import COLUMNS, DECODES, KEY_BYTES, QUERY_BYTES, REDO_LAUNCH, ROWS, WIDTH, WORKS
 from kdsl.schedules.stream.tma import find_tma_loads
 from kdsl.semantics import build, formula
@@ -36,7 +37,8 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
         flags = Tensor(name, Element.fixed("i32"), (WORKS,), "scratch", condition=REDO_LAUNCH)
     body = PortableStream(stream, by_tma, redo_flags=flags, may_decode=may_decode)
     options = (("maxnreg", where(config.registers < _ALL_REGISTERS, config.registers, formula.NONE)),)
-    main = replace(geometry.launch_of(body, tiles, config.warps, programs), options=options)
+    estimate = portable_estimate(stream, tiles, split, geometry.uses_tma(by_tma))
+    main = replace(geometry.launch_of(body, tiles, config.warps, programs), options=options, estimate=estimate)
     (main, *merges), last_knobs = with_merges(main, parts.merges if parts else (), rewriter, _MERGE_WIDTH)
     group, distinct_groups = geometry.group_knob(stream, 8)
     loads, loads_are_legal = geometry.loads_knob(by_tma)
@@ -61,6 +63,7 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
         scratch.append(Scratch(flags))
         body, fusion = PortableStream(stream, {}, redo_flags=flags, is_redo=True), replace(main.fusion, purpose="redo")
         redo = [replace(main, body=body, fusion=fusion, programs=minimum(WORKS, gpu.sms), when=REDO_LAUNCH, options=())]
+        redo = [replace(each, estimate=redo_estimate()) for each in redo]
     return Variant(
         "stream",
         "each program takes a tile of rows through its keys",
