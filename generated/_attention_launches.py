@@ -90,6 +90,53 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + (fitted.stream_launch / rate.clock +"
+                " overlapped(0.0 + estimate.part20 * estimate.part22 * fitted.stream_mma_share / rate.clock +"
+                " estimate.part20 * estimate.part25 / rate.lanes / rate.clock + estimate.part20 * estimate.part28 /"
+                " rate.lanes / rate.clock + estimate.part20 * 0.0 / rate.lanes / rate.clock + estimate.part20 *"
+                " estimate.part31 / rate.lanes / rate.clock,"
+                " max((max(float(estimate.part15) / estimate.part32, 1.0) if estimate.part13"
+                " else cdiv(float(estimate.part15), estimate.part32)) *"
+                " (estimate.part34 + estimate.part19 * estimate.part36), estimate.part34 +"
+                " float(cdiv(estimate.part18, split.j)) * estimate.part36) / rate.clock, estimate.part20 *"
+                " estimate.part35 / rate.clock, float(estimate.part14 *"
+                " (stream.rows * (estimate.part23 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(max(estimate.part2, estimate.part7, estimate.part11) + stream.rows, stream.columns) *"
+                " estimate.part24)) * fitted.stream_memory / rate.memory)) +"
+                " (fitted.stream_launch / 2.0 / rate.clock if stream.redo_launch else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part37)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part40 + estimate.part40 +"
+                " max(float(min(estimate.part38 * E * split.j, estimate.part39 * E) * 4) - fitted.nest_l2_share *"
+                " rate.l2_bytes, 0.0) + (estimate.part42 if abs(estimate.part42) >= 4.611686018427388e+18"
+                " else float(estimate.part38 * E * 2))) / rate.memory, float(cdiv(estimate.part44, gpu.sms)) *"
+                " estimate.part58 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part44, gpu.sms) * estimate.part37 * gpu.warp_size) * estimate.part68 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part44, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part57 * float(estimate.part37 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part37 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + estimate.part65 + estimate.part65 + log2(float(estimate.part67)))) + estimate.part68 *"
+                " max(float(estimate.part37) / 4.0, fitted.nest_instruction_latency) + estimate.part58 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part44) * fitted.nest_dispatch / rate.clock)"
+                " if split.j > 1 else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part69)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part40 + estimate.part40 +"
+                " (estimate.part70 if abs(estimate.part70) >= 4.611686018427388e+18"
+                " else float(estimate.part38 * 4 if with_lse else 0))) / rate.memory,"
+                " float(cdiv(estimate.part71, gpu.sms)) * estimate.part83 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part71, gpu.sms) * estimate.part69 * gpu.warp_size) * estimate.part90 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part71, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part82 * float(estimate.part69 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part69 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part88)) + log2(float(estimate.part88)))) + estimate.part90 *"
+                " max(float(estimate.part69) / 4.0, fitted.nest_instruction_latency) + estimate.part83 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part71) * fitted.nest_dispatch / rate.clock)"
+                " if split.j > 1 and with_lse else 0.0)"
+            ),
             terms=(
                 ("stream.rows", "max(I * R, 1)"),
                 ("stream.columns", "max(J, 1)"),
@@ -120,6 +167,407 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("invariance.batch", "B + G + R + J"),
                 ("invariance.columns", "I"),
+                ("estimate.part0", "min(J, J + 1 - I) if causal else J"),
+                ("estimate.part1", "max(min(estimate.part0, 1024 + J + 1 - I) if given.ahead else estimate.part0, 0)"),
+                (
+                    "estimate.part2",
+                    (
+                        "max(min(estimate.part1 - min(max(0, J + 1 - I - 1024) if given.window"
+                        " else 0, estimate.part1), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part3", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part4", "J + estimate.part3 // 2 + 1 - I"),
+                ("estimate.part5", "min(J, estimate.part4) if causal else J"),
+                (
+                    "estimate.part6",
+                    (
+                        "max(min(estimate.part5, 1024 + J + estimate.part3 // 2 + 1 - I) if given.ahead"
+                        " else estimate.part5, 0)"
+                    ),
+                ),
+                (
+                    "estimate.part7",
+                    (
+                        "max(min(estimate.part6 - min(max(0, estimate.part4 - 1024) if given.window"
+                        " else 0, estimate.part6), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part8", "J + estimate.part3 + 1 - I"),
+                ("estimate.part9", "min(J, estimate.part8) if causal else J"),
+                (
+                    "estimate.part10",
+                    "max(min(estimate.part9, 1024 + J + estimate.part3 + 1 - I) if given.ahead else estimate.part9, 0)",
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "max(min(estimate.part10 - min(max(0, estimate.part8 - 1024) if given.window"
+                        " else 0, estimate.part10), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part12", "(estimate.part2 + 2 * estimate.part7 + estimate.part11) // 4"),
+                ("estimate.part13", "estimate.part12 + tile.j < max(estimate.part2, estimate.part7, estimate.part11)"),
+                ("estimate.part14", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part15", "max(estimate.part14 * tiles(stream.rows, tile.i), 1) * split.j"),
+                ("estimate.part16", "min(tile.i, stream.rows) // max(R, 1)"),
+                (
+                    "estimate.part17",
+                    "estimate.part16 if max(estimate.part2, estimate.part7, estimate.part11) < stream.columns else 0",
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "cdiv(min(max(estimate.part2, estimate.part7, estimate.part11) + estimate.part17,"
+                        " stream.columns), tile.j)"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "min((float(estimate.part12) + float(max(estimate.part16, tile.j) + estimate.part17) / 2.0) /"
+                        " float(tile.j), float(estimate.part18)) / float(split.j) if estimate.part13"
+                        " else float(cdiv(estimate.part18, split.j))"
+                    ),
+                ),
+                (
+                    "estimate.part20",
+                    (
+                        "(max(float(estimate.part15) / float(gpu.sms), 1.0) if estimate.part13"
+                        " else float(cdiv(estimate.part15, gpu.sms))) * estimate.part19"
+                    ),
+                ),
+                ("estimate.part21", "gpu.capability >= 90 and tile.i >= 16 * config.warps and config.warps >= 4"),
+                (
+                    "estimate.part22",
+                    (
+                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
+                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
+                        " (fitted.stream_wgmma if estimate.part21 else fitted.stream_mma_sync)"
+                    ),
+                ),
+                ("estimate.part23", "min(D, main_tile(D, 16)) * 2 + min(D, rest_tile(D, 16)) * 2"),
+                ("estimate.part24", "estimate.part23 + min(E, max(next_power_of_2(E), 16)) * 2"),
+                (
+                    "estimate.part25",
+                    (
+                        "float(tile.i) * (float(tile.j) *"
+                        " (float(7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) *"
+                        " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
+                        " (1.0 / max(estimate.part19, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
+                        " float(stream.width)) + float(config.warps * gpu.warp_size) * fitted.stream_step +"
+                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part24) * fitted.stream_pointers)"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "0 if aligned.k and stride1.k == 1 and stride4.k % 16 == 0 and stride3.k % 16 == 0"
+                        " and stride2.k % 16 == 0 and D % 16 == 0 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "main_tile(D, 16) * estimate.part26 + rest_tile(D, 16) * estimate.part26 +"
+                        " max(next_power_of_2(E), 16) * (0 if aligned.v and stride1.v == 1 and stride4.v % 16 == 0"
+                        " and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 else 1)"
+                    ),
+                ),
+                ("estimate.part28", "float(tile.j * estimate.part27) * fitted.stream_narrow"),
+                (
+                    "estimate.part29",
+                    (
+                        "float((tile.i * (stream.width + tile.j * 3 // 2 +"
+                        " (0 if estimate.part21 else stream.query_bytes * max(16 * config.warps // tile.i, 1) // 4)) +"
+                        " tile.j * (estimate.part27 * 2 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + 40)"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "max(estimate.part29 - estimate.part30, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill"
+                    ),
+                ),
+                (
+                    "estimate.part32",
+                    (
+                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.i * stream.query_bytes + max(config.stages - (0 if estimate.part21 else 1), 1) *"
+                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part29, estimate.part30))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part15, gpu.sms))), 1.0) *"
+                        " float(gpu.sms)"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "0 if aligned.q and stride1.q == 1 and stride4.q % 16 == 0 and stride3.q % 16 == 0"
+                        " and stride2.q % 16 == 0 and D % 16 == 0 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    (
+                        "fitted.stream_program + float(tile.i) *"
+                        " (float(main_tile(D, 16) * estimate.part33 + rest_tile(D, 16) * estimate.part33) *"
+                        " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
+                        " fitted.stream_search"
+                    ),
+                ),
+                (
+                    "estimate.part35",
+                    "float(tile.j * estimate.part24) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                ),
+                (
+                    "estimate.part36",
+                    (
+                        "overlapped((estimate.part22 + (0.0 + estimate.part25 + estimate.part28 + 0.0 +"
+                        " estimate.part31) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency /"
+                        " float(1 if estimate.part27 > 0 else max(config.stages - 1, 1)) + estimate.part35 *"
+                        " fitted.stream_load_alone)"
+                    ),
+                ),
+                ("estimate.part37", "fit(8, split.j * fit(E, config.merge) // 1024)"),
+                ("estimate.part38", "B * G * R * I"),
+                ("estimate.part39", "split.j * B * G * R * I"),
+                (
+                    "estimate.part40",
+                    (
+                        "max(float(min(estimate.part38 * split.j, estimate.part39) * 4) - fitted.nest_l2_share *"
+                        " rate.l2_bytes, 0.0)"
+                    ),
+                ),
+                ("estimate.part41", "float(B) * float(G * R) * float(I)"),
+                ("estimate.part42", "estimate.part41 * float(E) * 2.0"),
+                ("estimate.part43", "tiles(B, 1) * tiles(G * R, 1)"),
+                ("estimate.part44", "estimate.part43 * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part45", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part46", "float(max(G * R, 1))"),
+                ("estimate.part47", "float(max(split.j, 1)) if estimate.part38 == 1 else 1.0"),
+                (
+                    "estimate.part48",
+                    (
+                        "1.0 * estimate.part45 * (estimate.part46 / estimate.part46) * float(max(split.j, 1)) * 4.0 *"
+                        " max(32.0 / (max(max(estimate.part47, estimate.part46 / estimate.part46 if I == 1 else 1.0),"
+                        " estimate.part45 * (estimate.part46 / estimate.part46 if estimate.part45 >= float(I)"
+                        " else 1.0)) * 4.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part49", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part50", "1.0 * estimate.part49 * estimate.part45 * (estimate.part46 / estimate.part46)"),
+                ("estimate.part51", "estimate.part46 / estimate.part46 if I * E == 1 else 1.0"),
+                (
+                    "estimate.part52",
+                    (
+                        "estimate.part45 * (estimate.part46 / estimate.part46 if estimate.part45 >= float(I * E)"
+                        " else 1.0) if E == 1 else 1.0"
+                    ),
+                ),
+                ("estimate.part53", "estimate.part49 * (estimate.part45 if estimate.part49 >= float(E) else 1.0)"),
+                ("estimate.part54", "cdiv(next_power_of_2(split.j), estimate.part37 * gpu.warp_size)"),
+                (
+                    "estimate.part55",
+                    "cdiv(fit(E, config.merge) * next_power_of_2(split.j), estimate.part37 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part56",
+                    (
+                        "16.0 + (fitted.nest_registers * float(estimate.part54 + estimate.part54 + estimate.part55) +"
+                        " 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part57",
+                    "min(min(estimate.part56, 255.0), rate.registers / float(estimate.part37 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part58",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part48 + estimate.part48 + estimate.part50 *"
+                        " float(max(split.j, 1)) * 4.0 * max(32.0 /"
+                        " (max(max(max(float(max(split.j, 1)) if estimate.part38 * E == 1 else 1.0, estimate.part51),"
+                        " estimate.part52), estimate.part53) * 4.0), 1.0) + estimate.part50 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part51, estimate.part52), estimate.part53) * 2.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part56 - estimate.part57) *"
+                        " float(estimate.part37 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part59", "cdiv(fit(E, config.merge), estimate.part37 * gpu.warp_size)"),
+                ("estimate.part60", "G * R * I * E % 16 == 0"),
+                ("estimate.part61", "I * E % 16 == 0"),
+                ("estimate.part62", "divides(min(fit(E, config.merge), 16), E)"),
+                (
+                    "estimate.part63",
+                    (
+                        "max(1, min(fit(E, config.merge), 4) if estimate.part38 * E % 16 == 0 and estimate.part60"
+                        " and estimate.part61 and E % 16 == 0 and estimate.part62 else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part64",
+                    (
+                        "estimate.part37 * gpu.warp_size *"
+                        " max(min(estimate.part63, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
+                        " estimate.part37 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part65", "log2(float(min(next_power_of_2(split.j), estimate.part64)))"),
+                (
+                    "estimate.part66",
+                    (
+                        "float(cdiv(min(next_power_of_2(split.j), estimate.part64), estimate.part37 * gpu.warp_size))"
+                        " * estimate.part65"
+                    ),
+                ),
+                ("estimate.part67", "min(next_power_of_2(split.j), cdiv(estimate.part64, fit(E, config.merge)))"),
+                (
+                    "estimate.part68",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(2 * cdiv(1, estimate.part37 * gpu.warp_size) + 9 * estimate.part59 + 14 *"
+                        " estimate.part54 + 3 * estimate.part55) + fitted.nest_access *"
+                        " float(estimate.part54 + estimate.part54 + cdiv(estimate.part55, estimate.part63) +"
+                        " cdiv(estimate.part59, max(1, min(fit(E, config.merge), 8) if estimate.part60"
+                        " and estimate.part61 and E % 16 == 0 and estimate.part62 else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part66 + estimate.part66 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part67, estimate.part37 * gpu.warp_size)) *"
+                        " log2(float(estimate.part67)))))"
+                    ),
+                ),
+                ("estimate.part69", "fit(8, split.j * fit(I, config.merge) // 1024)"),
+                ("estimate.part70", "estimate.part41 * 4.0 if with_lse else 0.0"),
+                ("estimate.part71", "estimate.part43 * tiles(I, fit(I, config.merge))"),
+                ("estimate.part72", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, config.merge)))"),
+                ("estimate.part73", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part74", "1.0 * estimate.part72 * (estimate.part46 / estimate.part46) * estimate.part73"),
+                ("estimate.part75", "G * R * I == 1"),
+                ("estimate.part76", "float(G * R) * float(I)"),
+                (
+                    "estimate.part77",
+                    (
+                        "estimate.part46 / estimate.part46 *"
+                        " (estimate.part73 if estimate.part46 / estimate.part46 >="
+                        " (estimate.part76 if abs(estimate.part76) >= 4.611686018427388e+18 else float(G * R * I))"
+                        " else 1.0) if I == 1 else 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part78",
+                    "estimate.part72 * (estimate.part46 / estimate.part46 if estimate.part72 >= float(I) else 1.0)",
+                ),
+                (
+                    "estimate.part79",
+                    (
+                        "estimate.part74 * float(max(split.j, 1)) * 4.0 *"
+                        " max(32.0 / (max(max(max(estimate.part47, estimate.part73 *"
+                        " (float(max(split.j, 1)) if estimate.part73 >="
+                        " (estimate.part41 if abs(estimate.part41) >= 4.611686018427388e+18"
+                        " else float(estimate.part38)) else 1.0) if estimate.part75 else 1.0), estimate.part77),"
+                        " estimate.part78) * 4.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part80",
+                    "cdiv(fit(I, config.merge) * next_power_of_2(split.j), estimate.part69 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part81",
+                    "16.0 + (fitted.nest_registers * float(estimate.part80 + estimate.part80) + 0.0) + 1.0",
+                ),
+                (
+                    "estimate.part82",
+                    "min(min(estimate.part81, 255.0), rate.registers / float(estimate.part69 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part83",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part79 + estimate.part79 +"
+                        " (estimate.part74 * 4.0 * max(32.0 /"
+                        " (max(max(estimate.part73 if estimate.part75 else 1.0, estimate.part77), estimate.part78) *"
+                        " 4.0), 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part81 - estimate.part82) * float(estimate.part69 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part84", "cdiv(fit(I, config.merge), estimate.part69 * gpu.warp_size)"),
+                ("estimate.part85", "G * R * I % 16 == 0"),
+                ("estimate.part86", "divides(min(fit(I, config.merge), 16), I)"),
+                (
+                    "estimate.part87",
+                    (
+                        "max(1, min(fit(I, config.merge), 4) if estimate.part38 % 16 == 0 and estimate.part85"
+                        " and I % 16 == 0 and estimate.part86 else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part88",
+                    (
+                        "min(next_power_of_2(split.j), cdiv(estimate.part69 * gpu.warp_size *"
+                        " max(min(estimate.part87, cdiv(next_power_of_2(split.j) * fit(I, config.merge),"
+                        " estimate.part69 * gpu.warp_size)), 1), fit(I, config.merge)))"
+                    ),
+                ),
+                (
+                    "estimate.part89",
+                    (
+                        "float(cdiv(fit(I, config.merge) * estimate.part88, estimate.part69 * gpu.warp_size)) *"
+                        " log2(float(estimate.part88))"
+                    ),
+                ),
+                (
+                    "estimate.part90",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(22 * estimate.part84 + 14 * estimate.part80) + fitted.nest_access *"
+                        " float(cdiv(estimate.part80, estimate.part87) + cdiv(estimate.part80, estimate.part87) +"
+                        " (cdiv(estimate.part84, max(1, min(fit(I, config.merge), 4) if estimate.part85"
+                        " and I % 16 == 0 and estimate.part86 else 1)) if with_lse else 0)) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part89 + estimate.part89)))"
+                    ),
+                ),
+                ("fitted.stream_launch", "3000.0"),
+                ("fitted.stream_mma_share", "0.9"),
+                ("fitted.stream_memory", "1.0"),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.stream_wgmma", "1.2"),
+                ("fitted.stream_mma_sync", "2.0"),
+                ("fitted.stream_score", "1.0"),
+                ("fitted.stream_mask", "1.5"),
+                ("fitted.stream_softmax", "7.0"),
+                ("fitted.stream_step", "60.0"),
+                ("fitted.stream_pointers", "0.4"),
+                ("fitted.stream_narrow", "40.0"),
+                ("fitted.stream_spill", "20.0"),
+                ("fitted.stream_program", "2500.0"),
+                ("fitted.stream_store", "4.0"),
+                ("fitted.stream_search", "600.0"),
+                ("fitted.stream_l2", "1.0"),
+                ("fitted.stream_alone", "1.0"),
+                ("fitted.stream_step_latency", "300.0"),
+                ("fitted.stream_load_latency", "1400.0"),
+                ("fitted.stream_load_alone", "0.6"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "tile.i * max(stream.width, tile.j) <= 65536",
@@ -371,6 +819,21 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + ((fitted.stream_hopper_launch + estimate.part16 *"
+                " (fitted.stream_hopper_tile + float(128 * stream.width) * fitted.stream_hopper_store / rate.lanes) +"
+                " 0.0 * fitted.stream_search) / rate.clock +"
+                " overlapped(0.0 + max(estimate.part16 * estimate.part20, estimate.part19) * estimate.part21 *"
+                " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part16 * estimate.part20, estimate.part19) *"
+                " estimate.part22 / rate.clock, max(estimate.part16 * estimate.part20, estimate.part19) *"
+                " ((estimate.part21 + estimate.part22) * 64.0 / 128.0 * fitted.stream_hopper_alone +"
+                " fitted.stream_hopper_step) / rate.clock, max(estimate.part16 * estimate.part20, estimate.part19) *"
+                " (float(tile.j * estimate.part24) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+                " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock,"
+                " float(estimate.part14 * (stream.rows * (estimate.part23 + stream.width * 2) +"
+                " min(max(estimate.part2, estimate.part7, estimate.part11) + stream.rows, stream.columns) *"
+                " estimate.part24)) * fitted.stream_memory / rate.memory))"
+            ),
             terms=(
                 ("stream.rows", "max(I * R, 1)"),
                 ("stream.columns", "max(J, 1)"),
@@ -400,6 +863,107 @@ DESCRIPTION = runtime.Description(
                 ("stream.works", "tiles(I * R, 128) * tiles(B, 1) * tiles(G, 1)"),
                 ("invariance.batch", "B + G + R + J"),
                 ("invariance.columns", "I"),
+                ("estimate.part0", "min(J, J + 1 - I) if causal else J"),
+                ("estimate.part1", "max(min(estimate.part0, 1024 + J + 1 - I) if given.ahead else estimate.part0, 0)"),
+                (
+                    "estimate.part2",
+                    (
+                        "max(min(estimate.part1 - min(max(0, J + 1 - I - 1024) if given.window"
+                        " else 0, estimate.part1), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part3", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part4", "J + estimate.part3 // 2 + 1 - I"),
+                ("estimate.part5", "min(J, estimate.part4) if causal else J"),
+                (
+                    "estimate.part6",
+                    (
+                        "max(min(estimate.part5, 1024 + J + estimate.part3 // 2 + 1 - I) if given.ahead"
+                        " else estimate.part5, 0)"
+                    ),
+                ),
+                (
+                    "estimate.part7",
+                    (
+                        "max(min(estimate.part6 - min(max(0, estimate.part4 - 1024) if given.window"
+                        " else 0, estimate.part6), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part8", "J + estimate.part3 + 1 - I"),
+                ("estimate.part9", "min(J, estimate.part8) if causal else J"),
+                (
+                    "estimate.part10",
+                    "max(min(estimate.part9, 1024 + J + estimate.part3 + 1 - I) if given.ahead else estimate.part9, 0)",
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "max(min(estimate.part10 - min(max(0, estimate.part8 - 1024) if given.window"
+                        " else 0, estimate.part10), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part12", "(estimate.part2 + 2 * estimate.part7 + estimate.part11) // 4"),
+                ("estimate.part13", "estimate.part12 + tile.j < max(estimate.part2, estimate.part7, estimate.part11)"),
+                ("estimate.part14", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part15", "max(estimate.part14 * tiles(stream.rows, 128), 1)"),
+                (
+                    "estimate.part16",
+                    (
+                        "max(float(estimate.part15) / float(gpu.sms), 1.0) if estimate.part13"
+                        " else float(cdiv(estimate.part15, gpu.sms))"
+                    ),
+                ),
+                ("estimate.part17", "min(128, stream.rows) // max(R, 1)"),
+                (
+                    "estimate.part18",
+                    "estimate.part17 if max(estimate.part2, estimate.part7, estimate.part11) < stream.columns else 0",
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "float(cdiv(min(max(estimate.part2, estimate.part7, estimate.part11) + estimate.part18,"
+                        " stream.columns), tile.j))"
+                    ),
+                ),
+                (
+                    "estimate.part20",
+                    (
+                        "min((float(estimate.part12) + float(max(estimate.part17, tile.j) + estimate.part18) / 2.0) /"
+                        " float(tile.j), estimate.part19) / 1.0 if estimate.part13 else estimate.part19"
+                    ),
+                ),
+                (
+                    "estimate.part21",
+                    (
+                        "float(256 * (max(tile.j, 32 + tile.j // 2) * next_power_of_2(D) + tile.j *"
+                        " max(next_power_of_2(E), 16))) / rate.mma"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "128.0 * (float(tile.j) * (float(7 + (9 if given.cap else 0) if given.slope else 9"
+                        " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
+                        " fitted.stream_mask * (1.0 / max(estimate.part20, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax)"
+                        " + float(stream.width)) / rate.lanes * fitted.stream_hopper_lanes"
+                    ),
+                ),
+                ("estimate.part23", "min(D, next_power_of_2(D)) * 2"),
+                ("estimate.part24", "estimate.part23 + min(E, max(next_power_of_2(E), 16)) * 2"),
+                ("fitted.stream_hopper_launch", "7000.0"),
+                ("fitted.stream_hopper_tile", "1500.0"),
+                ("fitted.stream_hopper_store", "5.0"),
+                ("fitted.stream_search", "600.0"),
+                ("fitted.stream_hopper_wgmma", "1.3"),
+                ("fitted.stream_hopper_alone", "1.1"),
+                ("fitted.stream_hopper_step", "300.0"),
+                ("fitted.stream_l2", "1.0"),
+                ("fitted.stream_hopper_pointers", "1.5"),
+                ("fitted.stream_memory", "1.0"),
+                ("fitted.stream_score", "1.0"),
+                ("fitted.stream_mask", "1.5"),
+                ("fitted.stream_softmax", "7.0"),
+                ("fitted.stream_hopper_lanes", "1.4"),
             ),
             legal=(
                 "stream.query_slots >= 1",

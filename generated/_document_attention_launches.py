@@ -83,6 +83,41 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + (fitted.stream_launch / rate.clock +"
+                " overlapped(0.0 + estimate.part10 * estimate.part12 * fitted.stream_mma_share / rate.clock +"
+                " estimate.part10 * estimate.part15 / rate.lanes / rate.clock + estimate.part10 * estimate.part18 /"
+                " rate.lanes / rate.clock + estimate.part10 * 0.0 / rate.lanes / rate.clock + estimate.part10 *"
+                " estimate.part21 / rate.lanes / rate.clock,"
+                " max(max(float(estimate.part1) / (max(min(min(min(float((gpu.shared_bytes + 1024) //"
+                " (tile.i * stream.query_bytes + max(config.stages - (0 if estimate.part11 else 1), 1) * tile.j *"
+                " stream.key_bytes + 1024)), rate.registers //"
+                " (float(config.warps * gpu.warp_size) * min(estimate.part19, estimate.part20))), rate.threads //"
+                " float(config.warps * gpu.warp_size)), float(cdiv(estimate.part1, gpu.sms))), 1.0) * float(gpu.sms)),"
+                " 1.0) * (estimate.part23 + estimate.part9 * estimate.part25), estimate.part23 +"
+                " float(cdiv(estimate.part8, split.j)) * estimate.part25) / rate.clock, estimate.part10 *"
+                " estimate.part24 / rate.clock, float(estimate.part0 *"
+                " (stream.rows * (estimate.part13 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(max(estimate.part2, estimate.part4, estimate.part5) + stream.rows, stream.columns) *"
+                " estimate.part14)) * fitted.stream_memory / rate.memory)) +"
+                " (fitted.stream_launch / 2.0 / rate.clock if stream.redo_launch else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part26)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part29 + estimate.part29 +"
+                " max(float(min(estimate.part27 * E * split.j, estimate.part28 * E) * 4) - fitted.nest_l2_share *"
+                " rate.l2_bytes, 0.0) + (estimate.part30 if abs(estimate.part30) >= 4.611686018427388e+18"
+                " else float(estimate.part27 * E * 2))) / rate.memory, float(cdiv(estimate.part31, gpu.sms)) *"
+                " estimate.part44 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part31, gpu.sms) * estimate.part26 * gpu.warp_size) * estimate.part54 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part31, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part43 * float(estimate.part26 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part26 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + estimate.part51 + estimate.part51 + log2(float(estimate.part53)))) + estimate.part54 *"
+                " max(float(estimate.part26) / 4.0, fitted.nest_instruction_latency) + estimate.part44 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part31) * fitted.nest_dispatch / rate.clock)"
+                " if split.j > 1 else 0.0)"
+            ),
             terms=(
                 ("stream.rows", "max(N * R, 1)"),
                 ("stream.columns", "max(N, 1)"),
@@ -111,6 +146,263 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("invariance.batch", "B + G + R + N"),
+                ("estimate.part0", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part1", "max(estimate.part0 * tiles(stream.rows, tile.i), 1) * split.j"),
+                ("estimate.part2", "max(min(max(min(N, 1) if causal else N, 0), stream.columns), 1)"),
+                ("estimate.part3", "max(stream.rows // max(R, 1) - 1, 0)"),
+                (
+                    "estimate.part4",
+                    "max(min(max(min(N, estimate.part3 // 2 + 1) if causal else N, 0), stream.columns), 1)",
+                ),
+                ("estimate.part5", "max(min(max(min(N, estimate.part3 + 1) if causal else N, 0), stream.columns), 1)"),
+                ("estimate.part6", "min(tile.i, stream.rows) // max(R, 1)"),
+                (
+                    "estimate.part7",
+                    "estimate.part6 if max(estimate.part2, estimate.part4, estimate.part5) < stream.columns else 0",
+                ),
+                (
+                    "estimate.part8",
+                    (
+                        "cdiv(min(max(estimate.part2, estimate.part4, estimate.part5) + estimate.part7,"
+                        " stream.columns), tile.j)"
+                    ),
+                ),
+                (
+                    "estimate.part9",
+                    (
+                        "max(min((float((estimate.part2 + 2 * estimate.part4 + estimate.part5) // 4) +"
+                        " float(max(estimate.part6, tile.j) + estimate.part7) / 2.0) / float(tile.j),"
+                        " float(estimate.part8)) * fitted.stream_density, 1.0) / float(split.j)"
+                    ),
+                ),
+                ("estimate.part10", "max(float(estimate.part1) / float(gpu.sms), 1.0) * estimate.part9"),
+                ("estimate.part11", "gpu.capability >= 90 and tile.i >= 16 * config.warps and config.warps >= 4"),
+                (
+                    "estimate.part12",
+                    (
+                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
+                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
+                        " (fitted.stream_wgmma if estimate.part11 else fitted.stream_mma_sync)"
+                    ),
+                ),
+                ("estimate.part13", "min(D, main_tile(D, 16)) * 2 + min(D, rest_tile(D, 16)) * 2"),
+                ("estimate.part14", "estimate.part13 + min(E, max(next_power_of_2(E), 16)) * 2"),
+                (
+                    "estimate.part15",
+                    (
+                        "float(tile.i) * (float(tile.j) *"
+                        " (0.0 * fitted.stream_score + 5.0 * fitted.stream_mask * (1.0 / max(estimate.part9, 1.0)) +"
+                        " 1.0 + 1.0 * fitted.stream_softmax) + float(stream.width)) +"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_step +"
+                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part14) * fitted.stream_pointers)"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "0 if aligned.k and stride1.k == 1 and stride4.k % 16 == 0 and stride3.k % 16 == 0"
+                        " and stride2.k % 16 == 0 and D % 16 == 0 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "main_tile(D, 16) * estimate.part16 + rest_tile(D, 16) * estimate.part16 +"
+                        " max(next_power_of_2(E), 16) * (0 if aligned.v and stride1.v == 1 and stride4.v % 16 == 0"
+                        " and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 else 1)"
+                    ),
+                ),
+                ("estimate.part18", "float(tile.j * estimate.part17) * fitted.stream_narrow"),
+                (
+                    "estimate.part19",
+                    (
+                        "float((tile.i * (stream.width + tile.j * 3 // 2 +"
+                        " (0 if estimate.part11 else stream.query_bytes * max(16 * config.warps // tile.i, 1) // 4)) +"
+                        " tile.j * (estimate.part17 * 2 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + 40)"
+                    ),
+                ),
+                (
+                    "estimate.part20",
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part21",
+                    (
+                        "max(estimate.part19 - estimate.part20, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "0 if aligned.q and stride1.q == 1 and stride4.q % 16 == 0 and stride3.q % 16 == 0"
+                        " and stride2.q % 16 == 0 and D % 16 == 0 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "fitted.stream_program + float(tile.i) *"
+                        " (float(main_tile(D, 16) * estimate.part22 + rest_tile(D, 16) * estimate.part22) *"
+                        " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes +"
+                        " float(cdiv(stream.columns, 2048)) * fitted.stream_search"
+                    ),
+                ),
+                (
+                    "estimate.part24",
+                    "float(tile.j * estimate.part14) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "overlapped((estimate.part12 + (0.0 + estimate.part15 + estimate.part18 + 0.0 +"
+                        " estimate.part21) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency /"
+                        " float(1 if estimate.part17 > 0 else max(config.stages - 1, 1)) + estimate.part24 *"
+                        " fitted.stream_load_alone)"
+                    ),
+                ),
+                ("estimate.part26", "fit(8, split.j * fit(E, config.merge) // 1024)"),
+                ("estimate.part27", "B * G * R * N"),
+                ("estimate.part28", "split.j * B * G * R * N"),
+                (
+                    "estimate.part29",
+                    (
+                        "max(float(min(estimate.part27 * split.j, estimate.part28) * 4) - fitted.nest_l2_share *"
+                        " rate.l2_bytes, 0.0)"
+                    ),
+                ),
+                ("estimate.part30", "float(B) * float(G * R) * float(N) * float(E) * 2.0"),
+                ("estimate.part31", "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part32", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part33", "float(max(G * R, 1))"),
+                (
+                    "estimate.part34",
+                    (
+                        "1.0 * estimate.part32 * (estimate.part33 / estimate.part33) * float(max(split.j, 1)) * 4.0 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if estimate.part27 == 1"
+                        " else 1.0, estimate.part33 / estimate.part33 if N == 1 else 1.0), estimate.part32 *"
+                        " (estimate.part33 / estimate.part33 if estimate.part32 >= float(N) else 1.0)) * 4.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part35", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part36", "1.0 * estimate.part35 * estimate.part32 * (estimate.part33 / estimate.part33)"),
+                ("estimate.part37", "estimate.part33 / estimate.part33 if N * E == 1 else 1.0"),
+                (
+                    "estimate.part38",
+                    (
+                        "estimate.part32 * (estimate.part33 / estimate.part33 if estimate.part32 >= float(N * E)"
+                        " else 1.0) if E == 1 else 1.0"
+                    ),
+                ),
+                ("estimate.part39", "estimate.part35 * (estimate.part32 if estimate.part35 >= float(E) else 1.0)"),
+                ("estimate.part40", "cdiv(next_power_of_2(split.j), estimate.part26 * gpu.warp_size)"),
+                (
+                    "estimate.part41",
+                    "cdiv(fit(E, config.merge) * next_power_of_2(split.j), estimate.part26 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part42",
+                    (
+                        "16.0 + (fitted.nest_registers * float(estimate.part40 + estimate.part40 + estimate.part41) +"
+                        " 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part43",
+                    "min(min(estimate.part42, 255.0), rate.registers / float(estimate.part26 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part44",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part34 + estimate.part34 + estimate.part36 *"
+                        " float(max(split.j, 1)) * 4.0 * max(32.0 /"
+                        " (max(max(max(float(max(split.j, 1)) if estimate.part27 * E == 1 else 1.0, estimate.part37),"
+                        " estimate.part38), estimate.part39) * 4.0), 1.0) + estimate.part36 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part37, estimate.part38), estimate.part39) * 2.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part42 - estimate.part43) *"
+                        " float(estimate.part26 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part45", "cdiv(fit(E, config.merge), estimate.part26 * gpu.warp_size)"),
+                ("estimate.part46", "G * R * N * E % 16 == 0"),
+                ("estimate.part47", "N * E % 16 == 0"),
+                ("estimate.part48", "divides(min(fit(E, config.merge), 16), E)"),
+                (
+                    "estimate.part49",
+                    (
+                        "max(1, min(fit(E, config.merge), 4) if estimate.part27 * E % 16 == 0 and estimate.part46"
+                        " and estimate.part47 and E % 16 == 0 and estimate.part48 else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part50",
+                    (
+                        "estimate.part26 * gpu.warp_size *"
+                        " max(min(estimate.part49, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
+                        " estimate.part26 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part51", "log2(float(min(next_power_of_2(split.j), estimate.part50)))"),
+                (
+                    "estimate.part52",
+                    (
+                        "float(cdiv(min(next_power_of_2(split.j), estimate.part50), estimate.part26 * gpu.warp_size))"
+                        " * estimate.part51"
+                    ),
+                ),
+                ("estimate.part53", "min(next_power_of_2(split.j), cdiv(estimate.part50, fit(E, config.merge)))"),
+                (
+                    "estimate.part54",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(2 * cdiv(1, estimate.part26 * gpu.warp_size) + 9 * estimate.part45 + 14 *"
+                        " estimate.part40 + 3 * estimate.part41) + fitted.nest_access *"
+                        " float(estimate.part40 + estimate.part40 + cdiv(estimate.part41, estimate.part49) +"
+                        " cdiv(estimate.part45, max(1, min(fit(E, config.merge), 8) if estimate.part46"
+                        " and estimate.part47 and E % 16 == 0 and estimate.part48 else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part52 + estimate.part52 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part53, estimate.part26 * gpu.warp_size)) *"
+                        " log2(float(estimate.part53)))))"
+                    ),
+                ),
+                ("fitted.stream_launch", "3000.0"),
+                ("fitted.stream_mma_share", "0.9"),
+                ("fitted.stream_memory", "1.0"),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.stream_density", "0.5"),
+                ("fitted.stream_wgmma", "1.2"),
+                ("fitted.stream_mma_sync", "2.0"),
+                ("fitted.stream_score", "1.0"),
+                ("fitted.stream_mask", "1.5"),
+                ("fitted.stream_softmax", "7.0"),
+                ("fitted.stream_step", "60.0"),
+                ("fitted.stream_pointers", "0.4"),
+                ("fitted.stream_narrow", "40.0"),
+                ("fitted.stream_spill", "20.0"),
+                ("fitted.stream_program", "2500.0"),
+                ("fitted.stream_store", "4.0"),
+                ("fitted.stream_search", "600.0"),
+                ("fitted.stream_l2", "1.0"),
+                ("fitted.stream_alone", "1.0"),
+                ("fitted.stream_step_latency", "300.0"),
+                ("fitted.stream_load_latency", "1400.0"),
+                ("fitted.stream_load_alone", "0.6"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "tile.i * max(stream.width, tile.j) <= 65536",
@@ -315,6 +607,21 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + ((fitted.stream_hopper_launch + estimate.part1 *"
+                " (fitted.stream_hopper_tile + float(128 * stream.width) * fitted.stream_hopper_store / rate.lanes) +"
+                " float(cdiv(stream.columns, 2048)) * fitted.stream_search) / rate.clock +"
+                " overlapped(0.0 + max(estimate.part1 * estimate.part9, estimate.part8) * estimate.part10 *"
+                " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part1 * estimate.part9, estimate.part8) *"
+                " estimate.part11 / rate.clock, max(estimate.part1 * estimate.part9, estimate.part8) *"
+                " ((estimate.part10 + estimate.part11) * 64.0 / 128.0 * fitted.stream_hopper_alone +"
+                " fitted.stream_hopper_step) / rate.clock, max(estimate.part1 * estimate.part9, estimate.part8) *"
+                " (float(tile.j * estimate.part13) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+                " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock,"
+                " float(estimate.part0 * (stream.rows * (estimate.part12 + stream.width * 2) +"
+                " min(max(estimate.part2, estimate.part4, estimate.part5) + stream.rows, stream.columns) *"
+                " estimate.part13)) * fitted.stream_memory / rate.memory))"
+            ),
             terms=(
                 ("stream.rows", "max(N * R, 1)"),
                 ("stream.columns", "max(N, 1)"),
@@ -343,6 +650,70 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.works", "tiles(N * R, 128) * tiles(B, 1) * tiles(G, 1)"),
                 ("invariance.batch", "B + G + R + N"),
+                ("estimate.part0", "tiles(B, 1) * tiles(G, 1)"),
+                (
+                    "estimate.part1",
+                    "max(float(max(estimate.part0 * tiles(stream.rows, 128), 1)) / float(gpu.sms), 1.0)",
+                ),
+                ("estimate.part2", "max(min(max(min(N, 1) if causal else N, 0), stream.columns), 1)"),
+                ("estimate.part3", "max(stream.rows // max(R, 1) - 1, 0)"),
+                (
+                    "estimate.part4",
+                    "max(min(max(min(N, estimate.part3 // 2 + 1) if causal else N, 0), stream.columns), 1)",
+                ),
+                ("estimate.part5", "max(min(max(min(N, estimate.part3 + 1) if causal else N, 0), stream.columns), 1)"),
+                ("estimate.part6", "min(128, stream.rows) // max(R, 1)"),
+                (
+                    "estimate.part7",
+                    "estimate.part6 if max(estimate.part2, estimate.part4, estimate.part5) < stream.columns else 0",
+                ),
+                (
+                    "estimate.part8",
+                    (
+                        "float(cdiv(min(max(estimate.part2, estimate.part4, estimate.part5) + estimate.part7,"
+                        " stream.columns), tile.j))"
+                    ),
+                ),
+                (
+                    "estimate.part9",
+                    (
+                        "max(min((float((estimate.part2 + 2 * estimate.part4 + estimate.part5) // 4) +"
+                        " float(max(estimate.part6, tile.j) + estimate.part7) / 2.0) / float(tile.j), estimate.part8)"
+                        " * fitted.stream_density, 1.0) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    (
+                        "float(256 * (max(tile.j, 32 + tile.j // 2) * next_power_of_2(D) + tile.j *"
+                        " max(next_power_of_2(E), 16))) / rate.mma"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "128.0 * (float(tile.j) * (0.0 * fitted.stream_score + 5.0 * fitted.stream_mask *"
+                        " (1.0 / max(estimate.part9, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) + float(stream.width))"
+                        " / rate.lanes * fitted.stream_hopper_lanes"
+                    ),
+                ),
+                ("estimate.part12", "min(D, next_power_of_2(D)) * 2"),
+                ("estimate.part13", "estimate.part12 + min(E, max(next_power_of_2(E), 16)) * 2"),
+                ("fitted.stream_hopper_launch", "7000.0"),
+                ("fitted.stream_hopper_tile", "1500.0"),
+                ("fitted.stream_hopper_store", "5.0"),
+                ("fitted.stream_search", "600.0"),
+                ("fitted.stream_hopper_wgmma", "1.3"),
+                ("fitted.stream_hopper_alone", "1.1"),
+                ("fitted.stream_hopper_step", "300.0"),
+                ("fitted.stream_l2", "1.0"),
+                ("fitted.stream_hopper_pointers", "1.5"),
+                ("fitted.stream_memory", "1.0"),
+                ("fitted.stream_density", "0.5"),
+                ("fitted.stream_score", "1.0"),
+                ("fitted.stream_mask", "1.5"),
+                ("fitted.stream_softmax", "7.0"),
+                ("fitted.stream_hopper_lanes", "1.4"),
             ),
             legal=(
                 "stream.query_slots >= 1",

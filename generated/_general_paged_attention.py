@@ -1968,4 +1968,4 @@ def general_paged_attention_looped(
             tl.store(lse_ptrs, tl.where(b < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="9b35362b4677")
+KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="59245f2eea86")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention",
-    digest="9b35362b4677",
+    digest="59245f2eea86",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -68,7 +68,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="8bdd49be1d1b",
+            digest="c4463ab25387",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -107,13 +107,61 @@ DESCRIPTION = runtime.Description(
                     "split.j",
                     (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128),
                     (
-                        "fit(128, min(2 * gpu.sms // max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1),"
+                        "fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
                         " stream.columns // (2 * tile.j)))"
-                        " if max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1) < gpu.sms else 1"
+                        " if max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) < gpu.sms else 1"
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + (fitted.stream_launch / rate.clock +"
+                " overlapped(0.0 + estimate.part49 * estimate.part53 * fitted.stream_mma_share / rate.clock +"
+                " estimate.part49 * estimate.part59 / rate.lanes / rate.clock + estimate.part49 * estimate.part62 /"
+                " rate.lanes / rate.clock + estimate.part49 * estimate.part64 / rate.lanes / rate.clock +"
+                " estimate.part49 * estimate.part68 / rate.lanes / rate.clock,"
+                " max((max(float(estimate.part44) / estimate.part69, 1.0) if estimate.part43"
+                " else cdiv(float(estimate.part44), estimate.part69)) *"
+                " (estimate.part71 + estimate.part48 * estimate.part73), estimate.part71 +"
+                " float(cdiv(estimate.part47, split.j)) * estimate.part73) / rate.clock, estimate.part49 *"
+                " estimate.part72 / rate.clock, float(tiles(G, 1) * B *"
+                " (stream.rows * (min(D, main_tile(D, estimate.part50)) * bytes_of(T) +"
+                " min(D, rest_tile(D, estimate.part50)) * bytes_of(T) + stream.width *"
+                " (4 * split.j if split.j > 1 else 2)) +"
+                " min(max(estimate.part17, estimate.part30, estimate.part41) + stream.rows, stream.columns) *"
+                " estimate.part56)) * fitted.stream_memory / rate.memory)) +"
+                " (fitted.stream_launch / 2.0 / rate.clock if stream.redo_launch else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part74)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part77 +"
+                " max(float(min(estimate.part78 * split.j, estimate.part75 * E) * 4) - fitted.nest_l2_share *"
+                " rate.l2_bytes, 0.0) + float(G * R * 4 if given.sink else 0) + (4.0 if given.v_scale else 0.0) +"
+                " float(min(estimate.part78, N * G * R * E) * bytes_of(T))) / rate.memory,"
+                " float(cdiv(estimate.part79, gpu.sms)) * estimate.part96 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part79, gpu.sms) * estimate.part74 * gpu.warp_size) * estimate.part104 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part79, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part95 * float(estimate.part74 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part74 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + estimate.part101 + estimate.part101 + log2(float(estimate.part103)))) + estimate.part104 *"
+                " max(float(estimate.part74) / 4.0, fitted.nest_instruction_latency) + estimate.part96 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part79) * fitted.nest_dispatch / rate.clock)"
+                " if split.j > 1 else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part105))"
+                " / rate.clock + overlapped(fitted.nest_dram *"
+                " (estimate.part77 + (estimate.part106 if abs(estimate.part106) >= 4.611686018427388e+18"
+                " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part107, gpu.sms))"
+                " * estimate.part115 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part107, gpu.sms) * estimate.part105 * gpu.warp_size) * estimate.part121 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part107, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part114 * float(estimate.part105 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part105 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part119)) + log2(float(estimate.part119)))) + estimate.part121 *"
+                " max(float(estimate.part105) / 4.0, fitted.nest_instruction_latency) + estimate.part115 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part107) * fitted.nest_dispatch / rate.clock)"
+                " if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
                 ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
@@ -137,10 +185,607 @@ DESCRIPTION = runtime.Description(
                 ("stream.works", "(N * R // tile.t + B + 1) * tiles(G, 1) * split.j"),
                 (
                     "stream.redo_launch",
-                    "max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1) * split.j * config.warps > 8 * gpu.sms",
+                    "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j * config.warps > 8 * gpu.sms",
                 ),
                 ("invariance.batch", "G + R + P + S + B + W"),
                 ("invariance.columns", "N"),
+                (
+                    "estimate.part0",
+                    (
+                        "min(stream.columns, -2147483647) if not (0 < E or with_lse or 0 < E and given.sink)"
+                        " else stream.columns"
+                    ),
+                ),
+                ("estimate.part1", "stream.columns != 0 if given.is_causal else causal"),
+                ("estimate.part2", "N // max(B + 1 - 1, 1)"),
+                (
+                    "estimate.part3",
+                    (
+                        "min(estimate.part0, (stream.columns - estimate.part2 if estimate.part1"
+                        " else stream.columns - estimate.part2 + 1024 if given.ahead else stream.columns) + 1)"
+                    ),
+                ),
+                ("estimate.part4", "max(min(estimate.part3, -2147483647) if 0 >= B else estimate.part3, 0)"),
+                (
+                    "estimate.part5",
+                    "min(estimate.part3, stream.columns) if given.window and given.prefix else estimate.part3",
+                ),
+                (
+                    "estimate.part6",
+                    "min(estimate.part5, -2147483647) if given.window and not given.prefix else estimate.part5",
+                ),
+                ("estimate.part7", "max(min(estimate.part6, -2147483647) if 0 >= B else estimate.part6, 0)"),
+                ("estimate.part8", "min(estimate.part0, stream.columns) if given.span else estimate.part0"),
+                ("estimate.part9", "min(estimate.part8, -2147483647) if not given.span else estimate.part8"),
+                ("estimate.part10", "max(min(estimate.part9, -2147483647) if 0 >= B else estimate.part9, 0)"),
+                (
+                    "estimate.part11",
+                    (
+                        "max(1 if given.first else 0, stream.columns + 1 - estimate.part2 - 1024) if given.window"
+                        " else 1 if given.first else 0"
+                    ),
+                ),
+                ("estimate.part12", "(stream.columns - (estimate.part2 - 0 // R)) // 1024 * 1024 - 1048576"),
+                (
+                    "estimate.part13",
+                    "min(max(estimate.part11, estimate.part12) if given.chunk else estimate.part11, estimate.part4)",
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "min(max(1 if given.first else 0, estimate.part12) if given.chunk else 1 if given.first"
+                        " else 0, estimate.part7)"
+                    ),
+                ),
+                (
+                    "estimate.part15",
+                    "min(max(1 if given.first else 0, 1) if given.span else 1 if given.first else 0, estimate.part10)",
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "min(max(estimate.part4, estimate.part7),"
+                        " max(min(estimate.part4, estimate.part7), estimate.part10))"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "max(min(min(estimate.part4, estimate.part7, estimate.part10) -"
+                        " min(estimate.part13, estimate.part14, estimate.part15) +"
+                        " (estimate.part16 - max(min(max(estimate.part13, estimate.part14),"
+                        " max(min(estimate.part13, estimate.part14), estimate.part15)),"
+                        " min(estimate.part4, estimate.part7, estimate.part10))) +"
+                        " (max(estimate.part4, estimate.part7, min(estimate.part4, estimate.part7), estimate.part10) -"
+                        " max(estimate.part13, estimate.part14, min(estimate.part13, estimate.part14),"
+                        " estimate.part15, estimate.part16)), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part18", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part19", "stream.columns - (estimate.part2 - estimate.part18 // 2)"),
+                (
+                    "estimate.part20",
+                    (
+                        "min(estimate.part0, (estimate.part19 if estimate.part1 else estimate.part19 + 1024"
+                        " if given.ahead else stream.columns) + 1)"
+                    ),
+                ),
+                ("estimate.part21", "max(min(estimate.part20, -2147483647) if 0 >= B else estimate.part20, 0)"),
+                (
+                    "estimate.part22",
+                    "min(estimate.part20, stream.columns) if given.window and given.prefix else estimate.part20",
+                ),
+                (
+                    "estimate.part23",
+                    "min(estimate.part22, -2147483647) if given.window and not given.prefix else estimate.part22",
+                ),
+                ("estimate.part24", "max(min(estimate.part23, -2147483647) if 0 >= B else estimate.part23, 0)"),
+                (
+                    "estimate.part25",
+                    (
+                        "max(1 if given.first else 0, stream.columns + estimate.part18 // 2 + 1 - estimate.part2 -"
+                        " 1024) if given.window else 1 if given.first else 0"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    "(stream.columns - (estimate.part2 - estimate.part18 // 2 * R // R)) // 1024 * 1024 - 1048576",
+                ),
+                (
+                    "estimate.part27",
+                    "min(max(estimate.part25, estimate.part26) if given.chunk else estimate.part25, estimate.part21)",
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "min(max(1 if given.first else 0, estimate.part26) if given.chunk else 1 if given.first"
+                        " else 0, estimate.part24)"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "min(max(estimate.part21, estimate.part24),"
+                        " max(min(estimate.part21, estimate.part24), estimate.part10))"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "max(min(min(estimate.part21, estimate.part24, estimate.part10) -"
+                        " min(estimate.part27, estimate.part28, estimate.part15) +"
+                        " (estimate.part29 - max(min(max(estimate.part27, estimate.part28),"
+                        " max(min(estimate.part27, estimate.part28), estimate.part15)),"
+                        " min(estimate.part21, estimate.part24, estimate.part10))) +"
+                        " (max(estimate.part21, estimate.part24, min(estimate.part21, estimate.part24),"
+                        " estimate.part10) - max(estimate.part27, estimate.part28,"
+                        " min(estimate.part27, estimate.part28), estimate.part15, estimate.part29)), stream.columns),"
+                        " 1)"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "min(estimate.part0, (stream.columns - (estimate.part2 - estimate.part18)"
+                        " if estimate.part1 else stream.columns - (estimate.part2 - estimate.part18) + 1024"
+                        " if given.ahead else stream.columns) + 1)"
+                    ),
+                ),
+                ("estimate.part32", "max(min(estimate.part31, -2147483647) if 0 >= B else estimate.part31, 0)"),
+                (
+                    "estimate.part33",
+                    "min(estimate.part31, stream.columns) if given.window and given.prefix else estimate.part31",
+                ),
+                (
+                    "estimate.part34",
+                    "min(estimate.part33, -2147483647) if given.window and not given.prefix else estimate.part33",
+                ),
+                ("estimate.part35", "max(min(estimate.part34, -2147483647) if 0 >= B else estimate.part34, 0)"),
+                (
+                    "estimate.part36",
+                    (
+                        "max(1 if given.first else 0, stream.columns + estimate.part18 + 1 - estimate.part2 - 1024)"
+                        " if given.window else 1 if given.first else 0"
+                    ),
+                ),
+                (
+                    "estimate.part37",
+                    "(stream.columns - (estimate.part2 - estimate.part18 * R // R)) // 1024 * 1024 - 1048576",
+                ),
+                (
+                    "estimate.part38",
+                    "min(max(estimate.part36, estimate.part37) if given.chunk else estimate.part36, estimate.part32)",
+                ),
+                (
+                    "estimate.part39",
+                    (
+                        "min(max(1 if given.first else 0, estimate.part37) if given.chunk else 1 if given.first"
+                        " else 0, estimate.part35)"
+                    ),
+                ),
+                (
+                    "estimate.part40",
+                    (
+                        "min(max(estimate.part32, estimate.part35),"
+                        " max(min(estimate.part32, estimate.part35), estimate.part10))"
+                    ),
+                ),
+                (
+                    "estimate.part41",
+                    (
+                        "max(min(min(estimate.part32, estimate.part35, estimate.part10) -"
+                        " min(estimate.part38, estimate.part39, estimate.part15) +"
+                        " (estimate.part40 - max(min(max(estimate.part38, estimate.part39),"
+                        " max(min(estimate.part38, estimate.part39), estimate.part15)),"
+                        " min(estimate.part32, estimate.part35, estimate.part10))) +"
+                        " (max(estimate.part32, estimate.part35, min(estimate.part32, estimate.part35),"
+                        " estimate.part10) - max(estimate.part38, estimate.part39,"
+                        " min(estimate.part38, estimate.part39), estimate.part15, estimate.part40)), stream.columns),"
+                        " 1)"
+                    ),
+                ),
+                ("estimate.part42", "(estimate.part17 + 2 * estimate.part30 + estimate.part41) // 4"),
+                (
+                    "estimate.part43",
+                    (
+                        "estimate.part42 + tile.j < max(estimate.part17, estimate.part30, estimate.part41)"
+                        " or R < stream.rows"
+                    ),
+                ),
+                ("estimate.part44", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
+                ("estimate.part45", "min(tile.t, stream.rows) // max(R, 1)"),
+                (
+                    "estimate.part46",
+                    "estimate.part45 if max(estimate.part17, estimate.part30, estimate.part41) < stream.columns else 0",
+                ),
+                (
+                    "estimate.part47",
+                    (
+                        "cdiv(min(max(estimate.part17, estimate.part30, estimate.part41) + estimate.part46,"
+                        " stream.columns), tile.j)"
+                    ),
+                ),
+                (
+                    "estimate.part48",
+                    (
+                        "min((float(estimate.part42) + float(max(estimate.part45, tile.j) + estimate.part46) / 2.0) /"
+                        " float(tile.j), float(estimate.part47)) / float(split.j) if estimate.part43"
+                        " else float(cdiv(estimate.part47, split.j))"
+                    ),
+                ),
+                (
+                    "estimate.part49",
+                    (
+                        "(max(float(estimate.part44) / float(gpu.sms), 1.0) if estimate.part43"
+                        " else float(cdiv(estimate.part44, gpu.sms))) * estimate.part48"
+                    ),
+                ),
+                ("estimate.part50", "max(32 // bytes_of(T), 16)"),
+                ("estimate.part51", "6 if bytes_of(T) == 4 else 1"),
+                ("estimate.part52", "gpu.capability >= 90 and tile.t >= 16 * config.warps and config.warps >= 4"),
+                (
+                    "estimate.part53",
+                    (
+                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) *"
+                        " (main_tile(D, estimate.part50) * estimate.part51 + rest_tile(D, estimate.part50) *"
+                        " estimate.part51) + tile.j * max(next_power_of_2(E), 16) * estimate.part51)) / rate.mma *"
+                        " (fitted.stream_wgmma if estimate.part52 else fitted.stream_mma_sync)"
+                    ),
+                ),
+                ("estimate.part54", "9 + (1 if given.k_scales else 0) if given.cap else 1 if given.k_scales else 0"),
+                (
+                    "estimate.part55",
+                    (
+                        "3 + (4 if alibi == 'abs' else 3 if alibi == 'signed' else 11) + estimate.part54"
+                        " if given.slope else estimate.part54"
+                    ),
+                ),
+                (
+                    "estimate.part56",
+                    (
+                        "min(D, main_tile(D, estimate.part50)) * bytes_of(C) + min(D, rest_tile(D, estimate.part50)) *"
+                        " bytes_of(C) + min(E, max(next_power_of_2(E), 16)) * bytes_of(C)"
+                    ),
+                ),
+                ("estimate.part57", "tile.t * (4 if given.bias else 0)"),
+                ("estimate.part58", "float(tile.j * (estimate.part56 + estimate.part57))"),
+                (
+                    "estimate.part59",
+                    (
+                        "float(tile.t) * (float(tile.j) *"
+                        " (float(9 + estimate.part55 if given.bias else estimate.part55) * fitted.stream_score +"
+                        " float(11 + (1 if given.first or given.span else 0) +"
+                        " (1 if given.first or given.chunk else 0) +"
+                        " (1 if given.first or given.window or given.chunk else 0) + 1) * fitted.stream_mask *"
+                        " (1.0 / max(estimate.part48, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
+                        " float(stream.width)) + float(config.warps * gpu.warp_size) * fitted.stream_step +"
+                        " estimate.part58 * fitted.stream_pointers"
+                    ),
+                ),
+                (
+                    "estimate.part60",
+                    (
+                        "0 if aligned.kc and stride1.kc == 1 and stride4.kc % 16 == 0 and stride3.kc % 16 == 0"
+                        " and stride2.kc % 16 == 0 and D % 16 == 0 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part61",
+                    "main_tile(D, estimate.part50) * estimate.part60 + rest_tile(D, estimate.part50) * estimate.part60",
+                ),
+                (
+                    "estimate.part62",
+                    (
+                        "float(tile.j * (estimate.part61 + max(next_power_of_2(E), 16) *"
+                        " (0 if aligned.vc and stride1.vc == 1 and stride4.vc % 16 == 0 and stride3.vc % 16 == 0"
+                        " and stride2.vc % 16 == 0 and E % 16 == 0 else 1))) * fitted.stream_narrow"
+                    ),
+                ),
+                ("estimate.part63", "2 if bytes_of(C) != bytes_of(T) else 0"),
+                (
+                    "estimate.part64",
+                    (
+                        "float(tile.j * (main_tile(D, estimate.part50) * estimate.part63 +"
+                        " rest_tile(D, estimate.part50) * estimate.part63 + max(next_power_of_2(E), 16) *"
+                        " (1 + (3 if given.v_scales else 2))))"
+                    ),
+                ),
+                ("estimate.part65", "estimate.part61 + max(next_power_of_2(E), 16)"),
+                (
+                    "estimate.part66",
+                    (
+                        "float((tile.t * (stream.width + tile.j * 3 // 2 +"
+                        " (0 if estimate.part52 else stream.query_bytes * max(16 * config.warps // tile.t, 1) // 4)) +"
+                        " tile.j * (estimate.part65 * 2 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
+                        " 40)"
+                    ),
+                ),
+                (
+                    "estimate.part67",
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part68",
+                    (
+                        "max(estimate.part66 - estimate.part67, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill"
+                    ),
+                ),
+                (
+                    "estimate.part69",
+                    (
+                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.t * stream.query_bytes + max(config.stages - (0 if estimate.part52 else 1), 1) *"
+                        " tile.j * (stream.key_bytes + estimate.part57) + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part66, estimate.part67))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part44, gpu.sms))), 1.0) *"
+                        " float(gpu.sms)"
+                    ),
+                ),
+                (
+                    "estimate.part70",
+                    (
+                        "0 if aligned.q and stride1.q == 1 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
+                        " and D % 16 == 0 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part71",
+                    (
+                        "fitted.stream_program + float(tile.t) *"
+                        " (float(main_tile(D, estimate.part50) * estimate.part70 + rest_tile(D, estimate.part50) *"
+                        " estimate.part70) * fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) /"
+                        " rate.lanes + 3.0 * fitted.stream_search"
+                    ),
+                ),
+                ("estimate.part72", "estimate.part58 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
+                (
+                    "estimate.part73",
+                    (
+                        "overlapped((estimate.part53 + (0.0 + estimate.part59 + estimate.part62 + estimate.part64 +"
+                        " estimate.part68) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency /"
+                        " float(1 if estimate.part65 > 0 else max(config.stages - 1, 1)) + estimate.part72 *"
+                        " fitted.stream_load_alone)"
+                    ),
+                ),
+                ("estimate.part74", "fit(8, split.j * fit(E, config.merge) // 1024)"),
+                ("estimate.part75", "split.j * G * R * N"),
+                (
+                    "estimate.part76",
+                    (
+                        "max(float(min(G * R * N * split.j, estimate.part75) * 4) - fitted.nest_l2_share *"
+                        " rate.l2_bytes, 0.0)"
+                    ),
+                ),
+                ("estimate.part77", "float(min(1, B + 1) * 4) + estimate.part76 + estimate.part76"),
+                ("estimate.part78", "G * R * E * N"),
+                ("estimate.part79", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part80", "float(max(G * R, 1))"),
+                ("estimate.part81", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part82", "float(G * R) * float(N)"),
+                (
+                    "estimate.part83",
+                    (
+                        "max(float(max(split.j, 1)) if G * R * N == 1"
+                        " else 1.0, estimate.part80 / estimate.part80 *"
+                        " (float(max(split.j, 1)) if estimate.part80 / estimate.part80 >="
+                        " (estimate.part82 if abs(estimate.part82) >= 4.611686018427388e+18 else float(G * R * N))"
+                        " else 1.0) if N == 1 else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part84",
+                    (
+                        "1.0 * (estimate.part80 / estimate.part80) * estimate.part81 * float(max(split.j, 1)) * 4.0 *"
+                        " max(32.0 / (max(estimate.part83, estimate.part81 *"
+                        " (estimate.part80 / estimate.part80 if estimate.part81 >= float(N) else 1.0)) * 4.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part85", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part86", "1.0 * estimate.part85 * (estimate.part80 / estimate.part80) * estimate.part81"),
+                ("estimate.part87", "G * R * N * E"),
+                ("estimate.part88", "float(G * R) * float(E)"),
+                ("estimate.part89", "cdiv(next_power_of_2(split.j), estimate.part74 * gpu.warp_size)"),
+                ("estimate.part90", "cdiv(1, estimate.part74 * gpu.warp_size) + estimate.part89 + estimate.part89"),
+                (
+                    "estimate.part91",
+                    "cdiv(fit(E, config.merge) * next_power_of_2(split.j), estimate.part74 * gpu.warp_size)",
+                ),
+                ("estimate.part92", "cdiv(1, estimate.part74 * gpu.warp_size) if given.sink else 0"),
+                ("estimate.part93", "cdiv(1, estimate.part74 * gpu.warp_size) if given.v_scale else 0"),
+                (
+                    "estimate.part94",
+                    (
+                        "16.0 + (fitted.nest_registers * float(estimate.part90 + estimate.part91 + estimate.part92 +"
+                        " estimate.part93) + 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part95",
+                    "min(min(estimate.part94, 255.0), rate.registers / float(estimate.part74 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part96",
+                    (
+                        "0.0 + 1.0 * (32.0 + estimate.part84 + estimate.part84 + estimate.part86 *"
+                        " float(max(split.j, 1)) * 4.0 * max(32.0 /"
+                        " (max(max(max(float(max(split.j, 1)) if estimate.part87 == 1"
+                        " else 1.0, estimate.part80 / estimate.part80 *"
+                        " (float(max(split.j, 1)) if estimate.part80 / estimate.part80 >="
+                        " (estimate.part82 * float(E) if abs(estimate.part82 * float(E)) >= 4.611686018427388e+18"
+                        " else float(estimate.part87)) else 1.0) if N * E == 1 else 1.0), estimate.part81 *"
+                        " (estimate.part80 / estimate.part80 if estimate.part81 >= float(N * E) else 1.0)"
+                        " if E == 1 else 1.0), estimate.part85 *"
+                        " (estimate.part81 if estimate.part85 >= float(E) else 1.0)) * 4.0), 1.0) +"
+                        " (1.0 * (estimate.part80 / estimate.part80) * 4.0 *"
+                        " max(32.0 / ((estimate.part80 / estimate.part80 if stride1.sink == 1 else 1.0) * 4.0), 1.0)"
+                        " if given.sink else 0.0) + (32.0 if given.v_scale else 0.0) + estimate.part86 *"
+                        " float(bytes_of(T)) * max(32.0 /"
+                        " (max(max(estimate.part81 if G * R * E == 1"
+                        " else 1.0, estimate.part80 / estimate.part80 *"
+                        " (estimate.part81 if estimate.part80 / estimate.part80 >="
+                        " (estimate.part88 if abs(estimate.part88) >= 4.611686018427388e+18 else float(G * R * E))"
+                        " else 1.0) if E == 1 else 1.0), estimate.part85 *"
+                        " (estimate.part80 / estimate.part80 if estimate.part85 >= float(E) else 1.0)) *"
+                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part94 - estimate.part95) * float(estimate.part74 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part97", "cdiv(fit(E, config.merge), estimate.part74 * gpu.warp_size)"),
+                ("estimate.part98", "divides(min(fit(E, config.merge), 16), E)"),
+                (
+                    "estimate.part99",
+                    (
+                        "max(1, min(fit(E, config.merge), 4) if estimate.part87 % 16 == 0 and N * E % 16 == 0"
+                        " and E % 16 == 0 and estimate.part98 else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part100",
+                    (
+                        "estimate.part74 * gpu.warp_size *"
+                        " max(min(estimate.part99, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
+                        " estimate.part74 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part101", "log2(float(min(next_power_of_2(split.j), estimate.part100)))"),
+                (
+                    "estimate.part102",
+                    (
+                        "float(cdiv(min(next_power_of_2(split.j), estimate.part100), estimate.part74 * gpu.warp_size))"
+                        " * estimate.part101"
+                    ),
+                ),
+                ("estimate.part103", "min(next_power_of_2(split.j), cdiv(estimate.part100, fit(E, config.merge)))"),
+                (
+                    "estimate.part104",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(47 * cdiv(1, estimate.part74 * gpu.warp_size) + 11 * estimate.part97 + 14 *"
+                        " estimate.part89 + 3 * estimate.part91) + fitted.nest_access *"
+                        " float(estimate.part90 + cdiv(estimate.part91, estimate.part99) + estimate.part92 +"
+                        " estimate.part93 + cdiv(estimate.part97,"
+                        " max(1, min(fit(E, config.merge), 16 // bytes_of(T)) if G * R * E % 16 == 0"
+                        " and E % 16 == 0 and estimate.part98 else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part102 + estimate.part102 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part103, estimate.part74 * gpu.warp_size)) *"
+                        " log2(float(estimate.part103)))))"
+                    ),
+                ),
+                ("estimate.part105", "fit(8, split.j * fit(N, config.merge) // 1024)"),
+                ("estimate.part106", "estimate.part82 * 4.0 if with_lse else 0.0"),
+                ("estimate.part107", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
+                ("estimate.part108", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
+                ("estimate.part109", "1.0 * estimate.part108 * (estimate.part80 / estimate.part80)"),
+                (
+                    "estimate.part110",
+                    "estimate.part108 * (estimate.part80 / estimate.part80 if estimate.part108 >= float(N) else 1.0)",
+                ),
+                (
+                    "estimate.part111",
+                    (
+                        "estimate.part109 * float(max(split.j, 1)) * 4.0 *"
+                        " max(32.0 / (max(estimate.part83, estimate.part110) * 4.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part112",
+                    "cdiv(fit(N, config.merge) * next_power_of_2(split.j), estimate.part105 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part113",
+                    (
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part105 * gpu.warp_size) +"
+                        " estimate.part112 + estimate.part112) + 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part114",
+                    "min(min(estimate.part113, 255.0), rate.registers / float(estimate.part105 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part115",
+                    (
+                        "0.0 + 1.0 * (32.0 + estimate.part111 + estimate.part111 +"
+                        " (estimate.part109 * 4.0 * max(32.0 /"
+                        " (max(estimate.part80 / estimate.part80 if N == 1 else 1.0, estimate.part110) * 4.0), 1.0)"
+                        " if with_lse else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part113 - estimate.part114) * float(estimate.part105 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part116", "cdiv(fit(N, config.merge), estimate.part105 * gpu.warp_size)"),
+                ("estimate.part117", "divides(min(fit(N, config.merge), 16), N)"),
+                (
+                    "estimate.part118",
+                    (
+                        "max(1, min(fit(N, config.merge), 4) if G * R * N % 16 == 0 and N % 16 == 0"
+                        " and estimate.part117 else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part119",
+                    (
+                        "min(next_power_of_2(split.j), cdiv(estimate.part105 * gpu.warp_size *"
+                        " max(min(estimate.part118, cdiv(next_power_of_2(split.j) * fit(N, config.merge),"
+                        " estimate.part105 * gpu.warp_size)), 1), fit(N, config.merge)))"
+                    ),
+                ),
+                (
+                    "estimate.part120",
+                    (
+                        "float(cdiv(fit(N, config.merge) * estimate.part119, estimate.part105 * gpu.warp_size)) *"
+                        " log2(float(estimate.part119))"
+                    ),
+                ),
+                (
+                    "estimate.part121",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(cdiv(1, estimate.part105 * gpu.warp_size) + 24 * estimate.part116 + 14 *"
+                        " estimate.part112) + fitted.nest_access *"
+                        " float(cdiv(1, estimate.part105 * gpu.warp_size) + cdiv(estimate.part112, estimate.part118) +"
+                        " cdiv(estimate.part112, estimate.part118) +"
+                        " (cdiv(estimate.part116, max(1, min(fit(N, config.merge), 4) if N % 16 == 0"
+                        " and estimate.part117 else 1)) if with_lse else 0)) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part120 + estimate.part120)))"
+                    ),
+                ),
+                ("fitted.stream_launch", "3000.0"),
+                ("fitted.stream_mma_share", "0.9"),
+                ("fitted.stream_memory", "1.0"),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.stream_wgmma", "1.2"),
+                ("fitted.stream_mma_sync", "2.0"),
+                ("fitted.stream_score", "1.0"),
+                ("fitted.stream_mask", "1.5"),
+                ("fitted.stream_softmax", "7.0"),
+                ("fitted.stream_step", "60.0"),
+                ("fitted.stream_pointers", "0.4"),
+                ("fitted.stream_narrow", "40.0"),
+                ("fitted.stream_spill", "20.0"),
+                ("fitted.stream_program", "2500.0"),
+                ("fitted.stream_store", "4.0"),
+                ("fitted.stream_search", "600.0"),
+                ("fitted.stream_l2", "1.0"),
+                ("fitted.stream_alone", "1.0"),
+                ("fitted.stream_step_latency", "300.0"),
+                ("fitted.stream_load_latency", "1400.0"),
+                ("fitted.stream_load_alone", "0.6"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "tile.t * max(stream.width, tile.j) <= 65536",
@@ -170,7 +815,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.group == 1 or config.group < 8 * tiles(G, 1)",
                 (
-                    "split.j == 1 or split.j * max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1) <= 16 * gpu.sms"
+                    "split.j == 1 or split.j * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) <= 16 * gpu.sms"
                     " and split.j * tile.j <= stream.columns"
                 ),
                 "split.j > 1 or config.overlap != 'within' and config.merge == 128",

@@ -1410,4 +1410,4 @@ def general_varlen_attention_looped(
             tl.store(lse_ptr + h * lse_stride_0 + t * lse_stride_1, lse, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="1ac3dfb4443f")
+KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="9e68e47da2bf")

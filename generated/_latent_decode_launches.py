@@ -83,6 +83,35 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + (fitted.stream_launch / rate.clock +"
+                " overlapped(0.0 + estimate.part5 * estimate.part7 * fitted.stream_mma_share / rate.clock +"
+                " estimate.part5 * estimate.part9 / rate.lanes / rate.clock + estimate.part5 * estimate.part12 /"
+                " rate.lanes / rate.clock + estimate.part5 * 0.0 / rate.lanes / rate.clock + estimate.part5 *"
+                " estimate.part15 / rate.lanes / rate.clock,"
+                " max((max(float(estimate.part1) / estimate.part16, 1.0)"
+                " if estimate.part0 + tile.j < estimate.part0 else cdiv(float(estimate.part1), estimate.part16)) *"
+                " (estimate.part18 + estimate.part4 * estimate.part20), estimate.part18 +"
+                " float(cdiv(estimate.part3, split.j)) * estimate.part20) / rate.clock, estimate.part5 *"
+                " estimate.part19 / rate.clock, float(tiles(B, 1) *"
+                " (stream.rows * (estimate.part8 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(estimate.part0 + stream.rows, stream.columns) * estimate.part8)) * fitted.stream_memory /"
+                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part21)) / rate.clock"
+                " + overlapped(fitted.nest_dram * (0.0 + estimate.part22 + estimate.part22 +"
+                " max(float(min(B * H * E * split.j, split.j * B * H * E) * 4) - fitted.nest_l2_share * rate.l2_bytes,"
+                " 0.0) + float(B * H * E * 2)) / rate.memory, float(cdiv(estimate.part23, gpu.sms)) * estimate.part35"
+                " / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part23, gpu.sms) * estimate.part21 * gpu.warp_size) * estimate.part44 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part23, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part34 * float(estimate.part21 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part21 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + estimate.part41 + estimate.part41 + log2(float(estimate.part43)))) + estimate.part44 *"
+                " max(float(estimate.part21) / 4.0, fitted.nest_instruction_latency) + estimate.part35 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part23) * fitted.nest_dispatch / rate.clock)"
+                " if split.j > 1 else 0.0)"
+            ),
             terms=(
                 ("stream.rows", "max(H, 1)"),
                 ("stream.columns", "max(W * S, 1)"),
@@ -97,6 +126,250 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("invariance.batch", "B + H + P + S + W"),
+                ("estimate.part0", "max(min(max(stream.columns, 0), stream.columns), 1)"),
+                ("estimate.part1", "max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) * split.j"),
+                ("estimate.part2", "min(tile.h, stream.rows) if estimate.part0 < stream.columns else 0"),
+                ("estimate.part3", "cdiv(min(estimate.part0 + estimate.part2, stream.columns), tile.j)"),
+                (
+                    "estimate.part4",
+                    (
+                        "min((float(estimate.part0) + float(max(min(tile.h, stream.rows), tile.j) + estimate.part2) /"
+                        " 2.0) / float(tile.j), float(estimate.part3)) / float(split.j)"
+                        " if estimate.part0 + tile.j < estimate.part0 else float(cdiv(estimate.part3, split.j))"
+                    ),
+                ),
+                (
+                    "estimate.part5",
+                    (
+                        "(max(float(estimate.part1) / float(gpu.sms), 1.0)"
+                        " if estimate.part0 + tile.j < estimate.part0 else float(cdiv(estimate.part1, gpu.sms))) *"
+                        " estimate.part4"
+                    ),
+                ),
+                ("estimate.part6", "gpu.capability >= 90 and tile.h >= 16 * config.warps and config.warps >= 4"),
+                (
+                    "estimate.part7",
+                    (
+                        "float(2 * tile.h * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
+                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
+                        " (fitted.stream_wgmma if estimate.part6 else fitted.stream_mma_sync)"
+                    ),
+                ),
+                ("estimate.part8", "min(D, main_tile(D, 16)) * 2 + min(D, rest_tile(D, 16)) * 2"),
+                (
+                    "estimate.part9",
+                    (
+                        "float(tile.h) * (float(tile.j) *"
+                        " (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask * (1.0 / max(estimate.part4, 1.0)) +"
+                        " 1.0 + 1.0 * fitted.stream_softmax) + float(stream.width)) +"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_step + float(tile.j * estimate.part8) *"
+                        " fitted.stream_pointers"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    (
+                        "0 if aligned.cache and stride1.cache == 1 and stride3.cache % 16 == 0"
+                        " and stride2.cache % 16 == 0 and D % 16 == 0 else 1"
+                    ),
+                ),
+                ("estimate.part11", "main_tile(D, 16) * estimate.part10 + rest_tile(D, 16) * estimate.part10"),
+                ("estimate.part12", "float(tile.j * estimate.part11) * fitted.stream_narrow"),
+                (
+                    "estimate.part13",
+                    (
+                        "float((tile.h * (stream.width + tile.j * 3 // 2 +"
+                        " (0 if estimate.part6 else stream.query_bytes * max(16 * config.warps // tile.h, 1) // 4)) +"
+                        " tile.j * (estimate.part11 * 2 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
+                        " 40)"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part15",
+                    (
+                        "max(estimate.part13 - estimate.part14, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.h * stream.query_bytes + max(config.stages - (0 if estimate.part6 else 1), 1) * tile.j"
+                        " * stream.key_bytes + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part13, estimate.part14))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part1, gpu.sms))), 1.0) *"
+                        " float(gpu.sms)"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "0 if aligned.q and stride1.q == 1 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
+                        " and D % 16 == 0 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "fitted.stream_program + float(tile.h) *"
+                        " (float(main_tile(D, 16) * estimate.part17 + rest_tile(D, 16) * estimate.part17) *"
+                        " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
+                        " fitted.stream_search"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    "float(tile.j * estimate.part8) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                ),
+                (
+                    "estimate.part20",
+                    (
+                        "overlapped((estimate.part7 + (0.0 + estimate.part9 + estimate.part12 + 0.0 + estimate.part15)"
+                        " / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency /"
+                        " float(1 if estimate.part11 > 0 else max(config.stages - 1, 1)) + estimate.part19 *"
+                        " fitted.stream_load_alone)"
+                    ),
+                ),
+                ("estimate.part21", "fit(8, split.j * fit(E, config.merge) // 1024)"),
+                (
+                    "estimate.part22",
+                    "max(float(min(B * H * split.j, split.j * B * H) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
+                ),
+                ("estimate.part23", "tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part24", "float(max(H, 1)) / float(max(H, 1))"),
+                ("estimate.part25", "float(max(B, 1)) / float(max(B, 1))"),
+                (
+                    "estimate.part26",
+                    (
+                        "1.0 * estimate.part24 * estimate.part25 * float(max(split.j, 1)) * 4.0 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if B * H == 1"
+                        " else 1.0, estimate.part25 * (float(max(split.j, 1)) if estimate.part25 >= float(B * H)"
+                        " else 1.0) if H == 1 else 1.0), estimate.part24 *"
+                        " (estimate.part25 if estimate.part24 >= float(H) else 1.0)) * 4.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part27", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part28", "1.0 * estimate.part27 * estimate.part24 * estimate.part25"),
+                (
+                    "estimate.part29",
+                    (
+                        "estimate.part24 * (estimate.part25 if estimate.part24 >= float(H * E) else 1.0)"
+                        " if E == 1 else 1.0"
+                    ),
+                ),
+                ("estimate.part30", "estimate.part27 * (estimate.part24 if estimate.part27 >= float(E) else 1.0)"),
+                ("estimate.part31", "cdiv(next_power_of_2(split.j), estimate.part21 * gpu.warp_size)"),
+                (
+                    "estimate.part32",
+                    "cdiv(fit(E, config.merge) * next_power_of_2(split.j), estimate.part21 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "16.0 + (fitted.nest_registers * float(estimate.part31 + estimate.part31 + estimate.part32) +"
+                        " 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    "min(min(estimate.part33, 255.0), rate.registers / float(estimate.part21 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part35",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part26 + estimate.part26 + estimate.part28 *"
+                        " float(max(split.j, 1)) * 4.0 * max(32.0 /"
+                        " (max(max(max(float(max(split.j, 1)) if B * H * E == 1"
+                        " else 1.0, estimate.part25 * (float(max(split.j, 1))"
+                        " if estimate.part25 >= float(B * H * E) else 1.0) if H * E == 1 else 1.0), estimate.part29),"
+                        " estimate.part30) * 4.0), 1.0) + estimate.part28 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part25 if H * E == 1 else 1.0, estimate.part29),"
+                        " estimate.part30) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part33 - estimate.part34) * float(estimate.part21 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part36", "cdiv(fit(E, config.merge), estimate.part21 * gpu.warp_size)"),
+                ("estimate.part37", "H * E % 16 == 0"),
+                ("estimate.part38", "divides(min(fit(E, config.merge), 16), E)"),
+                (
+                    "estimate.part39",
+                    (
+                        "max(1, min(fit(E, config.merge), 4) if B * H * E % 16 == 0 and estimate.part37"
+                        " and E % 16 == 0 and estimate.part38 else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part40",
+                    (
+                        "estimate.part21 * gpu.warp_size *"
+                        " max(min(estimate.part39, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
+                        " estimate.part21 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part41", "log2(float(min(next_power_of_2(split.j), estimate.part40)))"),
+                (
+                    "estimate.part42",
+                    (
+                        "float(cdiv(min(next_power_of_2(split.j), estimate.part40), estimate.part21 * gpu.warp_size))"
+                        " * estimate.part41"
+                    ),
+                ),
+                ("estimate.part43", "min(next_power_of_2(split.j), cdiv(estimate.part40, fit(E, config.merge)))"),
+                (
+                    "estimate.part44",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(2 * cdiv(1, estimate.part21 * gpu.warp_size) + 9 * estimate.part36 + 14 *"
+                        " estimate.part31 + 3 * estimate.part32) + fitted.nest_access *"
+                        " float(estimate.part31 + estimate.part31 + cdiv(estimate.part32, estimate.part39) +"
+                        " cdiv(estimate.part36, max(1, min(fit(E, config.merge), 8) if estimate.part37"
+                        " and E % 16 == 0 and estimate.part38 else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part42 + estimate.part42 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part43, estimate.part21 * gpu.warp_size)) *"
+                        " log2(float(estimate.part43)))))"
+                    ),
+                ),
+                ("fitted.stream_launch", "3000.0"),
+                ("fitted.stream_mma_share", "0.9"),
+                ("fitted.stream_memory", "1.0"),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.stream_wgmma", "1.2"),
+                ("fitted.stream_mma_sync", "2.0"),
+                ("fitted.stream_score", "1.0"),
+                ("fitted.stream_mask", "1.5"),
+                ("fitted.stream_softmax", "7.0"),
+                ("fitted.stream_step", "60.0"),
+                ("fitted.stream_pointers", "0.4"),
+                ("fitted.stream_narrow", "40.0"),
+                ("fitted.stream_spill", "20.0"),
+                ("fitted.stream_program", "2500.0"),
+                ("fitted.stream_store", "4.0"),
+                ("fitted.stream_search", "600.0"),
+                ("fitted.stream_l2", "1.0"),
+                ("fitted.stream_alone", "1.0"),
+                ("fitted.stream_step_latency", "300.0"),
+                ("fitted.stream_load_latency", "1400.0"),
+                ("fitted.stream_load_alone", "0.6"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "tile.h * max(stream.width, tile.j) <= 65536",
@@ -232,6 +505,21 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) > 1 else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + ((fitted.stream_hopper_launch + estimate.part2 *"
+                " (fitted.stream_hopper_tile + float(128 * stream.width) * fitted.stream_hopper_store / rate.lanes) +"
+                " 0.0 * fitted.stream_search) / rate.clock +"
+                " overlapped(0.0 + max(estimate.part2 * estimate.part5, estimate.part4) * estimate.part6 *"
+                " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part2 * estimate.part5, estimate.part4) *"
+                " estimate.part7 / rate.clock, max(estimate.part2 * estimate.part5, estimate.part4) *"
+                " ((estimate.part6 + estimate.part7) * 64.0 / 128.0 * fitted.stream_hopper_alone +"
+                " fitted.stream_hopper_step) / rate.clock, max(estimate.part2 * estimate.part5, estimate.part4) *"
+                " (float(tile.j * estimate.part9) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+                " fitted.stream_hopper_pointers) / rate.clock,"
+                " float(tiles(B, 1) * (stream.rows * (estimate.part8 + stream.width * 2) +"
+                " min(estimate.part0 + stream.rows, stream.columns) * estimate.part9)) * fitted.stream_memory /"
+                " rate.memory))"
+            ),
             terms=(
                 ("stream.rows", "max(H, 1)"),
                 ("stream.columns", "max(W * S, 1)"),
@@ -247,6 +535,56 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.works", "tiles(H, 128) * tiles(B, 1)"),
                 ("invariance.batch", "B + H + P + S + W"),
+                ("estimate.part0", "max(min(max(stream.columns, 0), stream.columns), 1)"),
+                ("estimate.part1", "max(tiles(B, 1) * tiles(stream.rows, 128), 1)"),
+                (
+                    "estimate.part2",
+                    (
+                        "max(float(estimate.part1) / float(gpu.sms), 1.0)"
+                        " if estimate.part0 + tile.j < estimate.part0 else float(cdiv(estimate.part1, gpu.sms))"
+                    ),
+                ),
+                ("estimate.part3", "min(128, stream.rows) if estimate.part0 < stream.columns else 0"),
+                ("estimate.part4", "float(cdiv(min(estimate.part0 + estimate.part3, stream.columns), tile.j))"),
+                (
+                    "estimate.part5",
+                    (
+                        "min((float(estimate.part0) + float(max(min(128, stream.rows), tile.j) + estimate.part3) /"
+                        " 2.0) / float(tile.j), estimate.part4) / 1.0 if estimate.part0 + tile.j < estimate.part0"
+                        " else estimate.part4"
+                    ),
+                ),
+                (
+                    "estimate.part6",
+                    (
+                        "float(256 * (max(tile.j, 32 + tile.j // 2) * next_power_of_2(D) + tile.j *"
+                        " max(next_power_of_2(E), 16))) / rate.mma"
+                    ),
+                ),
+                (
+                    "estimate.part7",
+                    (
+                        "128.0 * (float(tile.j) * (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
+                        " (1.0 / max(estimate.part5, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) + float(stream.width))"
+                        " / rate.lanes * fitted.stream_hopper_lanes"
+                    ),
+                ),
+                ("estimate.part8", "min(D, next_power_of_2(D)) * 2"),
+                ("estimate.part9", "estimate.part8 + min(E, max(next_power_of_2(E), 16)) * 2"),
+                ("fitted.stream_hopper_launch", "7000.0"),
+                ("fitted.stream_hopper_tile", "1500.0"),
+                ("fitted.stream_hopper_store", "5.0"),
+                ("fitted.stream_search", "600.0"),
+                ("fitted.stream_hopper_wgmma", "1.3"),
+                ("fitted.stream_hopper_alone", "1.1"),
+                ("fitted.stream_hopper_step", "300.0"),
+                ("fitted.stream_l2", "1.0"),
+                ("fitted.stream_hopper_pointers", "1.5"),
+                ("fitted.stream_memory", "1.0"),
+                ("fitted.stream_score", "1.0"),
+                ("fitted.stream_mask", "1.5"),
+                ("fitted.stream_softmax", "7.0"),
+                ("fitted.stream_hopper_lanes", "1.4"),
             ),
             legal=(
                 "stream.query_slots >= 1",

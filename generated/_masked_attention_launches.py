@@ -84,6 +84,36 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + (fitted.stream_launch / rate.clock +"
+                " overlapped(0.0 + estimate.part7 * estimate.part11 * fitted.stream_mma_share / rate.clock +"
+                " estimate.part7 * estimate.part16 / rate.lanes / rate.clock + estimate.part7 * estimate.part19 /"
+                " rate.lanes / rate.clock + estimate.part7 * 0.0 / rate.lanes / rate.clock + estimate.part7 *"
+                " estimate.part22 / rate.lanes / rate.clock,"
+                " max((max(float(estimate.part2) / estimate.part23, 1.0)"
+                " if estimate.part0 + tile.j < estimate.part0 else cdiv(float(estimate.part2), estimate.part23)) *"
+                " (estimate.part25 + estimate.part6 * estimate.part27), estimate.part25 +"
+                " float(cdiv(estimate.part5, split.j)) * estimate.part27) / rate.clock, estimate.part7 *"
+                " estimate.part26 / rate.clock, float(estimate.part1 *"
+                " (stream.rows * (estimate.part12 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(estimate.part0 + stream.rows, stream.columns) * estimate.part13)) * fitted.stream_memory /"
+                " rate.memory)) + (fitted.stream_launch / 2.0 / rate.clock if stream.redo_launch else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part31 + estimate.part31 +"
+                " max(float(min(estimate.part29 * E * split.j, estimate.part30 * E) * 4) - fitted.nest_l2_share *"
+                " rate.l2_bytes, 0.0) + float(estimate.part29 * E * bytes_of(T))) / rate.memory,"
+                " float(cdiv(estimate.part32, gpu.sms)) * estimate.part45 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part32, gpu.sms) * estimate.part28 * gpu.warp_size) * estimate.part55 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part32, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part44 * float(estimate.part28 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part28 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + estimate.part52 + estimate.part52 + log2(float(estimate.part54)))) + estimate.part55 *"
+                " max(float(estimate.part28) / 4.0, fitted.nest_instruction_latency) + estimate.part45 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part32) * fitted.nest_dispatch / rate.clock)"
+                " if split.j > 1 else 0.0)"
+            ),
             terms=(
                 ("stream.rows", "max(I * R, 1)"),
                 ("stream.columns", "max(J, 1)"),
@@ -125,6 +155,273 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("invariance.batch", "B + G + R + I + J"),
+                ("estimate.part0", "max(min(max(J, 0), stream.columns), 1)"),
+                ("estimate.part1", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part2", "max(estimate.part1 * tiles(stream.rows, tile.i), 1) * split.j"),
+                ("estimate.part3", "min(tile.i, stream.rows) // max(R, 1)"),
+                ("estimate.part4", "estimate.part3 if estimate.part0 < stream.columns else 0"),
+                ("estimate.part5", "cdiv(min(estimate.part0 + estimate.part4, stream.columns), tile.j)"),
+                (
+                    "estimate.part6",
+                    (
+                        "min((float(estimate.part0) + float(max(estimate.part3, tile.j) + estimate.part4) / 2.0) /"
+                        " float(tile.j), float(estimate.part5)) / float(split.j)"
+                        " if estimate.part0 + tile.j < estimate.part0 else float(cdiv(estimate.part5, split.j))"
+                    ),
+                ),
+                (
+                    "estimate.part7",
+                    (
+                        "(max(float(estimate.part2) / float(gpu.sms), 1.0)"
+                        " if estimate.part0 + tile.j < estimate.part0 else float(cdiv(estimate.part2, gpu.sms))) *"
+                        " estimate.part6"
+                    ),
+                ),
+                ("estimate.part8", "max(32 // bytes_of(T), 16)"),
+                ("estimate.part9", "6 if bytes_of(T) == 4 else 1"),
+                ("estimate.part10", "gpu.capability >= 90 and tile.i >= 16 * config.warps and config.warps >= 4"),
+                (
+                    "estimate.part11",
+                    (
+                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) *"
+                        " (main_tile(D, estimate.part8) * estimate.part9 + rest_tile(D, estimate.part8) *"
+                        " estimate.part9) + tile.j * max(next_power_of_2(E), 16) * estimate.part9)) / rate.mma *"
+                        " (fitted.stream_wgmma if estimate.part10 else fitted.stream_mma_sync)"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    (
+                        "min(D, main_tile(D, estimate.part8)) * bytes_of(T) + min(D, rest_tile(D, estimate.part8)) *"
+                        " bytes_of(T)"
+                    ),
+                ),
+                ("estimate.part13", "estimate.part12 + min(E, max(next_power_of_2(E), 16)) * bytes_of(T)"),
+                ("estimate.part14", "tile.i * ((bytes_of(T) if given.bias else 0) + 1)"),
+                ("estimate.part15", "float(tile.j * (estimate.part13 + estimate.part14))"),
+                (
+                    "estimate.part16",
+                    (
+                        "float(tile.i) * (float(tile.j) *"
+                        " (float(4 + (18 if given.cap else 1) if given.bias else 9 if given.cap else 0) *"
+                        " fitted.stream_score + 3.0 * fitted.stream_mask * 1.0 + 1.0 + 1.0 * fitted.stream_softmax) +"
+                        " float(stream.width)) + float(config.warps * gpu.warp_size) * fitted.stream_step +"
+                        " (0.0 if config.loads == 'tma' else estimate.part15 * fitted.stream_pointers)"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "0 if aligned.k and stride1.k == 1 and stride4.k % 16 == 0 and stride3.k % 16 == 0"
+                        " and stride2.k % 16 == 0 and D % 16 == 0 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "main_tile(D, estimate.part8) * estimate.part17 + rest_tile(D, estimate.part8) *"
+                        " estimate.part17 + max(next_power_of_2(E), 16) *"
+                        " (0 if aligned.v and stride1.v == 1 and stride4.v % 16 == 0 and stride3.v % 16 == 0"
+                        " and stride2.v % 16 == 0 and E % 16 == 0 else 1)"
+                    ),
+                ),
+                ("estimate.part19", "float(tile.j * estimate.part18) * fitted.stream_narrow"),
+                (
+                    "estimate.part20",
+                    (
+                        "float((tile.i * (stream.width + tile.j * 3 // 2 +"
+                        " (0 if estimate.part10 else stream.query_bytes * max(16 * config.warps // tile.i, 1) // 4)) +"
+                        " tile.j * (estimate.part18 * 2 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + 40)"
+                    ),
+                ),
+                (
+                    "estimate.part21",
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "max(estimate.part20 - estimate.part21, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.i * stream.query_bytes + max(config.stages - (0 if estimate.part10 else 1), 1) *"
+                        " tile.j * (stream.key_bytes + estimate.part14) + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part20, estimate.part21))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part2, gpu.sms))), 1.0) *"
+                        " float(gpu.sms)"
+                    ),
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "0 if aligned.q and stride1.q == 1 and stride4.q % 16 == 0 and stride3.q % 16 == 0"
+                        " and stride2.q % 16 == 0 and D % 16 == 0 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "fitted.stream_program + float(tile.i) *"
+                        " (float(main_tile(D, estimate.part8) * estimate.part24 + rest_tile(D, estimate.part8) *"
+                        " estimate.part24) * fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) /"
+                        " rate.lanes + 0.0 * fitted.stream_search"
+                    ),
+                ),
+                ("estimate.part26", "estimate.part15 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
+                (
+                    "estimate.part27",
+                    (
+                        "overlapped((estimate.part11 + (0.0 + estimate.part16 + estimate.part19 + 0.0 +"
+                        " estimate.part22) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency /"
+                        " float(1 if estimate.part18 > 0 else max(config.stages - 1, 1)) + estimate.part26 *"
+                        " fitted.stream_load_alone)"
+                    ),
+                ),
+                ("estimate.part28", "fit(8, split.j * fit(E, config.merge) // 1024)"),
+                ("estimate.part29", "B * G * R * I"),
+                ("estimate.part30", "split.j * B * G * R * I"),
+                (
+                    "estimate.part31",
+                    (
+                        "max(float(min(estimate.part29 * split.j, estimate.part30) * 4) - fitted.nest_l2_share *"
+                        " rate.l2_bytes, 0.0)"
+                    ),
+                ),
+                ("estimate.part32", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part33", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part34", "float(max(G * R, 1))"),
+                (
+                    "estimate.part35",
+                    (
+                        "1.0 * estimate.part33 * (estimate.part34 / estimate.part34) * float(max(split.j, 1)) * 4.0 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if estimate.part29 == 1"
+                        " else 1.0, estimate.part34 / estimate.part34 if I == 1 else 1.0), estimate.part33 *"
+                        " (estimate.part34 / estimate.part34 if estimate.part33 >= float(I) else 1.0)) * 4.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part36", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part37", "1.0 * estimate.part36 * estimate.part33 * (estimate.part34 / estimate.part34)"),
+                ("estimate.part38", "estimate.part34 / estimate.part34 if I * E == 1 else 1.0"),
+                (
+                    "estimate.part39",
+                    (
+                        "estimate.part33 * (estimate.part34 / estimate.part34 if estimate.part33 >= float(I * E)"
+                        " else 1.0) if E == 1 else 1.0"
+                    ),
+                ),
+                ("estimate.part40", "estimate.part36 * (estimate.part33 if estimate.part36 >= float(E) else 1.0)"),
+                ("estimate.part41", "cdiv(next_power_of_2(split.j), estimate.part28 * gpu.warp_size)"),
+                (
+                    "estimate.part42",
+                    "cdiv(fit(E, config.merge) * next_power_of_2(split.j), estimate.part28 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part43",
+                    (
+                        "16.0 + (fitted.nest_registers * float(estimate.part41 + estimate.part41 + estimate.part42) +"
+                        " 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part44",
+                    "min(min(estimate.part43, 255.0), rate.registers / float(estimate.part28 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part45",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part35 + estimate.part35 + estimate.part37 *"
+                        " float(max(split.j, 1)) * 4.0 * max(32.0 /"
+                        " (max(max(max(float(max(split.j, 1)) if estimate.part29 * E == 1 else 1.0, estimate.part38),"
+                        " estimate.part39), estimate.part40) * 4.0), 1.0) + estimate.part37 * float(bytes_of(T)) *"
+                        " max(32.0 / (max(max(estimate.part38, estimate.part39), estimate.part40) *"
+                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part43 - estimate.part44) * float(estimate.part28 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part46", "cdiv(fit(E, config.merge), estimate.part28 * gpu.warp_size)"),
+                ("estimate.part47", "G * R * I * E % 16 == 0"),
+                ("estimate.part48", "I * E % 16 == 0"),
+                ("estimate.part49", "divides(min(fit(E, config.merge), 16), E)"),
+                (
+                    "estimate.part50",
+                    (
+                        "max(1, min(fit(E, config.merge), 4) if estimate.part29 * E % 16 == 0 and estimate.part47"
+                        " and estimate.part48 and E % 16 == 0 and estimate.part49 else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "estimate.part28 * gpu.warp_size *"
+                        " max(min(estimate.part50, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
+                        " estimate.part28 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part52", "log2(float(min(next_power_of_2(split.j), estimate.part51)))"),
+                (
+                    "estimate.part53",
+                    (
+                        "float(cdiv(min(next_power_of_2(split.j), estimate.part51), estimate.part28 * gpu.warp_size))"
+                        " * estimate.part52"
+                    ),
+                ),
+                ("estimate.part54", "min(next_power_of_2(split.j), cdiv(estimate.part51, fit(E, config.merge)))"),
+                (
+                    "estimate.part55",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(2 * cdiv(1, estimate.part28 * gpu.warp_size) + 9 * estimate.part46 + 14 *"
+                        " estimate.part41 + 3 * estimate.part42) + fitted.nest_access *"
+                        " float(estimate.part41 + estimate.part41 + cdiv(estimate.part42, estimate.part50) +"
+                        " cdiv(estimate.part46, max(1, min(fit(E, config.merge), 16 // bytes_of(T))"
+                        " if estimate.part47 and estimate.part48 and E % 16 == 0 and estimate.part49 else 1))) +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part53 + estimate.part53 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part54, estimate.part28 * gpu.warp_size)) *"
+                        " log2(float(estimate.part54)))))"
+                    ),
+                ),
+                ("fitted.stream_launch", "3000.0"),
+                ("fitted.stream_mma_share", "0.9"),
+                ("fitted.stream_memory", "1.0"),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.stream_wgmma", "1.2"),
+                ("fitted.stream_mma_sync", "2.0"),
+                ("fitted.stream_score", "1.0"),
+                ("fitted.stream_mask", "1.5"),
+                ("fitted.stream_softmax", "7.0"),
+                ("fitted.stream_step", "60.0"),
+                ("fitted.stream_pointers", "0.4"),
+                ("fitted.stream_narrow", "40.0"),
+                ("fitted.stream_spill", "20.0"),
+                ("fitted.stream_program", "2500.0"),
+                ("fitted.stream_store", "4.0"),
+                ("fitted.stream_search", "600.0"),
+                ("fitted.stream_l2", "1.0"),
+                ("fitted.stream_alone", "1.0"),
+                ("fitted.stream_step_latency", "300.0"),
+                ("fitted.stream_load_latency", "1400.0"),
+                ("fitted.stream_load_alone", "0.6"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "tile.i * max(stream.width, tile.j) <= 65536",

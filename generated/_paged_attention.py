@@ -1487,4 +1487,4 @@ def paged_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="efc52897db6d")
+KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="6c76402912d7")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention",
-    digest="efc52897db6d",
+    digest="6c76402912d7",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -43,7 +43,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="e060b3adb86b",
+            digest="f6305b23cef5",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -83,13 +83,47 @@ DESCRIPTION = runtime.Description(
                     "split.j",
                     (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128),
                     (
-                        "fit(128, min(2 * gpu.sms // max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1),"
+                        "fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
                         " stream.columns // (2 * tile.j)))"
-                        " if max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1) < gpu.sms else 1"
+                        " if max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) < gpu.sms else 1"
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + (fitted.stream_launch / rate.clock +"
+                " overlapped(0.0 + estimate.part18 * estimate.part20 * fitted.stream_mma_share / rate.clock +"
+                " estimate.part18 * estimate.part22 / rate.lanes / rate.clock + estimate.part18 * estimate.part25 /"
+                " rate.lanes / rate.clock + estimate.part18 * estimate.part27 / rate.lanes / rate.clock +"
+                " estimate.part18 * estimate.part30 / rate.lanes / rate.clock,"
+                " max((max(float(estimate.part13) / estimate.part31, 1.0) if estimate.part12"
+                " else cdiv(float(estimate.part13), estimate.part31)) *"
+                " (estimate.part33 + estimate.part17 * estimate.part35), estimate.part33 +"
+                " float(cdiv(estimate.part16, split.j)) * estimate.part35) / rate.clock, estimate.part18 *"
+                " estimate.part34 / rate.clock, float(tiles(G, 1) * B *"
+                " (stream.rows * (min(D, main_tile(D, 16)) * 2 + min(D, rest_tile(D, 16)) * 2 + stream.width *"
+                " (4 * split.j if split.j > 1 else 2)) +"
+                " min(max(estimate.part3, estimate.part7, estimate.part10) + stream.rows, stream.columns) *"
+                " estimate.part21)) * fitted.stream_memory / rate.memory)) +"
+                " (fitted.stream_launch / 2.0 / rate.clock if stream.redo_launch else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (float(min(1, B + 1) * 4) + estimate.part38 + estimate.part38 +"
+                " max(float(min(estimate.part39 * split.j, estimate.part37 * E) * 4) - fitted.nest_l2_share *"
+                " rate.l2_bytes, 0.0) + float(G * R * 4 if given.sink else 0) + (4.0 if given.v_scale else 0.0) +"
+                " (estimate.part41 if abs(estimate.part41) >= 4.611686018427388e+18"
+                " else float(min(estimate.part39, N * G * R * E) * 2))) / rate.memory,"
+                " float(cdiv(estimate.part42, gpu.sms)) * estimate.part57 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part42, gpu.sms) * estimate.part36 * gpu.warp_size) * estimate.part65 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part42, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part56 * float(estimate.part36 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part36 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + estimate.part62 + estimate.part62 + log2(float(estimate.part64)))) + estimate.part65 *"
+                " max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part57 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part42) * fitted.nest_dispatch / rate.clock)"
+                " if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
@@ -102,11 +136,353 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.redo_launch",
                     (
-                        "given.window and max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1) * split.j *"
+                        "given.window and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j *"
                         " config.warps > 8 * gpu.sms and not stream.decodes"
                     ),
                 ),
                 ("invariance.batch", "N + G + R + P + S + B + W"),
+                ("estimate.part0", "N // max(B + 1 - 1, 1)"),
+                ("estimate.part1", "min(stream.columns, stream.columns + 1 - estimate.part0)"),
+                ("estimate.part2", "max(min(estimate.part1, -2147483647) if 0 >= B else estimate.part1, 0)"),
+                (
+                    "estimate.part3",
+                    (
+                        "max(min(estimate.part2 - min(max(0, stream.columns + 1 - estimate.part0 - 1024)"
+                        " if given.window else 0, estimate.part2), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part4", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part5", "stream.columns + estimate.part4 // 2 + 1 - estimate.part0"),
+                (
+                    "estimate.part6",
+                    (
+                        "max(min(stream.columns, estimate.part5, -2147483647) if 0 >= B"
+                        " else min(stream.columns, estimate.part5), 0)"
+                    ),
+                ),
+                (
+                    "estimate.part7",
+                    (
+                        "max(min(estimate.part6 - min(max(0, estimate.part5 - 1024) if given.window"
+                        " else 0, estimate.part6), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part8", "stream.columns + estimate.part4 + 1 - estimate.part0"),
+                (
+                    "estimate.part9",
+                    (
+                        "max(min(stream.columns, estimate.part8, -2147483647) if 0 >= B"
+                        " else min(stream.columns, estimate.part8), 0)"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    (
+                        "max(min(estimate.part9 - min(max(0, estimate.part8 - 1024) if given.window"
+                        " else 0, estimate.part9), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part11", "(estimate.part3 + 2 * estimate.part7 + estimate.part10) // 4"),
+                (
+                    "estimate.part12",
+                    (
+                        "estimate.part11 + tile.j < max(estimate.part3, estimate.part7, estimate.part10)"
+                        " or R < stream.rows"
+                    ),
+                ),
+                ("estimate.part13", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
+                ("estimate.part14", "min(tile.t, stream.rows) // max(R, 1)"),
+                (
+                    "estimate.part15",
+                    "estimate.part14 if max(estimate.part3, estimate.part7, estimate.part10) < stream.columns else 0",
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "cdiv(min(max(estimate.part3, estimate.part7, estimate.part10) + estimate.part15,"
+                        " stream.columns), tile.j)"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "min((float(estimate.part11) + float(max(estimate.part14, tile.j) + estimate.part15) / 2.0) /"
+                        " float(tile.j), float(estimate.part16)) / float(split.j) if estimate.part12"
+                        " else float(cdiv(estimate.part16, split.j))"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "(max(float(estimate.part13) / float(gpu.sms), 1.0) if estimate.part12"
+                        " else float(cdiv(estimate.part13, gpu.sms))) * estimate.part17"
+                    ),
+                ),
+                ("estimate.part19", "gpu.capability >= 90 and tile.t >= 16 * config.warps and config.warps >= 4"),
+                (
+                    "estimate.part20",
+                    (
+                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
+                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
+                        " (fitted.stream_wgmma if estimate.part19 else fitted.stream_mma_sync)"
+                    ),
+                ),
+                (
+                    "estimate.part21",
+                    (
+                        "min(D, main_tile(D, 16)) * bytes_of(C) + min(D, rest_tile(D, 16)) * bytes_of(C) +"
+                        " min(E, max(next_power_of_2(E), 16)) * bytes_of(C)"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "float(tile.t) * (float(tile.j) *"
+                        " (float(6 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) *"
+                        " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
+                        " (1.0 / max(estimate.part17, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
+                        " float(stream.width)) + float(config.warps * gpu.warp_size) * fitted.stream_step +"
+                        " float(tile.j * estimate.part21) * fitted.stream_pointers"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "0 if aligned.kc and stride1.kc == 1 and stride4.kc % 16 == 0 and stride3.kc % 16 == 0"
+                        " and stride2.kc % 16 == 0 and D % 16 == 0 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "main_tile(D, 16) * estimate.part23 + rest_tile(D, 16) * estimate.part23 +"
+                        " max(next_power_of_2(E), 16) * (0 if aligned.vc and stride1.vc == 1"
+                        " and stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
+                        " and E % 16 == 0 else 1)"
+                    ),
+                ),
+                ("estimate.part25", "float(tile.j * estimate.part24) * fitted.stream_narrow"),
+                ("estimate.part26", "2 if bytes_of(C) != 2 else 0"),
+                (
+                    "estimate.part27",
+                    (
+                        "float(tile.j * (main_tile(D, 16) * estimate.part26 + rest_tile(D, 16) * estimate.part26 +"
+                        " max(next_power_of_2(E), 16) * estimate.part26))"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "float((tile.t * (stream.width + tile.j * 3 // 2 +"
+                        " (0 if estimate.part19 else stream.query_bytes * max(16 * config.warps // tile.t, 1) // 4)) +"
+                        " tile.j * (estimate.part24 * 2 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
+                        " 40)"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "max(estimate.part28 - estimate.part29, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.t * stream.query_bytes + max(config.stages - (0 if estimate.part19 else 1), 1) *"
+                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part28, estimate.part29))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part13, gpu.sms))), 1.0) *"
+                        " float(gpu.sms)"
+                    ),
+                ),
+                (
+                    "estimate.part32",
+                    (
+                        "0 if aligned.q and stride1.q == 1 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
+                        " and D % 16 == 0 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "fitted.stream_program + float(tile.t) *"
+                        " (float(main_tile(D, 16) * estimate.part32 + rest_tile(D, 16) * estimate.part32) *"
+                        " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 3.0 *"
+                        " fitted.stream_search"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    "float(tile.j * estimate.part21) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                ),
+                (
+                    "estimate.part35",
+                    (
+                        "overlapped((estimate.part20 + (0.0 + estimate.part22 + estimate.part25 + estimate.part27 +"
+                        " estimate.part30) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency /"
+                        " float(1 if estimate.part24 > 0 else max(config.stages - 1, 1)) + estimate.part34 *"
+                        " fitted.stream_load_alone)"
+                    ),
+                ),
+                ("estimate.part36", "fit(8, split.j * fit(E, config.merge) // 1024)"),
+                ("estimate.part37", "split.j * G * R * N"),
+                (
+                    "estimate.part38",
+                    (
+                        "max(float(min(G * R * N * split.j, estimate.part37) * 4) - fitted.nest_l2_share *"
+                        " rate.l2_bytes, 0.0)"
+                    ),
+                ),
+                ("estimate.part39", "G * R * E * N"),
+                ("estimate.part40", "float(G * R) * float(E)"),
+                ("estimate.part41", "min(estimate.part40 * float(N), float(N) * float(G * R) * float(E)) * 2.0"),
+                ("estimate.part42", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part43", "float(max(G * R, 1))"),
+                ("estimate.part44", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part45", "float(G * R) * float(N)"),
+                (
+                    "estimate.part46",
+                    (
+                        "1.0 * (estimate.part43 / estimate.part43) * estimate.part44 * float(max(split.j, 1)) * 4.0 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if G * R * N == 1"
+                        " else 1.0, estimate.part43 / estimate.part43 *"
+                        " (float(max(split.j, 1)) if estimate.part43 / estimate.part43 >="
+                        " (estimate.part45 if abs(estimate.part45) >= 4.611686018427388e+18 else float(G * R * N))"
+                        " else 1.0) if N == 1 else 1.0), estimate.part44 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part44 >= float(N) else 1.0)) * 4.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part47", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part48", "1.0 * estimate.part47 * (estimate.part43 / estimate.part43) * estimate.part44"),
+                ("estimate.part49", "G * R * N * E"),
+                ("estimate.part50", "cdiv(next_power_of_2(split.j), estimate.part36 * gpu.warp_size)"),
+                ("estimate.part51", "cdiv(1, estimate.part36 * gpu.warp_size) + estimate.part50 + estimate.part50"),
+                (
+                    "estimate.part52",
+                    "cdiv(fit(E, config.merge) * next_power_of_2(split.j), estimate.part36 * gpu.warp_size)",
+                ),
+                ("estimate.part53", "cdiv(1, estimate.part36 * gpu.warp_size) if given.sink else 0"),
+                ("estimate.part54", "cdiv(1, estimate.part36 * gpu.warp_size) if given.v_scale else 0"),
+                (
+                    "estimate.part55",
+                    (
+                        "16.0 + (fitted.nest_registers * float(estimate.part51 + estimate.part52 + estimate.part53 +"
+                        " estimate.part54) + 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part56",
+                    "min(min(estimate.part55, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part57",
+                    (
+                        "0.0 + 1.0 * (32.0 + estimate.part46 + estimate.part46 + estimate.part48 *"
+                        " float(max(split.j, 1)) * 4.0 * max(32.0 /"
+                        " (max(max(max(float(max(split.j, 1)) if estimate.part49 == 1"
+                        " else 1.0, estimate.part43 / estimate.part43 *"
+                        " (float(max(split.j, 1)) if estimate.part43 / estimate.part43 >="
+                        " (estimate.part45 * float(E) if abs(estimate.part45 * float(E)) >= 4.611686018427388e+18"
+                        " else float(estimate.part49)) else 1.0) if N * E == 1 else 1.0), estimate.part44 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part44 >= float(N * E) else 1.0)"
+                        " if E == 1 else 1.0), estimate.part47 *"
+                        " (estimate.part44 if estimate.part47 >= float(E) else 1.0)) * 4.0), 1.0) +"
+                        " (1.0 * (estimate.part43 / estimate.part43) * 4.0 *"
+                        " max(32.0 / ((estimate.part43 / estimate.part43 if stride1.sink == 1 else 1.0) * 4.0), 1.0)"
+                        " if given.sink else 0.0) + (32.0 if given.v_scale else 0.0) + estimate.part48 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part44 if G * R * E == 1"
+                        " else 1.0, estimate.part43 / estimate.part43 *"
+                        " (estimate.part44 if estimate.part43 / estimate.part43 >="
+                        " (estimate.part40 if abs(estimate.part40) >= 4.611686018427388e+18 else float(G * R * E))"
+                        " else 1.0) if E == 1 else 1.0), estimate.part47 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part47 >= float(E) else 1.0)) * 2.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part55 - estimate.part56) *"
+                        " float(estimate.part36 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part58", "cdiv(fit(E, config.merge), estimate.part36 * gpu.warp_size)"),
+                ("estimate.part59", "divides(min(fit(E, config.merge), 16), E)"),
+                (
+                    "estimate.part60",
+                    (
+                        "max(1, min(fit(E, config.merge), 4) if estimate.part49 % 16 == 0 and N * E % 16 == 0"
+                        " and E % 16 == 0 and estimate.part59 else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part61",
+                    (
+                        "estimate.part36 * gpu.warp_size *"
+                        " max(min(estimate.part60, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
+                        " estimate.part36 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part62", "log2(float(min(next_power_of_2(split.j), estimate.part61)))"),
+                (
+                    "estimate.part63",
+                    (
+                        "float(cdiv(min(next_power_of_2(split.j), estimate.part61), estimate.part36 * gpu.warp_size))"
+                        " * estimate.part62"
+                    ),
+                ),
+                ("estimate.part64", "min(next_power_of_2(split.j), cdiv(estimate.part61, fit(E, config.merge)))"),
+                (
+                    "estimate.part65",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(44 * cdiv(1, estimate.part36 * gpu.warp_size) + 14 * estimate.part58 + 14 *"
+                        " estimate.part50 + 3 * estimate.part52) + fitted.nest_access *"
+                        " float(estimate.part51 + cdiv(estimate.part52, estimate.part60) + estimate.part53 +"
+                        " estimate.part54 + cdiv(estimate.part58,"
+                        " max(1, min(fit(E, config.merge), 8) if G * R * E % 16 == 0 and E % 16 == 0"
+                        " and estimate.part59 else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part63 + estimate.part63 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part64, estimate.part36 * gpu.warp_size)) *"
+                        " log2(float(estimate.part64)))))"
+                    ),
+                ),
+                ("fitted.stream_launch", "3000.0"),
+                ("fitted.stream_mma_share", "0.9"),
+                ("fitted.stream_memory", "1.0"),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.stream_wgmma", "1.2"),
+                ("fitted.stream_mma_sync", "2.0"),
+                ("fitted.stream_score", "1.0"),
+                ("fitted.stream_mask", "1.5"),
+                ("fitted.stream_softmax", "7.0"),
+                ("fitted.stream_step", "60.0"),
+                ("fitted.stream_pointers", "0.4"),
+                ("fitted.stream_narrow", "40.0"),
+                ("fitted.stream_spill", "20.0"),
+                ("fitted.stream_program", "2500.0"),
+                ("fitted.stream_store", "4.0"),
+                ("fitted.stream_search", "600.0"),
+                ("fitted.stream_l2", "1.0"),
+                ("fitted.stream_alone", "1.0"),
+                ("fitted.stream_step_latency", "300.0"),
+                ("fitted.stream_load_latency", "1400.0"),
+                ("fitted.stream_load_alone", "0.6"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "tile.t * max(stream.width, tile.j) <= 65536",
@@ -136,7 +512,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.group == 1 or config.group < 8 * tiles(G, 1)",
                 (
-                    "split.j == 1 or split.j * max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1) <= 16 * gpu.sms"
+                    "split.j == 1 or split.j * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) <= 16 * gpu.sms"
                     " and split.j * tile.j <= stream.columns"
                 ),
                 "split.j > 1 or config.overlap != 'within' and config.merge == 128",
@@ -323,6 +699,21 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + ((fitted.stream_hopper_launch + estimate.part14 *"
+                " (fitted.stream_hopper_tile + float(128 * stream.width) * fitted.stream_hopper_store / rate.lanes) +"
+                " 3.0 * fitted.stream_search) / rate.clock +"
+                " overlapped(0.0 + max(estimate.part14 * estimate.part18, estimate.part17) * estimate.part19 *"
+                " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part14 * estimate.part18, estimate.part17) *"
+                " estimate.part20 / rate.clock, max(estimate.part14 * estimate.part18, estimate.part17) *"
+                " ((estimate.part19 + estimate.part20) * 64.0 / 128.0 * fitted.stream_hopper_alone +"
+                " fitted.stream_hopper_step) / rate.clock, max(estimate.part14 * estimate.part18, estimate.part17) *"
+                " (float(tile.j * estimate.part21) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+                " fitted.stream_hopper_pointers) / rate.clock,"
+                " float(tiles(G, 1) * B * (stream.rows * (min(D, next_power_of_2(D)) * 2 + stream.width * 2) +"
+                " min(max(estimate.part3, estimate.part7, estimate.part10) + stream.rows, stream.columns) *"
+                " estimate.part21)) * fitted.stream_memory / rate.memory))"
+            ),
             terms=(
                 ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
                 ("stream.columns", "max(W * S, 1)"),
@@ -338,6 +729,116 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.works", "(N * R // 128 + B + 1) * tiles(G, 1)"),
                 ("invariance.batch", "N + G + R + P + S + B + W"),
+                ("estimate.part0", "N // max(B + 1 - 1, 1)"),
+                ("estimate.part1", "min(stream.columns, stream.columns + 1 - estimate.part0)"),
+                ("estimate.part2", "max(min(estimate.part1, -2147483647) if 0 >= B else estimate.part1, 0)"),
+                (
+                    "estimate.part3",
+                    (
+                        "max(min(estimate.part2 - min(max(0, stream.columns + 1 - estimate.part0 - 1024)"
+                        " if given.window else 0, estimate.part2), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part4", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part5", "stream.columns + estimate.part4 // 2 + 1 - estimate.part0"),
+                (
+                    "estimate.part6",
+                    (
+                        "max(min(stream.columns, estimate.part5, -2147483647) if 0 >= B"
+                        " else min(stream.columns, estimate.part5), 0)"
+                    ),
+                ),
+                (
+                    "estimate.part7",
+                    (
+                        "max(min(estimate.part6 - min(max(0, estimate.part5 - 1024) if given.window"
+                        " else 0, estimate.part6), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part8", "stream.columns + estimate.part4 + 1 - estimate.part0"),
+                (
+                    "estimate.part9",
+                    (
+                        "max(min(stream.columns, estimate.part8, -2147483647) if 0 >= B"
+                        " else min(stream.columns, estimate.part8), 0)"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    (
+                        "max(min(estimate.part9 - min(max(0, estimate.part8 - 1024) if given.window"
+                        " else 0, estimate.part9), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part11", "(estimate.part3 + 2 * estimate.part7 + estimate.part10) // 4"),
+                (
+                    "estimate.part12",
+                    (
+                        "estimate.part11 + tile.j < max(estimate.part3, estimate.part7, estimate.part10)"
+                        " or R < stream.rows"
+                    ),
+                ),
+                ("estimate.part13", "max(tiles(G, 1) * B * tiles(stream.rows, 128), 1)"),
+                (
+                    "estimate.part14",
+                    (
+                        "max(float(estimate.part13) / float(gpu.sms), 1.0) if estimate.part12"
+                        " else float(cdiv(estimate.part13, gpu.sms))"
+                    ),
+                ),
+                ("estimate.part15", "min(128, stream.rows) // max(R, 1)"),
+                (
+                    "estimate.part16",
+                    "estimate.part15 if max(estimate.part3, estimate.part7, estimate.part10) < stream.columns else 0",
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "float(cdiv(min(max(estimate.part3, estimate.part7, estimate.part10) + estimate.part16,"
+                        " stream.columns), tile.j))"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "min((float(estimate.part11) + float(max(estimate.part15, tile.j) + estimate.part16) / 2.0) /"
+                        " float(tile.j), estimate.part17) / 1.0 if estimate.part12 else estimate.part17"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "float(256 * (max(tile.j, 32 + tile.j // 2) * next_power_of_2(D) + tile.j *"
+                        " max(next_power_of_2(E), 16))) / rate.mma"
+                    ),
+                ),
+                (
+                    "estimate.part20",
+                    (
+                        "128.0 * (float(tile.j) * (float(6 + (9 if given.cap else 0) if given.slope else 9"
+                        " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
+                        " fitted.stream_mask * (1.0 / max(estimate.part18, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax)"
+                        " + float(stream.width)) / rate.lanes * fitted.stream_hopper_lanes"
+                    ),
+                ),
+                (
+                    "estimate.part21",
+                    "min(D, next_power_of_2(D)) * bytes_of(C) + min(E, max(next_power_of_2(E), 16)) * bytes_of(C)",
+                ),
+                ("fitted.stream_hopper_launch", "7000.0"),
+                ("fitted.stream_hopper_tile", "1500.0"),
+                ("fitted.stream_hopper_store", "5.0"),
+                ("fitted.stream_search", "600.0"),
+                ("fitted.stream_hopper_wgmma", "1.3"),
+                ("fitted.stream_hopper_alone", "1.1"),
+                ("fitted.stream_hopper_step", "300.0"),
+                ("fitted.stream_l2", "1.0"),
+                ("fitted.stream_hopper_pointers", "1.5"),
+                ("fitted.stream_memory", "1.0"),
+                ("fitted.stream_score", "1.0"),
+                ("fitted.stream_mask", "1.5"),
+                ("fitted.stream_softmax", "7.0"),
+                ("fitted.stream_hopper_lanes", "1.4"),
             ),
             legal=(
                 "stream.query_slots >= 1",

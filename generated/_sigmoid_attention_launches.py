@@ -84,6 +84,37 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + (fitted.stream_launch / rate.clock +"
+                " overlapped(0.0 + estimate.part12 * estimate.part14 * fitted.stream_mma_share / rate.clock +"
+                " estimate.part12 * estimate.part17 / rate.lanes / rate.clock + estimate.part12 * estimate.part20 /"
+                " rate.lanes / rate.clock + estimate.part12 * 0.0 / rate.lanes / rate.clock + estimate.part12 *"
+                " estimate.part23 / rate.lanes / rate.clock,"
+                " max((max(float(estimate.part7) / estimate.part24, 1.0) if estimate.part5"
+                " else cdiv(float(estimate.part7), estimate.part24)) *"
+                " (estimate.part26 + estimate.part11 * estimate.part28), estimate.part26 +"
+                " float(cdiv(estimate.part10, split.j)) * estimate.part28) / rate.clock, estimate.part12 *"
+                " estimate.part27 / rate.clock, float(estimate.part6 *"
+                " (stream.rows * (estimate.part15 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(max(estimate.part0, estimate.part2, estimate.part3) + stream.rows, stream.columns) *"
+                " estimate.part16)) * fitted.stream_memory / rate.memory)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part29)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 +"
+                " max(float(min(estimate.part30 * split.j, split.j * B * G * R * I * E) * 4) - fitted.nest_l2_share *"
+                " rate.l2_bytes, 0.0) + (estimate.part31 if abs(estimate.part31) >= 4.611686018427388e+18"
+                " else float(estimate.part30 * 2))) / rate.memory, float(cdiv(estimate.part32, gpu.sms)) *"
+                " estimate.part43 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part32, gpu.sms) * estimate.part29 * gpu.warp_size) * estimate.part49 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part32, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part42 * float(estimate.part29 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part29 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part48)))) + estimate.part49 *"
+                " max(float(estimate.part29) / 4.0, fitted.nest_instruction_latency) + estimate.part43 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part32) * fitted.nest_dispatch / rate.clock)"
+                " if split.j > 1 else 0.0)"
+            ),
             terms=(
                 ("stream.rows", "max(I * R, 1)"),
                 ("stream.columns", "max(J, 1)"),
@@ -104,6 +135,249 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("invariance.batch", "B + G + R + I + J"),
+                ("estimate.part0", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
+                ("estimate.part1", "max(stream.rows // max(R, 1) - 1, 0)"),
+                (
+                    "estimate.part2",
+                    "max(min(max(min(J, J + estimate.part1 // 2 + 1 - I) if causal else J, 0), stream.columns), 1)",
+                ),
+                (
+                    "estimate.part3",
+                    "max(min(max(min(J, J + estimate.part1 + 1 - I) if causal else J, 0), stream.columns), 1)",
+                ),
+                ("estimate.part4", "(estimate.part0 + 2 * estimate.part2 + estimate.part3) // 4"),
+                ("estimate.part5", "estimate.part4 + tile.j < max(estimate.part0, estimate.part2, estimate.part3)"),
+                ("estimate.part6", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part7", "max(estimate.part6 * tiles(stream.rows, tile.i), 1) * split.j"),
+                ("estimate.part8", "min(tile.i, stream.rows) // max(R, 1)"),
+                (
+                    "estimate.part9",
+                    "estimate.part8 if max(estimate.part0, estimate.part2, estimate.part3) < stream.columns else 0",
+                ),
+                (
+                    "estimate.part10",
+                    (
+                        "cdiv(min(max(estimate.part0, estimate.part2, estimate.part3) + estimate.part9,"
+                        " stream.columns), tile.j)"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "min((float(estimate.part4) + float(max(estimate.part8, tile.j) + estimate.part9) / 2.0) /"
+                        " float(tile.j), float(estimate.part10)) / float(split.j) if estimate.part5"
+                        " else float(cdiv(estimate.part10, split.j))"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    (
+                        "(max(float(estimate.part7) / float(gpu.sms), 1.0) if estimate.part5"
+                        " else float(cdiv(estimate.part7, gpu.sms))) * estimate.part11"
+                    ),
+                ),
+                ("estimate.part13", "gpu.capability >= 90 and tile.i >= 16 * config.warps and config.warps >= 4"),
+                (
+                    "estimate.part14",
+                    (
+                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
+                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
+                        " (fitted.stream_wgmma if estimate.part13 else fitted.stream_mma_sync)"
+                    ),
+                ),
+                ("estimate.part15", "min(D, main_tile(D, 16)) * 2 + min(D, rest_tile(D, 16)) * 2"),
+                ("estimate.part16", "estimate.part15 + min(E, max(next_power_of_2(E), 16)) * 2"),
+                (
+                    "estimate.part17",
+                    (
+                        "float(tile.i) * (float(tile.j) *"
+                        " (19.0 * fitted.stream_score + 3.0 * fitted.stream_mask * (1.0 / max(estimate.part11, 1.0)) +"
+                        " 1.0 + 0.0 * fitted.stream_softmax) + float(stream.width)) +"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_step +"
+                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part16) * fitted.stream_pointers)"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "0 if aligned.k and stride1.k == 1 and stride4.k % 16 == 0 and stride3.k % 16 == 0"
+                        " and stride2.k % 16 == 0 and D % 16 == 0 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "main_tile(D, 16) * estimate.part18 + rest_tile(D, 16) * estimate.part18 +"
+                        " max(next_power_of_2(E), 16) * (0 if aligned.v and stride1.v == 1 and stride4.v % 16 == 0"
+                        " and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 else 1)"
+                    ),
+                ),
+                ("estimate.part20", "float(tile.j * estimate.part19) * fitted.stream_narrow"),
+                (
+                    "estimate.part21",
+                    (
+                        "float((tile.i * (stream.width + tile.j * 3 // 2 +"
+                        " (0 if estimate.part13 else stream.query_bytes * max(16 * config.warps // tile.i, 1) // 4)) +"
+                        " tile.j * (estimate.part19 * 2 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + 40)"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "max(estimate.part21 - estimate.part22, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill"
+                    ),
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.i * stream.query_bytes + max(config.stages - (0 if estimate.part13 else 1), 1) *"
+                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part21, estimate.part22))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part7, gpu.sms))), 1.0) *"
+                        " float(gpu.sms)"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "0 if aligned.q and stride1.q == 1 and stride4.q % 16 == 0 and stride3.q % 16 == 0"
+                        " and stride2.q % 16 == 0 and D % 16 == 0 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "fitted.stream_program + float(tile.i) *"
+                        " (float(main_tile(D, 16) * estimate.part25 + rest_tile(D, 16) * estimate.part25) *"
+                        " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
+                        " fitted.stream_search"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    "float(tile.j * estimate.part16) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "overlapped((estimate.part14 + (0.0 + estimate.part17 + estimate.part20 + 0.0 +"
+                        " estimate.part23) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency /"
+                        " float(1 if estimate.part19 > 0 else max(config.stages - 1, 1)) + estimate.part27 *"
+                        " fitted.stream_load_alone)"
+                    ),
+                ),
+                ("estimate.part29", "fit(8, split.j * fit(E, config.merge) // 1024)"),
+                ("estimate.part30", "B * G * R * I * E"),
+                ("estimate.part31", "float(B) * float(G * R) * float(I) * float(E) * 2.0"),
+                ("estimate.part32", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part33", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part34", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part35", "float(max(G * R, 1))"),
+                ("estimate.part36", "1.0 * estimate.part33 * estimate.part34 * (estimate.part35 / estimate.part35)"),
+                ("estimate.part37", "estimate.part35 / estimate.part35 if I * E == 1 else 1.0"),
+                (
+                    "estimate.part38",
+                    (
+                        "estimate.part34 * (estimate.part35 / estimate.part35 if estimate.part34 >= float(I * E)"
+                        " else 1.0) if E == 1 else 1.0"
+                    ),
+                ),
+                ("estimate.part39", "estimate.part33 * (estimate.part34 if estimate.part33 >= float(E) else 1.0)"),
+                (
+                    "estimate.part40",
+                    "cdiv(fit(E, config.merge) * next_power_of_2(split.j), estimate.part29 * gpu.warp_size)",
+                ),
+                ("estimate.part41", "16.0 + (fitted.nest_registers * float(estimate.part40) + 0.0) + 1.0"),
+                (
+                    "estimate.part42",
+                    "min(min(estimate.part41, 255.0), rate.registers / float(estimate.part29 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part43",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part36 * float(max(split.j, 1)) * 4.0 *"
+                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if estimate.part30 == 1"
+                        " else 1.0, estimate.part37), estimate.part38), estimate.part39) * 4.0), 1.0) +"
+                        " estimate.part36 * 2.0 * max(32.0 /"
+                        " (max(max(estimate.part37, estimate.part38), estimate.part39) * 2.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part41 - estimate.part42) *"
+                        " float(estimate.part29 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part44", "G * R * I * E % 16 == 0"),
+                ("estimate.part45", "I * E % 16 == 0"),
+                ("estimate.part46", "divides(min(fit(E, config.merge), 16), E)"),
+                (
+                    "estimate.part47",
+                    (
+                        "max(1, min(fit(E, config.merge), 4) if estimate.part30 % 16 == 0 and estimate.part44"
+                        " and estimate.part45 and E % 16 == 0 and estimate.part46 else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part48",
+                    (
+                        "min(next_power_of_2(split.j), cdiv(estimate.part29 * gpu.warp_size *"
+                        " max(min(estimate.part47, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
+                        " estimate.part29 * gpu.warp_size)), 1), fit(E, config.merge)))"
+                    ),
+                ),
+                (
+                    "estimate.part49",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(2 * estimate.part40) + fitted.nest_access *"
+                        " float(cdiv(estimate.part40, estimate.part47) +"
+                        " cdiv(cdiv(fit(E, config.merge), estimate.part29 * gpu.warp_size),"
+                        " max(1, min(fit(E, config.merge), 8) if estimate.part44 and estimate.part45"
+                        " and E % 16 == 0 and estimate.part46 else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(fit(E, config.merge) * estimate.part48, estimate.part29 * gpu.warp_size))"
+                        " * log2(float(estimate.part48)))))"
+                    ),
+                ),
+                ("fitted.stream_launch", "3000.0"),
+                ("fitted.stream_mma_share", "0.9"),
+                ("fitted.stream_memory", "1.0"),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.stream_wgmma", "1.2"),
+                ("fitted.stream_mma_sync", "2.0"),
+                ("fitted.stream_score", "1.0"),
+                ("fitted.stream_mask", "1.5"),
+                ("fitted.stream_softmax", "7.0"),
+                ("fitted.stream_step", "60.0"),
+                ("fitted.stream_pointers", "0.4"),
+                ("fitted.stream_narrow", "40.0"),
+                ("fitted.stream_spill", "20.0"),
+                ("fitted.stream_program", "2500.0"),
+                ("fitted.stream_store", "4.0"),
+                ("fitted.stream_search", "600.0"),
+                ("fitted.stream_l2", "1.0"),
+                ("fitted.stream_alone", "1.0"),
+                ("fitted.stream_step_latency", "300.0"),
+                ("fitted.stream_load_latency", "1400.0"),
+                ("fitted.stream_load_alone", "0.6"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "tile.i * max(stream.width, tile.j) <= 65536",
@@ -258,6 +532,21 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + ((fitted.stream_hopper_launch + estimate.part8 *"
+                " (fitted.stream_hopper_tile + float(128 * stream.width) * fitted.stream_hopper_store / rate.lanes) +"
+                " 0.0 * fitted.stream_search) / rate.clock +"
+                " overlapped(0.0 + max(estimate.part8 * estimate.part12, estimate.part11) * estimate.part13 *"
+                " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part8 * estimate.part12, estimate.part11) *"
+                " estimate.part14 / rate.clock, max(estimate.part8 * estimate.part12, estimate.part11) *"
+                " ((estimate.part13 + estimate.part14) * 64.0 / 128.0 * fitted.stream_hopper_alone +"
+                " fitted.stream_hopper_step) / rate.clock, max(estimate.part8 * estimate.part12, estimate.part11) *"
+                " (float(tile.j * estimate.part16) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+                " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock,"
+                " float(estimate.part6 * (stream.rows * (estimate.part15 + stream.width * 2) +"
+                " min(max(estimate.part0, estimate.part2, estimate.part3) + stream.rows, stream.columns) *"
+                " estimate.part16)) * fitted.stream_memory / rate.memory))"
+            ),
             terms=(
                 ("stream.rows", "max(I * R, 1)"),
                 ("stream.columns", "max(J, 1)"),
@@ -286,6 +575,77 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.works", "tiles(I * R, 128) * tiles(B, 1) * tiles(G, 1)"),
                 ("invariance.batch", "B + G + R + I + J"),
+                ("estimate.part0", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
+                ("estimate.part1", "max(stream.rows // max(R, 1) - 1, 0)"),
+                (
+                    "estimate.part2",
+                    "max(min(max(min(J, J + estimate.part1 // 2 + 1 - I) if causal else J, 0), stream.columns), 1)",
+                ),
+                (
+                    "estimate.part3",
+                    "max(min(max(min(J, J + estimate.part1 + 1 - I) if causal else J, 0), stream.columns), 1)",
+                ),
+                ("estimate.part4", "(estimate.part0 + 2 * estimate.part2 + estimate.part3) // 4"),
+                ("estimate.part5", "estimate.part4 + tile.j < max(estimate.part0, estimate.part2, estimate.part3)"),
+                ("estimate.part6", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part7", "max(estimate.part6 * tiles(stream.rows, 128), 1)"),
+                (
+                    "estimate.part8",
+                    (
+                        "max(float(estimate.part7) / float(gpu.sms), 1.0) if estimate.part5"
+                        " else float(cdiv(estimate.part7, gpu.sms))"
+                    ),
+                ),
+                ("estimate.part9", "min(128, stream.rows) // max(R, 1)"),
+                (
+                    "estimate.part10",
+                    "estimate.part9 if max(estimate.part0, estimate.part2, estimate.part3) < stream.columns else 0",
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "float(cdiv(min(max(estimate.part0, estimate.part2, estimate.part3) + estimate.part10,"
+                        " stream.columns), tile.j))"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    (
+                        "min((float(estimate.part4) + float(max(estimate.part9, tile.j) + estimate.part10) / 2.0) /"
+                        " float(tile.j), estimate.part11) / 1.0 if estimate.part5 else estimate.part11"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "float(256 * (max(tile.j, 32 + tile.j // 2) * next_power_of_2(D) + tile.j *"
+                        " max(next_power_of_2(E), 16))) / rate.mma"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "128.0 * (float(tile.j) * (19.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
+                        " (1.0 / max(estimate.part12, 1.0)) + 1.0 + 0.0 * fitted.stream_softmax) +"
+                        " float(stream.width)) / rate.lanes * fitted.stream_hopper_lanes"
+                    ),
+                ),
+                ("estimate.part15", "min(D, next_power_of_2(D)) * 2"),
+                ("estimate.part16", "estimate.part15 + min(E, max(next_power_of_2(E), 16)) * 2"),
+                ("fitted.stream_hopper_launch", "7000.0"),
+                ("fitted.stream_hopper_tile", "1500.0"),
+                ("fitted.stream_hopper_store", "5.0"),
+                ("fitted.stream_search", "600.0"),
+                ("fitted.stream_hopper_wgmma", "1.3"),
+                ("fitted.stream_hopper_alone", "1.1"),
+                ("fitted.stream_hopper_step", "300.0"),
+                ("fitted.stream_l2", "1.0"),
+                ("fitted.stream_hopper_pointers", "1.5"),
+                ("fitted.stream_memory", "1.0"),
+                ("fitted.stream_score", "1.0"),
+                ("fitted.stream_mask", "1.5"),
+                ("fitted.stream_softmax", "7.0"),
+                ("fitted.stream_hopper_lanes", "1.4"),
             ),
             legal=(
                 "stream.query_slots >= 1",

@@ -1269,4 +1269,4 @@ def varlen_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="7ff592f2510f")
+KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="d7d1cfdd192b")

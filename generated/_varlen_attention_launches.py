@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_attention",
-    digest="7ff592f2510f",
+    digest="d7d1cfdd192b",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -39,7 +39,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="4403e028c191",
+            digest="87d8e6b9d22b",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -83,13 +83,45 @@ DESCRIPTION = runtime.Description(
                     "split.j",
                     (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128),
                     (
-                        "fit(128, min(2 * gpu.sms // max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1),"
+                        "fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
                         " stream.columns // (2 * tile.j)))"
-                        " if max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1) < gpu.sms else 1"
+                        " if max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) < gpu.sms else 1"
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + (fitted.stream_launch / rate.clock +"
+                " overlapped(0.0 + estimate.part24 * estimate.part26 * fitted.stream_mma_share / rate.clock +"
+                " estimate.part24 * estimate.part29 / rate.lanes / rate.clock + estimate.part24 * estimate.part32 /"
+                " rate.lanes / rate.clock + estimate.part24 * 0.0 / rate.lanes / rate.clock + estimate.part24 *"
+                " estimate.part35 / rate.lanes / rate.clock,"
+                " max((max(float(estimate.part19) / estimate.part36, 1.0) if estimate.part18"
+                " else cdiv(float(estimate.part19), estimate.part36)) *"
+                " (estimate.part38 + estimate.part23 * estimate.part40), estimate.part38 +"
+                " float(cdiv(estimate.part22, split.j)) * estimate.part40) / rate.clock, estimate.part24 *"
+                " estimate.part39 / rate.clock, float(tiles(G, 1) * B *"
+                " (stream.rows * (estimate.part27 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(max(estimate.part5, estimate.part11, estimate.part16) + stream.rows, stream.columns) *"
+                " estimate.part28)) * fitted.stream_memory / rate.memory)) +"
+                " (fitted.stream_launch / 2.0 / rate.clock if stream.redo_launch else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part41)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (float(min(1, B + 1) * 4) + estimate.part43 + estimate.part43 +"
+                " max(float(min(estimate.part44 * split.j, estimate.part42 * E) * 4) - fitted.nest_l2_share *"
+                " rate.l2_bytes, 0.0) + (estimate.part46 if abs(estimate.part46) >= 4.611686018427388e+18"
+                " else float(min(estimate.part44, N * G * R * E) * 2))) / rate.memory,"
+                " float(cdiv(estimate.part47, gpu.sms)) * estimate.part60 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part47, gpu.sms) * estimate.part41 * gpu.warp_size) * estimate.part68 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part47, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part59 * float(estimate.part41 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part41 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + estimate.part65 + estimate.part65 + log2(float(estimate.part67)))) + estimate.part68 *"
+                " max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) + estimate.part60 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part47) * fitted.nest_dispatch / rate.clock)"
+                " if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
@@ -115,11 +147,342 @@ DESCRIPTION = runtime.Description(
                     "stream.redo_launch",
                     (
                         "(causal or given.window or given.ahead) and given.window"
-                        " and max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1) * split.j * config.warps > 8 *"
+                        " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j * config.warps > 8 *"
                         " gpu.sms and not stream.decodes"
                     ),
                 ),
                 ("invariance.batch", "N + G + R + L + B"),
+                ("estimate.part0", "max(B + 1 - 1, 1)"),
+                ("estimate.part1", "L // estimate.part0 + 1 - N // estimate.part0"),
+                ("estimate.part2", "min(L // estimate.part0, estimate.part1) if causal else L // estimate.part0"),
+                (
+                    "estimate.part3",
+                    (
+                        "min(estimate.part2, 1024 + L // estimate.part0 + 1 - N // estimate.part0) if given.ahead"
+                        " else estimate.part2"
+                    ),
+                ),
+                ("estimate.part4", "max(min(estimate.part3, -2147483647) if 0 >= B else estimate.part3, 0)"),
+                (
+                    "estimate.part5",
+                    (
+                        "max(min(estimate.part4 - min(max(0, estimate.part1 - 1024) if given.window"
+                        " else 0, estimate.part4), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part6", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part7", "L // estimate.part0 + estimate.part6 // 2 + 1 - N // estimate.part0"),
+                ("estimate.part8", "min(L // estimate.part0, estimate.part7) if causal else L // estimate.part0"),
+                (
+                    "estimate.part9",
+                    (
+                        "min(estimate.part8, 1024 + L // estimate.part0 + estimate.part6 // 2 + 1 - N //"
+                        " estimate.part0) if given.ahead else estimate.part8"
+                    ),
+                ),
+                ("estimate.part10", "max(min(estimate.part9, -2147483647) if 0 >= B else estimate.part9, 0)"),
+                (
+                    "estimate.part11",
+                    (
+                        "max(min(estimate.part10 - min(max(0, estimate.part7 - 1024) if given.window"
+                        " else 0, estimate.part10), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part12", "L // estimate.part0 + estimate.part6 + 1 - N // estimate.part0"),
+                ("estimate.part13", "min(L // estimate.part0, estimate.part12) if causal else L // estimate.part0"),
+                (
+                    "estimate.part14",
+                    (
+                        "min(estimate.part13, 1024 + L // estimate.part0 + estimate.part6 + 1 - N // estimate.part0)"
+                        " if given.ahead else estimate.part13"
+                    ),
+                ),
+                ("estimate.part15", "max(min(estimate.part14, -2147483647) if 0 >= B else estimate.part14, 0)"),
+                (
+                    "estimate.part16",
+                    (
+                        "max(min(estimate.part15 - min(max(0, estimate.part12 - 1024) if given.window"
+                        " else 0, estimate.part15), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part17", "(estimate.part5 + 2 * estimate.part11 + estimate.part16) // 4"),
+                (
+                    "estimate.part18",
+                    (
+                        "estimate.part17 + tile.j < max(estimate.part5, estimate.part11, estimate.part16)"
+                        " or R < stream.rows"
+                    ),
+                ),
+                ("estimate.part19", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
+                ("estimate.part20", "min(tile.t, stream.rows) // max(R, 1)"),
+                (
+                    "estimate.part21",
+                    "estimate.part20 if max(estimate.part5, estimate.part11, estimate.part16) < stream.columns else 0",
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "cdiv(min(max(estimate.part5, estimate.part11, estimate.part16) + estimate.part21,"
+                        " stream.columns), tile.j)"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "min((float(estimate.part17) + float(max(estimate.part20, tile.j) + estimate.part21) / 2.0) /"
+                        " float(tile.j), float(estimate.part22)) / float(split.j) if estimate.part18"
+                        " else float(cdiv(estimate.part22, split.j))"
+                    ),
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "(max(float(estimate.part19) / float(gpu.sms), 1.0) if estimate.part18"
+                        " else float(cdiv(estimate.part19, gpu.sms))) * estimate.part23"
+                    ),
+                ),
+                ("estimate.part25", "gpu.capability >= 90 and tile.t >= 16 * config.warps and config.warps >= 4"),
+                (
+                    "estimate.part26",
+                    (
+                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
+                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
+                        " (fitted.stream_wgmma if estimate.part25 else fitted.stream_mma_sync)"
+                    ),
+                ),
+                ("estimate.part27", "min(D, main_tile(D, 16)) * 2 + min(D, rest_tile(D, 16)) * 2"),
+                ("estimate.part28", "estimate.part27 + min(E, max(next_power_of_2(E), 16)) * 2"),
+                (
+                    "estimate.part29",
+                    (
+                        "float(tile.t) * (float(tile.j) *"
+                        " (float(7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) *"
+                        " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
+                        " (1.0 / max(estimate.part23, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
+                        " float(stream.width)) + float(config.warps * gpu.warp_size) * fitted.stream_step +"
+                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part28) * fitted.stream_pointers)"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "0 if aligned.k and stride1.k == 1 and stride3.k % 16 == 0 and stride2.k % 16 == 0"
+                        " and D % 16 == 0 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "main_tile(D, 16) * estimate.part30 + rest_tile(D, 16) * estimate.part30 +"
+                        " max(next_power_of_2(E), 16) * (0 if aligned.v and stride1.v == 1 and stride3.v % 16 == 0"
+                        " and stride2.v % 16 == 0 and E % 16 == 0 else 1)"
+                    ),
+                ),
+                ("estimate.part32", "float(tile.j * estimate.part31) * fitted.stream_narrow"),
+                (
+                    "estimate.part33",
+                    (
+                        "float((tile.t * (stream.width + tile.j * 3 // 2 +"
+                        " (0 if estimate.part25 else stream.query_bytes * max(16 * config.warps // tile.t, 1) // 4)) +"
+                        " tile.j * (estimate.part31 * 2 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + 40)"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part35",
+                    (
+                        "max(estimate.part33 - estimate.part34, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill"
+                    ),
+                ),
+                (
+                    "estimate.part36",
+                    (
+                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.t * stream.query_bytes + max(config.stages - (0 if estimate.part25 else 1), 1) *"
+                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part33, estimate.part34))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part19, gpu.sms))), 1.0) *"
+                        " float(gpu.sms)"
+                    ),
+                ),
+                (
+                    "estimate.part37",
+                    (
+                        "0 if aligned.q and stride1.q == 1 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
+                        " and D % 16 == 0 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part38",
+                    (
+                        "fitted.stream_program + float(tile.t) *"
+                        " (float(main_tile(D, 16) * estimate.part37 + rest_tile(D, 16) * estimate.part37) *"
+                        " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 3.0 *"
+                        " fitted.stream_search"
+                    ),
+                ),
+                (
+                    "estimate.part39",
+                    "float(tile.j * estimate.part28) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                ),
+                (
+                    "estimate.part40",
+                    (
+                        "overlapped((estimate.part26 + (0.0 + estimate.part29 + estimate.part32 + 0.0 +"
+                        " estimate.part35) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency /"
+                        " float(1 if estimate.part31 > 0 else max(config.stages - 1, 1)) + estimate.part39 *"
+                        " fitted.stream_load_alone)"
+                    ),
+                ),
+                ("estimate.part41", "fit(8, split.j * fit(E, config.merge) // 1024)"),
+                ("estimate.part42", "split.j * G * R * N"),
+                (
+                    "estimate.part43",
+                    (
+                        "max(float(min(G * R * N * split.j, estimate.part42) * 4) - fitted.nest_l2_share *"
+                        " rate.l2_bytes, 0.0)"
+                    ),
+                ),
+                ("estimate.part44", "G * R * E * N"),
+                ("estimate.part45", "float(G * R) * float(E)"),
+                ("estimate.part46", "min(estimate.part45 * float(N), float(N) * float(G * R) * float(E)) * 2.0"),
+                ("estimate.part47", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part48", "float(max(G * R, 1))"),
+                ("estimate.part49", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part50", "float(G * R) * float(N)"),
+                (
+                    "estimate.part51",
+                    (
+                        "1.0 * (estimate.part48 / estimate.part48) * estimate.part49 * float(max(split.j, 1)) * 4.0 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if G * R * N == 1"
+                        " else 1.0, estimate.part48 / estimate.part48 *"
+                        " (float(max(split.j, 1)) if estimate.part48 / estimate.part48 >="
+                        " (estimate.part50 if abs(estimate.part50) >= 4.611686018427388e+18 else float(G * R * N))"
+                        " else 1.0) if N == 1 else 1.0), estimate.part49 *"
+                        " (estimate.part48 / estimate.part48 if estimate.part49 >= float(N) else 1.0)) * 4.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part52", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part53", "1.0 * estimate.part52 * (estimate.part48 / estimate.part48) * estimate.part49"),
+                ("estimate.part54", "G * R * N * E"),
+                ("estimate.part55", "cdiv(next_power_of_2(split.j), estimate.part41 * gpu.warp_size)"),
+                ("estimate.part56", "cdiv(1, estimate.part41 * gpu.warp_size) + estimate.part55 + estimate.part55"),
+                (
+                    "estimate.part57",
+                    "cdiv(fit(E, config.merge) * next_power_of_2(split.j), estimate.part41 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part58",
+                    "16.0 + (fitted.nest_registers * float(estimate.part56 + estimate.part57) + 0.0) + 1.0",
+                ),
+                (
+                    "estimate.part59",
+                    "min(min(estimate.part58, 255.0), rate.registers / float(estimate.part41 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part60",
+                    (
+                        "0.0 + 1.0 * (32.0 + estimate.part51 + estimate.part51 + estimate.part53 *"
+                        " float(max(split.j, 1)) * 4.0 * max(32.0 /"
+                        " (max(max(max(float(max(split.j, 1)) if estimate.part54 == 1"
+                        " else 1.0, estimate.part48 / estimate.part48 *"
+                        " (float(max(split.j, 1)) if estimate.part48 / estimate.part48 >="
+                        " (estimate.part50 * float(E) if abs(estimate.part50 * float(E)) >= 4.611686018427388e+18"
+                        " else float(estimate.part54)) else 1.0) if N * E == 1 else 1.0), estimate.part49 *"
+                        " (estimate.part48 / estimate.part48 if estimate.part49 >= float(N * E) else 1.0)"
+                        " if E == 1 else 1.0), estimate.part52 *"
+                        " (estimate.part49 if estimate.part52 >= float(E) else 1.0)) * 4.0), 1.0) + estimate.part53 *"
+                        " 2.0 * max(32.0 / (max(max(estimate.part49 if G * R * E == 1"
+                        " else 1.0, estimate.part48 / estimate.part48 *"
+                        " (estimate.part49 if estimate.part48 / estimate.part48 >="
+                        " (estimate.part45 if abs(estimate.part45) >= 4.611686018427388e+18 else float(G * R * E))"
+                        " else 1.0) if E == 1 else 1.0), estimate.part52 *"
+                        " (estimate.part48 / estimate.part48 if estimate.part52 >= float(E) else 1.0)) * 2.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part58 - estimate.part59) *"
+                        " float(estimate.part41 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part61", "cdiv(fit(E, config.merge), estimate.part41 * gpu.warp_size)"),
+                ("estimate.part62", "divides(min(fit(E, config.merge), 16), E)"),
+                (
+                    "estimate.part63",
+                    (
+                        "max(1, min(fit(E, config.merge), 4) if estimate.part54 % 16 == 0 and N * E % 16 == 0"
+                        " and E % 16 == 0 and estimate.part62 else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part64",
+                    (
+                        "estimate.part41 * gpu.warp_size *"
+                        " max(min(estimate.part63, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
+                        " estimate.part41 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part65", "log2(float(min(next_power_of_2(split.j), estimate.part64)))"),
+                (
+                    "estimate.part66",
+                    (
+                        "float(cdiv(min(next_power_of_2(split.j), estimate.part64), estimate.part41 * gpu.warp_size))"
+                        " * estimate.part65"
+                    ),
+                ),
+                ("estimate.part67", "min(next_power_of_2(split.j), cdiv(estimate.part64, fit(E, config.merge)))"),
+                (
+                    "estimate.part68",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(4 * cdiv(1, estimate.part41 * gpu.warp_size) + 10 * estimate.part61 + 14 *"
+                        " estimate.part55 + 3 * estimate.part57) + fitted.nest_access *"
+                        " float(estimate.part56 + cdiv(estimate.part57, estimate.part63) +"
+                        " cdiv(estimate.part61, max(1, min(fit(E, config.merge), 8) if G * R * E % 16 == 0"
+                        " and E % 16 == 0 and estimate.part62 else 1))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part66 + estimate.part66 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part67, estimate.part41 * gpu.warp_size)) *"
+                        " log2(float(estimate.part67)))))"
+                    ),
+                ),
+                ("fitted.stream_launch", "3000.0"),
+                ("fitted.stream_mma_share", "0.9"),
+                ("fitted.stream_memory", "1.0"),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.stream_wgmma", "1.2"),
+                ("fitted.stream_mma_sync", "2.0"),
+                ("fitted.stream_score", "1.0"),
+                ("fitted.stream_mask", "1.5"),
+                ("fitted.stream_softmax", "7.0"),
+                ("fitted.stream_step", "60.0"),
+                ("fitted.stream_pointers", "0.4"),
+                ("fitted.stream_narrow", "40.0"),
+                ("fitted.stream_spill", "20.0"),
+                ("fitted.stream_program", "2500.0"),
+                ("fitted.stream_store", "4.0"),
+                ("fitted.stream_search", "600.0"),
+                ("fitted.stream_l2", "1.0"),
+                ("fitted.stream_alone", "1.0"),
+                ("fitted.stream_step_latency", "300.0"),
+                ("fitted.stream_load_latency", "1400.0"),
+                ("fitted.stream_load_alone", "0.6"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "tile.t * max(stream.width, tile.j) <= 65536",
@@ -150,7 +513,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.group == 1 or config.group < 8 * tiles(G, 1)",
                 (
-                    "split.j == 1 or split.j * max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1) <= 16 * gpu.sms"
+                    "split.j == 1 or split.j * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) <= 16 * gpu.sms"
                     " and split.j * tile.j <= stream.columns"
                 ),
                 "split.j > 1 or config.overlap != 'within' and config.merge == 128",
@@ -340,6 +703,21 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + ((fitted.stream_hopper_launch + estimate.part20 *"
+                " (fitted.stream_hopper_tile + float(128 * stream.width) * fitted.stream_hopper_store / rate.lanes) +"
+                " 3.0 * fitted.stream_search) / rate.clock +"
+                " overlapped(0.0 + max(estimate.part20 * estimate.part24, estimate.part23) * estimate.part25 *"
+                " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part20 * estimate.part24, estimate.part23) *"
+                " estimate.part26 / rate.clock, max(estimate.part20 * estimate.part24, estimate.part23) *"
+                " ((estimate.part25 + estimate.part26) * 64.0 / 128.0 * fitted.stream_hopper_alone +"
+                " fitted.stream_hopper_step) / rate.clock, max(estimate.part20 * estimate.part24, estimate.part23) *"
+                " (float(tile.j * estimate.part28) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+                " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock,"
+                " float(tiles(G, 1) * B * (stream.rows * (estimate.part27 + stream.width * 2) +"
+                " min(max(estimate.part5, estimate.part11, estimate.part16) + stream.rows, stream.columns) *"
+                " estimate.part28)) * fitted.stream_memory / rate.memory))"
+            ),
             terms=(
                 ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
                 ("stream.columns", "max(L // max(B, 1), 1)"),
@@ -367,6 +745,126 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.works", "(N * R // 128 + B + 1) * tiles(G, 1)"),
                 ("invariance.batch", "N + G + R + L + B"),
+                ("estimate.part0", "max(B + 1 - 1, 1)"),
+                ("estimate.part1", "L // estimate.part0 + 1 - N // estimate.part0"),
+                ("estimate.part2", "min(L // estimate.part0, estimate.part1) if causal else L // estimate.part0"),
+                (
+                    "estimate.part3",
+                    (
+                        "min(estimate.part2, 1024 + L // estimate.part0 + 1 - N // estimate.part0) if given.ahead"
+                        " else estimate.part2"
+                    ),
+                ),
+                ("estimate.part4", "max(min(estimate.part3, -2147483647) if 0 >= B else estimate.part3, 0)"),
+                (
+                    "estimate.part5",
+                    (
+                        "max(min(estimate.part4 - min(max(0, estimate.part1 - 1024) if given.window"
+                        " else 0, estimate.part4), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part6", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part7", "L // estimate.part0 + estimate.part6 // 2 + 1 - N // estimate.part0"),
+                ("estimate.part8", "min(L // estimate.part0, estimate.part7) if causal else L // estimate.part0"),
+                (
+                    "estimate.part9",
+                    (
+                        "min(estimate.part8, 1024 + L // estimate.part0 + estimate.part6 // 2 + 1 - N //"
+                        " estimate.part0) if given.ahead else estimate.part8"
+                    ),
+                ),
+                ("estimate.part10", "max(min(estimate.part9, -2147483647) if 0 >= B else estimate.part9, 0)"),
+                (
+                    "estimate.part11",
+                    (
+                        "max(min(estimate.part10 - min(max(0, estimate.part7 - 1024) if given.window"
+                        " else 0, estimate.part10), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part12", "L // estimate.part0 + estimate.part6 + 1 - N // estimate.part0"),
+                ("estimate.part13", "min(L // estimate.part0, estimate.part12) if causal else L // estimate.part0"),
+                (
+                    "estimate.part14",
+                    (
+                        "min(estimate.part13, 1024 + L // estimate.part0 + estimate.part6 + 1 - N // estimate.part0)"
+                        " if given.ahead else estimate.part13"
+                    ),
+                ),
+                ("estimate.part15", "max(min(estimate.part14, -2147483647) if 0 >= B else estimate.part14, 0)"),
+                (
+                    "estimate.part16",
+                    (
+                        "max(min(estimate.part15 - min(max(0, estimate.part12 - 1024) if given.window"
+                        " else 0, estimate.part15), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part17", "(estimate.part5 + 2 * estimate.part11 + estimate.part16) // 4"),
+                (
+                    "estimate.part18",
+                    (
+                        "estimate.part17 + tile.j < max(estimate.part5, estimate.part11, estimate.part16)"
+                        " or R < stream.rows"
+                    ),
+                ),
+                ("estimate.part19", "max(tiles(G, 1) * B * tiles(stream.rows, 128), 1)"),
+                (
+                    "estimate.part20",
+                    (
+                        "max(float(estimate.part19) / float(gpu.sms), 1.0) if estimate.part18"
+                        " else float(cdiv(estimate.part19, gpu.sms))"
+                    ),
+                ),
+                ("estimate.part21", "min(128, stream.rows) // max(R, 1)"),
+                (
+                    "estimate.part22",
+                    "estimate.part21 if max(estimate.part5, estimate.part11, estimate.part16) < stream.columns else 0",
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "float(cdiv(min(max(estimate.part5, estimate.part11, estimate.part16) + estimate.part22,"
+                        " stream.columns), tile.j))"
+                    ),
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "min((float(estimate.part17) + float(max(estimate.part21, tile.j) + estimate.part22) / 2.0) /"
+                        " float(tile.j), estimate.part23) / 1.0 if estimate.part18 else estimate.part23"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "float(256 * (max(tile.j, 32 + tile.j // 2) * next_power_of_2(D) + tile.j *"
+                        " max(next_power_of_2(E), 16))) / rate.mma"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "128.0 * (float(tile.j) * (float(7 + (9 if given.cap else 0) if given.slope else 9"
+                        " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
+                        " fitted.stream_mask * (1.0 / max(estimate.part24, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax)"
+                        " + float(stream.width)) / rate.lanes * fitted.stream_hopper_lanes"
+                    ),
+                ),
+                ("estimate.part27", "min(D, next_power_of_2(D)) * 2"),
+                ("estimate.part28", "estimate.part27 + min(E, max(next_power_of_2(E), 16)) * 2"),
+                ("fitted.stream_hopper_launch", "7000.0"),
+                ("fitted.stream_hopper_tile", "1500.0"),
+                ("fitted.stream_hopper_store", "5.0"),
+                ("fitted.stream_search", "600.0"),
+                ("fitted.stream_hopper_wgmma", "1.3"),
+                ("fitted.stream_hopper_alone", "1.1"),
+                ("fitted.stream_hopper_step", "300.0"),
+                ("fitted.stream_l2", "1.0"),
+                ("fitted.stream_hopper_pointers", "1.5"),
+                ("fitted.stream_memory", "1.0"),
+                ("fitted.stream_score", "1.0"),
+                ("fitted.stream_mask", "1.5"),
+                ("fitted.stream_softmax", "7.0"),
+                ("fitted.stream_hopper_lanes", "1.4"),
             ),
             legal=(
                 "stream.query_slots >= 1",
