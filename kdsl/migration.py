@@ -20,7 +20,7 @@ from kdsl.diagnostics import SpecError
 from kdsl.package import MANIFEST, edits, read_manifest, render_package
 from kdsl.package.folder import write_cached
 from kdsl.package.manifest import Manifest
-from kdsl.runtime import Kernel, places, tables
+from kdsl.runtime import Kernel, places
 from kdsl.semantics import load_files
 from kdsl.semantics.names import python_name
 
@@ -53,7 +53,6 @@ def _swap_module(name: str, module: str, **_description: object) -> Kernel:
     (kernel,) = (value for value in vars(new).values() if isinstance(value, Kernel))
     vars(old).update({key: value for key, value in vars(new).items() if not key.startswith("__")})
     vars(old)[exported] = kernel.function
-    _warn_of_unused_entries(kernel)
     return kernel
 
 
@@ -90,15 +89,3 @@ def _whole_manifest(folder: Path) -> Manifest | None:
 @functools.cache
 def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="kdsl-")
-
-
-def _warn_of_unused_entries(kernel: Kernel) -> None:
-    """A variant that needs a table runs only as tuning checked it, and the rebuilt code has not been checked."""
-    unchecked = {each.name for each in kernel.variants if each.needs_table}
-    entries = [each for table in tables.tables_of(kernel.folder) for each in table.kernels.get(kernel.name, ())]
-    fresh = [each.shape for each in entries if each.code in kernel.digests.values()]
-    if any(each.config.get("variant") in unchecked and each.shape not in fresh for each in entries):
-        reason = (
-            f"{kernel.folder} was rebuilt from package format 1, so {kernel.name} is slower than it was tuned to be"
-        )
-        warnings.warn(f"{reason}; run kdsl tune to use its {', '.join(sorted(unchecked))} entries again", stacklevel=1)

@@ -24,7 +24,7 @@ def runs(kernel, device):
         yield from ((case, config) for config in defaults if config is not None)
     smallest = {}
     for case in sorted(kernel.cases, key=lambda case: sum(each.count for each in bound(case).layouts.values())):
-        hoppers = (configs.variant_default(each, bound(case).known) for each in built.variants if each.needs_table)
+        hoppers = (configs.variant_default(each, bound(case).known) for each in built.variants if not each.is_portable)
         for config in filter(None, (built.choose(bound(case)).config, *hoppers)):
             smallest.setdefault(config["variant"], (case, config))
     yield from smallest.values()

@@ -110,10 +110,7 @@ def _variant(variant: Variant) -> Iterator[str]:
     }
     if variant.applies is not TRUE:
         yield f"applies if {text(variant.applies)}"
-    if variant.needs_table:
-        yield "used only where tuning has checked it, on this code with this Triton"
-    else:
-        yield fixed.get(variant.preferred, f"the default if {text(variant.preferred)}")
+    yield fixed.get(variant.preferred, f"the default if {text(variant.preferred)}")
     for each in variant.scratch:
         yield f"scratch {each.tensor.name}[{', '.join(map(show, each.tensor.shape))}]"
     for launch in (*variant.checks, *variant.launches):

@@ -37,12 +37,11 @@ def describe_kernel(plan: Plan, program: Program, variants: list[Call], digest: 
 
 def describe_variant(variant: Variant, launches: list[Call], checks: list[Call]) -> Call:
     """All but its digest, which is taken from this."""
-    return _call(
+    described = _call(
         "Variant",
         name=variant.name,
         applies=None if variant.applies is TRUE else text(variant.applies),
         preferred=text(variant.preferred),
-        needs_table=variant.needs_table,
         knobs=list(map(_knob, variant.knobs)),
         estimate=None if variant.estimate is None else text(variant.estimate),
         terms=[(text(term), text(value)) for term, value in variant.terms.items()],
@@ -51,6 +50,9 @@ def describe_variant(variant: Variant, launches: list[Call], checks: list[Call])
         scratch=[_tensor(each.tensor, TRUE if each.zeroed else None, each.renames) for each in variant.scratch],
         checks=checks,
         launches=launches,
+    )
+    return (
+        described if variant.is_portable else Call(described.function, (), {**described.keywords, "is_portable": False})
     )
 
 
@@ -103,7 +105,9 @@ def _signature(plan: Plan) -> Call:
 def _knob(knob: KnobRange) -> Call:
     others = [text(each) for each in dict.fromkeys(knob.alternatives) if each is not knob.default]
     flags = {"is_fragile": knob.is_fragile, "splits_batch": knob.splits_batch}
-    return _call("Knob", knob.name, knob.values, text(knob.default), alternatives=others, **flags)
+    return _call(
+        "Knob", knob.name, knob.values, text(knob.default), alternatives=others, group=knob.group or None, **flags
+    )
 
 
 def _scalar(scalar: ScalarParameter) -> Call:

@@ -1,5 +1,7 @@
 """What generated packages import. These names, and those in `internals/gluon_names.py`, are package format 2."""
 
+from typing import TYPE_CHECKING, Any
+
 from kdsl.runtime.description import (
     Description,
     Descriptor,
@@ -12,8 +14,10 @@ from kdsl.runtime.description import (
     Tensor,
     Variant,
 )
-from kdsl.runtime.internals.format1 import removed_module as __getattr__  # noqa: F401
-from kdsl.runtime.kernel import Kernel, begin_import
+from kdsl.runtime.internals.format1 import removed_module
+
+if TYPE_CHECKING:
+    from kdsl.runtime.kernel import Kernel, begin_import
 
 __all__ = [
     "Description",
@@ -29,3 +33,12 @@ __all__ = [
     "Variant",
     "begin_import",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Kernels need torch, which `kdsl build` must not wait for when it evaluates an estimate."""
+    if name not in ("Kernel", "begin_import"):
+        return removed_module(name)
+    from kdsl.runtime.kernel import Kernel, begin_import
+
+    return Kernel if name == "Kernel" else begin_import

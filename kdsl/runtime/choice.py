@@ -1,5 +1,6 @@
 """Which configuration a call gets: a pinned one, this GPU's table, a sibling GPU's, or the default."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from kdsl.runtime.internals.compiler import multiplies_matrices
 from kdsl.runtime.internals.gpu import Device
 
 invariance_requests: list[None] = []  # one for each open `kdsl.batch_invariant()`
-_COST, _COSTLIER = "estimate.cost", 1.1
+_COSTLIER = 1.25
 _USUAL_SIZES = {"invariance.batch": 1024, "invariance.columns": 4096}
 _OBSTACLES = {
     "invariance.has_atomics": "it adds to colliding targets atomically, in no fixed order",
@@ -73,15 +74,16 @@ def tuned_choices(
         # A user's own table and the package's may both have the shape.
         for gpu, entry in sorted(entries, key=lambda e: (shape.distance(e[1].shape), bool(e[1].staleness(digests)))):
             distance, variant = shape.distance(entry.shape), configs.variant_of(entry.config, variants)
-            if (
-                distance > tables.FARTHEST
-                or variant is None
-                or not configs.is_legal(variant, entry.config, binding.known)
-            ):
+            if distance > tables.FARTHEST or variant is None or not configs.applies(variant, binding.known):
+                continue
+            entry = replace(
+                entry, config={**entry.config, **configs.with_defaults(variant, entry.config, binding.known)}
+            )
+            if not configs.is_legal(variant, entry.config, binding.known):
                 continue
             stale = entry.staleness(digests)
             config = _extended(entry, variant, binding.known) if distance else entry.config
-            if config is not None and not (stale and variant.needs_table):
+            if config is not None:
                 label = entry.shape.label([each.shape for where, each in entries if where == gpu])
                 reason = f"tuned on {gpu} for {label}" + (f" (stale: {stale})" if stale else "")
                 yield Choice(config, "tuned" if is_own else "sibling", reason)
@@ -106,11 +108,9 @@ def _extended(entry: tables.Entry, variant: Variant, known: formula.Values) -> C
 
 def _cost_against_default(variant: Variant, config: Config, values: formula.Values) -> float:
     """By the variant's estimate, if it has one. It sees when tiles that filled the GPU once need a second wave."""
-    if _COST not in dict(variant.terms):
-        return 1
-    default = configs.with_defaults(variant, {}, values)
-    own, usual = (configs.with_knobs(variant, each, values)[_COST] for each in (config, default))
-    return float(own / usual) if usual else 1
+    default = configs.variant_default(variant, values) or config
+    own, usual = (configs.estimate(variant, each, values) for each in (config, default))
+    return own / usual if 0 < usual < math.inf else 1
 
 
 def invariant_choice(name: str, variants: tuple[Variant, ...], binding: Binding) -> Choice:
@@ -118,7 +118,7 @@ def invariant_choice(name: str, variants: tuple[Variant, ...], binding: Binding)
     terms = dict(variants[0].terms)
     sizes = {size: length for term, length in _USUAL_SIZES.items() for size in formula.variables(terms.get(term, "0"))}
     usual = binding.known | sizes | {formula.NOMINAL: True}
-    offered = [each for each in variants if not each.needs_table and configs.applies(each, binding.known)]
+    offered = [each for each in variants if each.is_portable and configs.applies(each, binding.known)]
     reason = "no configuration suits every batch"
     for variant in sorted(offered, key=lambda each: not configs.is_preferred(each, usual)):
         own = dict(variant.terms)

@@ -2,12 +2,14 @@
 
 import contextlib
 import math
+import operator
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from kdsl.runtime.description import Knob, Value, Variant
 from kdsl.runtime.formula import Values, evaluate
+from kdsl.runtime.search import nearest, rated_candidates
 
 Config = Mapping[str, Value]  # "variant", then the knobs by name
 _MOST_REPAIRS = 20_000
@@ -22,10 +24,18 @@ class _Known(dict[str, Any]):
 
     def __init__(self, variant: Variant, values: Values) -> None:
         super().__init__(values)
-        self._terms = dict(variant.terms)
+        self._terms = variant.term_formulas
+        self._found: dict[str, Any] = {}  # apart from the values, so that a copy of those shadows no term
 
     def __missing__(self, name: str) -> Any:
-        return evaluate(self._terms[name], self)
+        if name not in self._found:
+            self._found[name] = evaluate(self._terms[name], self)
+        return self._found[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name in self or name in self._terms:
+            self._found.clear()
+        super().__setitem__(name, value)
 
 
 def with_knobs(variant: Variant, config: Config, values: Values) -> dict[str, Any]:
@@ -66,7 +76,7 @@ def with_defaults(variant: Variant, partial: Config, values: Values) -> Config:
     known = _Known(variant, values)
     config: dict[str, Value] = {"variant": variant.name}
     for knob in variant.knobs:
-        value = partial[knob.name] if knob.name in partial else _nearest(knob, evaluate(knob.default, known))
+        value = partial[knob.name] if knob.name in partial else nearest(knob, evaluate(knob.default, known))
         known[knob.variable] = config[knob.name] = value
     return config
 
@@ -74,7 +84,7 @@ def with_defaults(variant: Variant, partial: Config, values: Values) -> Config:
 def at_their_defaults(variant: Variant, config: Config, values: Values) -> set[str]:
     """The knobs whose value is the one that they would take anyway, given the others."""
     known = with_knobs(variant, config, values)
-    return {knob.name for knob in variant.knobs if config[knob.name] == _nearest(knob, evaluate(knob.default, known))}
+    return {knob.name for knob in variant.knobs if config[knob.name] == nearest(knob, evaluate(knob.default, known))}
 
 
 def is_preferred(variant: Variant, values: Values) -> bool:
@@ -83,29 +93,33 @@ def is_preferred(variant: Variant, values: Values) -> bool:
 
 def default_config(variants: tuple[Variant, ...], values: Values) -> Config | None:
     """The one with the least estimate. None if a spec's `tune` block rules out everything."""
-    offered = [variant for variant in variants if not variant.needs_table and applies(variant, values)]
-    for weighed in ([each for each in offered if is_preferred(each, values)], offered):
-        found = [(variant, config) for variant in weighed if (config := variant_default(variant, values)) is not None]
-        if found:
-            return min(found, key=lambda pair: estimate(*pair, values))[1]
-    return None
+    return next(ranked(variants, values), None)
+
+
+def ranked(variants: tuple[Variant, ...], values: Values) -> Iterator[Config]:
+    """The candidates of the variants that are preferred, from the least estimate up, and then those of the others."""
+    offered = [each for each in variants if applies(each, values)]
+    for wanted in (True, False):
+        weighed = (each for each in offered if is_preferred(each, values) == wanted)
+        rated = [each for variant in weighed for each in _rated(variant, values)]
+        yield from (config for _, config in sorted(rated, key=operator.itemgetter(0)))
 
 
 def variant_default(variant: Variant, values: Values) -> Config | None:
-    best = min(candidates(variant, values), key=lambda config: estimate(variant, config, values), default=None)
-    return best or nearest_legal(variant, {}, values)
+    return min(_rated(variant, values), key=operator.itemgetter(0), default=(0, None))[1]
 
 
 def candidates(variant: Variant, values: Values) -> list[Config]:
     """The legal configurations in which each knob has its default or an alternative to it."""
-    found: list[dict[str, Value]] = [{"variant": variant.name}] if applies(variant, values) else []
-    for at, knob in enumerate(variant.knobs):
-        earlier, found = found, []
-        for config in earlier:
-            known = _Known(variant, {**values, **{each.variable: config[each.name] for each in variant.knobs[:at]}})
-            wanted = (_nearest(knob, evaluate(each, known)) for each in (knob.default, *knob.alternatives))
-            found += [{**config, knob.name: value} for value in dict.fromkeys(wanted)]
-    return [config for config in found if is_legal(variant, config, values)]
+    return [config for _, config in rated_candidates(variant, values)]
+
+
+def _rated(variant: Variant, values: Values) -> Sequence[tuple[float, Config]]:
+    """Its candidates, or if none is legal, the nearest configuration that is."""
+    if rated := rated_candidates(variant, values):
+        return rated
+    repaired = nearest_legal(variant, {}, values)
+    return [] if repaired is None else [(estimate(variant, repaired, values), repaired)]
 
 
 def estimate(variant: Variant, config: Config, values: Values) -> float:
@@ -167,12 +181,6 @@ def _outwards(variant: Variant, start: Config) -> Iterator[Config]:
             if tuple(each.values()) not in seen:
                 seen.add(tuple(each.values()))
                 queue.append(each)
-
-
-def _nearest(knob: Knob, wanted: Any) -> Value:
-    if isinstance(wanted, str):
-        return wanted if wanted in knob.values else knob.values[0]
-    return min(knob.values, key=lambda value: abs(math.log(int(value) / wanted)))
 
 
 def _all_hold(conditions: tuple[str, ...], values: Values) -> bool:

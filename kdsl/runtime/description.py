@@ -1,6 +1,7 @@
 """How a package describes a kernel, in format 2. Every `Formula` is evaluated by `kdsl.runtime.formula`."""
 
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
+from functools import cached_property
 from typing import Any
 
 Formula = str
@@ -66,6 +67,7 @@ class Knob:
     is_fragile: bool = False  # a table's value holds only for the very shape that it was measured on
     splits_batch: bool = False  # a split that leaves each row's sums whole, so batch-invariant mode keeps it
     alternatives: tuple[Formula, ...] = ()  # to the default, for the estimate to pick among
+    group: str = ""  # the estimate picks among one group's alternatives at a time
 
     @property
     def variable(self) -> str:
@@ -119,9 +121,20 @@ class Variant:
     scratch: tuple[Tensor, ...] = ()
     terms: tuple[tuple[str, Formula], ...] = ()  # names for formulas that the others use
     applies: Formula = "True"  # whether it can serve a call at all, whatever the knobs
-    needs_table: bool = False  # it runs only if pinned, or from an entry measured on this code with this Triton
+    is_portable: bool = True  # or else it needs one kind of GPU, and the interpreter cannot run it
     checks: tuple[Launch, ...] = ()  # bounds checks that run ahead of the launches
     estimate: Formula = "float('inf')"  # microseconds
+    needs_table: InitVar[bool] = False  # how the first packages of this format say that it is not portable
+
+    def __post_init__(self, needs_table: bool) -> None:
+        object.__setattr__(self, "is_portable", self.is_portable and not needs_table)
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.digest))
+
+    @cached_property
+    def term_formulas(self) -> dict[str, Formula]:
+        return dict(self.terms)
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import torch
+if TYPE_CHECKING:
+    import torch
 
 # An integer, or for leading dimensions that no one stride can stand for: (stride, size, stride, size, stride...).
 Stride = int | tuple[int, ...]
@@ -24,7 +26,7 @@ class Layout:
 
     @staticmethod
     def contiguous(dtype: torch.dtype, shape: tuple[int, ...]) -> Layout:
-        return Layout(dtype, shape, tuple(math.prod(max(n, 1) for n in shape[at + 1 :]) for at in range(len(shape))))
+        return Layout(dtype, shape, contiguous_strides(shape))
 
     @property
     def count(self) -> int:
@@ -33,26 +35,19 @@ class Layout:
     @property
     def span(self) -> int:
         """The elements from the first to the last, gaps included."""
-        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)) if self.count else 0
+        return _span(self.shape, self.strides)
 
     @property
     def has_strided_rows(self) -> bool:
         return len(self.shape) > 1 and self.shape[-1] > 1 and self.strides[-1] != 1
 
     def facts(self) -> dict[str, int]:
-        """For formulas. Dimensions count from the last, and `foldedN` is the stride of the Nth and all before it."""
-        facts = {"aligned": self.aligned, "bytes": self.dtype.itemsize, "span": self.span}
-        pairs = list(zip(self.shape, self.strides, strict=True))
-        for place in range(1, len(pairs) + 2):
-            stride = _fold(pairs[: len(pairs) + 1 - place])
-            facts[f"folded{place}"] = stride if isinstance(stride, int) else -1
-        passed = (step if n > 1 and self.count else 0 for n, step in reversed(pairs))  # as a kernel gets them
-        return facts | {f"stride{place}": step for place, step in enumerate(passed, 1)}
+        return facts_of(self.shape, self.strides, self.dtype.itemsize, self.aligned)
 
     def filled(self, values: torch.Tensor) -> torch.Tensor:
         """A new tensor that is laid out this way. Along a dimension of stride 0 it holds the first value."""
         start = 0 if self.aligned else 1
-        room = torch.empty(start + self.span, dtype=self.dtype, device=values.device)
+        room = values.new_empty(start + self.span, dtype=self.dtype)
         tensor = room.as_strided(self.shape, self.strides, start)
         distinct = tuple(slice(None if stride else 1) for stride in self.strides)
         tensor[distinct] = values[distinct]
@@ -64,6 +59,25 @@ class Layout:
         leading = len(pairs) - rank + 1 if folded else 0
         trailing: list[Stride] = [step for _, step in pairs[leading:]] if rank else []
         return [_fold(pairs[:leading]), *trailing] if folded else trailing
+
+
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(n or 1 for n in shape[at + 1 :]) for at in range(len(shape)))
+
+
+def facts_of(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, aligned: bool) -> dict[str, int]:
+    """For formulas. Dimensions count from the last, and `foldedN` is the stride of the Nth and all before it."""
+    facts = {"aligned": aligned, "bytes": itemsize, "span": _span(shape, strides)}
+    pairs = list(zip(shape, strides, strict=True))
+    for place in range(1, len(pairs) + 2):
+        stride = _fold(pairs[: len(pairs) + 1 - place])
+        facts[f"folded{place}"] = -1 if isinstance(stride, tuple) else stride
+    passed = (step if n > 1 and all(shape) else 0 for n, step in reversed(pairs))  # as a kernel gets them
+    return facts | {f"stride{place}": step for place, step in enumerate(passed, 1)}
+
+
+def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    return 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True)) if all(shape) else 0
 
 
 def _fold(dimensions: list[tuple[int, int]]) -> Stride:

@@ -4,6 +4,9 @@ import re
 from dataclasses import dataclass
 
 from kdsl.runtime.description import Knob
+from kdsl.runtime.rates import rates_of
+
+TILE = 2048  # the elements in a program's usual tile
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,21 @@ class Target:
     @property
     def arch(self) -> int | str:
         return int(self.name.removeprefix("sm")) if self.backend == "cuda" else self.name
+
+    @property
+    def values(self) -> dict[str, float]:
+        """What formulas know of the card that stands for it."""
+        return {
+            "gpu.sms": self.multiprocessors,
+            "gpu.warp_size": self.warp_size,
+            "gpu.capability": int(self.arch) if self.backend == "cuda" else 0,  # NVIDIA's, such as 90
+            "gpu.reuses_registers": False,
+            "gpu.pdl": self.overlaps,
+            "gpu.tma": self.tma,
+            "gpu.shared_bytes": self.shared_bytes,
+            "gpu.tile": TILE,
+            **rates_of(self.card, self.name).values,
+        }
 
 
 _OCP, _FNUZ = ("e4m3", "e5m2"), ("e4m3fnuz", "e5m2fnuz")

@@ -25,10 +25,10 @@ def apply_tuning(variants: list[Variant], tuning: Tuning) -> tuple[list[Variant]
             raise error("this kernel has none of these variants", wanted.span, hint)
         absent = (name for name in wanted.values if name not in names)
         warnings += [warning(f"this kernel has no variant '{name}'", wanted.span, hint) for name in absent]
-        portable = next(variant.name for variant in variants if not variant.needs_table)
+        portable = next(variant.name for variant in variants if variant.is_portable)
         variants = [variant for variant in variants if variant.name in wanted.values]
-        if all(variant.needs_table for variant in variants):
-            message = f"'{variants[0].name}' is never a default, so a call fails unless it is pinned or tuned"
+        if not any(variant.is_portable for variant in variants):
+            message = f"'{variants[0].name}' is not portable, so a call that it does not serve fails"
             warnings.append(warning(message, wanted.span, f"list '{portable}' too"))
     return [_narrow(variant, settings, tuning.requirements) for variant in variants], warnings
 

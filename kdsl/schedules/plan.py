@@ -164,6 +164,7 @@ class KnobRange:
     is_fragile: bool = False  # its best value on one shape says nothing about the next
     splits_batch: bool = False  # a split that leaves each row's sums whole
     alternatives: tuple[Formula, ...] = ()  # to the default, for the estimate to pick among
+    group: str = ""  # the estimate picks among one group's alternatives at a time
 
     @property
     def name(self) -> str:
@@ -193,7 +194,7 @@ class Variant:
     sensible: tuple[Formula, ...]  # one that fails these is not worth timing
     preferred: Formula = TRUE  # when an untuned call weighs this variant
     applies: Formula = TRUE  # whether it can serve a call at all, whatever the knobs
-    needs_table: bool = False  # it runs only where a table has verified it
+    is_portable: bool = True  # or else it needs one kind of GPU, and the interpreter cannot run it
     checks: tuple[Launch, ...] = ()  # bounds checks that run ahead of the launches
     schedule: str = ""  # the fast schedule that offers it, if any
     estimate: Formula | None = None  # microseconds for all its launches

@@ -84,7 +84,7 @@ def _after_a_stream(equations: Equations, rewriter: Rewriter, number: int) -> li
         return []
     stores, rest = peeled
     try:
-        streams = [each for each in _offered("stream", stores, rewriter) if not each.needs_table]
+        streams = [each for each in _offered("stream", stores, rewriter) if each.is_portable]
     except Missed:
         return []
     if not streams:
@@ -153,4 +153,4 @@ def with_fallback(fast: list[Variant], equations: Equations, rewriter: Rewriter)
 
 
 def _unserved(variants: list[Variant]) -> Formula:
-    return build.all_of(~variant.applies for variant in variants if not variant.needs_table)
+    return build.all_of(~variant.applies for variant in variants if variant.is_portable)

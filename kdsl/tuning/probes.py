@@ -41,9 +41,7 @@ class Probes:
         # Defaults keep the interpreter's large tiles, since its cost is by the tile.
         self._strict = Calls(self.kernel, built, replace(self._gpu, tile=real.tile))
         self._calls = Calls(self.kernel, _with_general_everywhere(plan, built), self._strict.device)
-        self._variants = [
-            each for each in self._calls.built.variants if not (self._is_interpreted and each.needs_table)
-        ]
+        self._variants = [each for each in self._calls.built.variants if each.is_portable or not self._is_interpreted]
         self._varied: dict[str, Case] = {}
         self.omissions: list[str] = []  # what is not run, and why
         first, *others = self._small = reference.small_cases(self.kernel)
@@ -86,7 +84,7 @@ class Probes:
         """The variants that need a kind of GPU that is not here, each with a call on an H100 that it serves."""
         calls = Calls(self.kernel, self._calls.built, gpu.typical(TARGETS["sm90"]))
         for variant in calls.built.variants:
-            if variant.needs_table and not self._has_run(variant):
+            if not variant.is_portable and not self._has_run(variant):
                 case = next(filter(None, (calls.served_by(variant, each) for each in self._small)), None)
                 yield variant, None if case is None else calls.binding(case)
 
@@ -164,7 +162,7 @@ class Probes:
 
     def _note_what_is_left(self) -> None:
         for variant in self._variants:
-            if not variant.needs_table and not self._has_run(variant):
+            if variant.is_portable and not self._has_run(variant):
                 self.omissions.append(f"{variant.name}, since no call was found for which {variant.applies}")
         for name in defaults_of(self.kernel, self._small[0]):
             if all(run.case.values.get(name) in (None, defaults_of(self.kernel, run.case)[name]) for run in self.runs):

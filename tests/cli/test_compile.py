@@ -64,7 +64,7 @@ def test_a_tune_block_that_leaves_no_default_is_named(kdsl, tmp_path):
         "tune k:\n    variant in {hopper}\n"
     )
     status, printed = kdsl("build k.kspec")
-    assert status == 0 and "'hopper' is never a default" in printed and "list 'stream' too" in printed
+    assert status == 0 and "'hopper' is not portable" in printed and "list 'stream' too" in printed
     status, printed = kdsl("compile k.kspec --target sm90")
     assert status == 1 and "its tune block leaves no default" in printed and "widen the block" in printed
 

@@ -30,7 +30,6 @@ from kdsl.tuning.store import Comparison, Store
 from tests.package.test_package import contents
 
 STORED = Path(__file__).parent / "1"
-SLOWER = "slabs is slower than it was tuned to be; run kdsl tune to use its hopper entries again"
 BY_NAME = """
 import pickle, sys, torch, later
 from later._square import square
@@ -109,16 +108,15 @@ def test_two_processes_import_it_at_once_with_its_ops_gradients_and_pickles(late
     assert [each.wait() for each in processes] == [0, 0]
 
 
-def test_an_entry_that_needs_checking_waits_for_the_tuner_and_the_others_serve(later):
-    with pytest.warns(UserWarning, match=SLOWER):
-        assert import_package(later).__all__ == ["slabs", "square", "square_backward"]
+def test_the_entries_of_every_variant_still_serve(later):
+    assert import_package(later).__all__ == ["slabs", "square", "square_backward"]
     built, choices = built_kernel(later, "slabs"), {}
     for rows in (16, 4096):
         call = contiguous_call(
             built, {}, {"M": rows, "N": 4096, "K": 4096}, torch.device("cpu"), typical(TARGETS["sm90"])
         )
         choices[rows] = built.choose(call).source, built.choose(call).config["variant"]
-    assert choices == {16: ("tuned", "product"), 4096: ("default", "product")}
+    assert choices == {16: ("tuned", "product"), 4096: ("tuned", "hopper")}
 
 
 def test_the_tuners_workers_compile_the_rebuilt_kernel(folder):

@@ -31,7 +31,7 @@ def to_compile(trial, rng):
     """Just one, and of a Hopper variant if one serves the call. It is near one that the tuner would try."""
     known = trial.binding.known
     offered = [each for each in trial.built.variants if configs.variant_default(each, known) is not None]
-    variant = rng.choice([each for each in offered if each.needs_table] or offered)
+    variant = rng.choice([each for each in offered if not each.is_portable] or offered)
     default = configs.variant_default(variant, known)
     config = default if rng.random() < 0.25 else Space((variant,), known).draw(rng) or default
     for _ in range(rng.choice((0, 1, 3))):

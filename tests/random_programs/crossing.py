@@ -20,7 +20,7 @@ def crossings(program, kernel, built, device, rng):
     if not program.crosses:
         return
     calls, case = Calls(kernel, built, device), case_of(program, kernel)
-    variants = [each for each in built.variants if device.target is not None or not each.needs_table]
+    variants = [each for each in built.variants if device.target is not None or each.is_portable]
     found = {(each.name, each.sides): each for variant in variants for each in calls.thresholds(variant, case)}
     elements, points, programs = _MOST_INTERPRETED if device.target is None else _MOST_COMPILED
     points = max(points, 4 * calls.points(case))

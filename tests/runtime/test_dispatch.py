@@ -137,8 +137,6 @@ def test_committed_tables_are_legal():
                 sizes = entry.other_sizes | entry.shape.sizes
                 call = contiguous_call(built, entry.shape.options, sizes, torch.device("cpu"), typical(TARGETS["sm90"]))
                 assert configs.is_legal(configs.variant_of(entry.config, built.variants), entry.config, call.known)
-                variant = configs.variant_of(entry.config, built.variants)
-                assert entry.code == variant.digest or not variant.needs_table
 
 
 def test_a_sibling_serves_until_this_gpu_has_its_own(package):

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from kdsl.runtime import formula
@@ -50,3 +53,14 @@ def test_variables_leave_out_functions():
 )
 def test_solving(text, result, wanted):
     assert formula.solve(text, "X", result, {"K": 12}) == wanted
+
+
+def test_a_long_sum_does_not_nest_too_deeply():
+    assert formula.evaluate(" + ".join(["N * N"] * 250), {"N": 2}) == 1000
+
+
+def test_formulas_and_choices_need_neither_torch_nor_triton():
+    modules = "configs, description, formula, layout, rates, targets"
+    script = f"import sys; from kdsl.runtime import {modules}; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert "kdsl.runtime.configs" in loaded and not {"torch", "triton"} & set(loaded)

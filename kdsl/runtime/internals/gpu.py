@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,14 +14,12 @@ from triton.backends.compiler import GPUTarget
 from kdsl.runtime.internals.compiler import Launcher, Request, compile_request
 from kdsl.runtime.internals.descriptors import with_descriptors
 from kdsl.runtime.layout import Layout
-from kdsl.runtime.rates import rates_of
-from kdsl.runtime.targets import INTERPRETER, Target, nearest_target
+from kdsl.runtime.targets import INTERPRETER, TILE, Target, nearest_target
 
 # A build of PyTorch without a GPU has neither.
 current_index: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", lambda _index: 0)
 
-_TILE = 2048
 _TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
 _loaded: dict[tuple[Any, ...], Any] = {}
 
@@ -43,20 +41,17 @@ class Device:
     def architecture(self) -> Target:
         return INTERPRETER if self.target is None else nearest_target(self.target.backend, self.target.arch)
 
-    @property
+    @functools.cached_property
     def values(self) -> dict[str, float]:
         capability = self.target.arch if self.target is not None and self.target.backend == "cuda" else 0
-        return {
+        return replace(self.architecture, card=self.name).values | {
             "gpu.sms": self.sms,
             "gpu.warp_size": self.warp_size,
-            "gpu.capability": capability,  # NVIDIA's, such as 90; 0 for any other
+            "gpu.shared_bytes": self.shared_bytes,
+            "gpu.capability": capability,
             # There a loop may overwrite a factor's registers while a dot still reads them (Triton issue 9433).
             "gpu.reuses_registers": capability == 90 and _TRITON < (3, 9),
-            "gpu.pdl": self.architecture.overlaps,
-            "gpu.tma": self.architecture.tma,
-            "gpu.shared_bytes": self.shared_bytes,
             "gpu.tile": self.tile,
-            **rates_of(self.name, self.architecture.name).values,
         }
 
 
@@ -67,13 +62,13 @@ def describe(device: torch.device) -> Device:
     with torch.cuda.device(device):
         properties, target = torch.cuda.get_device_properties(device), triton.runtime.driver.active.get_current_target()
     shared = getattr(properties, "shared_memory_per_block_optin", 0) or properties.shared_memory_per_block
-    return Device(properties.name, properties.multi_processor_count, target.warp_size, _TILE, shared, target)
+    return Device(properties.name, properties.multi_processor_count, target.warp_size, TILE, shared, target)
 
 
 def typical(target: Target) -> Device:
     """The card that stands for a target, to compile for it with no GPU."""
     compiled_for = GPUTarget(target.backend, target.arch, target.warp_size)
-    return Device(target.card, target.multiprocessors, target.warp_size, _TILE, target.shared_bytes, compiled_for)
+    return Device(target.card, target.multiprocessors, target.warp_size, TILE, target.shared_bytes, compiled_for)
 
 
 def allocator(layout: Layout, device: torch.device) -> Callable[[], torch.Tensor]:

@@ -76,7 +76,7 @@ def hopper_variant(job: Job, portable: Contraction, rewriter: Rewriter) -> Varia
         (rows < 2 * body.rows.length,),
         preferred=FALSE,
         applies=build.all_of(applies),
-        needs_table=True,
+        is_portable=False,
     )
 
 

@@ -65,7 +65,7 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
         (ROWS >= 32, (columns >= 64) | (WIDTH > 128), distinct_groups, is_balanced),
         preferred=FALSE,
         applies=suits_the_call & geometry.fits_in_a_tile(stream),
-        needs_table=True,
+        is_portable=False,
     )
 
 

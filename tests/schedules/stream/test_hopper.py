@@ -5,9 +5,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-import triton
 
-from kdsl.runtime import configs, tables
+from kdsl.runtime import tables
 from kdsl.runtime.choice import tuned_choices
 from kdsl.runtime.internals.compiler import compile_request, resources
 from kdsl.runtime.internals.gpu import typical
@@ -45,17 +44,6 @@ def test_it_compiles_and_fits(name):
     events = " ".join(re.findall(r"wgmma\.wait_group|bar\.sync|mbarrier\.arrive\.shared", compiled.asm["ptx"]))
     assert "wgmma.wait_group bar.sync mbarrier.arrive" in events
     assert "wgmma.wait_group mbarrier.arrive" not in events
-
-
-@pytest.mark.parametrize(("version", "is_used"), [(triton.__version__, True), ("3.5.0", False)])
-def test_only_a_table_from_this_triton_picks_it(tmp_path, version, is_used):
-    trial = as_on_hopper(trial_of(stock(), "attention", "cpu"))
-    built, shape = trial.built, trial.built.shape(trial.binding)
-    entry = table_entry(built, trial.binding, configuration(trial, "hopper", {}), triton=version)
-    tables.add_entry(tmp_path, HOPPER, built.name, entry)
-    choices = list(tuned_choices(built.name, tmp_path, built.variants, trial.binding, shape))
-    assert len(choices) == is_used
-    assert configs.default_config(built.variants, trial.binding.known)["variant"] == "stream"
 
 
 @pytest.mark.gpu
