@@ -491,7 +491,6 @@ DESCRIPTION = runtime.Description(
                 " and stride2.cache % 16 == 0 and D <= 1024 and E <= 512"
             ),
             preferred="False",
-            needs_table=True,
             knobs=(
                 runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.key_bytes <= 512 else 64"),
                 runtime.Knob("stages", (2, 3, 4), "2"),
@@ -655,6 +654,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
             ),
+            is_portable=False,
         ),
         runtime.Variant(
             name="looped",

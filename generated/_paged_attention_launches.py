@@ -685,7 +685,6 @@ DESCRIPTION = runtime.Description(
                 " and D <= 1024 and E <= 512 and R > 0"
             ),
             preferred="False",
-            needs_table=True,
             knobs=(
                 runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.key_bytes <= 512 else 64"),
                 runtime.Knob("stages", (2, 3, 4), "2"),
@@ -928,6 +927,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
             ),
+            is_portable=False,
         ),
         runtime.Variant(
             name="looped",

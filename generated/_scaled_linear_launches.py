@@ -409,7 +409,6 @@ DESCRIPTION = runtime.Description(
                 " and not (gpu.tma and stride2.x == 1 or gpu.tma and stride2.w == 1) and Q != 'i8'"
             ),
             preferred="False",
-            needs_table=True,
             knobs=(
                 runtime.Knob("tile.m", (128, 256), "256 if tiles(M, 256) * tiles(N, 128) > gpu.sms // 2 else 128"),
                 runtime.Knob("stages", (2, 3, 4, 5, 6), "(gpu.shared_bytes - 1024 - 32768) // ((tile.m + 128) * 128)"),
@@ -477,6 +476,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
             ),
+            is_portable=False,
         ),
         runtime.Variant(
             name="looped",
