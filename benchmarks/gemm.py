@@ -58,7 +58,7 @@ def _grouped(a: Inputs) -> Call:
 
 
 # A kernel's mean is against its first peer.
-_PEERS: dict[str, dict[str, Contender]] = {
+PEERS: dict[str, dict[str, Contender]] = {
     "linear": {"cuBLAS": calling(F.linear, "x", "w")},
     "linear_input_gradient": {"cuBLAS": calling(torch.matmul, "dy", "w")},
     "linear_weight_gradient": {"cuBLAS": lambda a: lambda: a["dy"].T @ a["x"]},
@@ -75,7 +75,7 @@ _PEERS: dict[str, dict[str, Contender]] = {
 
 
 def _stock(kernel: Kernel, workload: semantics.Case, device: str) -> KernelContest:
-    contest = KernelContest(kernel, workload, device, _PEERS[kernel.name])
+    contest = KernelContest(kernel, workload, device, PEERS[kernel.name])
     contest.uncompared = (_FP8_LIMIT,)
     contest.enter(UNTUNED, contest.space.default)
     return contest
@@ -92,11 +92,11 @@ def _form(kernel: Kernel, workload: semantics.Case, device: str) -> KernelContes
 
 def _stock_case(kernel: Kernel, workload: semantics.Case, group: str) -> Case:
     label = caption(kernel, workload) + " fast" * bool(workload.values.get("fast"))
-    return Case(label, group, tuple(_PEERS[kernel.name])[:1], functools.partial(_stock, kernel, workload))
+    return Case(label, group, tuple(PEERS[kernel.name])[:1], functools.partial(_stock, kernel, workload))
 
 
 def cases() -> Iterator[Case]:
-    for kernel in map(stock_program().kernel, _PEERS):
+    for kernel in map(stock_program().kernel, PEERS):
         yield from (_stock_case(kernel, each, f"`{kernel.name}`") for each in kernel.cases)
     linear = stock_program().kernel("linear")
     square = next(each for each in linear.cases if each.label.startswith("llama3_8b_out"))

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import fields, replace
 
 from kdsl.schedules.contract.epilogue_reduction import topmost
+from kdsl.schedules.contract.estimate import GemmCost
 from kdsl.schedules.contract.grouped_gemm import missed_matmuls, with_matmuls
 from kdsl.schedules.contract.hopper import hopper_variant
 from kdsl.schedules.contract.launches import launches_of, with_partials
@@ -14,10 +15,10 @@ from kdsl.schedules.contract.model import TUNED, Settings, points
 from kdsl.schedules.contract.partition import Job, plan_jobs
 from kdsl.schedules.contract.space import CHOICES, Space, tuned_settings
 from kdsl.schedules.contract.two_pass import RowReductions, find_row_reductions, within_tiles, worth_keeping
-from kdsl.schedules.contract.wave_tail import can_have_tail, tail_launch
+from kdsl.schedules.contract.wave_tail import can_have_tail, with_tail
 from kdsl.schedules.invariance import INVARIANCE
 from kdsl.schedules.nest.knobs import OVERLAP_IS_LEGAL, overlap_knob, untuned_launch
-from kdsl.schedules.plan import COST, Launch, Missed, Scratch, Variant
+from kdsl.schedules.plan import Launch, Missed, Scratch, Variant
 from kdsl.schedules.tma import scratch_facts
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, TRUE, Knob, Reduce, walk
@@ -26,8 +27,6 @@ from kdsl.semantics.kernel import expressions_of
 from kdsl.transforms.rewriter import Equations, Rewriter
 
 FILLS_TILES = minimum(TUNED.height, TUNED.width) >= 32
-_IS_WIDE_ENOUGH = (TUNED.width >= 16) | equal(TUNED.batches, 1)  # or else several matrices had better share a tile
-_IS_WORTH_KEEPING = TUNED.length >= 512  # a shorter sum is quicker to work out again than to write and read
 _MOST_SEGMENTS = 16384  # a program holds a count of tiles for each
 
 
@@ -56,11 +55,11 @@ def _single_gemm_variants(equations: Equations, found: RowReductions, rewriter: 
         if (whole := within_tiles(equations, found, rewriter)) is not None:
             variant = _variants(*plan_jobs(whole[0], rewriter, whole_rows=whole[1]), rewriter)[0]
             summary = "each tile has whole rows of the product, and reduces them"
-            yield replace(variant, name="whole_rows", summary=summary, preferred=found.needed & _IS_WIDE_ENOUGH)
+            yield replace(variant, name="whole_rows", summary=summary, preferred=found.needed)
     with suppress(Missed):
         variant = _variants(*plan_jobs(equations, rewriter, kept=worth_keeping(equations, found)), rewriter)[0]
         summary = "the product is kept in scratch, and another launch reduces it"
-        yield replace(variant, name="kept", summary=summary, preferred=found.needed & _IS_WORTH_KEEPING)
+        yield replace(variant, name="kept", summary=summary, preferred=found.needed)
 
 
 def _variants(jobs: list[Job], scratch: tuple[Scratch, ...], rewriter: Rewriter) -> list[Variant]:
@@ -82,16 +81,17 @@ def _variants(jobs: list[Job], scratch: tuple[Scratch, ...], rewriter: Rewriter)
             settings = Settings(*(Knob(f"launch{suffix}.{field.name}") for field in fields(Settings)))
         body = with_partials(arrange(job.fusion.equations, job.roles, settings, rewriter), f"partial{suffix}", rewriter)
         scratch += tuple(Scratch(load.tensor) for load in body.partials[:1])
-        space, (main, *rest) = Space(body, own), launches_of(body, job.fusion, own)
-        terms |= space.terms()
+        space, cost = Space(body, own), GemmCost(body, job.fusion, own, f"gemm{suffix}")
+        own_launches = launches_of(body, job.fusion, own, cost)
+        terms |= space.terms() | cost.terms()
         if job is not tuned:
-            terms |= space.defaults()
+            terms |= {setting: default for setting, (default, *_) in space.options().items()}
         else:
             tuned_space = space
             if can_have_tail(body):
-                tail, tail_terms = tail_launch(main, body)
-                rest, terms = [tail, *rest], terms | tail_terms
-        launches += [main, *rest]
+                own_launches[:1], tail_terms = with_tail(own_launches[0], body, cost)
+                terms |= tail_terms
+        launches += own_launches
         applies += [*space.applies(), points(body.owner) <= _MOST_SEGMENTS if body.owner else TRUE]
     # Integers, such as a count of terms, add up to the same bits in any order.
     untuned = [job.fusion for job in jobs if job is not tuned and not all(r.is_integer for r in job.fusion.reducers)]
@@ -103,7 +103,7 @@ def _variants(jobs: list[Job], scratch: tuple[Scratch, ...], rewriter: Rewriter)
         tuple(launches),
         scratch,
         (*tuned_space.knobs(), overlap_knob()),
-        terms | {COST: tuned_space.cost()},
+        terms,
         (*tuned_space.legal(), OVERLAP_IS_LEGAL),
         tuple(tuned_space.sensible()),
         applies=build.all_of(applies),

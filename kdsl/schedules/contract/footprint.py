@@ -2,18 +2,16 @@
 
 from collections.abc import Callable, Iterator
 
-from kdsl.analysis.operands import DualLoad, element_in_dot, is_as_loaded, stored, stored_choices, when_i8, without_tf32
-from kdsl.analysis.subscripts import linear_in
-from kdsl.schedules.contract.model import BlockLoop, Contraction, Dot, Factor, KLoop, points
-from kdsl.schedules.contract.packing import BitFields, Repeat, is_look_up
+from kdsl.analysis.lookup_tables import LookupTable
+from kdsl.analysis.operands import DualLoad, element_in_dot, is_as_loaded, stored_choices, when_i8, without_tf32
+from kdsl.schedules.contract.exactness import half_factors
+from kdsl.schedules.contract.model import Axis, BlockLoop, Contraction, Dot, Factor, KLoop, points
+from kdsl.schedules.contract.packing import BitFields, Repeat, has_bit_fields, is_look_up
 from kdsl.schedules.nest import extents
 from kdsl.semantics import build, formula
-from kdsl.semantics.expr import FALSE, ONE, TRUE, Const, Expr, Index, Load, loads_in
+from kdsl.semantics.expr import FALSE, ONE, TRUE, Cast, Const, Expr, Index, Load, loads_in, walk
 from kdsl.semantics.formula import Formula, equal, largest, maximum, num_tiles, type_bytes, where
-from kdsl.semantics.polynomial import Polynomial
 from kdsl.transforms.segments import segments_of
-
-_VECTOR = 8  # elements of 16 bits
 
 
 def likely_length(index: Index, body: Contraction) -> Formula:
@@ -24,6 +22,10 @@ def likely_length(index: Index, body: Contraction) -> Formula:
         return formula.cdiv(segments.total, maximum(segments.count, 1))
     loads = loads_in(*(total for loop in body.loops for total in loop.totals))
     return extents.likely_length(index, [*(equation.destination for equation in body.equations), *loads], guess=1024)
+
+
+def likely_points(axis: Axis, body: Contraction) -> Formula:
+    return build.product(likely_length(index, body) for index in axis.members)
 
 
 def row_tiles(body: Contraction, tile: Formula) -> Formula:
@@ -57,27 +59,15 @@ def needs_work(body: Contraction) -> Formula:
     return TRUE if right.is_computed else ~equal(operand_bytes(left), operand_bytes(right))
 
 
-def gathers(body: Contraction) -> Formula:
-    """Whether some factor's elements are loaded one by one, each from an address that takes registers."""
-    found = []
-    for loop in body.k_loops:
-        last = loop.axis.members[-1]
-        for own, factor in ((axis, f) for d in loop.dots for axis, f in ((body.rows, d.left), (d.columns, d.right))):
-            for load in loads_in(factor.value) if not factor.copies else ():
-                if load.axes.isdisjoint(own.members) or load.axes.isdisjoint(loop.axis.members):
-                    continue
-                if _may_be_contiguous(load, last):
-                    found.append(~equal(points(last) % _VECTOR, 0) if len(loop.axis.members) > 1 else FALSE)
-                elif load is stored(factor.value) and not _may_be_contiguous(load, own.members[-1]):
-                    return TRUE
-    return build.any_of(found)
-
-
-def _may_be_contiguous(load: Load, index: Index) -> bool:
-    """Whether the index may have unit stride: in the last dimension, or in another by the strides of a call."""
-    linear = linear_in(load.subscripts[-1], index)
-    is_plain = index in load.subscripts and all(isinstance(each, Index) for each in load.subscripts)
-    return is_plain or (linear is not None and linear[0] == Polynomial.constant(1))
+def unpacks_in_registers(dot: Dot) -> bool:
+    """Triton unpacks bytes along the summed axis where the dot needs them. The rest goes through shared memory."""
+    for node in walk(dot.right.value):
+        is_rounded_from_f32 = isinstance(node, Cast) and not node.is_integer and half_factors(node) is None
+        looks_up = isinstance(node, LookupTable) or (isinstance(node, Load) and has_bit_fields(node))
+        if looks_up or (is_rounded_from_f32 and has_bit_fields(node)):
+            return False
+    words = [group for group in dot.lane_groups if group.whole]
+    return all(each.narrowest == each.inner == 1 and each.fine not in dot.columns.members for each in words)
 
 
 def accumulators(body: Contraction) -> Formula:
@@ -100,18 +90,22 @@ def widest_operand(*dots: Dot) -> Formula:
 
 def stage_bytes(body: Contraction) -> Formula:
     """The shared memory for one pipeline stage's loads."""
-    return _shared_bytes(body, lambda factor, _, loop: build.total(_loaded_bits(factor, loop)))
+    return largest(step_bytes(body, loop) for loop in body.k_loops)
+
+
+def step_bytes(body: Contraction, loop: KLoop) -> Formula:
+    return _shared_bytes(body, loop, lambda factor, _: build.total(_loaded_bits(factor, loop)))
 
 
 def conversion_bytes(body: Contraction) -> Formula:
     """The shared memory through which factors that are not used as loaded reach the tensor cores."""
 
-    def bits(factor: Factor, dot: Dot, _: KLoop) -> Formula:
+    def bits(factor: Factor, dot: Dot) -> Formula:
         size = widest_operand(dot)
         is_direct = FALSE if factor.is_computed else equal(operand_bytes(factor), size)
         return where(size > 2, 64, where(is_direct, 0, 8 * size))
 
-    return _shared_bytes(body, bits)
+    return largest(_shared_bytes(body, loop, bits) for loop in body.k_loops)
 
 
 def stored_bytes(body: Contraction) -> Formula:
@@ -120,17 +114,19 @@ def stored_bytes(body: Contraction) -> Formula:
     return build.total(type_bytes(equation.target.element) for equation in whole)
 
 
-def _shared_bytes(body: Contraction, bits: Callable[[Factor, Dot, KLoop], Formula]) -> Formula:
-    """The shared memory of the K loop that needs most, given the bits for an element of each factor."""
+def _shared_bytes(body: Contraction, loop: KLoop, bits: Callable[[Factor, Dot], Formula]) -> Formula:
+    """For one step, given the bits for an element of each factor."""
+    factors = factor_tiles(body, loop).items()
+    return build.total(elements * bits(factor, dot) for factor, (dot, elements) in factors) // 8
 
-    def in_loop(loop: KLoop) -> Formula:
-        sizes: dict[Factor, Formula] = {}
-        for dot in loop.dots:
-            lengths = {dot.left: body.settings.rows, dot.right: len(dot.matmuls) * body.settings.columns}
-            sizes |= {each: n * bits(each, dot, loop) for each, n in lengths.items() if each not in sizes}
-        return build.total(sizes.values()) * loop.tile // 8
 
-    return largest(map(in_loop, body.k_loops))
+def factor_tiles(body: Contraction, loop: KLoop) -> dict[Factor, tuple[Dot, Formula]]:
+    """Each factor, with a dot that it goes into and the elements of its tile."""
+    s, found = body.settings, dict[Factor, tuple[Dot, Formula]]()
+    for dot in loop.dots:
+        found.setdefault(dot.left, (dot, s.rows * loop.tile))
+        found.setdefault(dot.right, (dot, len(dot.matmuls) * s.columns * loop.tile))
+    return found
 
 
 def _loaded_bits(factor: Factor, loop: KLoop) -> Iterator[Formula]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from kdsl.analysis.operands import element_in_dot, when_i8
 from kdsl.schedules.contract import footprint
+from kdsl.schedules.contract.estimate import hopper_estimate
 from kdsl.schedules.contract.loops import arrange
 from kdsl.schedules.contract.model import TUNED, BlockLoop, Contraction, Settings, TmaAccess
 from kdsl.schedules.contract.partition import Job
@@ -18,7 +19,7 @@ from kdsl.schedules.plan import KnobRange, Launch, Tiling, Variant
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import TYPE_CLASSES
 from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Knob
-from kdsl.semantics.formula import config, equal, gpu, minimum, num_tiles, type_bytes, where
+from kdsl.semantics.formula import config, equal, gpu, minimum, num_tiles, type_bytes
 from kdsl.transforms.rewriter import Rewriter
 
 WGMMA_ROWS, WIDTH = 64, 128  # the width is also the terms in one step
@@ -57,24 +58,23 @@ def hopper_variant(job: Job, portable: Contraction, rewriter: Rewriter) -> Varia
         body=HopperGemm(body, left, right, result, term),
         programs=minimum(TUNED.tiles, gpu.sms),
         options=(("maxnreg", Const(168)),),
+        estimate=hopper_estimate(body, job.fusion),
     )
     stage_bytes = (rows + WIDTH) * WIDTH
     room = gpu.shared_bytes - 1024 - 2 * WGMMA_ROWS * WIDTH * type_bytes(body.equations[0].target.element)
     applies = [equal(gpu.capability, 90), left.when, right.when, result.when, ~(left.transposed | right.transposed)]
     applies += [~when_i8(each.value) for each in (dot.left, dot.right)]
     applies += [body.k_loops[0].axis.length <= WIDTH] if body.block_loops else []
-    default_rows = where(footprint.tile_count(body, Const(256), width) > gpu.sms // 2, 256, 128)
     stages = KnobRange(config.stages, (2, 3, 4, 5, 6), room // stage_bytes)
     return Variant(
         "hopper",
         "one warp group loads, and two multiply and add up in turn",
         (launch,),
         (),
-        (KnobRange(rows, (128, 256), default_rows), stages, GROUP, overlap_knob()),
+        (KnobRange(rows, (128, 256), Const(128), alternatives=(Const(256),)), stages, GROUP, overlap_knob()),
         {TUNED.tiles: footprint.tile_count(body, rows, width)},
         (config.stages * stage_bytes <= room,),
         (rows < 2 * body.rows.length,),
-        preferred=FALSE,
         applies=build.all_of(applies),
         is_portable=False,
     )

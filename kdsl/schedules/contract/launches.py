@@ -4,6 +4,7 @@ import functools
 from dataclasses import replace
 
 from kdsl.schedules.contract import footprint
+from kdsl.schedules.contract.estimate import GemmCost
 from kdsl.schedules.contract.model import Contraction, SplitKMerge, points
 from kdsl.schedules.contract.packing import LaneGroup
 from kdsl.schedules.plan import Fusion, Launch, Tiling
@@ -31,7 +32,7 @@ def with_partials(body: Contraction, name: str, rewriter: Rewriter) -> Contracti
     return replace(body, part=part, partials=partials)
 
 
-def launches_of(body: Contraction, fusion: Fusion, terms: Terms) -> list[Launch]:
+def launches_of(body: Contraction, fusion: Fusion, terms: Terms, cost: GemmCost) -> list[Launch]:
     s = body.settings
     count = s.split * (build.product(map(points, body.outer)) * footprint.row_tiles(body, s.rows)) * s.column_tiles
     derived: list[Expr] = [*body.partials, *body.inits.values()]
@@ -46,6 +47,7 @@ def launches_of(body: Contraction, fusion: Fusion, terms: Terms) -> list[Launch]
         body=body,
         programs=where(s.resident, minimum(count, s.resident * gpu.sms), count),
         options=(("num_stages", s.stages),),
+        estimate=cost.main(),
     )
     if not body.partials:
         return [main]
@@ -60,6 +62,7 @@ def launches_of(body: Contraction, fusion: Fusion, terms: Terms) -> list[Launch]
         body=SplitKMerge(body),
         programs=footprint.tile_count(body, rows, columns),
         when=s.split > 1,
+        estimate=cost.merge(),
     )
     return [replace(main, overlap=overlap), merge]
 

@@ -74,6 +74,10 @@ class BitFields(Repeat):
         return 0, 2**self.bits - 1
 
 
+def has_bit_fields(root: Expr) -> bool:
+    return any(isinstance(node, BitFields) for node in walk(root))
+
+
 def is_look_up(load: Load) -> bool:
     """Whether the load reads a table that has an entry for every value of a bit field."""
     match load.subscripts, load.tensor.shape:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kdsl.schedules.contract import footprint
+from kdsl.schedules.contract.estimate import GemmCost
 from kdsl.schedules.contract.model import HAS_TAIL, TUNED, Contraction
 from kdsl.schedules.plan import Launch
 from kdsl.semantics import build
@@ -42,8 +43,8 @@ def backs_up(body: Contraction) -> Formula:
     return body.settings.tma & ~build.any_of(dot.left.transposed for dot in body.dots)
 
 
-def tail_launch(main: Launch, body: Contraction) -> tuple[Launch, dict[Formula, Formula]]:
-    """The second launch, and the terms that share the columns' tiles between the two launches."""
+def with_tail(main: Launch, body: Contraction, cost: GemmCost) -> tuple[list[Launch], dict[Formula, Formula]]:
+    """The two launches, and the terms that share the columns' tiles between them."""
     s, t, width = body.settings, TUNED, body.columns.length
     renames = {
         s.columns: s.columns // 2,
@@ -54,7 +55,9 @@ def tail_launch(main: Launch, body: Contraction) -> tuple[Launch, dict[Formula, 
         s.pieces: ONE,
     }
     every, narrower = num_tiles(width, s.columns), replaced(footprint.stage_bytes(body), renames)
-    return replace(main, body=TailLaunch(), programs=t.row_tiles * t.tail_tiles, when=HAS_TAIL, renames=renames), {
+    programs = t.row_tiles * t.tail_tiles
+    tail = replace(main, body=TailLaunch(), programs=programs, when=HAS_TAIL, renames=renames, estimate=cost.tail())
+    return [replace(main, estimate=cost.main(t.row_tiles * s.column_tiles)), tail], {
         t.row_tiles: maximum(num_tiles(body.rows.length, s.rows), 1),
         t.full_waves: t.row_tiles * every // gpu.sms * gpu.sms // t.row_tiles,  # in tiles of columns
         s.column_tiles: where(HAS_TAIL, t.full_waves, every),
