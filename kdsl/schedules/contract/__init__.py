@@ -22,7 +22,7 @@ from kdsl.schedules.plan import Launch, Missed, Scratch, Variant
 from kdsl.schedules.tma import scratch_facts
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, TRUE, Knob, Reduce, walk
-from kdsl.semantics.formula import Formula, Terms, equal, minimum
+from kdsl.semantics.formula import Formula, Terms, minimum
 from kdsl.semantics.kernel import expressions_of
 from kdsl.transforms.rewriter import Equations, Rewriter
 

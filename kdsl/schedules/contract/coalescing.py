@@ -7,8 +7,8 @@ from kdsl.analysis.subscripts import expression_of, linear_in
 from kdsl.schedules.contract.model import Axis, Contraction, Dot, Factor, KLoop, points
 from kdsl.schedules.tma import fact, stride_of
 from kdsl.semantics import build
-from kdsl.semantics.expr import FALSE, ONE, ZERO, Index, Load, loads_in
-from kdsl.semantics.formula import Formula, equal, gpu, minimum, replaced, where
+from kdsl.semantics.expr import FALSE, ONE, ZERO, Given, Index, Load, loads_in
+from kdsl.semantics.formula import Formula, equal, minimum, where
 from kdsl.semantics.polynomial import Polynomial, polynomial
 
 _MULTIPLE = 16  # of elements, which is all that Triton learns of a size or a stride
@@ -26,9 +26,11 @@ class TileAccess:
 
     @property
     def has_vectors(self) -> Formula:
-        """Whether Triton can prove that pointers would move 16 aligned bytes at a time."""
+        """Whether Triton can prove that pointers would move 16 aligned bytes at a time. An absent tensor has no layout."""
+        tensor = self.place.tensor
         along = (_in_vectors(self.place, axis.members[-1]) for axis in (self.second, self.first))
-        return fact("aligned", self.place.tensor) & build.any_of(along)
+        is_absent = ~(Given(tensor.name) if tensor.optional else tensor.condition)
+        return is_absent | (fact("aligned", tensor) & build.any_of(along))
 
     @property
     def is_wide(self) -> Formula:
@@ -54,12 +56,6 @@ def operand_loads(body: Contraction, loop: KLoop, dot: Dot, factor: Factor) -> I
 def all_operand_loads(body: Contraction) -> list[TileAccess]:
     factors = ((loop, dot, each) for loop in body.k_loops for dot in loop.dots for each in (dot.left, dot.right))
     return [access for each in factors for access in operand_loads(body, *each)]
-
-
-def has_narrow_loads(body: Contraction) -> Formula:
-    """Whether some operand's elements are loaded one by one, even with TMA. Each address then takes registers."""
-    narrow = build.any_of(~each.is_wide & each.place.tensor.condition for each in all_operand_loads(body))
-    return replaced(narrow, {body.settings.tma: gpu.tma})
 
 
 def _stepping(place: Load, index: Index) -> Iterator[tuple[int, Polynomial]]:

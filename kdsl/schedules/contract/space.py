@@ -3,7 +3,7 @@
 from kdsl.analysis.lookup_tables import LookupTable
 from kdsl.analysis.operands import element_in_dot, is_as_loaded
 from kdsl.schedules.contract import footprint
-from kdsl.schedules.contract.coalescing import all_operand_loads, has_narrow_loads
+from kdsl.schedules.contract.coalescing import all_operand_loads
 from kdsl.schedules.contract.model import HAS_TAIL, TUNED, Axis, BlockLoop, Contraction, Settings, points
 from kdsl.schedules.contract.packing import BitFields, has_bit_fields
 from kdsl.schedules.contract.roles import Roles, main_matmul
@@ -71,7 +71,7 @@ class Space:
             t.batches: build.product(map(points, body.batch)),
             t.bytes: footprint.widest_operand(*body.dots),
             t.needs_work: footprint.needs_work(body),
-            t.is_narrow: has_narrow_loads(body),
+            t.is_narrow: self._is_narrow(),
             t.accumulators: footprint.accumulators(body),
             t.registers: t.accumulators * s.rows * s.columns // (s.warps * gpu.warp_size),
             t.tiles: footprint.tile_count(body, s.rows, s.columns),
@@ -134,7 +134,7 @@ class Space:
     def _most_elements(self) -> Formula:
         """Of a tile whose accumulators leave registers for the rest."""
         _, t = self._variables
-        return where(_IS_ROOMY & gpu.tma, 32768, 16384) // t.accumulators
+        return where(_IS_ROOMY & gpu.tma & ~t.is_narrow, 32768, 16384) // t.accumulators
 
     def _rows(self) -> tuple[Formula, ...]:
         """Tiles of 256 rows are for few columns, or for weights that each tile of rows would unpack again."""
@@ -216,6 +216,13 @@ class Space:
         loads_tiles = any(e.axes & set(body.rows.members) and e.axes & set(body.columns.members) for e in loads)
         has_one_store = len(body.copies) == 1 and all(body.copies) and not loads_tiles
         return body.is_flat and is_as_loaded(body.dots[0].left.value) and has_one_store
+
+    def _is_narrow(self) -> Formula:
+        """Whether the longest loop loads elements one by one, even with TMA. Each address then takes registers."""
+        s, t = self._variables
+        accesses = all_operand_loads(self.body)
+        narrow = (~e.is_wide & equal(footprint.likely_points(e.second, self.body), t.length) for e in accesses)
+        return formula.replaced(build.any_of(narrow), {s.tma: gpu.tma})
 
     def _has_vectors(self) -> Formula:
         return build.all_of(each.has_vectors for each in all_operand_loads(self.body))
