@@ -27,34 +27,93 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.m",
                     (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(launch.height, 64 if launch.height <= 128"
-                        " and launch.batches * launch.width <= 64 * gpu.sms and not launch.needs_work else 128), 16)"
+                    "max(fit(launch.height, 128), 16)",
+                    alternatives=(
+                        "max(fit(launch.height, 64), 16)",
+                        (
+                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
+                            " else 128, 256)), 16)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.n",
                     (16, 32, 64, 128, 256),
                     (
-                        "max(fit(launch.width, min(max((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.needs_work else 16384) // (launch.accumulators * tile.m), 32), 256"
-                        " if tile.m > 64 else 128 if tile.m > 32"
-                        " else 64, max(3 * launch.batches * cdiv(launch.height, tile.m) * launch.width //"
-                        " (2 * gpu.sms), 64 if launch.bytes == 1 or tile.m > 64 else 32))), 16)"
+                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
+                        " if tile.m > 32 else 128)), max(3 * launch.batches * cdiv(launch.height, tile.m) *"
+                        " launch.width // (2 * gpu.sms), 64)),"
+                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
+                        " if tile.m > 32 else 128)), 32), 16)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
+                            " if tile.m > 32 else 128)), fit(launch.width,"
+                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
+                            " // launch.accumulators // tile.m, 256 if tile.m > 32 else 128))),"
+                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
+                            " if tile.m > 32 else 128)), 32), 16)"
+                        ),
+                        (
+                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
+                            " if tile.m > 32 else 128)), fit(launch.width,"
+                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
+                            " // launch.accumulators // tile.m, 256 if tile.m > 32 else 128)) // 2),"
+                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
+                            " if tile.m > 32 else 128)), 32), 16)"
+                        ),
+                        (
+                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
+                            " if tile.m > 32 else 128)), fit(launch.width,"
+                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
+                            " // launch.accumulators // tile.m, 256 if tile.m > 32 else 128)) // 4),"
+                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
+                            " if tile.m > 32 else 128)), 32), 16)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.k",
                     (16, 32, 64, 128, 256, 512),
                     (
-                        "max(fit(launch.length, (128 if tile.m * tile.n >= 8192 or launch.bytes > 2 else 256"
-                        " if tile.n > 32 or tile.m > 32 else 512) // launch.bytes), 16, 32 // launch.bytes)"
+                        "max(fit(launch.length, min((128 if tile.m * tile.n >= 8192 or launch.bytes > 2"
+                        " or gpu.shared_bytes <= 160000 else 256 if tile.n > 32 or tile.m > 32 else 512) //"
+                        " launch.bytes, 32 if tile.m * tile.n >= 8192 else 64) if launch.is_narrow"
+                        " else (128 if tile.m * tile.n >= 8192 or launch.bytes > 2 or gpu.shared_bytes <= 160000"
+                        " else 256 if tile.n > 32 or tile.m > 32 else 512) // launch.bytes), 16, 32 // launch.bytes)"
                     ),
                 ),
                 runtime.Knob(
                     "split.k",
                     (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    "fit(launch.steps // 4, min(gpu.sms // max(launch.tiles, 1), 64))",
+                    (
+                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
+                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
+                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
+                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
+                    ),
+                    alternatives=(
+                        "1",
+                        (
+                            "max(fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
+                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
+                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
+                            " if min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
@@ -62,10 +121,23 @@ DESCRIPTION = runtime.Description(
                     (
                         "8 if tile.m * tile.n * max(launch.bytes // 2, 1) >"
                         " (16384 if gpu.shared_bytes > 160000 else 8192)"
-                        " or launch.accumulators * tile.m * tile.n > 16384 and split.k * launch.tiles <= gpu.sms else 4"
+                        " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow"
+                        " and tile.m * tile.n >= 8192 else 4"
                     ),
                 ),
-                runtime.Knob("loads", ("pointers", "tma"), "'tma' if gpu.tma and tile.m > 32 else 'pointers'"),
+                runtime.Knob(
+                    "loads",
+                    ("pointers", "tma"),
+                    (
+                        "'tma' if gpu.tma and (tile.m > 32"
+                        " or not (aligned.a and (stride1.a == 1 and K % 16 == 0 and folded3.a % 16 == 0"
+                        " and stride2.a % 16 == 0 or stride2.a == 1 and M % 16 == 0 and folded3.a % 16 == 0"
+                        " and stride1.a % 16 == 0) and aligned.b"
+                        " and (stride2.b == 1 and K % 16 == 0 and folded3.b % 16 == 0 and stride1.b % 16 == 0"
+                        " or stride1.b == 1 and N % 16 == 0 and folded3.b % 16 == 0 and stride2.b % 16 == 0)))"
+                        " else 'pointers'"
+                    ),
+                ),
                 runtime.Knob(
                     "swap",
                     ("no", "yes"),
@@ -97,6 +169,16 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock *"
+                " (1.0 + fitted.gemm_throttle * (estimate.gemm.tiles * float(split.k) /"
+                " (estimate.gemm.turns * float(gpu.sms)))), fitted.gemm_memory *"
+                " float(B * M * K * bytes_of(T) + min(B * N * K, B * K * N) * bytes_of(T) + B * M * N * bytes_of(T)) /"
+                " rate.memory)) + (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic * 4.0 *"
+                " float(split.k) * float(launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1"
+                " else 0.0)"
+            ),
             terms=(
                 ("launch.tma", "config.loads == 'tma'"),
                 ("launch.swap", "config.swap == 'yes'"),
@@ -107,35 +189,214 @@ DESCRIPTION = runtime.Description(
                 ("launch.batches", "B"),
                 ("launch.bytes", "bytes_of(T)"),
                 ("launch.needs_work", "False"),
+                (
+                    "launch.is_narrow",
+                    (
+                        "not (gpu.tma and aligned.a and (stride2.a if stride2.a == 1 else stride1.a) == 1"
+                        " and (M if stride2.a == 1 else K) > 0 and describable(B, folded3.a, bytes.a)"
+                        " and describable(K if stride2.a == 1 else M, stride1.a if stride2.a == 1"
+                        " else stride2.a, bytes.a) or aligned.a"
+                        " and (stride1.a == 1 and K % 16 == 0 and folded3.a % 16 == 0 and stride2.a % 16 == 0"
+                        " or stride2.a == 1 and M % 16 == 0 and folded3.a % 16 == 0 and stride1.a % 16 == 0))"
+                        " and K == launch.length or not (gpu.tma and aligned.b"
+                        " and (stride1.b if stride1.b == 1 else stride2.b) == 1"
+                        " and (N if stride1.b == 1 else K) > 0 and describable(B, folded3.b, bytes.b)"
+                        " and describable(K if stride1.b == 1 else N, stride2.b if stride1.b == 1"
+                        " else stride1.b, bytes.b) or aligned.b"
+                        " and (stride2.b == 1 and K % 16 == 0 and folded3.b % 16 == 0 and stride1.b % 16 == 0"
+                        " or stride1.b == 1 and N % 16 == 0 and folded3.b % 16 == 0 and stride2.b % 16 == 0))"
+                        " and K == launch.length"
+                    ),
+                ),
                 ("launch.accumulators", "1 if bytes_of(T) == 2 else 2"),
                 ("launch.registers", "launch.accumulators * tile.m * tile.n // (config.warps * gpu.warp_size)"),
                 ("launch.tiles", "B * tiles(M, tile.m) * tiles(N, tile.n)"),
                 ("launch.steps", "cdiv(launch.length, tile.k)"),
                 ("launch.first_tile", "0"),
                 ("launch.column_tiles", "tiles(launch.width, tile.n)"),
-                ("launch.stage_bytes", "max((tile.m * 8 * bytes_of(T) + tile.n * 8 * bytes_of(T)) * tile.k // 8, 1)"),
+                (
+                    "launch.stage_bytes",
+                    "max((tile.m * tile.k * 8 * bytes_of(T) + tile.n * tile.k * 8 * bytes_of(T)) // 8, 1)",
+                ),
                 ("launch.result_bytes", "bytes_of(T) * tile.m * tile.n // config.pieces"),
                 (
                     "launch.other_bytes",
                     (
-                        "(tile.m * (64 if bytes_of(T) > 2 else 0) + tile.n * (64 if bytes_of(T) > 2 else 0)) * tile.k"
-                        " // 8 + 2048 + (launch.result_bytes if launch.resident else 0)"
+                        "(tile.m * tile.k * (64 if bytes_of(T) > 2 else 0) + tile.n * tile.k *"
+                        " (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 + (launch.result_bytes if launch.resident else 0)"
                     ),
                 ),
                 (
                     "launch.shared_bytes",
                     "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
                 ),
+                ("estimate.gemm.tiles", "float(B * tiles(M, tile.m) * tiles(N, tile.n))"),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
                 (
-                    "estimate.cost",
+                    "estimate.gemm.registers",
                     (
-                        "cdiv(split.k * launch.tiles, gpu.sms) *"
-                        " max(256 * tile.m * tile.n * launch.bytes // 4096, 256 * launch.stage_bytes // (tile.k * 60))"
-                        " * (3 if config.stages < min(launch.steps, 3) else 2) // (2 * split.k)"
+                        "float(launch.registers + 56) + float(3 *"
+                        " (tile.m * tile.k * (0 if launch.tma and aligned.a"
+                        " and (stride2.a if stride2.a == 1 else stride1.a) == 1"
+                        " and (M if stride2.a == 1 else K) > 0 and describable(B, folded3.a, bytes.a)"
+                        " and describable(K if stride2.a == 1 else M, stride1.a if stride2.a == 1"
+                        " else stride2.a, bytes.a) or aligned.a"
+                        " and (stride1.a == 1 and K % 16 == 0 and folded3.a % 16 == 0 and stride2.a % 16 == 0"
+                        " or stride2.a == 1 and M % 16 == 0 and folded3.a % 16 == 0 and stride1.a % 16 == 0) else 1) +"
+                        " tile.n * tile.k * (0 if launch.tma and aligned.b"
+                        " and (stride1.b if stride1.b == 1 else stride2.b) == 1"
+                        " and (N if stride1.b == 1 else K) > 0 and describable(B, folded3.b, bytes.b)"
+                        " and describable(K if stride1.b == 1 else N, stride2.b if stride1.b == 1"
+                        " else stride1.b, bytes.b) or aligned.b"
+                        " and (stride2.b == 1 and K % 16 == 0 and folded3.b % 16 == 0 and stride1.b % 16 == 0"
+                        " or stride1.b == 1 and N % 16 == 0 and folded3.b % 16 == 0 and stride2.b % 16 == 0) else 1)))"
+                        " / float(config.warps * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.gemm.occupancy",
+                    (
+                        "max(min(estimate.gemm.turns, floor(min(float(gpu.shared_bytes) / float(launch.shared_bytes),"
+                        " rate.registers / (float(config.warps * gpu.warp_size) *"
+                        " min(estimate.gemm.registers, 255.0))))), 1.0)"
+                    ),
+                ),
+                ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+                        " (0.0 + float(tile.m * tile.n * tile.k * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) *"
+                        " ((1.0 + fitted.gemm_narrow_wgmma / float(tile.m if launch.swap else tile.n)"
+                        " if (tile.n if launch.swap else tile.m) >= 64 and config.warps >= 4"
+                        " else fitted.gemm_mma_sync * (1.0 + fitted.gemm_narrow_mma / float(tile.m) +"
+                        " fitted.gemm_narrow_mma / float(tile.n))) if gpu.capability >= 90 else 1.25) / rate.mma)"
+                    ),
+                ),
+                (
+                    "estimate.gemm.narrow",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+                        " (0.0 + float(tile.m * tile.k) *"
+                        " (0.0 if launch.tma and aligned.a and (stride2.a if stride2.a == 1 else stride1.a) == 1"
+                        " and (M if stride2.a == 1 else K) > 0 and describable(B, folded3.a, bytes.a)"
+                        " and describable(K if stride2.a == 1 else M, stride1.a if stride2.a == 1"
+                        " else stride2.a, bytes.a) or aligned.a"
+                        " and (stride1.a == 1 and K % 16 == 0 and folded3.a % 16 == 0 and stride2.a % 16 == 0"
+                        " or stride2.a == 1 and M % 16 == 0 and folded3.a % 16 == 0 and stride1.a % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.a == 1 else 16 if stride2.a == 1 else 1)) +"
+                        " float(tile.n * tile.k) * (0.0 if launch.tma and aligned.b"
+                        " and (stride1.b if stride1.b == 1 else stride2.b) == 1"
+                        " and (N if stride1.b == 1 else K) > 0 and describable(B, folded3.b, bytes.b)"
+                        " and describable(K if stride1.b == 1 else N, stride2.b if stride1.b == 1"
+                        " else stride1.b, bytes.b) or aligned.b"
+                        " and (stride2.b == 1 and K % 16 == 0 and folded3.b % 16 == 0 and stride1.b % 16 == 0"
+                        " or stride1.b == 1 and N % 16 == 0 and folded3.b % 16 == 0 and stride2.b % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride2.b == 1 else 16 if stride1.b == 1 else 1)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+                        " (float((tile.m * tile.k * 8 * bytes_of(T) + tile.n * tile.k * 8 * bytes_of(T)) // 8) *"
+                        " fitted.gemm_load / (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+                    ),
+                ),
+                (
+                    "estimate.gemm.computing",
+                    (
+                        "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+                        " (0.0 + (0.0 + float(tile.m * tile.k) *"
+                        " (0.0 if launch.tma and aligned.a and (stride2.a if stride2.a == 1 else stride1.a) == 1"
+                        " and (M if stride2.a == 1 else K) > 0 and describable(B, folded3.a, bytes.a)"
+                        " and describable(K if stride2.a == 1 else M, stride1.a if stride2.a == 1"
+                        " else stride2.a, bytes.a) else fitted.gemm_address * 1.0) + float(tile.n * tile.k) *"
+                        " (0.0 if launch.tma and aligned.b and (stride1.b if stride1.b == 1 else stride2.b) == 1"
+                        " and (N if stride1.b == 1 else K) > 0 and describable(B, folded3.b, bytes.b)"
+                        " and describable(K if stride1.b == 1 else N, stride2.b if stride1.b == 1"
+                        " else stride1.b, bytes.b) else fitted.gemm_address * 1.0)) + float(tile.m * tile.k) *"
+                        " ((fitted.gemm_widen if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else 0.0)) + float(tile.n * tile.k) *"
+                        " ((fitted.gemm_widen if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else 0.0)) + fitted.gemm_promote * float(tile.m) *"
+                        " float(tile.n) * (float((launch.accumulators - 1) * tile.k) / 128.0)) + fitted.gemm_rescale *"
+                        " float(tile.m) * float(tile.n) * 0.0) / rate.lanes *"
+                        " (1.0 + fitted.gemm_idle_warps / (estimate.gemm.occupancy * float(config.warps)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+                    ),
+                ),
+                ("estimate.gemm.spilling", "1.0 + fitted.gemm_spill * max(estimate.gemm.registers - 255.0, 0.0)"),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "(overlapped(estimate.gemm.multiplying, estimate.gemm.loading, estimate.gemm.computing,"
+                        " estimate.gemm.fetching) + (estimate.gemm.steps *"
+                        " ((fitted.gemm_tma_step_cycles if launch.tma else fitted.gemm_step_cycles) +"
+                        " (fitted.gemm_wait_cycles if launch.accumulators > 1 else 0.0)) + fitted.gemm_serial *"
+                        " min(estimate.gemm.multiplying, estimate.gemm.computing + estimate.gemm.narrow)) /"
+                        " estimate.gemm.occupancy) * estimate.gemm.spilling +"
+                        " overlapped(((fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.k == 1"
+                        " else fitted.gemm_tile_cycles) + 0.0 + float(tile.m * tile.n) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else fitted.gemm_epilogue * 0.0 / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                        " and describable(B, folded3.y, bytes.y) and describable(M, stride2.y, bytes.y)"
+                        " or aligned.y and (stride1.y == 1 and N % 16 == 0 and folded3.y % 16 == 0"
+                        " and stride2.y % 16 == 0 or stride2.y == 1 and M % 16 == 0 and folded3.y % 16 == 0"
+                        " and stride1.y % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))) /"
+                        " estimate.gemm.occupancy, fitted.gemm_shared_epilogue *"
+                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else fitted.gemm_epilogue * 0.0 / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                        " and describable(B, folded3.y, bytes.y) and describable(M, stride2.y, bytes.y)"
+                        " or aligned.y and (stride1.y == 1 and N % 16 == 0 and folded3.y % 16 == 0"
+                        " and stride2.y % 16 == 0 or stride2.y == 1 and M % 16 == 0 and folded3.y % 16 == 0"
+                        " and stride1.y % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))))"
                     ),
                 ),
                 ("invariance.batch", "B + M"),
                 ("invariance.columns", "N"),
+                ("fitted.gemm_launch_cycles", "2500.0"),
+                ("fitted.gemm_throttle", "0.05"),
+                ("fitted.gemm_memory", "1.0"),
+                ("fitted.gemm_merge_cycles", "2500.0"),
+                ("fitted.gemm_partial_traffic", "2.0"),
+                ("fitted.gemm_narrow_wgmma", "8.0"),
+                ("fitted.gemm_mma_sync", "1.5"),
+                ("fitted.gemm_narrow_mma", "16.0"),
+                ("fitted.gemm_narrow_cycles", "0.1"),
+                ("fitted.gemm_sector_cycles", "1.5"),
+                ("fitted.gemm_load", "0.5"),
+                ("fitted.gemm_address", "0.5"),
+                ("fitted.gemm_widen", "2.0"),
+                ("fitted.gemm_split_f32", "3.0"),
+                ("fitted.gemm_promote", "1.0"),
+                ("fitted.gemm_rescale", "1.0"),
+                ("fitted.gemm_idle_warps", "4.0"),
+                ("fitted.gemm_latency_cycles", "1100.0"),
+                ("fitted.gemm_spill", "0.02"),
+                ("fitted.gemm_tma_step_cycles", "30.0"),
+                ("fitted.gemm_step_cycles", "50.0"),
+                ("fitted.gemm_wait_cycles", "100.0"),
+                ("fitted.gemm_serial", "0.7"),
+                ("fitted.gemm_flat_tile_cycles", "500.0"),
+                ("fitted.gemm_tile_cycles", "1800.0"),
+                ("fitted.gemm_store", "0.03"),
+                ("fitted.gemm_epilogue", "1.5"),
+                ("fitted.gemm_shared_epilogue", "0.6"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",

@@ -32,34 +32,93 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.p",
                     (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(launch.height, 64 if launch.height <= 128"
-                        " and launch.batches * launch.width <= 64 * gpu.sms and not launch.needs_work else 128), 16)"
+                    "max(fit(launch.height, 128), 16)",
+                    alternatives=(
+                        "max(fit(launch.height, 64), 16)",
+                        (
+                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
+                            " else 128, 256)), 16)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.n",
                     (16, 32, 64, 128, 256),
                     (
-                        "max(fit(launch.width, min(max((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.needs_work else 16384) // (launch.accumulators * tile.p), 32), 256"
-                        " if tile.p > 64 else 128 if tile.p > 32"
-                        " else 64, max(3 * launch.batches * cdiv(launch.height, tile.p) * launch.width //"
-                        " (2 * gpu.sms), 64 if launch.bytes == 1 or tile.p > 64 else 32))), 16)"
+                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch.is_narrow else 16384) // launch.accumulators // tile.p, 256"
+                        " if tile.p > 32 else 128)), max(3 * launch.batches * cdiv(launch.height, tile.p) *"
+                        " launch.width // (2 * gpu.sms), 64)),"
+                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch.is_narrow else 16384) // launch.accumulators // tile.p, 256"
+                        " if tile.p > 32 else 128)), 32), 16)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.p, 256"
+                            " if tile.p > 32 else 128)), fit(launch.width,"
+                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
+                            " // launch.accumulators // tile.p, 256 if tile.p > 32 else 128))),"
+                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.p, 256"
+                            " if tile.p > 32 else 128)), 32), 16)"
+                        ),
+                        (
+                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.p, 256"
+                            " if tile.p > 32 else 128)), fit(launch.width,"
+                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
+                            " // launch.accumulators // tile.p, 256 if tile.p > 32 else 128)) // 2),"
+                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.p, 256"
+                            " if tile.p > 32 else 128)), 32), 16)"
+                        ),
+                        (
+                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.p, 256"
+                            " if tile.p > 32 else 128)), fit(launch.width,"
+                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
+                            " // launch.accumulators // tile.p, 256 if tile.p > 32 else 128)) // 4),"
+                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.p, 256"
+                            " if tile.p > 32 else 128)), 32), 16)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.k",
                     (16, 32, 64, 128, 256, 512),
                     (
-                        "max(fit(launch.length, (128 if tile.p * tile.n >= 8192 or launch.bytes > 2 else 256"
-                        " if tile.n > 32 or tile.p > 32 else 512) // launch.bytes), 16, 32 // launch.bytes)"
+                        "max(fit(launch.length, min((128 if tile.p * tile.n >= 8192 or launch.bytes > 2"
+                        " or gpu.shared_bytes <= 160000 else 256 if tile.n > 32 or tile.p > 32 else 512) //"
+                        " launch.bytes, 32 if tile.p * tile.n >= 8192 else 64) if launch.is_narrow"
+                        " else (128 if tile.p * tile.n >= 8192 or launch.bytes > 2 or gpu.shared_bytes <= 160000"
+                        " else 256 if tile.n > 32 or tile.p > 32 else 512) // launch.bytes), 16, 32 // launch.bytes)"
                     ),
                 ),
                 runtime.Knob(
                     "split.k",
                     (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    "fit(launch.steps // 4, min(gpu.sms // max(launch.tiles, 1), 64))",
+                    (
+                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
+                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
+                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
+                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
+                    ),
+                    alternatives=(
+                        "1",
+                        (
+                            "max(fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
+                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
+                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
+                            " if min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
@@ -67,10 +126,21 @@ DESCRIPTION = runtime.Description(
                     (
                         "8 if tile.p * tile.n * max(launch.bytes // 2, 1) >"
                         " (16384 if gpu.shared_bytes > 160000 else 8192)"
-                        " or launch.accumulators * tile.p * tile.n > 16384 and split.k * launch.tiles <= gpu.sms else 4"
+                        " or launch.accumulators * tile.p * tile.n > 16384 or launch.is_narrow"
+                        " and tile.p * tile.n >= 8192 else 4"
                     ),
                 ),
-                runtime.Knob("loads", ("pointers", "tma"), "'tma' if gpu.tma and tile.p > 32 else 'pointers'"),
+                runtime.Knob(
+                    "loads",
+                    ("pointers", "tma"),
+                    (
+                        "'tma' if gpu.tma and (tile.p > 32"
+                        " or not (aligned.x and stride1.x == 1 and K % 16 == 0 and stride2.x % 16 == 0"
+                        " and aligned.w and (stride1.w == 1 and K % 16 == 0 and stride3.w % 16 == 0"
+                        " and stride2.w % 16 == 0 or stride2.w == 1 and N % 16 == 0 and stride3.w % 16 == 0"
+                        " and stride1.w % 16 == 0))) else 'pointers'"
+                    ),
+                ),
                 runtime.Knob(
                     "swap",
                     ("no", "yes"),
@@ -97,6 +167,17 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
+            estimate=(
+                "0.0 + (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock *"
+                " (1.0 + fitted.gemm_throttle * (estimate.gemm.tiles * float(split.k) /"
+                " (estimate.gemm.turns * float(gpu.sms)))), fitted.gemm_memory *"
+                " (float(min(P * K, M * K) * 2) + (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18"
+                " else float(min(N * (E + 1) * K, E * N * K) * 2)) * (1.0 - exp(float(-P) / float(max(E, 1)))) +"
+                " float(min(N * P, P * N) * 2)) / rate.memory)) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic * 4.0 * float(split.k) *"
+                " float(launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
+            ),
             terms=(
                 ("launch.tma", "config.loads == 'tma'"),
                 ("launch.swap", "config.swap == 'yes'"),
@@ -107,13 +188,27 @@ DESCRIPTION = runtime.Description(
                 ("launch.batches", "E + 1"),
                 ("launch.bytes", "2"),
                 ("launch.needs_work", "False"),
+                (
+                    "launch.is_narrow",
+                    (
+                        "not (aligned.x and stride1.x == 1 and K % 16 == 0 and stride2.x % 16 == 0)"
+                        " and K == launch.length or not (gpu.tma and aligned.w"
+                        " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                        " and (N if stride2.w == 1 else K) > 0 and describable(E, stride3.w, bytes.w)"
+                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
+                        " else stride2.w, bytes.w) or aligned.w"
+                        " and (stride1.w == 1 and K % 16 == 0 and stride3.w % 16 == 0 and stride2.w % 16 == 0"
+                        " or stride2.w == 1 and N % 16 == 0 and stride3.w % 16 == 0 and stride1.w % 16 == 0))"
+                        " and K == launch.length"
+                    ),
+                ),
                 ("launch.accumulators", "1"),
                 ("launch.registers", "launch.accumulators * tile.p * tile.n // (config.warps * gpu.warp_size)"),
                 ("launch.tiles", "min(P // tile.p + E + 1, P) * tiles(N, tile.n)"),
                 ("launch.steps", "cdiv(launch.length, tile.k)"),
                 ("launch.first_tile", "0"),
                 ("launch.column_tiles", "tiles(launch.width, tile.n)"),
-                ("launch.stage_bytes", "max((tile.p * 16 + tile.n * 16) * tile.k // 8, 1)"),
+                ("launch.stage_bytes", "max((tile.p * tile.k * 16 + tile.n * tile.k * 16) // 8, 1)"),
                 ("launch.result_bytes", "2 * tile.p * tile.n // config.pieces"),
                 ("launch.other_bytes", "2048 + (launch.result_bytes if launch.resident else 0)"),
                 (
@@ -121,15 +216,151 @@ DESCRIPTION = runtime.Description(
                     "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
                 ),
                 (
-                    "estimate.cost",
+                    "estimate.gemm.tiles",
                     (
-                        "cdiv(split.k * launch.tiles, gpu.sms) *"
-                        " max(256 * tile.p * tile.n * launch.bytes // 4096, 256 * launch.stage_bytes // (tile.k * 60))"
-                        " * (3 if config.stages < min(launch.steps, 3) else 2) // (2 * split.k)"
+                        "max((1.0 - exp(float(-P) / float(max(E, 1)))) * float(E), float(P) / float(tile.p) +"
+                        " (1.0 - exp(float(-P) / float(max(E, 1)))) * float(E) / 2.0) * float(cdiv(N, tile.n))"
+                    ),
+                ),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
+                (
+                    "estimate.gemm.registers",
+                    (
+                        "float(launch.registers + 56) + float(3 *"
+                        " (tile.p * tile.k * (0 if aligned.x and stride1.x == 1 and K % 16 == 0"
+                        " and stride2.x % 16 == 0 else 1) + tile.n * tile.k *"
+                        " (0 if launch.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                        " and (N if stride2.w == 1 else K) > 0 and describable(E, stride3.w, bytes.w)"
+                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
+                        " else stride2.w, bytes.w) or aligned.w"
+                        " and (stride1.w == 1 and K % 16 == 0 and stride3.w % 16 == 0 and stride2.w % 16 == 0"
+                        " or stride2.w == 1 and N % 16 == 0 and stride3.w % 16 == 0 and stride1.w % 16 == 0) else 1)))"
+                        " / float(config.warps * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.gemm.occupancy",
+                    (
+                        "max(min(estimate.gemm.turns, floor(min(float(gpu.shared_bytes) / float(launch.shared_bytes),"
+                        " rate.registers / (float(config.warps * gpu.warp_size) *"
+                        " min(estimate.gemm.registers, 255.0))))), 1.0)"
+                    ),
+                ),
+                ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+                        " (0.0 + float(tile.p * tile.n * tile.k * 2) *"
+                        " ((1.0 + fitted.gemm_narrow_wgmma / float(tile.p if launch.swap else tile.n)"
+                        " if (tile.n if launch.swap else tile.p) >= 64 and config.warps >= 4"
+                        " else fitted.gemm_mma_sync * (1.0 + fitted.gemm_narrow_mma / float(tile.p) +"
+                        " fitted.gemm_narrow_mma / float(tile.n))) if gpu.capability >= 90 else 1.25) / rate.mma)"
+                    ),
+                ),
+                (
+                    "estimate.gemm.narrow",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+                        " (0.0 + float(tile.p * tile.k) *"
+                        " (0.0 if aligned.x and stride1.x == 1 and K % 16 == 0 and stride2.x % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.x == 1 else 1)) + float(tile.n * tile.k) *"
+                        " (0.0 if launch.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                        " and (N if stride2.w == 1 else K) > 0 and describable(E, stride3.w, bytes.w)"
+                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
+                        " else stride2.w, bytes.w) or aligned.w"
+                        " and (stride1.w == 1 and K % 16 == 0 and stride3.w % 16 == 0 and stride2.w % 16 == 0"
+                        " or stride2.w == 1 and N % 16 == 0 and stride3.w % 16 == 0 and stride1.w % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.w == 1 else 16 if stride2.w == 1 else 1)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+                        " (float((tile.p * tile.k * 16 + tile.n * tile.k * 16) // 8) * fitted.gemm_load /"
+                        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+                    ),
+                ),
+                (
+                    "estimate.gemm.computing",
+                    (
+                        "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+                        " (0.0 + (0.0 + float(tile.p * tile.k) * (fitted.gemm_address * 1.0) + float(tile.n * tile.k)"
+                        " * (0.0 if launch.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                        " and (N if stride2.w == 1 else K) > 0 and describable(E, stride3.w, bytes.w)"
+                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
+                        " else stride2.w, bytes.w) else fitted.gemm_address * 1.0)) + float(tile.p * tile.k) * 0.0 +"
+                        " float(tile.n * tile.k) * 0.0 + fitted.gemm_promote * float(tile.p) * float(tile.n) *"
+                        " (float((launch.accumulators - 1) * tile.k) / 128.0)) + fitted.gemm_rescale * float(tile.p) *"
+                        " float(tile.n) * 0.0) / rate.lanes *"
+                        " (1.0 + fitted.gemm_idle_warps / (estimate.gemm.occupancy * float(config.warps)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+                    ),
+                ),
+                ("estimate.gemm.spilling", "1.0 + fitted.gemm_spill * max(estimate.gemm.registers - 255.0, 0.0)"),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "(overlapped(estimate.gemm.multiplying, estimate.gemm.loading, estimate.gemm.computing,"
+                        " estimate.gemm.fetching) + (estimate.gemm.steps *"
+                        " ((fitted.gemm_tma_step_cycles if launch.tma else fitted.gemm_step_cycles) +"
+                        " (fitted.gemm_wait_cycles if launch.accumulators > 1 else 0.0)) + fitted.gemm_serial *"
+                        " min(estimate.gemm.multiplying, estimate.gemm.computing + estimate.gemm.narrow)) /"
+                        " estimate.gemm.occupancy) * estimate.gemm.spilling +"
+                        " overlapped((fitted.gemm_tile_cycles + fitted.gemm_search_cycles + float(tile.p * tile.n) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else fitted.gemm_epilogue * 1.0 / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))) /"
+                        " estimate.gemm.occupancy, fitted.gemm_shared_epilogue *"
+                        " (float(tile.p * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else fitted.gemm_epilogue * 1.0 / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))))"
                     ),
                 ),
                 ("invariance.batch", "M + E + P"),
                 ("invariance.columns", "N"),
+                ("estimate.part0", "min(float(N * (E + 1)) * float(K), float(E * N) * float(K)) * 2.0"),
+                ("fitted.gemm_launch_cycles", "2500.0"),
+                ("fitted.gemm_throttle", "0.05"),
+                ("fitted.gemm_memory", "1.0"),
+                ("fitted.gemm_merge_cycles", "2500.0"),
+                ("fitted.gemm_partial_traffic", "2.0"),
+                ("fitted.gemm_narrow_wgmma", "8.0"),
+                ("fitted.gemm_mma_sync", "1.5"),
+                ("fitted.gemm_narrow_mma", "16.0"),
+                ("fitted.gemm_narrow_cycles", "0.1"),
+                ("fitted.gemm_sector_cycles", "1.5"),
+                ("fitted.gemm_load", "0.5"),
+                ("fitted.gemm_address", "0.5"),
+                ("fitted.gemm_promote", "1.0"),
+                ("fitted.gemm_rescale", "1.0"),
+                ("fitted.gemm_idle_warps", "4.0"),
+                ("fitted.gemm_latency_cycles", "1100.0"),
+                ("fitted.gemm_spill", "0.02"),
+                ("fitted.gemm_tma_step_cycles", "30.0"),
+                ("fitted.gemm_step_cycles", "50.0"),
+                ("fitted.gemm_wait_cycles", "100.0"),
+                ("fitted.gemm_serial", "0.7"),
+                ("fitted.gemm_tile_cycles", "1800.0"),
+                ("fitted.gemm_search_cycles", "1500.0"),
+                ("fitted.gemm_store", "0.03"),
+                ("fitted.gemm_epilogue", "1.5"),
+                ("fitted.gemm_shared_epilogue", "0.6"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",

@@ -150,4 +150,4 @@ def gated_linear_product_merge(
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, y.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(gated_linear, DESCRIPTION, digest="1e31ca1d998c")
+KERNEL = runtime.Kernel(gated_linear, DESCRIPTION, digest="5e9bec9b511e")

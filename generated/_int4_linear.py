@@ -150,4 +150,4 @@ def int4_linear_product_merge(
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, total.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="435796946cb7")
+KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="8a55a8ef95e3")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="int4_linear",
-    digest="435796946cb7",
+    digest="8a55a8ef95e3",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,17 +25,64 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="c5944c7d8e81",
+            digest="cb8c98eedd2c",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.m", (16, 32, 64, 128, 256), "max(fit(launch.height, 128), 16)"),
+                runtime.Knob(
+                    "tile.m",
+                    (16, 32, 64, 128, 256),
+                    "max(fit(launch.height, 128), 16)",
+                    alternatives=(
+                        "max(fit(launch.height, 64), 16)",
+                        (
+                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
+                            " else 128, 256)), 16)"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "tile.n",
                     (16, 32, 64, 128, 256),
                     (
-                        "max(fit(launch.width, min(max((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.needs_work else 16384) // (launch.accumulators * tile.m), 32), 256"
-                        " if tile.m > 64 else 128)), 16)"
+                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
+                        " if tile.m > 32 else 128)), max(3 * launch.batches * cdiv(launch.height, tile.m) *"
+                        " launch.width // (2 * gpu.sms), 64)),"
+                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
+                        " if tile.m > 32 else 128)), 32), 16)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
+                            " if tile.m > 32 else 128)), fit(launch.width,"
+                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
+                            " // launch.accumulators // tile.m, 256 if tile.m > 32 else 128))),"
+                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
+                            " if tile.m > 32 else 128)), 32), 16)"
+                        ),
+                        (
+                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
+                            " if tile.m > 32 else 128)), fit(launch.width,"
+                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
+                            " // launch.accumulators // tile.m, 256 if tile.m > 32 else 128)) // 2),"
+                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
+                            " if tile.m > 32 else 128)), 32), 16)"
+                        ),
+                        (
+                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
+                            " if tile.m > 32 else 128)), fit(launch.width,"
+                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
+                            " // launch.accumulators // tile.m, 256 if tile.m > 32 else 128)) // 4),"
+                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
+                            " if tile.m > 32 else 128)), 32), 16)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -49,7 +96,41 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.k",
                     (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    "fit(launch.steps // 4, min((2 if tile.m <= 32 else 1) * gpu.sms // max(launch.tiles, 1), 64))",
+                    (
+                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
+                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
+                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
+                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
+                    ),
+                    alternatives=(
+                        "1",
+                        (
+                            "max(fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
+                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
+                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
+                            " if min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min(4 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
+                            " min(4 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min(4 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
+                            " min(4 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min(4 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
+                            " if min(4 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min(8 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
+                            " min(8 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min(8 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
+                            " min(8 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min(8 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
+                            " if min(8 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
@@ -57,10 +138,19 @@ DESCRIPTION = runtime.Description(
                     (
                         "8 if tile.m * tile.n * max(launch.bytes // 2, 1) >"
                         " (16384 if gpu.shared_bytes > 160000 else 8192)"
-                        " or launch.accumulators * tile.m * tile.n > 16384 and split.k * launch.tiles <= gpu.sms else 4"
+                        " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow"
+                        " and tile.m * tile.n >= 8192 else 4"
                     ),
                 ),
-                runtime.Knob("loads", ("pointers", "tma"), "'tma' if gpu.tma and tile.m > 32 else 'pointers'"),
+                runtime.Knob(
+                    "loads",
+                    ("pointers", "tma"),
+                    (
+                        "'tma' if gpu.tma and (tile.m > 32"
+                        " or not (aligned.x and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0"
+                        " or folded2.x == 1 and M % 16 == 0 and stride1.x % 16 == 0))) else 'pointers'"
+                    ),
+                ),
                 runtime.Knob(
                     "swap",
                     ("no", "yes"),
@@ -89,14 +179,28 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tail",
                     ("whole", "halved"),
-                    (
-                        "'halved' if launch.full_waves > 0 and launch.tail_tiles > 0"
-                        " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64"
-                        " and tile.n >= (128 if launch.swap else 64) and config.warps == 8"
-                        " and tile.m * tile.n * launch.length >= 33554432 else 'whole'"
+                    "'whole'",
+                    alternatives=(
+                        (
+                            "'halved' if launch.full_waves > 0 and launch.tail_tiles > 0"
+                            " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64"
+                            " and tile.n >= (128 if launch.swap else 64) and config.warps == 8 else 'whole'"
+                        ),
                     ),
                 ),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.k, gpu.sms)) *"
+                " estimate.gemm.tile / rate.clock *"
+                " (1.0 + fitted.gemm_throttle * (estimate.gemm.tiles * float(split.k) /"
+                " (estimate.gemm.turns * float(gpu.sms)))), fitted.gemm_memory *"
+                " float(M * K * 2 + min(N * K, N * (K / 2)) + (estimate.part0 if given.zero else 0) + estimate.part0 *"
+                " 2 + M * N * 2) / rate.memory)) + ((fitted.gemm_tail_cycles + fitted.gemm_tail_share *"
+                " estimate.gemm.tile) / rate.clock if config.tail == 'halved' else 0.0) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic * 4.0 * float(split.k) *"
+                " float(launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
             ),
             terms=(
                 ("launch.tma", "config.loads == 'tma'"),
@@ -108,21 +212,145 @@ DESCRIPTION = runtime.Description(
                 ("launch.batches", "1"),
                 ("launch.bytes", "2"),
                 ("launch.needs_work", "True"),
+                (
+                    "launch.is_narrow",
+                    (
+                        "not (gpu.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
+                        " and (M if folded2.x == 1 else K) > 0"
+                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
+                        " else folded2.x, bytes.x) or aligned.x"
+                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
+                        " and M % 16 == 0 and stride1.x % 16 == 0)) and K == launch.length"
+                    ),
+                ),
                 ("launch.accumulators", "1"),
                 ("launch.registers", "launch.accumulators * tile.m * tile.n // (config.warps * gpu.warp_size)"),
                 ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
                 ("launch.steps", "cdiv(launch.length, tile.k)"),
                 ("launch.first_tile", "0"),
                 ("launch.column_tiles", "launch.full_waves if config.tail == 'halved' else tiles(N, tile.n)"),
-                ("launch.stage_bytes", "max((tile.m * 16 + tile.n * 6) * tile.k // 8, 1)"),
+                ("launch.stage_bytes", "max((tile.m * tile.k * 16 + tile.n * tile.k * 6) // 8, 1)"),
                 ("launch.result_bytes", "2 * tile.m * tile.n // config.pieces"),
                 (
                     "launch.other_bytes",
-                    "tile.n * 16 * tile.k // 8 + 2048 + (launch.result_bytes if launch.resident else 0)",
+                    "tile.n * tile.k * 16 // 8 + 2048 + (launch.result_bytes if launch.resident else 0)",
                 ),
                 (
                     "launch.shared_bytes",
                     "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
+                ),
+                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(N, tile.n))"),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
+                (
+                    "estimate.gemm.registers",
+                    (
+                        "float(launch.registers + 56) + float(3 * tile.m * tile.k *"
+                        " (0 if launch.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
+                        " and (M if folded2.x == 1 else K) > 0"
+                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
+                        " else folded2.x, bytes.x) or aligned.x"
+                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
+                        " and M % 16 == 0 and stride1.x % 16 == 0) else 1)) / float(config.warps * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.gemm.occupancy",
+                    (
+                        "max(min(estimate.gemm.turns, floor(min(float(gpu.shared_bytes) / float(launch.shared_bytes),"
+                        " rate.registers / (float(config.warps * gpu.warp_size) *"
+                        " min(estimate.gemm.registers, 255.0))))), 1.0)"
+                    ),
+                ),
+                ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+                        " (0.0 + float(tile.m * tile.n * tile.k * 2) *"
+                        " ((1.0 + fitted.gemm_narrow_wgmma / float(tile.m if launch.swap else tile.n)"
+                        " if (tile.n if launch.swap else tile.m) >= 64 and config.warps >= 4"
+                        " else fitted.gemm_mma_sync * (1.0 + fitted.gemm_narrow_mma / float(tile.m) +"
+                        " fitted.gemm_narrow_mma / float(tile.n))) if gpu.capability >= 90 else 1.25) / rate.mma)"
+                    ),
+                ),
+                (
+                    "estimate.gemm.narrow",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+                        " (0.0 + float(tile.m * tile.k) *"
+                        " (0.0 if launch.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
+                        " and (M if folded2.x == 1 else K) > 0"
+                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
+                        " else folded2.x, bytes.x) or aligned.x"
+                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
+                        " and M % 16 == 0 and stride1.x % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.x == 1 else 16 if folded2.x == 1 else 1)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+                        " (float((tile.m * tile.k * 16 + tile.n * tile.k * 6) // 8) * fitted.gemm_load /"
+                        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+                    ),
+                ),
+                (
+                    "estimate.gemm.computing",
+                    (
+                        "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+                        " (0.0 + (0.0 + float(tile.m * tile.k) *"
+                        " (0.0 if launch.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
+                        " and (M if folded2.x == 1 else K) > 0"
+                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
+                        " else folded2.x, bytes.x) else fitted.gemm_address * 1.0)) + float(tile.m * tile.k) * 0.0 +"
+                        " float(tile.n * tile.k) * (fitted.gemm_unpack * 1.0 + 0.0) + fitted.gemm_promote *"
+                        " float(tile.m) * float(tile.n) * (float((launch.accumulators - 1) * tile.k) / 128.0)) +"
+                        " fitted.gemm_rescale * float(tile.m) * float(tile.n) * 0.0) / rate.lanes *"
+                        " (1.0 + fitted.gemm_idle_warps / (estimate.gemm.occupancy * float(config.warps)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+                    ),
+                ),
+                ("estimate.gemm.spilling", "1.0 + fitted.gemm_spill * max(estimate.gemm.registers - 255.0, 0.0)"),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "(overlapped(estimate.gemm.multiplying, estimate.gemm.loading, estimate.gemm.computing,"
+                        " estimate.gemm.fetching) + (estimate.gemm.steps *"
+                        " ((fitted.gemm_tma_step_cycles if launch.tma else fitted.gemm_step_cycles) +"
+                        " (fitted.gemm_wait_cycles if (True if launch.swap else False) and gpu.reuses_registers"
+                        " or launch.accumulators > 1 else 0.0)) + fitted.gemm_serial *"
+                        " min(estimate.gemm.multiplying, estimate.gemm.computing + estimate.gemm.narrow)) /"
+                        " estimate.gemm.occupancy) * estimate.gemm.spilling +"
+                        " overlapped(((fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.k == 1"
+                        " else fitted.gemm_tile_cycles) + 0.0 + float(tile.m * tile.n) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else fitted.gemm_epilogue * 0.0 / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                        " and describable(M, folded2.y, bytes.y) or aligned.y"
+                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
+                        " and M % 16 == 0 and stride1.y % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))) /"
+                        " estimate.gemm.occupancy, fitted.gemm_shared_epilogue *"
+                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else fitted.gemm_epilogue * 0.0 / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                        " and describable(M, folded2.y, bytes.y) or aligned.y"
+                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
+                        " and M % 16 == 0 and stride1.y % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))))"
+                    ),
                 ),
                 ("launch.row_tiles", "max(tiles(M, tile.m), 1)"),
                 ("launch.full_waves", "launch.row_tiles * tiles(N, tile.n) // gpu.sms * gpu.sms // launch.row_tiles"),
@@ -131,19 +359,41 @@ DESCRIPTION = runtime.Description(
                     "launch.tail_stages",
                     (
                         "min(config.stages * launch.stage_bytes //"
-                        " max((tile.m * 16 + tile.n // 2 * 6) * tile.k // 8, 1), 8)"
-                    ),
-                ),
-                (
-                    "estimate.cost",
-                    (
-                        "cdiv(split.k * launch.tiles, gpu.sms) *"
-                        " max(256 * tile.m * tile.n * launch.bytes // 4096, 256 * launch.stage_bytes // (tile.k * 60))"
-                        " * (3 if config.stages < min(launch.steps, 3) else 2) // (2 * split.k)"
+                        " max((tile.m * tile.k * 16 + tile.n // 2 * tile.k * 6) // 8, 1), 8)"
                     ),
                 ),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
+                ("estimate.part0", "min(N * K, K / Z * N)"),
+                ("fitted.gemm_launch_cycles", "2500.0"),
+                ("fitted.gemm_throttle", "0.05"),
+                ("fitted.gemm_memory", "1.0"),
+                ("fitted.gemm_tail_cycles", "2500.0"),
+                ("fitted.gemm_tail_share", "0.55"),
+                ("fitted.gemm_merge_cycles", "2500.0"),
+                ("fitted.gemm_partial_traffic", "2.0"),
+                ("fitted.gemm_narrow_wgmma", "8.0"),
+                ("fitted.gemm_mma_sync", "1.5"),
+                ("fitted.gemm_narrow_mma", "16.0"),
+                ("fitted.gemm_narrow_cycles", "0.1"),
+                ("fitted.gemm_sector_cycles", "1.5"),
+                ("fitted.gemm_load", "0.5"),
+                ("fitted.gemm_address", "0.5"),
+                ("fitted.gemm_unpack", "3.5"),
+                ("fitted.gemm_promote", "1.0"),
+                ("fitted.gemm_rescale", "1.0"),
+                ("fitted.gemm_idle_warps", "4.0"),
+                ("fitted.gemm_latency_cycles", "1100.0"),
+                ("fitted.gemm_spill", "0.02"),
+                ("fitted.gemm_tma_step_cycles", "30.0"),
+                ("fitted.gemm_step_cycles", "50.0"),
+                ("fitted.gemm_wait_cycles", "100.0"),
+                ("fitted.gemm_serial", "0.7"),
+                ("fitted.gemm_flat_tile_cycles", "500.0"),
+                ("fitted.gemm_tile_cycles", "1800.0"),
+                ("fitted.gemm_store", "0.03"),
+                ("fitted.gemm_epilogue", "1.5"),
+                ("fitted.gemm_shared_epilogue", "0.6"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",

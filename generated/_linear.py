@@ -150,4 +150,4 @@ def linear_product_merge(
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, y.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(linear, DESCRIPTION, digest="e230d4e08d68")
+KERNEL = runtime.Kernel(linear, DESCRIPTION, digest="356b9e2ee1ed")

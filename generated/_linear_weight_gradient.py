@@ -337,4 +337,4 @@ def linear_weight_gradient_product_2(
         tl.store(dbias_ptr + n * dbias_stride_0, total.to(T), n_mask)
 
 
-KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="7a910b52ab27")
+KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="07cb0a766e1e")

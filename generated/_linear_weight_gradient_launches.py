@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_weight_gradient",
-    digest="7a910b52ab27",
+    digest="07cb0a766e1e",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,40 +27,99 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="735bf454d7d2",
+            digest="6afc3028e1b1",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "tile.n",
                     (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(launch.height, 64 if launch.height <= 128"
-                        " and launch.batches * launch.width <= 64 * gpu.sms and not launch.needs_work else 128), 16)"
+                    "max(fit(launch.height, 128), 16)",
+                    alternatives=(
+                        "max(fit(launch.height, 64), 16)",
+                        (
+                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
+                            " else 128, 256)), 16)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.k",
                     (16, 32, 64, 128, 256),
                     (
-                        "max(fit(launch.width, min(max((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.needs_work else 16384) // (launch.accumulators * tile.n), 32), 256"
-                        " if tile.n > 64 else 128 if tile.n > 32"
-                        " else 64, max(3 * launch.batches * cdiv(launch.height, tile.n) * launch.width //"
-                        " (2 * gpu.sms), 64 if launch.bytes == 1 or tile.n > 64 else 32))), 16)"
+                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch.is_narrow else 16384) // launch.accumulators // tile.n, 256"
+                        " if tile.n > 32 else 128)), max(3 * launch.batches * cdiv(launch.height, tile.n) *"
+                        " launch.width // (2 * gpu.sms), 64)),"
+                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch.is_narrow else 16384) // launch.accumulators // tile.n, 256"
+                        " if tile.n > 32 else 128)), 32), 16)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.n, 256"
+                            " if tile.n > 32 else 128)), fit(launch.width,"
+                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
+                            " // launch.accumulators // tile.n, 256 if tile.n > 32 else 128))),"
+                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.n, 256"
+                            " if tile.n > 32 else 128)), 32), 16)"
+                        ),
+                        (
+                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.n, 256"
+                            " if tile.n > 32 else 128)), fit(launch.width,"
+                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
+                            " // launch.accumulators // tile.n, 256 if tile.n > 32 else 128)) // 2),"
+                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.n, 256"
+                            " if tile.n > 32 else 128)), 32), 16)"
+                        ),
+                        (
+                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.n, 256"
+                            " if tile.n > 32 else 128)), fit(launch.width,"
+                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
+                            " // launch.accumulators // tile.n, 256 if tile.n > 32 else 128)) // 4),"
+                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.n, 256"
+                            " if tile.n > 32 else 128)), 32), 16)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (16, 32, 64, 128, 256, 512),
                     (
-                        "max(fit(launch.length, (128 if tile.n * tile.k >= 8192 or launch.bytes > 2 else 256"
-                        " if tile.k > 32 or tile.n > 32 else 512) // launch.bytes), 16, 32 // launch.bytes)"
+                        "max(fit(launch.length, min((128 if tile.n * tile.k >= 8192 or launch.bytes > 2"
+                        " or gpu.shared_bytes <= 160000 else 256 if tile.k > 32 or tile.n > 32 else 512) //"
+                        " launch.bytes, 32 if tile.n * tile.k >= 8192 else 64) if launch.is_narrow"
+                        " else (128 if tile.n * tile.k >= 8192 or launch.bytes > 2 or gpu.shared_bytes <= 160000"
+                        " else 256 if tile.k > 32 or tile.n > 32 else 512) // launch.bytes), 16, 32 // launch.bytes)"
                     ),
                 ),
                 runtime.Knob(
                     "split.m",
                     (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    "fit(launch.steps // 4, min(gpu.sms // max(launch.tiles, 1), 64))",
+                    (
+                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
+                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
+                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
+                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
+                    ),
+                    alternatives=(
+                        "1",
+                        (
+                            "max(fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
+                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
+                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
+                            " if min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
@@ -68,10 +127,24 @@ DESCRIPTION = runtime.Description(
                     (
                         "8 if tile.n * tile.k * max(launch.bytes // 2, 1) >"
                         " (16384 if gpu.shared_bytes > 160000 else 8192)"
-                        " or launch.accumulators * tile.n * tile.k > 16384 and split.m * launch.tiles <= gpu.sms else 4"
+                        " or launch.accumulators * tile.n * tile.k > 16384 or launch.is_narrow"
+                        " and tile.n * tile.k >= 8192 else 4"
                     ),
                 ),
-                runtime.Knob("loads", ("pointers", "tma"), "'tma' if gpu.tma and tile.n > 32 else 'pointers'"),
+                runtime.Knob(
+                    "loads",
+                    ("pointers", "tma"),
+                    (
+                        "'tma' if gpu.tma and (tile.n > 32"
+                        " or not (aligned.dy and (folded2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0"
+                        " or stride1.dy == 1 and N % 16 == 0 and folded2.dy % 16 == 0)"
+                        " and (act == 'identity' or aligned.early"
+                        " and (stride1.early == 1 and M % 16 == 0 and stride2.early % 16 == 0"
+                        " or stride2.early == 1 and N % 16 == 0 and stride1.early % 16 == 0)) and aligned.x"
+                        " and (folded2.x == 1 and M % 16 == 0 and stride1.x % 16 == 0 or stride1.x == 1"
+                        " and K % 16 == 0 and folded2.x % 16 == 0))) else 'pointers'"
+                    ),
+                ),
                 runtime.Knob(
                     "swap",
                     ("no", "yes"),
@@ -105,14 +178,53 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tail",
                     ("whole", "halved"),
-                    (
-                        "'halved' if launch.full_waves > 0 and launch.tail_tiles > 0"
-                        " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.m == 1 and tile.n > 64"
-                        " and tile.k >= (128 if launch.swap else 64) and config.warps == 8"
-                        " and tile.n * tile.k * launch.length >= 33554432 else 'whole'"
+                    "'whole'",
+                    alternatives=(
+                        (
+                            "'halved' if launch.full_waves > 0 and launch.tail_tiles > 0"
+                            " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.m == 1 and tile.n > 64"
+                            " and tile.k >= (128 if launch.swap else 64) and config.warps == 8 else 'whole'"
+                        ),
                     ),
                 ),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped(estimate.gemm1.turns * estimate.gemm1.tile / rate.clock *"
+                " (1.0 + fitted.gemm_throttle * (estimate.gemm1.tiles * float(launch1.split) /"
+                " (estimate.gemm1.turns * float(gpu.sms)))), fitted.gemm_memory *"
+                " float(estimate.part0 + M * K * bytes_of(T) + estimate.part1 + estimate.part3) / rate.memory)"
+                " if act != 'identity' else 0.0) + (fitted.gemm_merge_cycles / rate.clock +"
+                " fitted.gemm_partial_traffic * 4.0 * float(launch1.split) *"
+                " float(launch1.batches * launch1.height * launch1.width) / rate.l2 if launch1.split > 1"
+                " and act != 'identity' else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.m, gpu.sms)) *"
+                " estimate.gemm.tile / rate.clock *"
+                " (1.0 + fitted.gemm_throttle * (estimate.gemm.tiles * float(split.m) /"
+                " (estimate.gemm.turns * float(gpu.sms)))), fitted.gemm_memory *"
+                " float(estimate.part0 + estimate.part3 + min(K * M, M * K) * bytes_of(T) + estimate.part1) /"
+                " rate.memory)) + ((fitted.gemm_tail_cycles + fitted.gemm_tail_share * estimate.gemm.tile) /"
+                " rate.clock if config.tail == 'halved' else 0.0) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic * 4.0 * float(split.m) *"
+                " float(launch.batches * launch.height * launch.width) / rate.l2 if split.m > 1 else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part5)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (float(estimate.part0) +"
+                " (max(float(estimate.part2) - fitted.nest_l2_share * rate.l2_bytes, 0.0) if act != 'identity'"
+                " else 0.0) + float(N * bytes_of(T) if given.bias else 0)) / rate.memory, float(estimate.part6) *"
+                " estimate.part13 / fitted.nest_cache_bytes / rate.clock,"
+                " float(estimate.part6 * estimate.part5 * gpu.warp_size) * estimate.part19 * fitted.nest_issue /"
+                " rate.lanes / rate.clock, max(float(estimate.part6) /"
+                " max(min(min(rate.registers // (estimate.part12 * float(estimate.part5 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part5 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + float(cdiv(M, estimate.part4)) *"
+                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + 1.0 *"
+                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part18)))) + estimate.part19 *"
+                " max(float(estimate.part5) / 4.0, fitted.nest_instruction_latency) + estimate.part13 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(N, fit(N, 32))) * fitted.nest_dispatch /"
+                " rate.clock) if given.bias else 0.0)"
             ),
             terms=(
                 ("launch.tma", "config.loads == 'tma'"),
@@ -128,6 +240,23 @@ DESCRIPTION = runtime.Description(
                 ("launch1.batches", "1"),
                 ("launch1.bytes", "bytes_of(T)"),
                 ("launch1.needs_work", "False"),
+                (
+                    "launch1.is_narrow",
+                    (
+                        "not (gpu.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                        " and (N if stride2.w == 1 else K) > 0"
+                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
+                        " else stride2.w, bytes.w) or aligned.w"
+                        " and (stride1.w == 1 and K % 16 == 0 and stride2.w % 16 == 0 or stride2.w == 1"
+                        " and N % 16 == 0 and stride1.w % 16 == 0)) and K == launch1.length"
+                        " or not (gpu.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
+                        " and (M if folded2.x == 1 else K) > 0"
+                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
+                        " else folded2.x, bytes.x) or aligned.x"
+                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
+                        " and M % 16 == 0 and stride1.x % 16 == 0)) and K == launch1.length"
+                    ),
+                ),
                 ("launch1.accumulators", "1 if bytes_of(T) == 2 else 2"),
                 (
                     "launch1.registers",
@@ -139,14 +268,17 @@ DESCRIPTION = runtime.Description(
                 ("launch1.column_tiles", "tiles(launch1.width, launch1.columns)"),
                 (
                     "launch1.stage_bytes",
-                    "max((launch1.rows * 8 * bytes_of(T) + launch1.columns * 8 * bytes_of(T)) * launch1.depth // 8, 1)",
+                    (
+                        "max((launch1.rows * launch1.depth * 8 * bytes_of(T) + launch1.columns * launch1.depth * 8 *"
+                        " bytes_of(T)) // 8, 1)"
+                    ),
                 ),
                 ("launch1.result_bytes", "bytes_of(T) * launch1.rows * launch1.columns // launch1.pieces"),
                 (
                     "launch1.other_bytes",
                     (
-                        "(launch1.rows * (64 if bytes_of(T) > 2 else 0) + launch1.columns *"
-                        " (64 if bytes_of(T) > 2 else 0)) * launch1.depth // 8 + 2048 +"
+                        "(launch1.rows * launch1.depth * (64 if bytes_of(T) > 2 else 0) + launch1.columns *"
+                        " launch1.depth * (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 +"
                         " (launch1.result_bytes if launch1.resident else 0)"
                     ),
                 ),
@@ -154,42 +286,236 @@ DESCRIPTION = runtime.Description(
                     "launch1.shared_bytes",
                     "max(launch1.stages * launch1.stage_bytes + launch1.other_bytes, launch1.result_bytes)",
                 ),
+                ("estimate.gemm1.tiles", "float(tiles(N, launch1.rows) * tiles(M, launch1.columns))"),
+                ("estimate.gemm1.turns", "ceil(estimate.gemm1.tiles * float(launch1.split) / float(gpu.sms))"),
                 (
-                    "launch1.rows",
+                    "estimate.gemm1.registers",
                     (
-                        "max(fit(launch1.height, 64 if launch1.height <= 128"
-                        " and launch1.batches * launch1.width <= 64 * gpu.sms and not launch1.needs_work else 128), 16)"
+                        "float(launch1.registers + 56) + float(3 *"
+                        " ((launch1.rows * launch1.depth *"
+                        " (0 if launch1.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                        " and (N if stride2.w == 1 else K) > 0"
+                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
+                        " else stride2.w, bytes.w) or aligned.w"
+                        " and (stride1.w == 1 and K % 16 == 0 and stride2.w % 16 == 0 or stride2.w == 1"
+                        " and N % 16 == 0 and stride1.w % 16 == 0) else 1) if act != 'identity' else 0) +"
+                        " launch1.columns * launch1.depth *"
+                        " (0 if launch1.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
+                        " and (M if folded2.x == 1 else K) > 0"
+                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
+                        " else folded2.x, bytes.x) or aligned.x"
+                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
+                        " and M % 16 == 0 and stride1.x % 16 == 0) else 1))) / float(launch1.warps * gpu.warp_size)"
                     ),
                 ),
                 (
+                    "estimate.gemm1.occupancy",
+                    (
+                        "max(min(estimate.gemm1.turns, floor(min(float(gpu.shared_bytes) /"
+                        " float(launch1.shared_bytes), rate.registers /"
+                        " (float(launch1.warps * gpu.warp_size) * min(estimate.gemm1.registers, 255.0))))), 1.0)"
+                    ),
+                ),
+                ("estimate.gemm1.steps", "cdiv(cdiv(K, launch1.depth), launch1.split) if act != 'identity' else 0"),
+                (
+                    "estimate.gemm1.multiplying",
+                    (
+                        "0.0 + (float(cdiv(cdiv(K, launch1.depth), launch1.split)) *"
+                        " (0.0 + float(launch1.rows * launch1.columns * launch1.depth * bytes_of(T) *"
+                        " (3 if bytes_of(T) > 2 else 1)) *"
+                        " ((1.0 + fitted.gemm_narrow_wgmma / float(launch1.rows if launch1.swap else launch1.columns)"
+                        " if (launch1.columns if launch1.swap else launch1.rows) >= 64 and launch1.warps >= 4"
+                        " else fitted.gemm_mma_sync * (1.0 + fitted.gemm_narrow_mma / float(launch1.rows) +"
+                        " fitted.gemm_narrow_mma / float(launch1.columns))) if gpu.capability >= 90 else 1.25) /"
+                        " rate.mma) if act != 'identity' else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.narrow",
+                    (
+                        "0.0 + (float(cdiv(cdiv(K, launch1.depth), launch1.split)) *"
+                        " (0.0 + (float(launch1.rows * launch1.depth) *"
+                        " (0.0 if launch1.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                        " and (N if stride2.w == 1 else K) > 0"
+                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
+                        " else stride2.w, bytes.w) or aligned.w"
+                        " and (stride1.w == 1 and K % 16 == 0 and stride2.w % 16 == 0 or stride2.w == 1"
+                        " and N % 16 == 0 and stride1.w % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.w == 1 else 16 if stride2.w == 1 else 1))"
+                        " if act != 'identity' else 0.0) + float(launch1.columns * launch1.depth) *"
+                        " (0.0 if launch1.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
+                        " and (M if folded2.x == 1 else K) > 0"
+                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
+                        " else folded2.x, bytes.x) or aligned.x"
+                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
+                        " and M % 16 == 0 and stride1.x % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.x == 1 else 16 if folded2.x == 1 else 1)))"
+                        " if act != 'identity' else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.loading",
+                    (
+                        "0.0 + (float(cdiv(cdiv(K, launch1.depth), launch1.split)) *"
+                        " (float((launch1.rows * launch1.depth * 8 * bytes_of(T) + launch1.columns * launch1.depth * 8"
+                        " * bytes_of(T)) // 8) * fitted.gemm_load / (rate.l2 / (rate.clock * float(gpu.sms))))"
+                        " if act != 'identity' else 0.0) + estimate.gemm1.narrow"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.computing",
+                    (
+                        "(0.0 + (float(cdiv(cdiv(K, launch1.depth), launch1.split)) *"
+                        " (0.0 + (0.0 + (float(launch1.rows * launch1.depth) *"
+                        " (0.0 if launch1.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                        " and (N if stride2.w == 1 else K) > 0"
+                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
+                        " else stride2.w, bytes.w) else fitted.gemm_address * 1.0) if act != 'identity' else 0.0) +"
+                        " float(launch1.columns * launch1.depth) *"
+                        " (0.0 if launch1.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
+                        " and (M if folded2.x == 1 else K) > 0"
+                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
+                        " else folded2.x, bytes.x) else fitted.gemm_address * 1.0)) +"
+                        " float(launch1.rows * launch1.depth) *"
+                        " ((fitted.gemm_widen if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else 0.0)) +"
+                        " float(launch1.columns * launch1.depth) *"
+                        " ((fitted.gemm_widen if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else 0.0)) + fitted.gemm_promote *"
+                        " float(launch1.rows) * float(launch1.columns) *"
+                        " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) if act != 'identity' else 0.0)"
+                        " + fitted.gemm_rescale * float(launch1.rows) * float(launch1.columns) * 0.0) / rate.lanes *"
+                        " (1.0 + fitted.gemm_idle_warps / (estimate.gemm1.occupancy * float(launch1.warps)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.fetching",
+                    (
+                        "estimate.gemm1.steps * fitted.gemm_latency_cycles /"
+                        " (estimate.gemm1.occupancy * float(max(launch1.stages - 1, 1)))"
+                    ),
+                ),
+                ("estimate.gemm1.spilling", "1.0 + fitted.gemm_spill * max(estimate.gemm1.registers - 255.0, 0.0)"),
+                (
+                    "estimate.gemm1.tile",
+                    (
+                        "(overlapped(estimate.gemm1.multiplying, estimate.gemm1.loading, estimate.gemm1.computing,"
+                        " estimate.gemm1.fetching) + (estimate.gemm1.steps *"
+                        " ((fitted.gemm_tma_step_cycles if launch1.tma else fitted.gemm_step_cycles) +"
+                        " (fitted.gemm_wait_cycles if launch1.accumulators > 1 else 0.0)) + fitted.gemm_serial *"
+                        " min(estimate.gemm1.multiplying, estimate.gemm1.computing + estimate.gemm1.narrow)) /"
+                        " estimate.gemm1.occupancy) * estimate.gemm1.spilling +"
+                        " overlapped(((fitted.gemm_flat_tile_cycles if launch1.resident > 0"
+                        " and launch1.split == 1 else fitted.gemm_tile_cycles) + 0.0 +"
+                        " float(launch1.rows * launch1.columns) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if launch1.split > 1"
+                        " else fitted.gemm_epilogue * float((4 if act != 'identity' else 0) +"
+                        " (1 if act != 'identity' and given.bias else 0) +"
+                        " (2 if act != 'identity' and act == 'relu' else 0) +"
+                        " (20 if act != 'identity' and act != 'relu' and act == 'silu' else 0) +"
+                        " (35 if act != 'identity' and act != 'relu' and act != 'silu' and act == 'gelu_tanh' else 0)"
+                        " + (2 if act != 'identity' and act != 'relu' and act != 'silu' else 0) +"
+                        " (40 if act != 'identity' and act != 'relu' and act != 'silu' and act != 'gelu_tanh' else 0)"
+                        " + (1 if act != 'identity' and act != 'relu' else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if launch1.tma and act != 'identity' and M * bytes.early % 16 == 0"
+                        " and aligned.early and stride1.early == 1 and M > 0"
+                        " and describable(N, stride2.early, bytes.early) or act == 'identity' or aligned.early"
+                        " and (stride1.early == 1 and M % 16 == 0 and stride2.early % 16 == 0"
+                        " or stride2.early == 1 and N % 16 == 0 and stride1.early % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(M, 16) if stride1.early == 1 else 16 if stride2.early == 1 else 1)) / 2.0"
+                        " if act != 'identity' else 0.0) +"
+                        " (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if aligned.dy and (folded2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0"
+                        " or stride1.dy == 1 and N % 16 == 0 and folded2.dy % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(M, 16) if folded2.dy == 1 else 16 if stride1.dy == 1 else 1)) / 2.0"
+                        " if act != 'identity' else 0.0)))) / estimate.gemm1.occupancy, fitted.gemm_shared_epilogue *"
+                        " (float(launch1.rows * launch1.columns) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if launch1.split > 1"
+                        " else fitted.gemm_epilogue * float((4 if act != 'identity' else 0) +"
+                        " (1 if act != 'identity' and given.bias else 0) +"
+                        " (2 if act != 'identity' and act == 'relu' else 0) +"
+                        " (20 if act != 'identity' and act != 'relu' and act == 'silu' else 0) +"
+                        " (35 if act != 'identity' and act != 'relu' and act != 'silu' and act == 'gelu_tanh' else 0)"
+                        " + (2 if act != 'identity' and act != 'relu' and act != 'silu' else 0) +"
+                        " (40 if act != 'identity' and act != 'relu' and act != 'silu' and act != 'gelu_tanh' else 0)"
+                        " + (1 if act != 'identity' and act != 'relu' else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if launch1.tma and act != 'identity' and M * bytes.early % 16 == 0"
+                        " and aligned.early and stride1.early == 1 and M > 0"
+                        " and describable(N, stride2.early, bytes.early) or act == 'identity' or aligned.early"
+                        " and (stride1.early == 1 and M % 16 == 0 and stride2.early % 16 == 0"
+                        " or stride2.early == 1 and N % 16 == 0 and stride1.early % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(M, 16) if stride1.early == 1 else 16 if stride2.early == 1 else 1)) / 2.0"
+                        " if act != 'identity' else 0.0) +"
+                        " (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if aligned.dy and (folded2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0"
+                        " or stride1.dy == 1 and N % 16 == 0 and folded2.dy % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(M, 16) if folded2.dy == 1 else 16 if stride1.dy == 1 else 1)) / 2.0"
+                        " if act != 'identity' else 0.0)))))"
+                    ),
+                ),
+                ("launch1.rows", "max(fit(launch1.height, 128), 16)"),
+                (
                     "launch1.columns",
                     (
-                        "max(fit(launch1.width, min(max((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch1.needs_work else 16384) // (launch1.accumulators * launch1.rows), 32), 256"
-                        " if launch1.rows > 64 else 128 if launch1.rows > 32"
-                        " else 64, max(3 * launch1.batches * cdiv(launch1.height, launch1.rows) * launch1.width //"
-                        " (2 * gpu.sms), 64 if launch1.bytes == 1 or launch1.rows > 64 else 32))), 16)"
+                        "max(fit(fit(launch1.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch1.is_narrow else 16384) // launch1.accumulators // launch1.rows, 256"
+                        " if launch1.rows > 32 else 128)),"
+                        " max(3 * launch1.batches * cdiv(launch1.height, launch1.rows) * launch1.width //"
+                        " (2 * gpu.sms), 64)), min(fit(launch1.width,"
+                        " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch1.is_narrow else 16384) //"
+                        " launch1.accumulators // launch1.rows, 256 if launch1.rows > 32 else 128)), 32), 16)"
                     ),
                 ),
                 (
                     "launch1.depth",
                     (
-                        "max(fit(launch1.length, (128 if launch1.rows * launch1.columns >= 8192"
-                        " or launch1.bytes > 2 else 256 if launch1.columns > 32 or launch1.rows > 32 else 512) //"
-                        " launch1.bytes), 16, 32 // launch1.bytes)"
+                        "max(fit(launch1.length, min((128 if launch1.rows * launch1.columns >= 8192"
+                        " or launch1.bytes > 2 or gpu.shared_bytes <= 160000 else 256 if launch1.columns > 32"
+                        " or launch1.rows > 32 else 512) // launch1.bytes, 32"
+                        " if launch1.rows * launch1.columns >= 8192 else 64) if launch1.is_narrow"
+                        " else (128 if launch1.rows * launch1.columns >= 8192 or launch1.bytes > 2"
+                        " or gpu.shared_bytes <= 160000 else 256 if launch1.columns > 32 or launch1.rows > 32"
+                        " else 512) // launch1.bytes), 16, 32 // launch1.bytes)"
                     ),
                 ),
-                ("launch1.split", "fit(launch1.steps // 4, min(gpu.sms // max(launch1.tiles, 1), 64))"),
+                (
+                    "launch1.split",
+                    (
+                        "max(fit(min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64),"
+                        " min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64)), 3 *"
+                        " fit(min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) // 3,"
+                        " min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) // 3) *"
+                        " int(min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) >= 3)"
+                        " if min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) < 16 else 1)"
+                    ),
+                ),
                 (
                     "launch1.warps",
                     (
                         "8 if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) >"
                         " (16384 if gpu.shared_bytes > 160000 else 8192)"
-                        " or launch1.accumulators * launch1.rows * launch1.columns > 16384"
-                        " and launch1.split * launch1.tiles <= gpu.sms else 4"
+                        " or launch1.accumulators * launch1.rows * launch1.columns > 16384 or launch1.is_narrow"
+                        " and launch1.rows * launch1.columns >= 8192 else 4"
                     ),
                 ),
-                ("launch1.tma", "gpu.tma and launch1.rows > 32"),
+                (
+                    "launch1.tma",
+                    (
+                        "gpu.tma and (launch1.rows > 32 or not"
+                        " (aligned.w and (stride1.w == 1 and K % 16 == 0 and stride2.w % 16 == 0 or stride2.w == 1"
+                        " and N % 16 == 0 and stride1.w % 16 == 0) and aligned.x"
+                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
+                        " and M % 16 == 0 and stride1.x % 16 == 0)))"
+                    ),
+                ),
                 (
                     "launch1.swap",
                     (
@@ -218,24 +544,214 @@ DESCRIPTION = runtime.Description(
                 ("launch.batches", "1"),
                 ("launch.bytes", "bytes_of(T)"),
                 ("launch.needs_work", "False"),
+                (
+                    "launch.is_narrow",
+                    (
+                        "not (gpu.tma and act == 'identity' and aligned.dy"
+                        " and (stride1.dy if stride1.dy == 1 else folded2.dy) == 1"
+                        " and (N if stride1.dy == 1 else M) > 0"
+                        " and describable(M if stride1.dy == 1 else N, folded2.dy if stride1.dy == 1"
+                        " else stride1.dy, bytes.dy) or aligned.dy"
+                        " and (folded2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0 or stride1.dy == 1"
+                        " and N % 16 == 0 and folded2.dy % 16 == 0)) and M == launch.length"
+                        " or not (gpu.tma and act != 'identity' and aligned.early"
+                        " and (stride2.early if stride2.early == 1 else stride1.early) == 1"
+                        " and (N if stride2.early == 1 else M) > 0"
+                        " and describable(M if stride2.early == 1 else N, stride1.early if stride2.early == 1"
+                        " else stride2.early, bytes.early) or act == 'identity' or aligned.early"
+                        " and (stride1.early == 1 and M % 16 == 0 and stride2.early % 16 == 0"
+                        " or stride2.early == 1 and N % 16 == 0 and stride1.early % 16 == 0))"
+                        " and M == launch.length or not (gpu.tma and aligned.x"
+                        " and (stride1.x if stride1.x == 1 else folded2.x) == 1"
+                        " and (K if stride1.x == 1 else M) > 0"
+                        " and describable(M if stride1.x == 1 else K, folded2.x if stride1.x == 1"
+                        " else stride1.x, bytes.x) or aligned.x"
+                        " and (folded2.x == 1 and M % 16 == 0 and stride1.x % 16 == 0 or stride1.x == 1"
+                        " and K % 16 == 0 and folded2.x % 16 == 0)) and M == launch.length"
+                    ),
+                ),
                 ("launch.accumulators", "1 if bytes_of(T) == 2 else 2"),
                 ("launch.registers", "launch.accumulators * tile.n * tile.k // (config.warps * gpu.warp_size)"),
                 ("launch.tiles", "tiles(N, tile.n) * tiles(K, tile.k)"),
                 ("launch.steps", "cdiv(launch.length, tile.m)"),
                 ("launch.first_tile", "0"),
                 ("launch.column_tiles", "launch.full_waves if config.tail == 'halved' else tiles(K, tile.k)"),
-                ("launch.stage_bytes", "max((tile.n * 8 * bytes_of(T) + tile.k * 8 * bytes_of(T)) * tile.m // 8, 1)"),
+                (
+                    "launch.stage_bytes",
+                    "max((tile.n * tile.m * 8 * bytes_of(T) + tile.k * tile.m * 8 * bytes_of(T)) // 8, 1)",
+                ),
                 ("launch.result_bytes", "bytes_of(T) * tile.n * tile.k // config.pieces"),
                 (
                     "launch.other_bytes",
                     (
-                        "(tile.n * (64 if bytes_of(T) > 2 else 0) + tile.k * (64 if bytes_of(T) > 2 else 0)) * tile.m"
-                        " // 8 + 2048 + (launch.result_bytes if launch.resident else 0)"
+                        "(tile.n * tile.m * (64 if bytes_of(T) > 2 else 0) + tile.k * tile.m *"
+                        " (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 + (launch.result_bytes if launch.resident else 0)"
                     ),
                 ),
                 (
                     "launch.shared_bytes",
                     "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
+                ),
+                ("estimate.gemm.tiles", "float(tiles(N, tile.n) * tiles(K, tile.k))"),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.m) / float(gpu.sms))"),
+                (
+                    "estimate.gemm.registers",
+                    (
+                        "float(launch.registers + 56) + float(3 *"
+                        " ((tile.n * tile.m * (0 if launch.tma and act == 'identity' and aligned.dy"
+                        " and (stride1.dy if stride1.dy == 1 else folded2.dy) == 1"
+                        " and (N if stride1.dy == 1 else M) > 0"
+                        " and describable(M if stride1.dy == 1 else N, folded2.dy if stride1.dy == 1"
+                        " else stride1.dy, bytes.dy) or aligned.dy"
+                        " and (folded2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0 or stride1.dy == 1"
+                        " and N % 16 == 0 and folded2.dy % 16 == 0) else 1) if act == 'identity' else 0) +"
+                        " (tile.n * tile.m * (0 if launch.tma and act != 'identity' and aligned.early"
+                        " and (stride2.early if stride2.early == 1 else stride1.early) == 1"
+                        " and (N if stride2.early == 1 else M) > 0"
+                        " and describable(M if stride2.early == 1 else N, stride1.early if stride2.early == 1"
+                        " else stride2.early, bytes.early) or act == 'identity' or aligned.early"
+                        " and (stride1.early == 1 and M % 16 == 0 and stride2.early % 16 == 0"
+                        " or stride2.early == 1 and N % 16 == 0 and stride1.early % 16 == 0) else 1)"
+                        " if act != 'identity' else 0) + tile.k * tile.m *"
+                        " (0 if launch.tma and aligned.x and (stride1.x if stride1.x == 1 else folded2.x) == 1"
+                        " and (K if stride1.x == 1 else M) > 0"
+                        " and describable(M if stride1.x == 1 else K, folded2.x if stride1.x == 1"
+                        " else stride1.x, bytes.x) or aligned.x"
+                        " and (folded2.x == 1 and M % 16 == 0 and stride1.x % 16 == 0 or stride1.x == 1"
+                        " and K % 16 == 0 and folded2.x % 16 == 0) else 1))) / float(config.warps * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.gemm.occupancy",
+                    (
+                        "max(min(estimate.gemm.turns, floor(min(float(gpu.shared_bytes) / float(launch.shared_bytes),"
+                        " rate.registers / (float(config.warps * gpu.warp_size) *"
+                        " min(estimate.gemm.registers, 255.0))))), 1.0)"
+                    ),
+                ),
+                ("estimate.gemm.steps", "cdiv(cdiv(M, tile.m), split.m)"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "0.0 + float(cdiv(cdiv(M, tile.m), split.m)) *"
+                        " (0.0 + float(tile.n * tile.k * tile.m * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) *"
+                        " ((1.0 + fitted.gemm_narrow_wgmma / float(tile.n if launch.swap else tile.k)"
+                        " if (tile.k if launch.swap else tile.n) >= 64 and config.warps >= 4"
+                        " else fitted.gemm_mma_sync * (1.0 + fitted.gemm_narrow_mma / float(tile.n) +"
+                        " fitted.gemm_narrow_mma / float(tile.k))) if gpu.capability >= 90 else 1.25) / rate.mma)"
+                    ),
+                ),
+                (
+                    "estimate.gemm.narrow",
+                    (
+                        "0.0 + float(cdiv(cdiv(M, tile.m), split.m)) *"
+                        " (0.0 + (float(tile.n * tile.m) *"
+                        " (0.0 if launch.tma and act == 'identity' and aligned.dy"
+                        " and (stride1.dy if stride1.dy == 1 else folded2.dy) == 1"
+                        " and (N if stride1.dy == 1 else M) > 0"
+                        " and describable(M if stride1.dy == 1 else N, folded2.dy if stride1.dy == 1"
+                        " else stride1.dy, bytes.dy) or aligned.dy"
+                        " and (folded2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0 or stride1.dy == 1"
+                        " and N % 16 == 0 and folded2.dy % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(M, 16) if folded2.dy == 1 else 16 if stride1.dy == 1 else 1))"
+                        " if act == 'identity' else 0.0) +"
+                        " (float(tile.n * tile.m) * (0.0 if launch.tma and act != 'identity' and aligned.early"
+                        " and (stride2.early if stride2.early == 1 else stride1.early) == 1"
+                        " and (N if stride2.early == 1 else M) > 0"
+                        " and describable(M if stride2.early == 1 else N, stride1.early if stride2.early == 1"
+                        " else stride2.early, bytes.early) or act == 'identity' or aligned.early"
+                        " and (stride1.early == 1 and M % 16 == 0 and stride2.early % 16 == 0"
+                        " or stride2.early == 1 and N % 16 == 0 and stride1.early % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(M, 16) if stride1.early == 1 else 16 if stride2.early == 1 else 1))"
+                        " if act != 'identity' else 0.0) + float(tile.k * tile.m) *"
+                        " (0.0 if launch.tma and aligned.x and (stride1.x if stride1.x == 1 else folded2.x) == 1"
+                        " and (K if stride1.x == 1 else M) > 0"
+                        " and describable(M if stride1.x == 1 else K, folded2.x if stride1.x == 1"
+                        " else stride1.x, bytes.x) or aligned.x"
+                        " and (folded2.x == 1 and M % 16 == 0 and stride1.x % 16 == 0 or stride1.x == 1"
+                        " and K % 16 == 0 and folded2.x % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(M, 16) if folded2.x == 1 else 16 if stride1.x == 1 else 1)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "0.0 + float(cdiv(cdiv(M, tile.m), split.m)) *"
+                        " (float((tile.n * tile.m * 8 * bytes_of(T) + tile.k * tile.m * 8 * bytes_of(T)) // 8) *"
+                        " fitted.gemm_load / (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+                    ),
+                ),
+                (
+                    "estimate.gemm.computing",
+                    (
+                        "(0.0 + float(cdiv(cdiv(M, tile.m), split.m)) *"
+                        " (0.0 + (0.0 + (float(tile.n * tile.m) *"
+                        " (0.0 if launch.tma and act == 'identity' and aligned.dy"
+                        " and (stride1.dy if stride1.dy == 1 else folded2.dy) == 1"
+                        " and (N if stride1.dy == 1 else M) > 0"
+                        " and describable(M if stride1.dy == 1 else N, folded2.dy if stride1.dy == 1"
+                        " else stride1.dy, bytes.dy) else fitted.gemm_address * 1.0) if act == 'identity' else 0.0) +"
+                        " (float(tile.n * tile.m) * (0.0 if launch.tma and act != 'identity' and aligned.early"
+                        " and (stride2.early if stride2.early == 1 else stride1.early) == 1"
+                        " and (N if stride2.early == 1 else M) > 0"
+                        " and describable(M if stride2.early == 1 else N, stride1.early if stride2.early == 1"
+                        " else stride2.early, bytes.early) else fitted.gemm_address * 1.0) if act != 'identity'"
+                        " else 0.0) + float(tile.k * tile.m) *"
+                        " (0.0 if launch.tma and aligned.x and (stride1.x if stride1.x == 1 else folded2.x) == 1"
+                        " and (K if stride1.x == 1 else M) > 0"
+                        " and describable(M if stride1.x == 1 else K, folded2.x if stride1.x == 1"
+                        " else stride1.x, bytes.x) else fitted.gemm_address * 1.0)) + float(tile.n * tile.m) *"
+                        " ((fitted.gemm_widen if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else 0.0)) + float(tile.k * tile.m) *"
+                        " ((fitted.gemm_widen if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else 0.0)) + fitted.gemm_promote * float(tile.n) *"
+                        " float(tile.k) * (float((launch.accumulators - 1) * tile.m) / 128.0)) + fitted.gemm_rescale *"
+                        " float(tile.n) * float(tile.k) * 0.0) / rate.lanes *"
+                        " (1.0 + fitted.gemm_idle_warps / (estimate.gemm.occupancy * float(config.warps)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+                    ),
+                ),
+                ("estimate.gemm.spilling", "1.0 + fitted.gemm_spill * max(estimate.gemm.registers - 255.0, 0.0)"),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "(overlapped(estimate.gemm.multiplying, estimate.gemm.loading, estimate.gemm.computing,"
+                        " estimate.gemm.fetching) + (estimate.gemm.steps *"
+                        " ((fitted.gemm_tma_step_cycles if launch.tma else fitted.gemm_step_cycles) +"
+                        " (fitted.gemm_wait_cycles if launch.accumulators > 1 else 0.0)) + fitted.gemm_serial *"
+                        " min(estimate.gemm.multiplying, estimate.gemm.computing + estimate.gemm.narrow)) /"
+                        " estimate.gemm.occupancy) * estimate.gemm.spilling +"
+                        " overlapped(((fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.m == 1"
+                        " else fitted.gemm_tile_cycles) + 0.0 + float(tile.n * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else fitted.gemm_epilogue * 0.0 / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1"
+                        " and K > 0 and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
+                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))) /"
+                        " estimate.gemm.occupancy, fitted.gemm_shared_epilogue *"
+                        " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else fitted.gemm_epilogue * 0.0 / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1"
+                        " and K > 0 and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
+                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))))"
+                    ),
                 ),
                 ("launch.row_tiles", "max(tiles(N, tile.n), 1)"),
                 ("launch.full_waves", "launch.row_tiles * tiles(K, tile.k) // gpu.sms * gpu.sms // launch.row_tiles"),
@@ -244,20 +760,131 @@ DESCRIPTION = runtime.Description(
                     "launch.tail_stages",
                     (
                         "min(config.stages * launch.stage_bytes //"
-                        " max((tile.n * 8 * bytes_of(T) + tile.k // 2 * 8 * bytes_of(T)) * tile.m // 8, 1), 8)"
+                        " max((tile.n * tile.m * 8 * bytes_of(T) + tile.k // 2 * tile.m * 8 * bytes_of(T)) // 8, 1), 8)"
                     ),
                 ),
                 ("invariance.follows_sizes", "act != 'identity' or given.bias"),
-                (
-                    "estimate.cost",
-                    (
-                        "cdiv(split.m * launch.tiles, gpu.sms) *"
-                        " max(256 * tile.n * tile.k * launch.bytes // 4096, 256 * launch.stage_bytes // (tile.m * 60))"
-                        " * (3 if config.stages < min(launch.steps, 3) else 2) // (2 * split.m)"
-                    ),
-                ),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
+                ("estimate.part0", "min(N * M, M * N) * bytes_of(T)"),
+                ("estimate.part1", "N * K * bytes_of(T)"),
+                ("estimate.part2", "N * M * bytes_of(T)"),
+                ("estimate.part3", "estimate.part2 if act != 'identity' else 0"),
+                ("estimate.part4", "fit(M, 4096 // fit(N, 32))"),
+                ("estimate.part5", "fit(8, estimate.part4 * fit(N, 32) // 512)"),
+                ("estimate.part6", "cdiv(tiles(N, fit(N, 32)), gpu.sms)"),
+                ("estimate.part7", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, 32)))"),
+                ("estimate.part8", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part4))"),
+                ("estimate.part9", "1.0 * estimate.part7 * estimate.part8 * float(bytes_of(T))"),
+                ("estimate.part10", "cdiv(fit(N, 32) * estimate.part4, estimate.part5 * gpu.warp_size)"),
+                (
+                    "estimate.part11",
+                    (
+                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
+                        " (fitted.nest_registers * float(estimate.part10 +"
+                        " (estimate.part10 if act != 'identity' else 0)) + float(estimate.part10))"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    "min(min(estimate.part11, 255.0), rate.registers / float(estimate.part5 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "0.0 + float(cdiv(M, estimate.part4)) *"
+                        " (0.0 + estimate.part9 * max(32.0 /"
+                        " (max(estimate.part8 if folded2.dy == 1"
+                        " else 1.0, estimate.part7 * (estimate.part8 if estimate.part7 >= float(folded2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0) +"
+                        " (estimate.part9 * max(32.0 / (max(estimate.part7 if M == 1"
+                        " else 1.0, estimate.part8 * (estimate.part7 if estimate.part8 >= float(M) else 1.0)) *"
+                        " float(bytes_of(T))), 1.0) if act != 'identity' else 0.0)) + 1.0 *"
+                        " (0.0 + (1.0 * estimate.part7 * float(bytes_of(T)) *"
+                        " max(32.0 / (estimate.part7 * float(bytes_of(T))), 1.0) if given.bias else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part11 - estimate.part12) *"
+                        " float(estimate.part5 * gpu.warp_size) * float(max(cdiv(M, estimate.part4), 1)))"
+                    ),
+                ),
+                ("estimate.part14", "min(estimate.part4, 16 // bytes_of(T))"),
+                ("estimate.part15", "divides(min(fit(N, 32), 16), N)"),
+                ("estimate.part16", "min(fit(N, 32), 16 // bytes_of(T))"),
+                (
+                    "estimate.part17",
+                    (
+                        "max(estimate.part14 if folded2.dy == 1 and stride1.dy % 16 == 0"
+                        " and divides(min(estimate.part4, 16), M) else 1, estimate.part16 if stride1.dy == 1"
+                        " and folded2.dy % 16 == 0 and estimate.part15 else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "min(estimate.part4, cdiv(estimate.part5 * gpu.warp_size *"
+                        " max(min(estimate.part17, cdiv(estimate.part4 * fit(N, 32), estimate.part5 * gpu.warp_size)),"
+                        " 1), fit(N, 32)))"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(M, estimate.part4)) *"
+                        " (float(4 * estimate.part10) + fitted.nest_access *"
+                        " float(cdiv(estimate.part10, estimate.part17) +"
+                        " (cdiv(estimate.part10, max(1, estimate.part14 if M % 16 == 0"
+                        " and divides(min(estimate.part4, 16), M) else 1)) if act != 'identity' else 0)) +"
+                        " fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(fit(N, 32), estimate.part5 * gpu.warp_size),"
+                        " estimate.part16 if estimate.part15 else 1) if given.bias else 0) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(fit(N, 32) * estimate.part18, estimate.part5 * gpu.warp_size)) *"
+                        " log2(float(estimate.part18)))))"
+                    ),
+                ),
+                ("fitted.gemm_launch_cycles", "2500.0"),
+                ("fitted.gemm_throttle", "0.05"),
+                ("fitted.gemm_memory", "1.0"),
+                ("fitted.gemm_merge_cycles", "2500.0"),
+                ("fitted.gemm_partial_traffic", "2.0"),
+                ("fitted.gemm_tail_cycles", "2500.0"),
+                ("fitted.gemm_tail_share", "0.55"),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.gemm_narrow_wgmma", "8.0"),
+                ("fitted.gemm_mma_sync", "1.5"),
+                ("fitted.gemm_narrow_mma", "16.0"),
+                ("fitted.gemm_narrow_cycles", "0.1"),
+                ("fitted.gemm_sector_cycles", "1.5"),
+                ("fitted.gemm_load", "0.5"),
+                ("fitted.gemm_address", "0.5"),
+                ("fitted.gemm_widen", "2.0"),
+                ("fitted.gemm_split_f32", "3.0"),
+                ("fitted.gemm_promote", "1.0"),
+                ("fitted.gemm_rescale", "1.0"),
+                ("fitted.gemm_idle_warps", "4.0"),
+                ("fitted.gemm_latency_cycles", "1100.0"),
+                ("fitted.gemm_spill", "0.02"),
+                ("fitted.gemm_tma_step_cycles", "30.0"),
+                ("fitted.gemm_step_cycles", "50.0"),
+                ("fitted.gemm_wait_cycles", "100.0"),
+                ("fitted.gemm_serial", "0.7"),
+                ("fitted.gemm_flat_tile_cycles", "500.0"),
+                ("fitted.gemm_tile_cycles", "1800.0"),
+                ("fitted.gemm_store", "0.03"),
+                ("fitted.gemm_epilogue", "1.5"),
+                ("fitted.gemm_shared_epilogue", "0.6"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",

@@ -309,4 +309,4 @@ def scaled_linear_looped(
     tl.store(y_ptr + m * y_stride_0 + n * y_stride_1, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(scaled_linear, DESCRIPTION, digest="05d44dc8ac66")
+KERNEL = runtime.Kernel(scaled_linear, DESCRIPTION, digest="790f4a576368")
