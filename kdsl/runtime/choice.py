@@ -1,6 +1,7 @@
 """Which configuration a call gets: a pinned one, this GPU's table, a sibling GPU's, or the default."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -126,7 +127,7 @@ def invariant_choice(name: str, variants: tuple[Variant, ...], binding: Binding)
         reason = obstacles[0] if obstacles else reason
         splits = (knob for knob in variant.knobs if knob.name.startswith("split.") and not knob.splits_batch)
         fixed: dict[str, Value] = {knob.name: 1 for knob in splits}
-        fixed |= {knob.name: "whole" for knob in variant.knobs if knob.name == "tail"}
+        fixed |= {knob.name: "whole" for knob in variant.knobs if re.fullmatch(r"tail(_\d+)?", knob.name)}
         try:
             config = configs.nearest_legal(replace(variant, applies="True"), fixed, usual)
         except ZeroDivisionError:

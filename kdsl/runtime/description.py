@@ -18,6 +18,8 @@ class Tensor:
     optional: bool = False
     exists: Formula | None = None
     cleared: Formula | None = None  # when it must be zeroed before the launches
+    strides: tuple[Formula, ...] | None = None  # of scratch that is not contiguous
+    otherwise: str | None = None  # the tensor that launches get in place of scratch that does not exist
 
 
 @dataclass(frozen=True)

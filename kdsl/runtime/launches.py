@@ -1,8 +1,8 @@
 """What a configuration makes of a bound call: its scratch, and each launch's grid and arguments."""
 
 import contextlib
-import math
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kdsl.runtime.binding import Binding, element_type, exists
@@ -13,11 +13,12 @@ from kdsl.runtime.formula import Values, evaluate
 from kdsl.runtime.internals.compiler import Pointer, Request, multiplies_matrices
 from kdsl.runtime.internals.descriptors import Box
 from kdsl.runtime.internals.gpu import Device
-from kdsl.runtime.layout import Layout
+from kdsl.runtime.layout import Layout, contiguous_strides, span_of
 
 # Short of 2 ** 31 by more than a loop's last step can overshoot.
 _NARROW_LIMIT = 2**31 - 2**27
 _MOST_PROGRAMS = 2**31 - 1
+_Geometry = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
 
 
 @dataclass(frozen=True)
@@ -39,21 +40,21 @@ def plan_launches(signature: Signature, binding: Binding, variant: Variant, conf
     if (reason := missing_type(binding)) is not None:
         raise TypeError(reason)
     values = with_knobs(variant, config, known)
-    scratch = {
-        each: tuple(evaluate(size, values) for size in each.shape) for each in variant.scratch if exists(each, values)
-    }
+    scratch = {each: _scratch_geometry(each, values) for each in variant.scratch if exists(each, values)}
     wide = _is_wide(signature, binding, list(scratch.values()), values)
     values["call.int"] = "i64" if wide else "i32"
     layouts = binding.layouts | {
-        each.name: Layout.contiguous(element_type(each, values), shape) for each, shape in scratch.items()
+        each.name: Layout(element_type(each, values), *geometry) for each, geometry in scratch.items()
     }
     tensors = {tensor.name: tensor for tensor in signature.tensors + variant.scratch}
+    stand_ins = {each.name: each.otherwise for each in variant.scratch if each.otherwise and each not in scratch}
     scalar_types = {scalar.name: scalar.type for scalar in signature.scalars}
     steps = []
-    launches = (*variant.checks, *variant.launches)
+    launches = [_with_stand_ins(each, stand_ins) for each in (*variant.checks, *variant.launches)]
+    checker = next((each for each in launches[len(variant.checks) :] if each.checkers != "0"), None)
     counts = [evaluate(launch.programs, values) for launch in launches]
     for launch, programs in zip(launches, counts, strict=True):
-        if programs or (launch is variant.launches[0] and any(counts)):
+        if programs or (launch is checker and any(counts)):
             programs += evaluate(launch.checkers, values)
         if programs > _MOST_PROGRAMS:
             raise ValueError(f"{config} needs {programs} programs, and a launch has at most {_MOST_PROGRAMS}")
@@ -77,6 +78,20 @@ def plan_launches(signature: Signature, binding: Binding, variant: Variant, conf
         name for name, each in tensors.items() if name in layouts and each.cleared and evaluate(each.cleared, values)
     )
     return Program(tuple(tensors.values()), layouts, tuple(cleared), tuple(steps))
+
+
+def _scratch_geometry(tensor: Tensor, values: Values) -> _Geometry:
+    shape = tuple(evaluate(size, values) for size in tensor.shape)
+    if tensor.strides is None:
+        return shape, contiguous_strides(shape)
+    return shape, tuple(evaluate(stride, values) for stride in tensor.strides)
+
+
+def _with_stand_ins(launch: Launch, stand_ins: dict[str, str]) -> Launch:
+    if stand_ins.keys().isdisjoint(launch.tensors):
+        return launch
+    descriptors = tuple(replace(each, tensor=stand_ins.get(each.tensor, each.tensor)) for each in launch.descriptors)
+    return replace(launch, tensors=tuple(stand_ins.get(name, name) for name in launch.tensors), descriptors=descriptors)
 
 
 def missing_type(binding: Binding) -> str | None:
@@ -111,9 +126,9 @@ def _box(descriptor: Descriptor, launch: Launch, layouts: dict[str, Layout], val
     return Box(launch.tensors.index(descriptor.tensor), dtype, shape, strides, offset, block)
 
 
-def _is_wide(signature: Signature, binding: Binding, scratch: list[tuple[int, ...]], values: Values) -> bool:
+def _is_wide(signature: Signature, binding: Binding, scratch: list[_Geometry], values: Values) -> bool:
     numbers = [number for layout in binding.layouts.values() for number in (layout.span, layout.count)]
-    numbers += [*map(math.prod, scratch), *(values[size] for size in signature.sizes)]
+    numbers += [*itertools.starmap(span_of, scratch), *(values[size] for size in signature.sizes)]
     for magnitude in signature.magnitudes:
         with contextlib.suppress(ArithmeticError, ValueError):  # then it is in a branch that the options do not take
             numbers.append(evaluate(magnitude, values))

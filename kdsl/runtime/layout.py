@@ -35,7 +35,7 @@ class Layout:
     @property
     def span(self) -> int:
         """The elements from the first to the last, gaps included."""
-        return _span(self.shape, self.strides)
+        return span_of(self.shape, self.strides)
 
     @property
     def has_strided_rows(self) -> bool:
@@ -67,7 +67,7 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def facts_of(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, aligned: bool) -> dict[str, int]:
     """For formulas. Dimensions count from the last, and `foldedN` is the stride of the Nth and all before it."""
-    facts = {"aligned": aligned, "bytes": itemsize, "span": _span(shape, strides)}
+    facts = {"aligned": aligned, "bytes": itemsize, "span": span_of(shape, strides)}
     pairs = list(zip(shape, strides, strict=True))
     for place in range(1, len(pairs) + 2):
         stride = _fold(pairs[: len(pairs) + 1 - place])
@@ -76,7 +76,7 @@ def facts_of(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, al
     return facts | {f"stride{place}": step for place, step in enumerate(passed, 1)}
 
 
-def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+def span_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     return 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True)) if all(shape) else 0
 
 

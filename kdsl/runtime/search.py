@@ -5,7 +5,8 @@ Whatever an inner loop does not change is worked out outside it, and a condition
 
 import functools
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kdsl.runtime.description import Knob, Value, Variant
@@ -20,14 +21,15 @@ def rated_candidates(variant: Variant, values: Values) -> list[Rated]:
 
     Groups of knobs take turns. Meanwhile those of earlier groups keep their best values, and later ones their defaults.
     """
-    search, groups = _compiled(variant, frozenset(variant.term_formulas.keys() & values.keys()))
     found: list[Rated] = []
-    settled: dict[str, tuple[Value]] = {}
-    for group, names in groups.items():
-        found += [each for each in search(values, group, settled) if each not in found]
-        if found and len(groups) > 1:
-            best = min(found, key=lambda each: each[0])[1]
-            settled |= {name: (best[name],) for name in names}
+    settled: dict[str, Value] = {}
+    for search, names in _compiled(variant, frozenset(variant.term_formulas.keys() & values.keys())):
+        rated, are_others_legal = search(values, settled)
+        if are_others_legal:
+            found += [each for each in rated if each not in found] if found else rated
+        if rated:
+            best = min(rated, key=operator.itemgetter(0))[1]
+            settled |= {name: best[name] for name in names}
     return found
 
 
@@ -38,12 +40,13 @@ def nearest(knob: Knob, wanted: Any) -> Value:
 
 
 @functools.lru_cache(maxsize=1024)
-def _compiled(variant: Variant, shadowed: frozenset[str]) -> tuple[Callable[..., list[Rated]], dict[str, list[str]]]:
+def _compiled(variant: Variant, shadowed: frozenset[str]) -> list[tuple[Callable[..., Any], list[str]]]:
+    """Each group's search, and the knobs that it settles."""
     groups: dict[str, list[str]] = {}
     for knob in variant.knobs:
         if knob.alternatives:
             groups.setdefault(knob.group, []).append(knob.name)
-    return _Search(variant, shadowed).write(), groups or {"": []}
+    return [(_Search(variant, shadowed).write(names), names) for names in groups.values() or [[]]]
 
 
 class _Search(Transcriber):
@@ -57,12 +60,18 @@ class _Search(Transcriber):
         self._locals: dict[str, Code] = {}  # by the text that they hold
         self._bodies: list[list[str]] = [[]]  # of the function, then of each loop within the one before
 
-    def write(self) -> Callable[..., list[Rated]]:
+    def write(self, searched: list[str]) -> Callable[..., Any]:
+        """It returns its candidates, and whether the conditions that none of their knobs affects all hold."""
         variant = self._variant
-        self._require(variant.applies)
-        loops = [header for knob in variant.knobs for header in self._set(knob)]
+        self._require(variant.applies, "return [], False")
+        loops = []
+        for knob in variant.knobs:
+            if knob.name in searched:
+                loops.append(self._loop_over(knob))
+            else:
+                self._follow_default(knob)
         for condition in variant.legal:
-            self._require(condition)
+            self._require(condition, "holds = False")
         estimate = self.operand(self.transcribe(parse(variant.estimate)), len(loops))
         knobs = "".join(f", {knob.name!r}: {self._variables[knob.variable].text}" for knob in variant.knobs)
         self._bodies[-1] += [
@@ -71,10 +80,10 @@ class _Search(Transcriber):
             f"try: found.append((estimate, {{'variant': {variant.name!r}{knobs}}}))",
             "except NameError: pass",
         ]
-        lines = ["found = []"]
+        lines = ["found, holds = [], True"]
         for depth, (body, header) in enumerate(zip(self._bodies, [*loops, None], strict=True)):
             lines += ["    " * depth + line for line in (*body, *(header or ()))]
-        return self.define("values, group, settled", [*lines, "return found"])
+        return self.define("values, settled", [*lines, "return found, holds"])
 
     def variable(self, name: str) -> Code:
         if name not in self._variables:
@@ -99,28 +108,26 @@ class _Search(Transcriber):
             self._locals[code.text] = Code(name, code.kind, code.depth)
         return self._locals[code.text]
 
-    def _set(self, knob: Knob) -> list[list[str]]:
-        """The head of its loop, if it needs one."""
+    def _choices(self, knob: Knob, formulas: Sequence[str]) -> list[Code]:
         rounder = self.constant(functools.lru_cache(256)(functools.partial(nearest, knob))).text
-        wanted = (self.transcribe(parse(each)) for each in (knob.default, *knob.alternatives))
-        choices = [self._local(Code(f"{rounder}({each.text})", depth=each.depth)) for each in wanted]
-        if not knob.alternatives:
-            self._variables[knob.variable] = choices[0]
-            return []
+        wanted = (self.transcribe(parse(each)) for each in formulas)
+        return [self._local(Code(f"{rounder}({each.text})", depth=each.depth)) for each in wanted]
+
+    def _follow_default(self, knob: Knob) -> None:
+        (own,) = self._choices(knob, [knob.default])
+        if knob.alternatives:  # another group's
+            text = f"(settled[{knob.name!r}] if {knob.name!r} in settled else {own.text})"
+            own = self._local(Code(text, depth=own.depth))
+        self._variables[knob.variable] = own
+
+    def _loop_over(self, knob: Knob) -> list[str]:
+        distinct = ", ".join(f"{each.text}: 0" for each in self._choices(knob, (knob.default, *knob.alternatives)))
         self._variables[knob.variable] = own = Code(self.new_name(), depth=len(self._bodies))
         self._bodies.append([])
-        distinct, waiting = ", ".join(f"{each.text}: 0" for each in choices), f"({choices[0].text},)"
-        return [[
-            f"try: choices = {{{distinct}}} if group == {knob.group!r} else settled.get({knob.name!r}, {waiting})",
-            "except NameError: choices = ()",
-            f"for {own.text} in choices:",
-        ]]  # fmt: skip
+        return [f"try: choices = {{{distinct}}}", "except NameError: choices = ()", f"for {own.text} in choices:"]
 
-    def _require(self, condition: str) -> None:
+    def _require(self, condition: str, outside_loops: str) -> None:
         code = self.transcribe(parse(condition))
-        leave = "continue" if code.depth else "return found"
-        self._bodies[code.depth] += [
-            "try:",
-            f"    if not {code.text}: {leave}",
-            f"except (ArithmeticError, NameError): {leave}",
-        ]
+        otherwise = "continue" if code.depth else outside_loops
+        test = f"    if not {code.text}: {otherwise}"
+        self._bodies[code.depth] += ["try:", test, f"except (ArithmeticError, NameError): {otherwise}"]

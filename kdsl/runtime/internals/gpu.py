@@ -76,7 +76,7 @@ def allocator(layout: Layout, device: torch.device) -> Callable[[], torch.Tensor
     direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None) if device.type == "cuda" else None
     if direct is not None:
         return functools.partial(direct, layout.shape, layout.strides, layout.dtype)
-    return functools.partial(torch.empty, layout.shape, dtype=layout.dtype, device=device)
+    return functools.partial(torch.empty_strided, layout.shape, layout.strides, dtype=layout.dtype, device=device)
 
 
 def build_launch_stub(compiled: Any) -> None:
