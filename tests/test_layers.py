@@ -18,7 +18,7 @@ ALLOWED = {each: {"diagnostics", *COMPILER[:at]} for at, each in enumerate(COMPI
     "ir": {"semantics"},
     "passes": {"semantics", "ir"},
     "codegen": {"semantics", "ir"},
-    "package": {"diagnostics", "processes", *COMPILER},
+    "package": {"diagnostics", "processes", "runtime", *COMPILER},
     "device": {"runtime"},
     "runtime": set(),
     "tuning": BELOW_TUNING,

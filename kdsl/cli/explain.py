@@ -12,20 +12,19 @@ from kdsl.cli import specs
 from kdsl.cli.display import console, error_console, print_json, show_config
 from kdsl.package import render_package
 from kdsl.package.entry import describe
-from kdsl.runtime import configs, tables
+from kdsl.package.estimates import estimate_workloads, warnings_of
+from kdsl.runtime import tables
 from kdsl.runtime.choice import refuse_old_gpu
 from kdsl.runtime.internals import gpu
 from kdsl.runtime.targets import TARGETS
 from kdsl.schedules import plan_kernel
 from kdsl.schedules.nest import loops as nest
 from kdsl.schedules.plan import BoundsCheck, KnobRange, Launch, Plan, Strided, Variant
-from kdsl.semantics import Kernel
 from kdsl.semantics.expr import FALSE, TRUE, Expr
 from kdsl.semantics.formula import text
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.names import python_name
 from kdsl.semantics.printing import show, show_domain
-from kdsl.tuning.offline import case_binding
 from kdsl.tuning.packages import built_kernel, temporary_folder
 
 _MOST_SHAPES = 32
@@ -40,8 +39,9 @@ def run(paths: list[Path], names: list[str] | None, output: Path, as_json: bool)
     plans = list(map(planner, kernels))
     package = render_package(program, kernels, planner=planner)
     digests = package.digests
+    device = gpu.describe(torch.device("cuda")) if torch.cuda.is_available() else gpu.typical(TARGETS["sm90"])
     if as_json:
-        print_json(kernels=[_record(plan, digests[plan.kernel.name], tuned) for plan in plans])
+        print_json(kernels=[_record(plan, digests[plan.kernel.name], tuned, device) for plan in plans])
         return
     with temporary_folder(package) as folder:
         built = {kernel.name: built_kernel(folder, kernel.name) for kernel in kernels}
@@ -49,19 +49,29 @@ def run(paths: list[Path], names: list[str] | None, output: Path, as_json: bool)
         name = plan.kernel.name
         console.print(f"{name}: the {plan.schedule} schedule", style="bold")
         lines = [
+            *_defaults(plan, built[name], device),
             *describe_plan(plan),
-            *_defaults(plan.kernel, built[name]),
             *_tuned(python_name(name), digests[name], tuned),
         ]
         console.print("\n".join(f"  {line}".rstrip() for line in lines), end="\n\n", soft_wrap=True)
-        for warning in plan.warnings:
+        for warning in warnings_of(plan):
             console.print(str(warning), end="\n\n", style="yellow", soft_wrap=True)
 
 
-def _record(plan: Plan, digests: dict[str, str], tuned: list[tables.Table]) -> dict[str, object]:
+def _record(plan: Plan, digests: dict[str, str], tuned: list[tables.Table], device: gpu.Device) -> dict[str, object]:
     return {
         "kernel": plan.kernel.name,
         "schedule": plan.schedule,
+        "workloads": [
+            {
+                "label": each.case.label,
+                "gpu": device.name,
+                "config": each.config,
+                "estimated_microseconds": each.microseconds,
+                "roofline_microseconds": each.roofline.microseconds,
+            }
+            for each in estimate_workloads(plan, plan.kernel.cases, device.values)
+        ],
         "variants": [
             {
                 "name": variant.name,
@@ -82,7 +92,7 @@ def _record(plan: Plan, digests: dict[str, str], tuned: list[tables.Table]) -> d
             for table in tuned
             for entry in table.kernels.get(python_name(plan.kernel.name), ())
         ],
-        "warnings": [{"message": warning.message, "hint": warning.hint} for warning in plan.warnings],
+        "warnings": [{"message": warning.message, "hint": warning.hint} for warning in warnings_of(plan)],
     }
 
 
@@ -105,12 +115,12 @@ def describe_plan(plan: Plan) -> Iterator[str]:
 
 def _variant(variant: Variant) -> Iterator[str]:
     fixed: dict[Expr, str] = {
-        TRUE: "the default, unless an earlier variant is",
+        TRUE: "the default where its estimate is the least",
         FALSE: "used only where tuning picks it",
     }
     if variant.applies is not TRUE:
         yield f"applies if {text(variant.applies)}"
-    yield fixed.get(variant.preferred, f"the default if {text(variant.preferred)}")
+    yield fixed.get(variant.preferred, f"weighed as a default if {text(variant.preferred)}")
     for each in variant.scratch:
         yield f"scratch {each.tensor.name}[{', '.join(map(show, each.tensor.shape))}]"
     for launch in (*variant.checks, *variant.launches):
@@ -150,18 +160,26 @@ def _knob(knob: KnobRange) -> str:
     return f"{knob.name} in {{{', '.join(map(str, values))}}}"
 
 
-def _defaults(kernel: Kernel, built: runtime.Kernel) -> Iterator[str]:
-    device = gpu.describe(torch.device("cuda")) if torch.cuda.is_available() else gpu.typical(TARGETS["sm90"])
+def _defaults(plan: Plan, built: runtime.Kernel, device: gpu.Device) -> Iterator[str]:
     try:
         refuse_old_gpu(built.variants, device, built.name)
     except RuntimeError as refusal:
-        yield from ("", str(refusal))
+        yield from (str(refusal), "")
         return
-    yield from ("", f"with no table, on {device.name}") if kernel.cases else ()
-    for case in kernel.cases[:_MOST_SHAPES]:
-        config = configs.default_config(built.variants, case_binding(kernel, built, case, device).known)
-        yield f"  {case.label}: {'nothing is legal' if config is None else show_config(config)}"
-    yield from [f"  and {len(kernel.cases) - _MOST_SHAPES} more"] if len(kernel.cases) > _MOST_SHAPES else ()
+    if not (cases := plan.kernel.cases):
+        return
+    yield f"with no table, on {device.name}"
+    estimates = {each.case.label: each for each in estimate_workloads(plan, cases[:_MOST_SHAPES], device.values)}
+    for case in cases[:_MOST_SHAPES]:
+        if (each := estimates.get(case.label)) is None:
+            yield f"  {case.label}: nothing is legal"
+            continue
+        yield f"  {case.label}: {show_config(each.config)}"
+        roofline = f"{each.share:.0%} of the roofline, which is set by {each.roofline.resource}"
+        cause = "; {}, at line {.line}".format(*each.bottleneck) if each.is_far else ""
+        yield f"    about {each.microseconds:.1f} µs, {roofline}{cause}"
+    yield from [f"  and {len(cases) - _MOST_SHAPES} more"] if len(cases) > _MOST_SHAPES else ()
+    yield ""
 
 
 def _tuned(name: str, digests: dict[str, str], tuned: list[tables.Table]) -> Iterator[str]:

@@ -28,7 +28,7 @@ _LONGEST = 2**24
 
 
 class Domains:
-    """Segments count as equally long. Any other loaded bound is as wide as it can be, and a loaded mask hides nothing."""
+    """Segments count as equally long. Other loaded bounds are as wide as can be, and a loaded mask hides nothing."""
 
     def __init__(self, kernel: Kernel, case: Case) -> None:
         self._case = case

@@ -43,8 +43,8 @@ def roofline_of(kernel: Kernel, case: Case, gpu: Mapping[str, float]) -> Rooflin
     counter, cycles = _Counter(kernel, case), gpu["gpu.sms"] * gpu["rate.clock"]
     operations, issued = counter.arithmetic()
     times = {
-        "memory": counter.traffic().moved / gpu["rate.memory"],
-        "tensor cores": operations / (gpu["rate.mma"] * cycles),
+        "memory traffic": counter.traffic().moved / gpu["rate.memory"],
+        "matmuls": operations / (gpu["rate.mma"] * cycles),
         "arithmetic": issued / (gpu["rate.lanes"] * cycles),
     }
     resource = max(times, key=times.__getitem__)
@@ -67,7 +67,7 @@ class _Counter:
         return sum(int(min(n, self._domains.elements(each))) * self._type(each).size for each, n in reached.items())
 
     def _type(self, tensor: Tensor) -> DType:
-        return DTYPES[tensor.element.name if tensor.element.is_fixed else str(self._case.values[tensor.element.name])]
+        return DTYPES[self._case.type_of(tensor.element)]
 
     def arithmetic(self) -> tuple[float, float]:
         """Operations on the tensor cores, as if of 16 bits, and instructions elsewhere."""
@@ -101,7 +101,7 @@ def _is_dot(reducer: Reduce) -> bool:
 def _guarded(
     node: Expr, conditions: tuple[Expr, ...], products: frozenset[Index], seen: set[_Guarded]
 ) -> Iterator[_Guarded]:
-    """Reducers and float arithmetic, each with the predicates around it. `products` is the domain of a matmul's terms."""
+    """Reducers and float arithmetic, each with the predicates around it. `products` is the domain of a dot."""
     if isinstance(node, Index | Load) or (node, conditions) in seen:
         return
     seen.add((node, conditions))

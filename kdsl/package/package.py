@@ -15,6 +15,7 @@ from pathlib import Path
 from kdsl.codegen.templates import template
 from kdsl.diagnostics import Diagnostic, ErrorList, Source, error
 from kdsl.ir.names import Namer
+from kdsl.package.estimates import warnings_of
 from kdsl.package.linker import DEVICE, Global, helper_files
 from kdsl.package.manifest import MANIFEST, PACKAGE_FORMAT, Manifest, digest_of
 from kdsl.package.module import Module, render_module
@@ -74,7 +75,7 @@ def render_package(
     def render(kernel: Kernel) -> _Rendered:
         _check_exportable(kernel)
         plan, entry = planner(kernel), entries[kernel.name]
-        return render_module(plan, program, entry["spec"], entry["description"]), plan.warnings
+        return render_module(plan, program, entry["spec"], entry["description"]), warnings_of(plan)
 
     exports, digests, helpers, errors = [], {}, set[Global](), ErrorList()
     warnings: list[Diagnostic] = []

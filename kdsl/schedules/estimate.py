@@ -21,12 +21,12 @@ def with_estimate(variant: Variant) -> Variant:
     times = [when_it_runs(each, each.estimate.microseconds) for each in variant.launches if each.estimate]
     if len(times) < len(variant.launches):
         return variant
-    total, shared = _with_shared_terms(build.total(times))
+    total, shared = with_shared_terms(build.total(times), "estimate")
     terms = {**variant.terms, **shared}
     return replace(variant, estimate=total, terms={**terms, **coefficients_in([total, *terms.values()])})
 
 
-def _with_shared_terms(formula: Formula) -> tuple[Formula, dict[Formula, Formula]]:
+def with_shared_terms(formula: Formula, prefix: str) -> tuple[Formula, dict[Formula, Formula]]:
     """Formulas are printed as trees, so a part that is used twice gets a name."""
     uses = Counter(child for node in walk(formula) for child in node.children)
     terms: dict[Formula, Formula] = {}
@@ -34,7 +34,7 @@ def _with_shared_terms(formula: Formula) -> tuple[Formula, dict[Formula, Formula
     def named(old: Expr, new: Expr) -> Expr:
         if uses[old] < 2 or new.length < _WORTH_A_NAME:
             return new
-        terms[term := Term(f"estimate.part{len(terms)}", max(new.types))] = new
+        terms[term := Term(f"{prefix}.part{len(terms)}", max(new.types))] = new
         return term
 
     return rewrite(formula, named), terms

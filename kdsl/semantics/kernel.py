@@ -102,6 +102,9 @@ class Case:
     # A tensor's dimensions in memory order, slowest first.
     orders: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
+    def type_of(self, element: Element) -> str:
+        return element.name if element.is_fixed else str(self.values[element.name])
+
 
 @dataclass(frozen=True)
 class Gradient:

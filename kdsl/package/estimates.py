@@ -1,0 +1,116 @@
+"""What the cost model expects of a kernel's workloads, and the warning for one that is far from its roofline."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from kdsl.cost.model import Limit, coefficients_in
+from kdsl.cost.roofline import Roofline, roofline_of
+from kdsl.diagnostics import Diagnostic, Span, warning
+from kdsl.package.description import describe_variant
+from kdsl.package.printing import Call
+from kdsl.package.workloads import known_values
+from kdsl.runtime import configs, description, formula
+from kdsl.runtime.configs import Config
+from kdsl.runtime.targets import TARGETS
+from kdsl.schedules.estimate import when_it_runs, with_shared_terms
+from kdsl.schedules.plan import Launch, Plan
+from kdsl.semantics import Case
+from kdsl.semantics.expr import walk
+from kdsl.semantics.formula import Formula, text
+
+_TARGET = TARGETS["sm90"]  # a build does not look for a GPU, so that it gives the same warnings everywhere
+_FAR = 4  # times the roofline
+_NEGLIGIBLE = 20.0  # microseconds over the roofline, which a few launches' fixed costs can come to
+_MOST_CHECKED = 16  # of a kernel's workloads
+
+
+@dataclass(frozen=True)
+class WorkloadEstimate:
+    """An untuned call on a workload's inputs."""
+
+    plan: Plan
+    case: Case
+    config: Config
+    described: description.Variant
+    known: formula.Values
+
+    @cached_property
+    def microseconds(self) -> float:
+        return configs.estimate(self.described, self.config, self.known)
+
+    @cached_property
+    def roofline(self) -> Roofline:
+        return roofline_of(self.plan.kernel, self.case, self.known)
+
+    @property
+    def share(self) -> float:
+        """Of the roofline's speed."""
+        return min(self.roofline.microseconds / self.microseconds, 1) if self.microseconds else 1
+
+    @property
+    def is_far(self) -> bool:
+        return self.microseconds > _NEGLIGIBLE and self.microseconds > _FAR * self.roofline.microseconds + _NEGLIGIBLE
+
+    @cached_property
+    def bottleneck(self) -> tuple[str, Span]:
+        """The cause of the greatest limit of any launch, and the line that it comes from."""
+        variant = next(each for each in self.plan.variants if each.name == self.described.name)
+        limits = [(each, limit) for each in variant.launches if each.estimate for limit in each.estimate.limits]
+        launch, limit = max(limits, key=lambda pair: self._evaluate(when_it_runs(pair[0], pair[1].microseconds)))
+        return limit.cause, self._span(launch, limit)
+
+    def _evaluate(self, microseconds: Formula) -> float:
+        root, terms = with_shared_terms(microseconds, "limit")
+        values = configs.with_knobs(self.described, self.config, self.known)
+        for term, value in (coefficients_in([microseconds]) | terms).items():
+            try:
+                values[text(term)] = formula.evaluate(text(value), values)
+            except (ArithmeticError, ValueError, KeyError):  # it is in a branch that this call does not take
+                continue
+        return float(formula.evaluate(text(root), values))
+
+    def _span(self, launch: Launch, limit: Limit) -> Span:
+        origins = self.plan.origins
+        written = [node for node in walk(limit.node) if node in origins] if limit.node is not None else []
+        return origins[written[-1]].span if written else launch.fusion.equations[0].span
+
+
+def estimate_workloads(plan: Plan, cases: tuple[Case, ...], gpu: Mapping[str, float]) -> Iterator[WorkloadEstimate]:
+    """Those for which some configuration is legal. `gpu` has the card's `gpu.*` and `rate.*` values."""
+    described = (describe_variant(each, [], []) for each in (plan.variants if cases else ()))
+    variants = tuple(
+        _built(Call(each.function, (), {**each.keywords, "digest": "", "launches": ()})) for each in described
+    )
+    for case in cases:
+        known = known_values(plan.kernel, case) | dict(gpu)
+        if (config := configs.default_config(variants, known)) and (variant := configs.variant_of(config, variants)):
+            yield WorkloadEstimate(plan, case, config, variant, known)
+
+
+def warnings_of(plan: Plan) -> tuple[Diagnostic, ...]:
+    """The planner's own, which already say why a kernel is slow, or else one for its slowest workload."""
+    return plan.warnings or tuple(_slow_workload(plan))
+
+
+def _slow_workload(plan: Plan) -> Iterator[Diagnostic]:
+    cases = plan.kernel.cases
+    checked = cases[:: -(len(cases) // _MOST_CHECKED + 1)]  # from the end, where the largest tend to be
+    far = [each for each in estimate_workloads(plan, checked, _TARGET.values) if each.is_far]
+    if (worst := min(far, key=lambda each: each.share, default=None)) is not None:
+        (cause, span), least = worst.bottleneck, worst.roofline
+        yield warning(
+            f"'{plan.kernel.name}' is slow on {worst.case.label}: {cause}",
+            span,
+            f"its best plan takes an estimated {worst.microseconds:.0f} µs on an {_TARGET.card}, "
+            f"and its {least.resource} alone would take {least.microseconds:.1f}",
+        )
+
+
+def _built(value: Any) -> Any:
+    """What importing the printed call would give."""
+    if isinstance(value, Call):
+        kind = getattr(description, value.function.removeprefix("runtime."))
+        return kind(*map(_built, value.args), **{key: _built(each) for key, each in value.keywords.items()})
+    return tuple(map(_built, value)) if isinstance(value, list) else value
