@@ -1,5 +1,7 @@
 """Binds the indices of a GEMM tile's axes. An axis may run through several indices, the last fastest."""
 
+from collections.abc import Iterable, Sequence
+
 from kdsl.ir import ops
 from kdsl.ir.values import FALSE, Operand, Type, Value, lift
 from kdsl.lowering.parameters import INT, constant, size
@@ -7,7 +9,7 @@ from kdsl.lowering.scope import Scope
 from kdsl.schedules.contract.model import Axis, TmaAccess, points
 from kdsl.schedules.contract.packing import LaneGroup
 from kdsl.semantics import expr
-from kdsl.semantics.expr import Const, Index
+from kdsl.semantics.expr import Const, Expr, Index
 from kdsl.semantics.formula import Formula, divides, maximum
 
 
@@ -44,6 +46,13 @@ def digits(scope: Scope, indices: tuple[Index, ...], position: Value, is_summed:
         for index, each in lengths.items()
     }
     return {index: scope.from_start(index, digit) for index, digit in ops.unravel(position, counts).items()}
+
+
+def in_any_lane(scope: Scope, axes: Iterable[Axis], conditions: Sequence[Expr]) -> Value:
+    """Whether some lane that is in range meets all the conditions."""
+    spanned = [index for axis in axes for index in axis.members if any(index in each.reach for each in conditions)]
+    mask = scope.mask(spanned, conditions)
+    return ops.any(mask) if spanned else mask
 
 
 def bind_lane_group(scope: Scope, group: LaneGroup, start: Value, block: Value, even: Value) -> None:

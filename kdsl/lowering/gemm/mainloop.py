@@ -86,6 +86,10 @@ class Mainloop:
         lo, hi = (axis.members[0].lo, axis.members[0].hi) if axis.is_ragged else (expr.ZERO, axis.length)
         first, end, has_steps = scope(lo), scope(hi), TRUE
         if is_outermost:
+            for bound in loop.starts:
+                first = ops.maximum(first, self._over_lanes(scope, "tl.min", bound, hi, axis.length) // block * block)
+            for bound in loop.ends:
+                end = ops.minimum(end, self._over_lanes(scope, "tl.max", bound, lo, axis.length))
             first, end = self._share(scope, axis.name, first, end, block, loop.needed)
             # Without the test, ptxas sees a way round the loop to its last wait, and waits after every dot.
             has_steps = ops.either(flatten(self._body), first < end)
@@ -110,6 +114,13 @@ class Mainloop:
             for matmul in dot.matmuls if self._body.may_hide_nan(dot) else ():
                 totals[matmul] = self._redo(scope, loop, matmul, totals[matmul], (first, end))
         return totals
+
+    def _over_lanes(self, scope: Scope, function: str, bound: Expr, neutral: Expr, length: Expr) -> Value:
+        """The least or the greatest of the lanes' bounds on a position along a summed axis."""
+        position = scope(formula.maximum(formula.minimum(bound, length), 0)).to(INT)
+        if not (spanned := bound.reach.intersection(self._body.rows.members + self._body.columns.members)):
+            return position
+        return ops.reduce(function, ops.where(scope.mask(spanned), position, scope(neutral)))
 
     def _swapped(self, tile: Value) -> Value:
         return ops.choose(self._swap, ops.transposed(tile), tile)
@@ -190,8 +201,8 @@ class Mainloop:
 
     def _share(self, scope: Scope, name: str, lo: Value, hi: Value, step: Value, needed: Expr) -> list[Value]:
         """This split's part of a range. It is empty if no result of the tile uses the sums."""
-        if (is_used := scope.mask((), [each for each in conjuncts(needed) if not is_compile_time(each)])) is not TRUE:
-            hi = ops.where(is_used, hi, lo)
+        if conditions := [each for each in conjuncts(needed) if not is_compile_time(each)]:
+            hi = ops.where(axes.in_any_lane(scope, (self._body.rows, self._body.columns), conditions), hi, lo)
         splits = constant("SPLIT", self._body.settings.split)
         share = ops.call(Type(), "kl.split_k_range", lo, hi, self._tile.split, splits, step)
         scope.builder.pin(*(bounds := ops.results(share, [(f"{name}_{end}", Type(INT)) for end in ("first", "end")])))

@@ -18,6 +18,8 @@ from kdsl.lowering.parameters import constant, descriptor, stride
 from kdsl.lowering.scope import Scope
 from kdsl.schedules.contract.model import Contraction, SplitKMerge, TmaAccess
 from kdsl.schedules.contract.wave_tail import backs_up, can_halve_rows
+from kdsl.semantics import expr
+from kdsl.semantics.expr import conjuncts
 
 
 def lower_gemm(scope: Scope, body: Contraction) -> None:
@@ -43,6 +45,10 @@ def lower_gemm(scope: Scope, body: Contraction) -> None:
             loops.enter_context(builder.only_if(fits, "A group's last tile is half as high, if that holds it."))
             height = builder.let("HEIGHT", ops.apply(">>", tile.height, is_short))
             tile = replace(tile, height=height, fits_tma=ops.negated(is_short))
+        if body.domain is not expr.TRUE:
+            tile.bind(lanes := scope.inner(), body, FALSE, "_lanes")
+            has_results = axes.in_any_lane(lanes, (body.rows, body.columns), conjuncts(body.domain))
+            loops.enter_context(builder.only_if(has_results, "A tile with nothing to store loads no operand."))
         totals = Mainloop(body, tile).run(scope.inner())
         builder.when(
             splits > 1 if body.partials else FALSE,

@@ -26,7 +26,7 @@ class TileAccess:
 
     @property
     def has_vectors(self) -> Formula:
-        """Whether Triton can prove that pointers would move 16 aligned bytes at a time. An absent tensor has no layout."""
+        """Whether Triton can prove that pointers would move 16 aligned bytes at a time."""
         tensor = self.place.tensor
         along = (_in_vectors(self.place, axis.members[-1]) for axis in (self.second, self.first))
         is_absent = ~(Given(tensor.name) if tensor.optional else tensor.condition)

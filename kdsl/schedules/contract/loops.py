@@ -8,6 +8,7 @@ from kdsl.analysis.lookup_tables import as_table
 from kdsl.analysis.operands import element_in_dot, is_zero, stored, stored_choices, unwidened, when_i8
 from kdsl.analysis.subscripts import flattened
 from kdsl.schedules.contract.accumulator_init import with_accumulator_init
+from kdsl.schedules.contract.domain import stored_where, term_bounds, testable
 from kdsl.schedules.contract.dual_gemm import concatenated
 from kdsl.schedules.contract.epilogue_reduction import topmost
 from kdsl.schedules.contract.exactness import RoundingError
@@ -29,10 +30,10 @@ _UNPROMOTED_TERMS = 128
 
 
 def arrange(equations: Equations, roles: Roles, settings: Settings, rewriter: Rewriter) -> Contraction:
-    guards = guards_in(equations)
+    guards, domain = guards_in(equations), stored_where(equations, roles)
     groups: dict[tuple[object, object, Expr], list[Reduce]] = {}
     for total in topmost(*expressions_of(equations)):
-        needed = build.all_of(each for each in guards[total] if each.reach <= set(roles.batch) and not topmost(each))
+        needed = build.all_of(each for each in testable(guards[total], roles) if each not in conjuncts(domain))
         groups.setdefault((type(total), total.indices, needed), []).append(total)
     equations, inits = with_accumulator_init(equations, rewriter) if len(groups) == 2 else (equations, {})
     arranger = _Arranger(roles, settings, rewriter, is_only_loop=len(groups) == 1)
@@ -40,7 +41,8 @@ def arrange(equations: Equations, roles: Roles, settings: Settings, rewriter: Re
     loops = tuple(arranger.loop(totals, needed) for (_, _, needed), totals in ordered)
     tiles = (arranger.rows, settings.rows), (arranger.columns, settings.columns // settings.pieces)
     copies = tuple(tma_store(each, *tiles, settings.tma, rewriter.prover) for each in equations)
-    return Contraction(roles.batch, arranger.rows, arranger.columns, loops, equations, copies, settings, inits)
+    axes = roles.batch, arranger.rows, arranger.columns
+    return Contraction(*axes, domain, loops, equations, copies, settings, inits)
 
 
 class _Arranger:
@@ -73,7 +75,8 @@ class _Arranger:
             kind = (element_in_dot(right), isinstance(right, RoundingError))
             alike.setdefault((left, kind, matmul.predicate, matmul.fast), []).append(matmul)
         pairs = (each[at : at + 2] for each in alike.values() for at in range(0, len(each), 2))
-        return KLoop(axis, tile, tuple(self._dot(pair, (axis, tile), counters) for pair in pairs), needed)
+        dots = tuple(self._dot(pair, (axis, tile), counters) for pair in pairs)
+        return KLoop(axis, tile, dots, needed, *(term_bounds(matmuls, each, self._roles) for each in (">=", "<")))
 
     def _dot(self, matmuls: list[Matmul], summed: Tile, counters: frozenset[Index]) -> Dot:
         settings, tag = self._settings, next(self._tags)

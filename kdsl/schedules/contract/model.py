@@ -106,6 +106,8 @@ class KLoop:
     tile: Formula
     dots: tuple[Dot, ...]
     needed: Expr  # where this fails, no result uses the sums
+    starts: tuple[Expr, ...]  # a lane has no terms before any of these positions
+    ends: tuple[Expr, ...]  # nor from any of these on
 
     @property
     def totals(self) -> tuple[Reduce, ...]:
@@ -169,6 +171,7 @@ class Contraction:
     batch: tuple[Index, ...]
     rows: Axis
     columns: Axis
+    domain: Expr  # a tile with no lane in it is skipped
     loops: tuple[KLoop | BlockLoop, ...]
     equations: tuple[Equation, ...]
     copies: tuple[TmaAccess | None, ...]  # for each equation's store
@@ -225,7 +228,9 @@ class Contraction:
     def is_flat(self) -> bool:
         """Whether every tile runs the same one loop, so that its loads can start while the tile before is stored."""
         loop = self.loops[0]
-        if len(self.loops) > 1 or isinstance(loop, BlockLoop) or not loop.needed.is_static:
+        if len(self.loops) > 1 or isinstance(loop, BlockLoop) or self.domain is not TRUE:
+            return False
+        if not loop.needed.is_static or loop.starts or loop.ends:
             return False
         return not (self.rows.is_ragged or loop.axis.is_ragged or any(map(self.may_hide_nan, self.dots)))
 
@@ -241,6 +246,8 @@ class Contraction:
     def describe(self) -> Iterator[str]:
         roles = {"rows": self.rows.members, "columns": self.columns.members, "batch": self.batch}
         yield "launch over " + "; ".join(f"{role} {show_domain(each)}" for role, each in roles.items() if each)
+        if self.domain is not TRUE:
+            yield f"  skip a tile that has no point with {show(self.domain)}"
         yield from (f"  {line}" for loop in self.loops for line in loop.describe())
         for equation, copy in zip(self.equations, self.copies, strict=True):
             action = "add atomically to" if equation.accumulates else "store"

@@ -1,11 +1,14 @@
 """Sums whose domains leave things out, which must then have no effect."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from kdsl.runtime.controls import batch_invariant
+from kdsl.runtime.internals import interpreter
 from kdsl.schedules import plan_kernel
-from tests.schedules.contract.support import COPIED, SPLIT, configuration, made_up
+from tests.schedules.contract.support import COPIED, SPLIT, configuration, made_up, on_hopper
 from tests.schedules.exercising import watched
 
 # The parameters beside x, and the value of y[m, n].
@@ -84,3 +87,46 @@ def test_bounds_checks_do_not_launch_a_tail_that_has_no_tiles(build):
     trial = built.trial("f", made_up(built, "f", "cpu"))
     config = configuration(trial, {"tile": 16, "loads": "tma", "split": 1, "tail": "whole"})
     assert len(trial.built.launches(trial.binding, config).steps) == 1 and trial.mismatch(config) is None
+
+
+EXPERTS = "x: f16[M, K], w: f16[E, N, K], token: i32[P] in 0..M + 1, expert: i32[P / 16] in 0..E, used: i32[]"
+PRODUCT = "sum(k: x[token[p], k] * w[expert[p // 16], n, k])"
+PADDED_BLOCKS = {
+    "a predicate": f"for p if p < used and token[p] != M:\n        y[p, n] = {PRODUCT}",
+    "a choice": f"y[p, n] = {PRODUCT} if p < used and token[p] < M else 0",
+}
+
+
+def dots_made(trial, config):
+    with mock.patch.object(interpreter, "_dot", wraps=interpreter._dot) as dot:
+        assert trial.mismatch(config) is None
+    return dot.call_count
+
+
+@pytest.mark.parametrize("spelling", PADDED_BLOCKS)
+def test_a_block_of_padding_multiplies_nothing(build, spelling):
+    built = build(f"kernel f({EXPERTS}) -> (y: f32[P, N]):\n    {PADDED_BLOCKS[spelling]}\n")
+    inputs = made_up(built, "f", "cpu", M=20, N=16, K=32, P=80)
+    inputs["token"] = torch.tensor([3, 7, *[20] * 30, 19, *[20] * 15, *range(16), *range(16)], dtype=torch.int32)
+    trial = built.trial("f", inputs | {"used": torch.tensor(48, dtype=torch.int32)})
+    with watched("cpu"):
+        assert dots_made(trial, configuration(trial, {"tile": 16, "split": 2})) == 2 * 2
+    assert "mma" in on_hopper(trial)[1].asm["ptx"]
+
+
+@pytest.mark.parametrize(
+    ("equation", "steps"),
+    [
+        ("y[m, n] = sum(k <= m: x[m, k] * w[n, k])", 3 * 6),
+        ("y[m, n] = sum(k in n..K: x[m, k] * w[n, k])", 3 * 6),
+        ("y[m, n] = sum(k in maximum(m - 4, 0)..m + 1: x[m, k] * w[n, k])", 3 * 5),
+        ("y[m, n] = sum(k: x[m, k] * w[n, k]) if n <= m else -1", 6 * 3),
+        ("y[m, n] = sum(k: x[m, k] * w[n, k]) if m < 16 else sum(k: x[m, k] * w[N - 1 - n, k])", 9 * 2),
+    ],
+)
+def test_a_tile_takes_only_the_steps_that_have_terms(build, equation, steps):
+    built = build(f"kernel f(x: f16[M, K], w: f16[N, K]) -> (y: f32[M, N]):\n    {equation}\n")
+    trial = built.trial("f", made_up(built, "f", "cpu", M=44, N=44, K=44))
+    assert dots_made(trial, configuration(trial, {"tile": 16, "split": 1})) == steps
+    assert trial.mismatch(configuration(trial, SPLIT)) is None
+    assert "mma" in on_hopper(trial)[1].asm["ptx"]
