@@ -1,7 +1,7 @@
 """Runs the benchmarks, stores their results, and writes the manual's figures from them.
 
-With no PART it runs attention, gemm, examples, decoder, rows and build. The rest run only when named: tuner, helion,
-study, study-race and study-code. `tables` only writes the manual from the stored results, and needs no GPU.
+With no PART it runs examples, attention, defaults, gemm, rows, decoder and build. The rest run only when named: tuner,
+helion, study, study-race and study-code. `tables` only writes the manual from the stored results, and needs no GPU.
 """
 
 import argparse
@@ -11,18 +11,20 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
+import triton
 
 from benchmarks import results, tables, workers
 from benchmarks.study.subjects import read_timed
 from kdsl.tuning.store import default_store
 
-# Modules of cases, with the distributions of their optional peers. Rows compile the longest, so they come last.
+# Modules of cases, with the distributions of their optional peers.
 _RACES: dict[str, dict[str, str]] = {
-    "attention": {"vLLM": "vllm"},
-    "decoder": {},
     "examples": {},
+    "attention": {"vLLM": "vllm"},
+    "defaults": {},
     "gemm": {},
     "rows": {"Liger-Kernel": "liger-kernel"},
+    "decoder": {},
 }
 # Functions that need the whole machine, and write their own results into a folder.
 _EXPERIMENTS = {
@@ -36,21 +38,21 @@ _EXPERIMENTS = {
 _DEFAULT, _WITHOUT_GPU = (*_RACES, "build"), ("build", "study-code", "tables")
 
 
-def _race(parts: Sequence[str], out: Path, tune: float | None) -> Iterator[tuple[str, bool]]:
+def _race(parts: Sequence[str], out: Path, settings: workers.Settings) -> Iterator[tuple[str, bool]]:
     """Each part as it ends, and whether every case did."""
-    card, settings = torch.cuda.get_device_name(), workers.Settings("cuda", default_store(), tune)
+    card, release = torch.cuda.get_device_name(), ".".join(triton.__version__.split(".")[:2])
     for part, cases in zip(parts, workers.run_parts([f"benchmarks.{each}" for each in parts], settings), strict=True):
-        run = results.setting(card, _RACES[part]) | {"tune": tune, "cases": cases}
+        run = results.setting(card, _RACES[part]) | {"tune": settings.tune, "cases": cases}
         succeeded = ["failure" not in case for case in cases]
         if any(succeeded):
-            results.write(out, part, card, run)
+            results.write(out, part, f"{card} with Triton {release}", run)
         print(tables.overview([run]), *tables.problems(run), sep="\n", flush=True)
         yield part, all(succeeded)
 
 
-def _run(parts: Sequence[str], out: Path, tune: float | None) -> Iterator[tuple[str, bool]]:
+def _run(parts: Sequence[str], out: Path, settings: workers.Settings) -> Iterator[tuple[str, bool]]:
     if races := [part for part in _RACES if part in parts]:
-        yield from _race(races, out, tune)
+        yield from _race(races, out, settings)
     yield from ((part, workers.run_alone(_EXPERIMENTS[part], out)) for part in _EXPERIMENTS if part in parts)
 
 
@@ -67,14 +69,18 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", default=_DEFAULT)
     parser.add_argument("--out", type=Path, help="write the results to this folder, and leave the manual alone")
-    parser.add_argument("--tune", type=float, metavar="SECONDS", help="first tune each shape that no table covers")
+    parser.add_argument("--tune", type=float, metavar="SECONDS", help="first tune each shape, for its tuned figure")
+    parser.add_argument("--only", default="", metavar="REGEX", help="run the cases with this in their group or label")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - {*_RACES, *_EXPERIMENTS, "tables"}:
         parser.error(f"there is no part '{min(unknown)}', only {', '.join([*_RACES, *_EXPERIMENTS])} and tables")
     if not set(arguments.parts) <= set(_WITHOUT_GPU) and not torch.cuda.is_available():
         parser.error(f"PyTorch finds no GPU, and only {', '.join(_WITHOUT_GPU)} run without one")
+    if arguments.only and arguments.out is None:
+        parser.error("--only needs --out, or a few cases would replace the stored results of their whole part")
+    settings = workers.Settings("cuda", default_store(), arguments.tune, arguments.out, arguments.only)
     started, outcomes = time.monotonic(), {}
-    for part, succeeded in _run(arguments.parts, arguments.out or results.FOLDER, arguments.tune):
+    for part, succeeded in _run(arguments.parts, arguments.out or results.FOLDER, settings):
         outcomes[f"{part} {'ended' if succeeded else 'FAILED'} at {time.monotonic() - started:.0f} s"] = succeeded
         print(*outcomes, sep="; ", flush=True)
     if arguments.out is None or "tables" in arguments.parts:

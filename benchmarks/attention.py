@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from benchmarks.contest import COPY, OURS, Call, Case, Contender, Inputs, calling
-from benchmarks.kernel_contest import UNTUNED, KernelContest, stock_program
+from benchmarks.kernel_contest import KernelContest, resized, stock_program
 from kdsl import semantics
 from kdsl.semantics import Kernel
 
@@ -125,7 +125,7 @@ PEERS: dict[str, Contender] = {
 # slowest to compile, so its cases come early.
 _GROUPS = {
     "Causal attention": (
-        ("cuDNN", _FLASH, UNTUNED),
+        ("cuDNN", _FLASH),
         [("Causal", "attention llama3_8b_prompt"), ("Causal", "attention llama3_8b_prefill")],
     ),
     "Attention with a soft cap": (("FlexAttention",), [("Soft cap of 30", "attention capped")]),
@@ -145,7 +145,7 @@ _GROUPS = {
         ("PyTorch's varlen",),
         [("Varlen, equal", "varlen_attention llama3_8b_equal"), ("Varlen, mixed", "varlen_attention llama3_8b_mixed")],
     ),
-    "Paged prefill": (("dense cuDNN", UNTUNED), [("Paged prefill", "paged_attention llama3_8b_prefill")]),
+    "Paged prefill": (("dense cuDNN",), [("Paged prefill", "paged_attention llama3_8b_prefill")]),
     "Paged decode": (
         ("vLLM", COPY),
         [("Paged decode", "paged_attention llama3_8b_alone"), ("Paged decode", "paged_attention llama3_8b_decode")],
@@ -156,14 +156,35 @@ _GROUPS = {
     ),
     "Paged decode, fp8 cache": ((COPY,), [("Paged decode, fp8 cache", "paged_attention llama3_8b_fp8")]),
     "Latent decode (MLA)": ((COPY,), [("Latent decode, 16 heads", "latent_decode deepseek_v3")]),
+    "": (
+        (),
+        [
+            ("Gemma 2's window and cap, head size 256", "attention gemma2_9b_prefill"),
+            ("Sigmoid weights", "sigmoid_attention llama3_8b_prefill"),
+            ("Dense mask of 1024 keys", "masked_attention llama3_8b_padded"),
+        ],
+    ),
+}
+# Batch, query heads, KV heads, length, the head sizes of keys and of values, and whether it is causal.
+_MODELS = {
+    "BERT-large": (32, 16, 16, 512, 64, 64, False),
+    "Whisper-large": (8, 20, 20, 1500, 64, 64, False),
+    "Qwen2.5-0.5B": (8, 14, 2, 3000, 64, 64, True),
+    "SigLIP-so400m": (32, 16, 16, 729, 72, 72, False),
+    "Phi-2": (4, 32, 32, 2048, 80, 80, True),
+    "Phi-3-mini": (2, 32, 32, 4096, 96, 96, True),
+    "Qwen2.5-7B": (3, 28, 4, 2500, 128, 128, True),
+    "Qwen3-32B": (1, 64, 8, 6000, 128, 128, True),
+    "FLUX.1": (1, 24, 24, 4608, 128, 128, False),
+    "DeepSeek-V3, an eighth of its heads": (2, 16, 16, 4096, 192, 128, True),
+    "Gemma-3-4B": (4, 8, 4, 4096, 256, 256, True),
+    "Qwen3-Next": (1, 16, 2, 8192, 256, 256, True),
 }
 
 
 class _Attention(KernelContest):
     def __init__(self, kernel: Kernel, workload: semantics.Case, names: tuple[str, ...], device: str) -> None:
         super().__init__(kernel, workload, device, {name: PEERS[name] for name in names if name in PEERS})
-        if UNTUNED in names:
-            self.enter(UNTUNED, self.space.default)
         if COPY in names:
             self.copied = sum(self.inputs[name].nbytes for name in ("kc", "vc", "cache") if name in self.inputs)
 
@@ -182,7 +203,17 @@ def _batch_by_length(values: Inputs) -> str:
     return f"{values['B']} × {length}"
 
 
+def _model_cases() -> Iterator[Case]:
+    kernel, names = stock_program().kernel("attention"), ("cuDNN",)
+    for model, (batch, heads, kv_heads, length, key_size, value_size, causal) in _MODELS.items():
+        sizes = {"B": batch, "G": kv_heads, "R": heads // kv_heads, "I": length, "J": length}
+        workload = resized(kernel.cases[0], **sizes, D=key_size, E=value_size, causal=causal)
+        label = f"{model}, {_batch_by_length(sizes)}, head size {key_size}"
+        yield Case(label, "Attention of 12 real models", names, functools.partial(_Attention, kernel, workload, names))
+
+
 def cases() -> Iterator[Case]:
+    yield from _model_cases()
     for group, (names, workloads) in _GROUPS.items():
         for title, named in workloads:
             kernel = stock_program().kernel(named.split()[0])

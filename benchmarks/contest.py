@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kdsl.runtime.configs import Config
 from kdsl.tuning import timing
 from kdsl.tuning.results import describe_failure
 
@@ -24,8 +25,8 @@ Call = Callable[[], Any]
 # "family: setting" count as one contender, with the time of the fastest.
 Contender = Callable[[Inputs], Call]
 
-OURS, COPY = "kdsl", "copy"
-_ROUNDS, _SECONDS = 15, 3.0
+OURS, TUNED, COPY = "kdsl", "tuned", "copy"
+_ROUNDS, _SECONDS = 15, 1.5
 _TOLERANCE = 0.02
 _SAMPLED = 2**20  # elements of each result
 _LARGEST_COPY = 2**31  # bytes; a copy's time is linear long before this
@@ -62,6 +63,9 @@ class Contest:
     def note(self) -> str:
         """A sentence for under the table."""
         return ""
+
+    def enter_tuned(self, found: Config | None) -> None:
+        """Adds what a search found, or else a table's entry for the very shape, if the case is of one kernel."""
 
     def run(self, name: str) -> list[Tensor]:
         return as_tensors(self.contenders[name](self.fresh_inputs())())
@@ -119,8 +123,8 @@ class Contest:
         call()
         return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
 
-    def keep_for_report(self, times: Mapping[str, float], store: Path) -> None:
-        """Puts the peers' times where `kdsl report` finds them, if the case is of one kernel."""
+    def keep(self, times: Mapping[str, float], store: Path, out: Path | None) -> None:
+        """If the case is of one kernel: its peers' times for `kdsl report`, and its stock entry as measured now."""
 
     @contextmanager
     def _dropping(self, name: str) -> Iterator[None]:

@@ -2,21 +2,24 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks import models
 from benchmarks.contest import OURS, Call, Case, Contender, Inputs, calling
-from benchmarks.kernel_contest import UNTUNED, KernelContest, caption, package_of, stock_program
+from benchmarks.kernel_contest import KernelContest, caption, package_of, resized, stock_program
 from kdsl import semantics
 from kdsl.semantics import Kernel
+from kdsl.tuning.space import Space
 
 _FORMS = Path(__file__).with_name("gemm_forms.kspec")
 _GEMM_VARIANTS = ("whole_rows", "kept", "product")
 _ROWS_BETWEEN = (100, 160, 272, 400, 600, 700, 1100)
+_DRAWN_FP8 = {"scaled_linear": 10, "block_scaled_linear": 4}  # shapes
+_SCALED_MM = "`_scaled_mm`"
 _FP8_LIMIT = "fp8 limit"  # it does less work, and so gives another result
 
 
@@ -31,6 +34,13 @@ def _gated(a: Inputs) -> Call:
 
 def _scaled_mm(a: Inputs, x_scale: Tensor, w_scale: Tensor, fast: bool) -> Call:
     return lambda: torch._scaled_mm(a["x"], a["w"].T, x_scale, w_scale, out_dtype=torch.bfloat16, use_fast_accum=fast)
+
+
+def _block_scaled_mm(a: Inputs) -> Call:
+    """cuBLAS wants the scales of x by column, and the rows of those of w padded to 16 bytes."""
+    blocks = a["w_scale"].shape[1]
+    w_scale = F.pad(a["w_scale"], (0, -blocks % 4))[:, :blocks]
+    return _scaled_mm(a, a["x_scale"].T.contiguous().T, w_scale.T, fast=False)
 
 
 def _unscaled_fp8(a: Inputs) -> Call:
@@ -64,9 +74,9 @@ PEERS: dict[str, dict[str, Contender]] = {
     "linear_weight_gradient": {"cuBLAS": lambda a: lambda: a["dy"].T @ a["x"]},
     "batched_product": {"cuBLAS": calling(torch.bmm, "a", "b")},
     "gated_linear": {"cuBLAS with a compiled gate": _gated},
-    "scaled_linear": {"`_scaled_mm`": lambda a: _scaled_mm(a, a["x_scale"][:, None], a["w_scale"][None, :], a["fast"])},
+    "scaled_linear": {_SCALED_MM: lambda a: _scaled_mm(a, a["x_scale"][:, None], a["w_scale"][None, :], a["fast"])},
     "block_scaled_linear": {
-        "`_scaled_mm` in blocks": lambda a: _scaled_mm(a, a["x_scale"].T.contiguous().T, a["w_scale"].T, fast=False),
+        _SCALED_MM: _block_scaled_mm,
         _FP8_LIMIT: _unscaled_fp8,
     },
     "int4_linear": {"cuBLAS on bf16": _dequantised, "`_weight_int4pack_mm`": _int4_packed},
@@ -77,22 +87,21 @@ PEERS: dict[str, dict[str, Contender]] = {
 def _stock(kernel: Kernel, workload: semantics.Case, device: str) -> KernelContest:
     contest = KernelContest(kernel, workload, device, PEERS[kernel.name])
     contest.uncompared = (_FP8_LIMIT,)
-    contest.enter(UNTUNED, contest.space.default)
     return contest
 
 
 def _form(kernel: Kernel, workload: semantics.Case, device: str) -> KernelContest:
     """With no peer: the default against the other GEMM variants' defaults."""
     contest = KernelContest(kernel, workload, device, {}, package_of(_FORMS))
-    for config in contest.space.defaults:
+    for config in Space(contest.trial.built.variants, contest.trial.binding.known).defaults:
         if config["variant"] in _GEMM_VARIANTS and config["variant"] != contest.configs[OURS]["variant"]:
             contest.enter(f"`{config['variant']}`", config)
     return contest
 
 
 def _stock_case(kernel: Kernel, workload: semantics.Case, group: str) -> Case:
-    label = caption(kernel, workload) + " fast" * bool(workload.values.get("fast"))
-    return Case(label, group, tuple(PEERS[kernel.name])[:1], functools.partial(_stock, kernel, workload))
+    build = functools.partial(_stock, kernel, workload)
+    return Case(caption(kernel, workload), group, tuple(PEERS[kernel.name])[:1], build)
 
 
 def cases() -> Iterator[Case]:
@@ -101,8 +110,11 @@ def cases() -> Iterator[Case]:
     linear = stock_program().kernel("linear")
     square = next(each for each in linear.cases if each.label.startswith("llama3_8b_out"))
     for rows in _ROWS_BETWEEN:
-        workload = replace(square, values={**square.values, "M": rows})
-        yield _stock_case(linear, workload, "`linear` between its tuned shapes")
+        yield _stock_case(linear, resized(square, M=rows), "`linear` between its tuned shapes")
+    for name, count in _DRAWN_FP8.items():
+        for number in range(count):
+            kernel, workload, _ = models.drawn(name, number).load()
+            yield _stock_case(kernel, workload, "fp8 products, on shapes drawn from real models")
     for kernel in semantics.load_files([_FORMS]).kernels:
         yield from (
             Case(caption(kernel, each), "", (), functools.partial(_form, kernel, each)) for each in kernel.cases

@@ -1,4 +1,4 @@
-"""Stored results: one JSON file for each part and card, always from a single run."""
+"""Stored results: one JSON file for each part and card, and for a race each Triton, always from a single run."""
 
 import importlib.metadata
 import json

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.contest import OURS, Call, Case, Contender, Inputs, calling
-from benchmarks.kernel_contest import KernelContest, caption, stock_program
+from benchmarks.kernel_contest import KernelContest, caption, resized, stock_program
 from kdsl import kernels, semantics
 from kdsl.semantics import Kernel
 
@@ -27,7 +27,19 @@ _COMPILE_MODES = {
     "PDL": _PDL,
     "max-autotune": {"max_autotune": True, "coordinate_descent_tuning": True, **_PDL},
 }
-_FEWEST_ROWS = 16
+_FEWEST_ROWS = 16  # that the peers are compiled for
+_BACKWARD = ("layer_norm_backward", "act_and_mul_backward", "softmax_backward", "cross_entropy_backward")  # no peers
+# Rows and widths of ViT's scores, BERT, DeepSeek-V3 and GPT-2's vocabulary.
+_VIT, _BERT, _DEEPSEEK, _GPT2 = (64 * 12 * 197, 197), (32 * 512, 768), (4096, 7168), (2048, 50257)
+_OTHER_WIDTHS = {
+    "rms_norm": (_VIT, _BERT, _DEEPSEEK, _GPT2),
+    "layer_norm": (_VIT, _BERT, _DEEPSEEK, _GPT2),
+    "softmax": (_VIT, _BERT, _DEEPSEEK, _GPT2),
+    "cross_entropy": (_VIT, _GPT2),
+    "rms_norm_backward": (_BERT, _DEEPSEEK),
+    "add_rms_norm": (_BERT, _DEEPSEEK),
+    "act_and_mul": (_BERT,),
+}
 
 
 @dataclass(frozen=True)
@@ -230,12 +242,24 @@ def _warm_call(kernel: Kernel, workload: semantics.Case, device: str) -> KernelC
     return contest
 
 
+def _case(kernel: Kernel, workload: semantics.Case, group: str) -> Case:
+    build = functools.partial(_Rows, kernel, workload)
+    return Case(caption(kernel, workload), group, (_PYTORCH, _COMPILE, _LIGER), build)
+
+
 def cases() -> Iterator[Case]:
-    group = "Ten norm, softmax, activation and cache kernels"
-    for kernel in map(stock_program().kernel, _PEERS):
-        for each in (each for each in kernel.cases if int(each.values[kernel.sizes[0]]) >= _FEWEST_ROWS):
-            build = functools.partial(_Rows, kernel, each)
-            yield Case(caption(kernel, each), group, (_PYTORCH, _COMPILE, _LIGER), build)
+    for kernel in map(stock_program().kernel, _OTHER_WIDTHS):
+        for shape in _OTHER_WIDTHS[kernel.name]:
+            workload = resized(kernel.cases[0], **dict(zip(kernel.sizes, shape, strict=True)))
+            yield _case(kernel, workload, "Row kernels of widths 197, 768, 7168 and 50257")
+    alone = []
+    for kernel in map(stock_program().kernel, (*_PEERS, *_BACKWARD)):
+        for each in kernel.cases:
+            if kernel.name in _PEERS and int(each.values[kernel.sizes[0]]) >= _FEWEST_ROWS:
+                yield _case(kernel, each, "Ten norm, softmax, activation and cache kernels")
+            else:
+                alone.append(Case(caption(kernel, each), "", (), functools.partial(KernelContest, kernel, each)))
+    yield from alone
     kernel = stock_program().kernel("rms_norm")
     small = next(each for each in kernel.cases if each.values["M"] == _FEWEST_ROWS)
     label = f"Host time of a warm call, {caption(kernel, small)}"

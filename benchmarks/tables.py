@@ -15,19 +15,23 @@ from benchmarks.results import Results, fastest_of_families
 ROOT = Path(__file__).parent.parent
 PAGES = (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
 _BLOCK = re.compile(r"(<!-- figures: (\w+) on (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
-_MOST_PEER_COLUMNS = 4
+_MOST_PEER_COLUMNS = 5
 # The parts that each view of means draws on, and the groups that it shows if not all.
 OVERVIEWS = {
-    "overview": (("attention", "gemm"), ()),
     "headline": (
-        ("attention", "gemm", "rows", "decoder"),
+        ("examples", "attention", "defaults", "gemm", "rows", "decoder"),
         (
+            "Examples and first drafts",
+            "Attention of 12 real models",
             "Causal attention",
             "Attention with a window, ALiBi or document mask",
             "Ragged attention",
             "Paged decode",
+            "Each stock kernel, on shapes drawn from real models",
             "`linear`",
             "`int4_linear`",
+            "fp8 products, on shapes drawn from real models",
+            "Row kernels of widths 197, 768, 7168 and 50257",
             "Ten norm, softmax, activation and cache kernels",
             "Llama-3-8B decode, 1 × 2048",
             "Llama-3-8B decode, 32 × 2048",
@@ -81,9 +85,7 @@ def problems(run: Results) -> list[str]:
 def _setting(runs: Sequence[Results]) -> str:
     """Parts that were measured with different versions show each."""
     versions = dict.fromkeys(f"{name} {version}" for run in runs for name, version in run["versions"].items())
-    budgets = dict.fromkeys(
-        f" Shapes with no entry were tuned for {run['tune']:g} s." for run in runs if run.get("tune")
-    )
+    budgets = dict.fromkeys(f" Each shape was tuned for {run['tune']:g} s." for run in runs if run.get("tune"))
     return f"Measured on {runs[0]['card']}, with {runs[0]['cores']} cores, {', '.join(versions)}.{''.join(budgets)}"
 
 
@@ -93,20 +95,24 @@ def _groups(cases: Sequence[Results]) -> list[list[Results]]:
 
 def _mean_row(cases: Sequence[Results]) -> Row:
     """Against the fastest of the group's peers that ran, and named after those."""
-    ratios, ran = [], set[str]()
+    ratios, tuned, ran = [], [], set[str]()
     for case in cases:
         times = fastest_of_families(case.get("microseconds", {}))
         if peers := times.keys() & case["against"]:
-            ratios.append(min(times[name] for name in peers) / times["kdsl"])
+            fastest = min(times[name] for name in peers)
+            ratios.append(fastest / times["kdsl"])
+            tuned += [fastest / times["tuned"]] if "tuned" in times.keys() - peers else []
             ran |= peers
     names = [name for name in cases[0]["against"] if name in ran or not ran]
-    return {
+    row = {
         "Work": cases[0]["group"],
         "Against": ("the fastest of " if len(names) > 1 else "") + ", ".join(names),
         "Shapes": str(len(cases)) if len(ratios) == len(cases) else f"{len(ratios)} of {len(cases)}",
         "Speed-up": f"{statistics.geometric_mean(ratios):.2f}" if ratios else "not run",
         "At worst": f"{min(ratios):.2f}" if len(ratios) > 1 else "",
     }
+    # A mean over fewer shapes could not be compared with the untuned one.
+    return row | ({"Tuned": f"{statistics.geometric_mean(tuned):.2f}"} if tuned and len(tuned) == len(ratios) else {})
 
 
 def _case_rows(cases: Sequence[Results]) -> list[Row]:

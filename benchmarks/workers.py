@@ -5,17 +5,19 @@ import functools
 import gc
 import importlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch._inductor.config
@@ -24,6 +26,8 @@ from torch._inductor.runtime.benchmarking import benchmarker
 import kdsl
 from benchmarks.contest import OURS, Case, synchronize
 from benchmarks.results import Results
+from kdsl.runtime import tables
+from kdsl.runtime.configs import Config
 from kdsl.tuning.child import Child, Lost
 from kdsl.tuning.results import describe_failure
 
@@ -39,7 +43,9 @@ Task = tuple[str, int]  # a part's module, and a place among its cases
 class Settings:
     device: str
     store: Path
-    tune: float | None = None  # seconds for each shape that no table covers
+    tune: float | None = None  # seconds for each shape
+    out: Path | None = None  # gets the stock table's entries, as measured again
+    only: str = ""  # a regular expression that a case's group or label must contain
     workers: int = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
     deadline: float = 300.0  # seconds to compile a case, and again to time it
 
@@ -49,14 +55,22 @@ def cases_of(module: str) -> list[Case]:
     return list(importlib.import_module(module).cases())
 
 
+def _tasks_of(module: str, only: str) -> dict[Task, Case]:
+    numbered = enumerate(cases_of(module))
+    return {(module, place): case for place, case in numbered if re.search(only, f"{case.group}: {case.label}")}
+
+
 def run_parts(modules: Sequence[str], settings: Settings) -> Iterator[list[Results]]:
     """Gives each part's rows as it ends. A case that fails, crashes or hangs costs only its own row."""
     with tempfile.TemporaryDirectory(prefix="kdsl-") as folder, closing(_Pool(modules, settings, Path(folder))) as pool:
         for module in modules:
-            started = time.monotonic()
-            pool.compile(module)
+            started, tasks = time.monotonic(), _tasks_of(module, settings.only)
+            # A part may search for its cases' tuned configurations, which takes the whole machine.
+            search = getattr(importlib.import_module(module), "search", None)
+            found = search([case.label for case in tasks.values()]) if search and tasks else {}
+            pool.compile(tasks)
             print(f"{module}: compiled after {time.monotonic() - started:.0f} s", flush=True)
-            yield [pool.measure((module, place)) for place in range(len(cases_of(module)))]
+            yield [pool.measure(task, found.get(case.label)) for task, case in tasks.items()]
 
 
 def run_alone(function: str, out: Path) -> bool:
@@ -71,7 +85,7 @@ def run_alone(function: str, out: Path) -> bool:
 class _Pool:
     def __init__(self, modules: Sequence[str], settings: Settings, folder: Path) -> None:
         self._settings = settings
-        self._waiting = deque((module, place) for module in modules for place in range(len(cases_of(module))))
+        self._waiting = deque(task for module in modules for task in _tasks_of(module, settings.only))
         self._children = [Child(functools.partial(Worker, settings, folder)) for _ in range(settings.workers)]
         self._compiled: dict[Task, Child | Lost] = {}
 
@@ -79,9 +93,8 @@ class _Pool:
         for child in self._children:
             child.close()
 
-    def compile(self, module: str) -> None:
+    def compile(self, tasks: Collection[Task]) -> None:
         """Until the part's last case is done, idle workers go on to later parts. None is busy when this returns."""
-        tasks = [(module, place) for place in range(len(cases_of(module)))]
 
         def work(child: Child) -> None:
             while not all(task in self._compiled for task in tasks):
@@ -103,17 +116,23 @@ class _Pool:
                     child.stop()
                 raise
 
-    def measure(self, task: Task) -> Results:
+    def measure(self, task: Task, found: Config | None) -> Results:
         case, child = cases_of(task[0])[task[1]], self._compiled[task]
         try:
             if isinstance(child, Lost):
                 raise child
-            outcome = child.call(self._settings.deadline + _TUNED_SHAPES * (self._settings.tune or 0), "measure", task)
+            deadline = self._settings.deadline + _TUNED_SHAPES * (self._settings.tune or 0)
+            outcome = child.call(deadline, "measure", task, found)
         except Lost as lost:
             outcome = {"failure": str(lost.result)}
         shown = outcome.get("failure") or f"{outcome['microseconds'][OURS]:.1f} µs"
         print(f"  {case.label}: {shown}", flush=True)
         return {"label": case.label, "group": case.group, "against": case.against, **outcome}
+
+
+def _search_convolutions(is_alone: bool) -> None:
+    """cuDNN times its algorithms only on an idle GPU. It keeps its earlier picks apart, as deterministic ones."""
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = is_alone, not is_alone
 
 
 class Worker:
@@ -122,7 +141,8 @@ class Worker:
     def __init__(self, settings: Settings, folder: Path) -> None:
         self._settings, self._checked = settings, set[Task]()
         self._lock = os.open(folder / "gpu.lock", os.O_CREAT | os.O_RDWR)
-        # The user's own tables stay out of the figures, and the workers already fill the cores.
+        mock.patch.object(tables, "table_paths", return_value=[]).start()  # so every call is an untuned one
+        # The user's own caches stay out of the figures, and the workers already fill the cores.
         os.environ |= {"KDSL_HOME": str(folder), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
         torch.set_num_threads(1)
         torch._inductor.config.compile_threads = 1
@@ -133,15 +153,18 @@ class Worker:
 
     def compile(self, task: Task) -> None:
         """What fails here is tried again in its turn, since the others may have taken the memory that it needed."""
-        self._attempt(self._compile, task)
+        _search_convolutions(False)
+        self._attempt(functools.partial(self._compile, task))
 
-    def measure(self, task: Task) -> Results:
-        return self._attempt(self._measure, task)
+    def measure(self, task: Task, found: Config | None) -> Results:
+        _search_convolutions(True)
+        return self._attempt(functools.partial(self._measure, task, found))
 
     def _compile(self, task: Task) -> Results:
         case = cases_of(task[0])[task[1]]
         with self._gpu(fcntl.LOCK_SH):
             contest = (case.stand_in or case.build)(self._settings.device)
+        contest.enter_tuned(None)
         contest.warm_up()
         with self._gpu(fcntl.LOCK_SH):
             contest.check()
@@ -149,26 +172,27 @@ class Worker:
             self._checked.add(task)  # the same seed gives its turn the same inputs
         return {}
 
-    def _measure(self, task: Task) -> Results:
+    def _measure(self, task: Task, found: Config | None) -> Results:
         case = cases_of(task[0])[task[1]]
         if self._settings.tune:
             with kdsl.autotune(self._settings.tune):
                 case.build(self._settings.device).run(OURS)
                 gc.collect()
         contest = case.build(self._settings.device)
+        contest.enter_tuned(found)
         contest.warm_up()
         if task not in self._checked:
             contest.check()
         figures, note = contest.figures(), contest.note()
         times = contest.race_on_host() if case.on_host else contest.race()
         if not case.on_host:
-            contest.keep_for_report(times, self._settings.store)
+            contest.keep(times, self._settings.store, self._settings.out)
         rounded = {name: round(taken, 3) for name, taken in times.items()}
         return {"microseconds": rounded, "not_run": contest.not_run, "figures": figures, "note": note}
 
-    def _attempt(self, step: Callable[[Task], Results], task: Task) -> Results:
+    def _attempt(self, step: Callable[[], Results]) -> Results:
         try:
-            outcome: Results = step(task)
+            outcome: Results = step()
         except Exception as failure:
             traceback.print_exc(limit=-3)
             outcome = {"failure": describe_failure(failure)}

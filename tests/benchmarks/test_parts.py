@@ -1,15 +1,14 @@
 """Each part's cases at tiny sizes, through the interpreter, with a stand-in for CUDA graphs."""
 
-import functools
-from dataclasses import replace
-
 import pytest
 import torch
 
-from benchmarks import decoder, tables, workers
-from benchmarks.contest import OURS, WrongResult
+from benchmarks import decoder, entries, kernel_contest, models, tables, workers
+from benchmarks.contest import OURS, TUNED, WrongResult
+from benchmarks.kernel_contest import STOCK, resized, stock_program
 from examples import llama
 from kdsl.tuning import timing
+from kdsl.tuning.space import Space
 
 TINY = {
     "attention": {"B": 1, "G": 1, "R": 2, "I": 24, "J": 24, "D": 16, "E": 16},
@@ -19,8 +18,8 @@ TINY = {
 }
 # A case's label, and the contenders that must get a time without a GPU.
 CASES = [
-    ("attention", "Causal", {"FlashAttention-2", "untuned"}),
-    ("gemm", "`linear`", {"cuBLAS", "untuned"}),
+    ("attention", "Causal", {"FlashAttention-2"}),
+    ("gemm", "`linear`", {"cuBLAS"}),
     ("gemm", "`gated_linear`", {"cuBLAS with a compiled gate"}),
     ("gemm", "`int4_linear`", {"cuBLAS on bf16"}),
     ("rows", "`add_rms_norm`", {"PyTorch", "torch.compile: _add_rms_norm_in_place, max-autotune", "copy"}),
@@ -50,8 +49,8 @@ def no_gpu(monkeypatch):
 def tiny_contest(part, label):
     build = next(case.build for case in workers.cases_of(f"benchmarks.{part}") if case.label.startswith(label))
     kernel, workload, *rest = build.args
-    values = {name: TINY[part].get(name, value) for name, value in workload.values.items()}
-    return functools.partial(build.func, kernel, replace(workload, values=values), *rest)("cpu")
+    tiny = {name: value for name, value in TINY[part].items() if name in workload.values}
+    return build.func(kernel, resized(workload, **tiny), *rest, "cpu")
 
 
 @pytest.mark.parametrize(("part", "label", "peers"), CASES)
@@ -87,4 +86,32 @@ def test_the_headlines_name_groups_of_cases_whose_labels_differ():
     parts, shown = tables.OVERVIEWS["headline"]
     cases = [case for part in parts for case in workers.cases_of(f"benchmarks.{part}")]
     assert set(shown) <= {case.group for case in cases}
-    assert len({case.label for case in cases}) == len(cases)
+    labels = [(part, case.label) for part in parts for case in workers.cases_of(f"benchmarks.{part}")]
+    assert len(set(labels)) == len(labels)
+
+
+def test_every_stock_kernel_has_drawn_shapes():
+    assert set(models.KERNELS) == {kernel.name for kernel in stock_program().kernels}
+    assert models.drawn("linear", 0) == models.drawn("linear", 0) != models.drawn("linear", 1)
+
+
+@pytest.mark.parametrize(("tuned", "kept"), [(1.0, TUNED), (3.0, OURS)])
+def test_an_entry_is_raced_and_gives_way_to_a_faster_default(tuned, kept, tmp_path, monkeypatch):
+    contest = tiny_contest("gemm", "`linear`")
+    trial, old, new = contest.trial, tmp_path / "old", tmp_path / "new"
+    other = Space(trial.built.variants, trial.binding.known).neighbours(contest.configs[OURS])[0]
+    entries.add(old, trial, other, 5.0)
+    monkeypatch.setattr(kernel_contest.places, "folder_to_write", lambda _: old)
+    monkeypatch.setattr(timing, "race", lambda *_: {OURS: 2.0, TUNED: tuned})
+    contest.enter_tuned(None)
+    assert contest.configs[TUNED] == other
+    contest.keep(contest.race(), tmp_path / "store", new)
+    (entry,) = entries.read(new.glob("tuned/*.json"), "linear")
+    assert (entry.config, entry.microseconds) == (contest.configs[kept], min(tuned, 2.0))
+
+
+def test_the_stock_entries_of_a_workload_are_found_by_their_shape():
+    kernel = stock_program().kernel("attention")
+    listed = entries.read(STOCK.glob("tuned/*h100*.json"), kernel.name)
+    for case in kernel.cases:
+        assert sum(entries.distance(each, case) == 0 for each in listed) == 1, case.label

@@ -45,9 +45,17 @@ def test_a_table_has_the_fastest_setting_and_says_what_was_not_measured(tmp_path
     assert tables.rewritten(page, tmp_path) == page
 
 
-def test_an_overview_waits_for_all_its_parts(tmp_path):
+def test_an_overview_waits_for_all_its_parts(tmp_path, monkeypatch):
+    monkeypatch.setitem(tables.OVERVIEWS, "overview", (("attention", "gemm"), ()))
     page = PAGE.format("overview")
-    for part in tables.OVERVIEWS["overview"][0]:
+    for part in ("attention", "gemm"):
         assert tables.rewritten(page, tmp_path) == page
         store(tmp_path, part, case(part, {"kdsl": 1, "PyTorch": 3}))
     assert "| Norms | PyTorch | 2 | 3.00 | 3.00 |" in tables.rewritten(page, tmp_path)
+
+
+def test_a_tuned_mean_stands_beside_the_untuned_one_only_if_it_has_the_same_shapes():
+    run = {"card": "Card 1", "cores": 4, "versions": {}}
+    tuned, untuned = case("a", {"kdsl": 4, "tuned": 2, "PyTorch": 8}), case("b", {"kdsl": 4, "PyTorch": 8})
+    assert tables.overview([run | {"cases": [tuned, tuned]}]).endswith("| 2 | 2.00 | 2.00 | 4.00 |")
+    assert tables.overview([run | {"cases": [tuned, untuned]}]).endswith("| 2 | 2.00 | 2.00 |")

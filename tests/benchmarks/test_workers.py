@@ -10,7 +10,7 @@ def impatient(monkeypatch):
     """Only the case that hangs gets a short deadline, since a busy machine may be slow to start a worker."""
     call = workers.Child.call
     monkeypatch.setattr(
-        workers.Child, "call", lambda child, limit, step, task: call(child, 1 if task[1] == 3 else limit, step, task)
+        workers.Child, "call", lambda child, limit, *step: call(child, 1 if step[1][1] == 3 else limit, *step)
     )
 
 
