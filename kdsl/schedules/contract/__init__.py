@@ -13,6 +13,7 @@ from kdsl.schedules.contract.loops import arrange
 from kdsl.schedules.contract.matmul import matmuls_in, with_sum_inside
 from kdsl.schedules.contract.model import TUNED, Settings, points
 from kdsl.schedules.contract.partition import Job, plan_jobs
+from kdsl.schedules.contract.roles import with_contiguous_axes
 from kdsl.schedules.contract.space import CHOICES, Space, tuned_settings
 from kdsl.schedules.contract.two_pass import RowReductions, find_row_reductions, within_tiles, worth_keeping
 from kdsl.schedules.contract.wave_tail import can_have_tail, with_tail
@@ -42,7 +43,8 @@ def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]
     found = find_row_reductions(equations)
     once = [] if found is None else list(_single_gemm_variants(equations, found, rewriter))
     try:
-        return [*once, *_variants(*plan_jobs(equations, rewriter), rewriter)]
+        jobs, scratch = plan_jobs(equations, rewriter)
+        return [*once, *_variants(jobs, scratch, rewriter), *_batched_variants(jobs, scratch, rewriter)]
     except Missed:
         if not once:
             raise
@@ -60,6 +62,19 @@ def _single_gemm_variants(equations: Equations, found: RowReductions, rewriter: 
         variant = _variants(*plan_jobs(equations, rewriter, kept=worth_keeping(equations, found)), rewriter)[0]
         summary = "the product is kept in scratch, and another launch reduces it"
         yield replace(variant, name="kept", summary=summary, preferred=found.needed)
+
+
+def _batched_variants(jobs: list[Job], scratch: tuple[Scratch, ...], rewriter: Rewriter) -> Iterator[Variant]:
+    """In `y[b, o, h, w]`, columns that run through `b` suit no TMA view, and pointers need `w` to fill vectors."""
+    job, *others = jobs
+    if others or job.roles is None or (roles := with_contiguous_axes(job.roles, job.fusion.accesses)) == job.roles:
+        return
+    shortened = (new for old, new in ((job.roles.rows, roles.rows), (job.roles.columns, roles.columns)) if old != new)
+    is_narrow = build.any_of(points(axis[-1]) % 16 > 0 for axis in shortened)
+    with suppress(Missed):
+        variant = _variants([replace(job, roles=roles)], scratch, rewriter)[0]
+        summary = "each tile lies within one matrix of the batch, so that TMA can move it"
+        yield replace(variant, name="batched", summary=summary, preferred=is_narrow)
 
 
 def _variants(jobs: list[Job], scratch: tuple[Scratch, ...], rewriter: Rewriter) -> list[Variant]:

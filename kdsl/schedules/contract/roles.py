@@ -1,11 +1,12 @@
 """The roles of a GEMM launch's indices: rows, columns, and the batch, of which a program takes one point."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kdsl.schedules.contract.matmul import Matmul, matmuls_in
 from kdsl.schedules.nest.fusion import outermost_reducers
 from kdsl.schedules.plan import Missed
-from kdsl.semantics.expr import Expr, Index, Reduce, walk
+from kdsl.semantics.expr import Expr, Index, Load, Reduce, walk
 from kdsl.semantics.kernel import Equation
 
 
@@ -63,6 +64,18 @@ def roles_of(equation: Equation, total: Reduce) -> Roles:
     if len(rows[0].reach) > 2:
         raise Missed(total, f"the range of '{rows[0].name}' depends on more than one index")
     return Roles(batch, tuple(rows), tuple(columns))
+
+
+def with_contiguous_axes(roles: Roles, accesses: Sequence[Load]) -> Roles:
+    """An axis that memory runs along keeps only the indices that are neighbours there, and the rest join the batch."""
+
+    def run_of(axis: tuple[Index, ...]) -> tuple[Index, ...]:
+        along = [each.subscripts for each in accesses if each.subscripts[-1:] == axis[-1:] and each.axes >= {*axis}]
+        runs = (axis[start:] for start in range(len(axis)))
+        return next(run for run in runs if all(subscripts[-len(run) :] == run for subscripts in along))
+
+    rows, columns = run_of(roles.rows), run_of(roles.columns)
+    return Roles(tuple(index for index in roles.indices if index not in rows + columns), rows, columns)
 
 
 def _ragged(indices: list[Index]) -> list[Index]:

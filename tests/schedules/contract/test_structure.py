@@ -1,14 +1,16 @@
 """What the compiler makes of products for an H100, which needs no GPU."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
 import kdsl
+from kdsl.runtime import configs
 from kdsl.runtime.internals.compiler import resources
 from kdsl.schedules import plan_kernel
 from tests.building import stock
-from tests.schedules.contract.support import HOPPER, TEXT, made_up, on_hopper
+from tests.schedules.contract.support import COPIED, HOPPER, SPLIT, TEXT, configuration, made_up, on_hopper
 
 LARGE = {"M": 256, "N": 256, "K": 512, "P": 512, "V": 256, "T": "bf16"}
 
@@ -112,3 +114,15 @@ def test_so_does_one_whose_size_only_a_call_gives(build, device, size, variant):
     inputs = made_up(built, "f", device, B=2, S=size, N=37)
     assert kdsl.which(built.module.f, **inputs).config["variant"] == variant
     assert variant in built.check("f", inputs)
+
+
+def test_images_with_channels_first_are_a_batch_if_their_rows_do_not_fill_vectors(build, device):
+    built = build("""
+        kernel f(x: f16[B, C, H, W], w: f16[O, C]) -> (y: f16[B, O, H, W]):
+            y[b, o, h, u] = sum(c: x[b, c, h, u] * w[o, c])
+    """)
+    trial = built.trial("f", made_up(built, "f", device, B=3, C=40, O=24, H=4, W=10))
+    assert [trial.mismatch(configuration(trial, each, "batched")) for each in (COPIED, SPLIT)] == [None, None]
+    large = built.trial("f", made_up(built, "f", "cpu", B=16, C=128, O=128, H=28, W=28))
+    known = replace(large.binding, gpu=HOPPER).known
+    assert configs.default_config(large.built.variants, known)["variant"] == "batched"
