@@ -13,11 +13,13 @@ from kdsl.lowering.casts import widened
 from kdsl.lowering.parameters import constant, element_type, pointer, presence, stride
 from kdsl.lowering.scope import Scope
 from kdsl.schedules.bounds.checks import UnclampedLoad
+from kdsl.schedules.nest.alignment import hinted_multiple
 from kdsl.schedules.plan import is_part
 from kdsl.schedules.stream.body import HopperStream, PortableStream
 from kdsl.semantics import expr
 from kdsl.semantics.expr import Const, Expr, Index, Load, Op
 from kdsl.semantics.formula import config, equal, where
+from kdsl.transforms.flattening import Flat
 
 _NEIGHBOURS = {"+": "next", "-": "previous"}
 _EVICT = constant("EVICT", where(equal(config.cache, "default"), "", "evict_first"))
@@ -32,19 +34,30 @@ def access(
     prover = scope.plan.prover.assuming([predicate], indices)
     offsets, checks, name = list[Value](), [predicate], name_of(scope, place)
     for dimension, (subscript, size) in enumerate(zip(place.subscripts, tensor.shape, strict=False)):
-        checks += (unproved := range_tests(subscript, size, prover))
+        checks += (unproved := [] if isinstance(subscript, Flat) else range_tests(subscript, size, prover))
         if subscript.length > 3 and any(subscript in check.children for check in unproved):
             scope.define(subscript, scope.local(subscript, f"{name}_index"))
         at, step = scope(subscript), stride(tensor, dimension)
-        if tensor.folded and dimension == 0:
-            offsets.append(ops.elementwise("kl.unfold", at, step))
-        elif at is not ZERO:
-            offsets.append(at * step)
+        if at is not ZERO:
+            offsets.append(ops.elementwise("kl.unfold", at, step) if tensor.folded and dimension == 0 else at * step)
     # In attention's loop, a tile of offsets is half the registers and work of a tile of pointers that is added to.
     if isinstance(scope.launch.body, PortableStream | HopperStream):
         offsets = [sum(offsets, ZERO)]
+    elif place in scope.aligned_rows and len(offsets) > 1:
+        offsets = [as_multiple(scope, sum(offsets[:-1], ZERO)), offsets[-1]]
     pointers = scope.spanning(sum(offsets, pointer(tensor, exists)), indices)
     return ops.hinted(f"{name}_ptrs", pointers), ops.hinted(f"{name}_mask", scope.mask(indices, checks))
+
+
+def as_multiple(scope: Scope, value: Value) -> Value:
+    """For a bound of the launch's rows, or the offset of one."""
+    return ops.elementwise("kl.multiple_of", value, constant("ALIGN", hinted_multiple(scope.launch)))
+
+
+def segment_of(scope: Scope, end: Expr, rows: Expr) -> Value:
+    assert isinstance(end, Load)
+    offsets = pointer(end.tensor), stride(end.tensor, 0), scope(end.subscripts[0])
+    return ops.named("segment", ops.read(scope(rows).type, "kl.segment_of", *offsets, scope(rows)))
 
 
 def name_of(scope: Scope, place: Load) -> str:

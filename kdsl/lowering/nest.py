@@ -10,23 +10,27 @@ from kdsl.lowering import latency, memory, pairs, reducers, stores
 from kdsl.lowering.checks import add_checkers
 from kdsl.lowering.parameters import INT, constant, presence, size
 from kdsl.lowering.scope import Scope
-from kdsl.schedules.nest import loops
+from kdsl.schedules.nest import alignment, loops
 from kdsl.schedules.nest.pairs import find_pairs
+from kdsl.schedules.nest.taps import unrolled_steps
 from kdsl.schedules.plan import BoundsCheck, Launch, Strided
 from kdsl.semantics import build, expr
 from kdsl.semantics.expr import Expr, Index, Load, Reduce, reduces
-from kdsl.semantics.formula import config, divides, equal, gpu, where
+from kdsl.semantics.formula import cdiv, config, divides, equal, gpu, where
 from kdsl.semantics.limits import MOST_LOOPS
 from kdsl.transforms.loaded_bounds import may_be_any
 
 _Accumulators = dict[Reduce, reducers.Accumulator]
+_PREFETCH_STEP = 16  # elements
 
 
 def lower_nest(scope: Scope, _: None) -> None:
     launch = scope.launch
     if found := find_pairs(launch.fusion.loads, launch.tiling, scope.plan.prover):
         scope.rule = functools.partial(pairs.lower_paired, found)
-    positions = _bind_grid(scope, add_checkers(scope))
+    program = add_checkers(scope)
+    _align_rows(scope)
+    positions = _bind_grid(scope, program)
     for index in (each for each in launch.fusion.indices if each in launch.fusion.held):
         _bind_tile(scope, index, scope(index.lo), scope(index.hi))
     block = loops.build_nest(launch.fusion)
@@ -35,6 +39,15 @@ def lower_nest(scope: Scope, _: None) -> None:
         _prefetch(scope.inner(), block, positions)
     scope.wait_for_previous_launch()
     _block(scope, block, {}, True, 0)
+
+
+def _align_rows(scope: Scope) -> None:
+    scope.aligned_rows = accesses = alignment.row_accesses(scope.launch)
+    for bound in alignment.row_bounds(accesses.values()):
+        if not scope(bound).is_constexpr:
+            scope.define(
+                bound, ops.hinted(f"aligned_{scope.name(bound, 'length')}", memory.as_multiple(scope, scope(bound)))
+            )
 
 
 def _bind_grid(scope: Scope, program: Value) -> dict[Index, Value]:
@@ -72,7 +85,7 @@ def _bind_tile(scope: Scope, index: Index, start: Value, hi: Value, suffix: str 
 def _prefetch(scope: Scope, block: loops.Block, positions: dict[Index, Value]) -> None:
     def prefetch(loads: list[Load]) -> None:
         for load in loads:
-            pointers, mask = memory.access(scope, load)
+            pointers, mask = memory.access(_by_sectors(scope, load), load)
             is_first = (positions[index].eq(0) for index in latency.rows_that_share(load, scope.launch))
             with scope.builder.only_if(presence(load.tensor)):
                 scope.builder.call("kl.prefetch", pointers, ops.all_of((mask, *is_first)))
@@ -83,6 +96,17 @@ def _prefetch(scope: Scope, block: loops.Block, positions: dict[Index, Value]) -
         if any(index in load.reach for load in loads) and _has_static_range(index):
             _bind_tile(scope, index, _first_tile(scope, index, scope(index.lo)), scope(index.hi), "_ahead")
             prefetch(loads)
+
+
+def _by_sectors(scope: Scope, load: Load) -> Scope:
+    """With one lane for each sector along the load's rows, since a prefetch takes an instruction for each lane."""
+    if (index := alignment.row_accesses(scope.launch).get(load)) is None:
+        return scope
+    inner, tiling, step = scope.inner(), scope.launch.tiling, _PREFETCH_STEP
+    count = constant(f"{index.name.upper()}_SECTORS", cdiv(scope.launch.tiles[index], step))
+    lanes = scope.tile_starts[index] + ops.lanes(count, INT, tiling.dimensions[index], tiling.rank) * step
+    inner.bind(index, lanes := ops.named(f"{index.name}_sector", lanes), lanes < scope(index.hi))
+    return inner
 
 
 def _first_tile(scope: Scope, index: Index, lo: Value) -> Value:
@@ -127,7 +151,11 @@ def _loop(scope: Scope, loop: loops.Loop, outer: _Accumulators, is_last_pass: bo
     accumulators = outer | own
     carries = dict.fromkeys(variable for each in _updated(loop.body) for variable in accumulators[each].carries)
     stages = _stages(launch) if "stages" in launch.knobs and not loop.body.loops else None
-    with scope.builder.loop(f"{index.name}_start", *bounds, carries=carries, num_stages=stages) as start:
+    options = {"num_stages": stages}
+    if (steps := unrolled_steps(index, launch)) is not None:
+        unroll = options["loop_unroll_factor"] = constant(f"UNROLL_{index.name.upper()}", steps)
+        bounds = bounds[0], ops.choose(unroll.eq(1), bounds[1], bounds[0] + unroll), bounds[2]
+    with scope.builder.loop(f"{index.name}_start", *bounds, carries=carries, **options) as start:
         inner = scope.inner()
         inner.reread = scope.reread - {index} if is_last_pass else scope.reread | {index}
         _bind_tile(inner, index, start, hi, lo=lo if _is_tile(scope, index.lo) else None)

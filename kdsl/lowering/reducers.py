@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection, Iterable
 
 from kdsl.ir import ops
-from kdsl.ir.values import F32, ONE, Type, Value, lift
+from kdsl.ir.values import F32, ONE, Type, Value, lift, operator
 from kdsl.lowering.casts import dtype_of
 from kdsl.lowering.parameters import constant
 from kdsl.lowering.scope import Scope
@@ -17,7 +17,8 @@ from kdsl.semantics.expr import Index, Reduce
 from kdsl.semantics.formula import divides, gpu, where
 from kdsl.semantics.ops import OPS
 from kdsl.semantics.primitives import PRIMITIVES
-from kdsl.semantics.reducers import UNWEIGHTED, maximum_of
+from kdsl.semantics.reducers import UNWEIGHTED, maximum_of, over
+from kdsl.transforms.split_reduction import state_of
 
 # By the op that merges two results: the function that reduces a tile's dimension, and a name for what it gives.
 _ACROSS = {
@@ -30,6 +31,7 @@ _ACROSS = {
 
 def name_of(scope: Scope, node: Reduce) -> str:
     online = {"first_at_max": "position", "sum_of_exp": "row_sum" if node.value is UNWEIGHTED else "weighted"}
+    online |= {"deviations": "squares", "count": "count"}
     return scope.name(node, online.get(node.kind) or _ACROSS[PRIMITIVES[node.kind].merge][1])
 
 
@@ -195,8 +197,37 @@ class _RowSoftmax(Accumulator):
         _define_both(scope, (maximum_of(self.node), self.node), both, Type(F32, (*self._rows, ONE)))
 
 
+class _Deviations(Accumulator):
+    """A value's count, its sum, and its squared deviations from its mean."""
+
+    def __init__(self, scope: Scope, node: Reduce) -> None:
+        shape = _block_shape(scope, (*node.reach, *node.indices))
+        # The lanes of one point of the reducer's domain share a count, and so its reciprocal.
+        counted = _block_shape(scope, node.predicate.reach.union(*(index.reach for index in node.indices)))
+        shapes = {"count": counted, "total": shape, "squares": shape}
+        self.node = node
+        self.carries = [scope.builder.variable(f"{name}_acc", start(node, each)) for name, each in shapes.items()]
+
+    def update(self, scope: Scope) -> None:
+        step = ops.call(Type(), "kl.add_deviations", *self.carries, scope(self.node.body), _mask(scope, self.node))
+        scope.builder.assign(self.carries, step, scope.comment(self.node))
+
+    def finish(self, scope: Scope) -> None:
+        node, lanes = self.node, [each.value for each in self.carries]
+
+        def define(kind: str, tile: Value) -> Value:
+            result = over(node, kind, node.body)
+            scope.define(
+                result, scope.builder.let(name_of(scope, result), across(node, tile, _dimensions(scope, node)))
+            )
+            return scope(result)
+
+        count, total = define("count", lanes[0]), define("sum", lanes[1])
+        define("deviations", ops.elementwise("kl.about_mean", *lanes, operator("/", total, ops.maximum(count, 1))))
+
+
 def start_accumulators(scope: Scope, nodes: Collection[Reduce]) -> dict[Reduce, Accumulator]:
-    """The accumulators of the reducers that one loop starts and finishes. Those with the same score share one."""
+    """The accumulators of the reducers that one loop starts and finishes. Those with one body may share one."""
     found: dict[Reduce, Accumulator] = {}
     softmaxes: dict[Reduce, list[Reduce]] = {}
     for node in (each for each in nodes if each.kind == "sum_of_exp"):
@@ -205,6 +236,8 @@ def start_accumulators(scope: Scope, nodes: Collection[Reduce]) -> dict[Reduce, 
         is_plain = [each.value for each in sums] == [UNWEIGHTED] and _runs_along_memory(scope, row_max)
         shared = _RowSoftmax(scope, sums[0]) if is_plain else _OnlineSoftmax(scope, row_max, sums)
         found |= dict.fromkeys((row_max, *sums), shared)
+    for node in (each for each in nodes if each.kind == "deviations"):
+        found |= dict.fromkeys(state_of(node), _Deviations(scope, node))
     for node in (each for each in nodes if each not in found):
         found[node] = (_FirstAtMax if node.kind == "first_at_max" else Accumulator)(scope, node)
     return found

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from kdsl.diagnostics import Span
 from kdsl.ir import ops
@@ -12,7 +12,7 @@ from kdsl.ir.values import FALSE, ONE, TRUE, Operand, Value, aligned, broadcast,
 from kdsl.lowering.casts import dtype_of
 from kdsl.lowering.parameters import INT, Variables, constant
 from kdsl.schedules.plan import Launch, Plan
-from kdsl.semantics.expr import Expr, Index, Knob, conjuncts
+from kdsl.semantics.expr import Expr, Index, Knob, Load, conjuncts
 
 Rule = Callable[["Scope", Expr], Value]
 
@@ -28,6 +28,7 @@ class Scope:
         self.masks: dict[Index, Value] = {}  # which lanes of each bound index are in range
         self.tile_starts: dict[Index, Value] = {}  # in a loop nest
         self.reread: frozenset[Index] = frozenset()  # the indices of loops that a later loop goes over again
+        self.aligned_rows: Collection[Load] = ()  # in a loop nest, the accesses whose rows start at a known multiple
 
     def inner(self) -> Scope:
         """A scope for a loop or branch, whose bindings end with it."""

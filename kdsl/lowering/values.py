@@ -99,6 +99,8 @@ def _operation(scope: Scope, node: Op) -> Value:
             return ops.elementwise("kl.saturate", tensor(first), INT, dtype=INT)
         case "call_int":
             return tensor(first).to(INT)
+        case "segment_of":
+            return memory.segment_of(scope, first, last)
         case "tf32":
             return scope(first)
         case "and" | "or" | "not" if is_compile_time(node):

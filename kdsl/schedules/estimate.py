@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from kdsl.cost.model import coefficients_in
 from kdsl.schedules.plan import Launch, Variant
+from kdsl.schedules.tma import scratch_facts
 from kdsl.semantics import build
 from kdsl.semantics.expr import Const, Expr, Term, rewrite, walk
 from kdsl.semantics.formula import Formula, replaced, where
@@ -18,12 +19,21 @@ def when_it_runs(launch: Launch, microseconds: Formula) -> Formula:
 
 
 def with_estimate(variant: Variant) -> Variant:
+    variant = _with_layout_facts(variant)
     times = [when_it_runs(each, each.estimate.microseconds) for each in variant.launches if each.estimate]
     if len(times) < len(variant.launches):
         return variant
     total, shared = with_shared_terms(build.total(times), "estimate")
     terms = {**variant.terms, **shared}
     return replace(variant, estimate=total, terms={**terms, **coefficients_in([total, *terms.values()])})
+
+
+def _with_layout_facts(variant: Variant) -> Variant:
+    """Scratch is packed, unless the variant has said otherwise."""
+    used = set(walk(variant.applies, *(each.estimate.microseconds for each in variant.launches if each.estimate)))
+    facts = ((scratch, *fact) for scratch in variant.scratch for fact in scratch_facts([scratch.tensor]).items())
+    packed = {term: replaced(value, scratch.renames) for scratch, term, value in facts if term in used}
+    return replace(variant, terms={**packed, **variant.terms})
 
 
 def with_shared_terms(formula: Formula, prefix: str) -> tuple[Formula, dict[Formula, Formula]]:

@@ -131,6 +131,8 @@ OPS = {
     "div_rn": OpInfo(2, Rule.FLOAT, operator.truediv, "tl.div_rn", formula="/", instructions=12),  # correctly rounded
     "sqrt_rn": OpInfo(1, Rule.FLOAT, math.sqrt, "tl.sqrt_rn", formula="sqrt", instructions=12),
     "fast_tanh": OpInfo(1, Rule.FLOAT, None, None, instructions=8),  # the GPU's approximate instruction
+    # Of the last segment's end, as a load, and a row: how many segments end at or before the row.
+    "segment_of": OpInfo(2, Rule.TO_INT, None, None, instructions=30),
     "finite_or_zero": OpInfo(1, Rule.NUMERIC, None, "kl.finite_or_zero"),
 }
 

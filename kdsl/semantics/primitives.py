@@ -5,6 +5,11 @@ running maximum of their body:
 
 - `sum_of_exp` adds up `exp(body - shift) * value`, where `shift` is the maximum, or 0 if that is not finite;
 - `first_at_max` is the least `value` among the points where the body is greatest.
+
+Two more give a variance in one pass, and only loop nests make them:
+
+- `deviations` adds up the squares of the body's differences from its mean;
+- `count` is the number of points, as a float, at each point of the body's other axes.
 """
 
 import math
@@ -25,6 +30,8 @@ PRIMITIVES = {
     "min": Primitive("minimum", math.inf),
     "sum_of_exp": Primitive("+", 0.0, is_online=True),
     "first_at_max": Primitive("minimum", math.inf, is_online=True),
+    "deviations": Primitive("+", 0.0, is_online=True),
+    "count": Primitive("+", 0.0, is_online=True),
 }
 
 

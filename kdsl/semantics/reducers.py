@@ -32,7 +32,7 @@ def points_in(index: Index, prover: Prover) -> Expr:
     return length if prover.nonnegative(length) else build.op("maximum", length, ZERO)
 
 
-def _count(reducer: Reduce, prover: Prover) -> Expr:
+def count_of(reducer: Reduce, prover: Prover) -> Expr:
     lengths = [points_in(index, prover) for index in reducer.indices]
     if reducer.predicate is not TRUE or any(length.reach.intersection(reducer.indices) for length in lengths):
         return over(reducer, "sum", ONE)
@@ -40,7 +40,7 @@ def _count(reducer: Reduce, prover: Prover) -> Expr:
 
 
 def has_points(reducer: Reduce, prover: Prover) -> Expr:
-    return build.op(">", _count(reducer, prover), ZERO)
+    return build.op(">", count_of(reducer, prover), ZERO)
 
 
 def _sum(node: Reduce, prover: Prover) -> Expr:
@@ -66,7 +66,7 @@ def _times(a: Expr | None, b: Expr | None) -> Expr | None:
 
 
 def _mean(node: Reduce, prover: Prover) -> Expr:
-    return build.op("/", _sum(node, prover), build.op("maximum", _count(node, prover), ONE))
+    return build.op("/", _sum(node, prover), build.op("maximum", count_of(node, prover), ONE))
 
 
 def _logsumexp(node: Reduce, _: Prover) -> Expr:

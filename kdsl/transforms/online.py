@@ -3,15 +3,19 @@
 import math
 
 from kdsl.semantics import build
-from kdsl.semantics.expr import ZERO, Const, Expr, Op, Reduce
+from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Op, Reduce
 from kdsl.semantics.prover import Prover
-from kdsl.semantics.reducers import UNWEIGHTED, has_points, maximum_of, over, shift_of
+from kdsl.semantics.reducers import UNWEIGHTED, count_of, has_points, maximum_of, over, shift_of
+
+_TWO = Const(2)
 
 
 def to_one_pass(node: Expr, prover: Prover) -> Expr:
-    """`sum(exp(s - max(s)) * v)` without waiting for the maximum first."""
+    """`sum(exp(s - max(s)) * v)` or `sum((x - mean(x)) ** 2)`, without waiting for the inner reducer first."""
     if not isinstance(node, Reduce) or node.kind != "sum":
         return node
+    if (sample := _deviating(node, prover)) is not None:
+        return over(node, "deviations", sample)
     orders = [(node.body, UNWEIGHTED)]
     if isinstance(node.body, Op) and node.body.op == "*":
         orders += [node.body.args, node.body.args[::-1]]  # type: ignore[list-item]
@@ -23,6 +27,18 @@ def to_one_pass(node: Expr, prover: Prover) -> Expr:
                 is_finite = build.op("abs", row_max) < Const(math.inf)
                 return build.select(is_finite, over(node, "sum_of_exp", score, weight), undefined)
     return node
+
+
+def _deviating(node: Reduce, prover: Prover) -> Expr | None:
+    """The value whose squared differences from its own mean the reducer adds up, if it is such a sum."""
+    count = count_of(node, prover)
+    match node.body:
+        case Op("**", (difference, Const(2))) | Op("*", (difference, _)) if {*node.body.children} <= {difference, _TWO}:
+            match difference:
+                case Op("-", (sample, Op("/", (total, divisor)))) if total is over(node, "sum", sample):
+                    counts = map(build.as_float, (count, build.op("maximum", count, ONE)))
+                    return sample if divisor in counts and sample.reach.issuperset(node.indices) else None
+    return None
 
 
 def to_two_passes(node: Expr) -> Expr:

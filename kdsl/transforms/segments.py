@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from kdsl.analysis.subscripts import is_dense
 from kdsl.semantics import build
-from kdsl.semantics.expr import ONE, TRUE, ZERO, Expr, Index, Load, Reduce, Tensor, conjuncts, loads_in
+from kdsl.semantics.expr import ONE, TRUE, ZERO, Expr, Index, Load, Op, Reduce, Tensor, conjuncts, loads_in
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.polynomial import polynomial
 from kdsl.transforms.rewriter import Equations, Rewriter
@@ -95,11 +95,9 @@ def _with_tail(equation: Equation, segments: Segments, rewriter: Rewriter) -> Eq
 
 
 def over_all_rows(equation: Equation, segments: Segments, rewriter: Rewriter) -> Equation:
-    """The same equation on a rectangular domain, in which each row counts the segments that end before it."""
-    rows, earlier = segments.all_rows, Index("segment", ZERO, segments.count)
-    has_ended = Load(segments.offsets, (earlier + 1,)) <= rows
-    batch = Reduce("sum", (earlier,), TRUE, build.as_number(has_ended))
-    is_real = rows < Load(segments.offsets, (segments.count,))
+    """The same equation on a rectangular domain, in which each row searches the offsets for its segment."""
+    rows, end = segments.all_rows, Load(segments.offsets, (segments.count,))
+    batch, is_real = Op("segment_of", (end, rows)), rows < end
     changes = {segments.batch: batch, segments.rows: rows, segments.batch < segments.count: is_real}
     moved = rewriter.rebind(segments.unbatched(equation), changes)
     is_inside = TRUE if segments.has_tail else is_real

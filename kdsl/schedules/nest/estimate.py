@@ -1,5 +1,6 @@
 """The time of a loop nest's launch: the greatest of its times in DRAM, in the caches, in issue slots and in waiting."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,6 +16,7 @@ from kdsl.schedules.plan import BoundsCheck, Launch
 from kdsl.semantics import build
 from kdsl.semantics.expr import F32, Expr, Index, Load, Reduce, Tensor
 from kdsl.semantics.formula import Formula, cdiv, config, gpu, largest, maximum, minimum, type_bytes, where
+from kdsl.semantics.guards import when_used
 
 _MOST_PROGRAMS = 32  # that an SM holds
 _MOST_REGISTERS, _BASE_REGISTERS = 255, 16  # of a thread
@@ -64,6 +66,7 @@ class _Model:
     def __init__(self, launch: Launch) -> None:
         self.launch, self.fusion = launch, launch.fusion
         self.levels = list(_levels(build_nest(launch.fusion), launch))
+        self.uses = when_used(launch.fusion.equations, lambda node: instructions(node) > 1, longest=0)
         self.threads = launch.warps * gpu.warp_size
         self.programs = build.product(map(launch.tile_count, launch.fusion.grid))
         self.per_sm = cdiv(self.programs, gpu.sms)
@@ -170,17 +173,23 @@ class _Model:
         return fitted.nest_prologue + self.over_levels(map(self.instructions_in, self.levels))
 
     def instructions_in(self, level: _Level) -> Formula:
-        counts: dict[Formula, int] = {}
-        work = [(node.reach, instructions(node)) for node in level.nodes if not isinstance(node, Reduce)]
-        held = (node for node in level.nodes if isinstance(node, Reduce))
-        work += [(each.reach.union(each.indices), _per_term(each)) for each in (*held, *level.carried)]
-        for indices, count in work:
-            counts[self.per_thread(indices)] = counts.get(self.per_thread(indices), 0) + count
+        counts: dict[Formula, Counter[Formula]] = {}  # by the elements of a thread, then by the options that need them
+        for node in (*level.nodes, *level.carried):
+            indices, count = (
+                (node.reach.union(node.indices), _per_term(node))
+                if isinstance(node, Reduce)
+                else (node.reach, instructions(node))
+            )
+            options = build.all_of(each for each in self.uses.get(node, ()) if each.is_static)
+            counts.setdefault(self.per_thread(indices), Counter())[options] += count
         accesses = build.total(
             if_present(each.tensor, cdiv(self.per_thread(each.reach), traffic.vector_length(each, self.launch)))
             for each in (*level.loads, *level.stores)
         )
-        arithmetic = build.total(count * elements for elements, count in counts.items() if count)
+        arithmetic = build.total(
+            elements * build.total(where(options, count, 0) for options, count in own.items())
+            for elements, own in counts.items()
+        )
         shuffles = build.total(map(self.shuffles, level.results))
         return arithmetic + fitted.nest_access * accesses + fitted.nest_shuffle * shuffles
 
@@ -222,5 +231,5 @@ class _Model:
 
 
 def _per_term(reducer: Reduce) -> int:
-    online = {"sum_of_exp": 12, "first_at_max": 6}
+    online = {"sum_of_exp": 12, "first_at_max": 6, "deviations": 6}
     return online.get(reducer.kind, 1 if reducer.types == F32 else 2)

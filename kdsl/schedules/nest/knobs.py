@@ -49,6 +49,7 @@ def make_variant(arrangement: Arrangement) -> Variant:
         (formula.maximum(ELEMENTS, extents.held_elements(merges)) <= _LARGEST_TILE, THREADS <= 1024, OVERLAP_IS_LEGAL),
         space.sensible(),
         preferred=when_preferred(arrangement, tuned),
+        applies=arrangement.applies,
     )
 
 

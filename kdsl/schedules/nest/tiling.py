@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from kdsl.analysis.contraction import widest
 from kdsl.analysis.subscripts import steps_by_one
+from kdsl.schedules.nest.taps import taps_of
 from kdsl.schedules.plan import Fusion, Tiling, is_part
 from kdsl.semantics.expr import Index, Load, loads_in
 
@@ -14,8 +15,9 @@ _MOST_TILED_GRID_INDICES = 3
 
 def tile_fusion(fusion: Fusion) -> tuple[Fusion, Tiling]:
     """Also sorts the grid, so that neighbouring programs touch neighbouring memory."""
-    arguments = [access for access in fusion.accesses if access.tensor.role != "scratch"]  # their layouts come first
-    depths = _depths(fusion.accesses) | _depths(arguments) | {index: -1 for index in fusion.grid if is_part(index)}
+    whole = [each for each in fusion.accesses if not any(map(is_part, each.axes))]  # partial results matter less
+    depths = _depths(fusion.accesses) | _depths(whole) | {index: -1 for index in fusion.grid if is_part(index)}
+    depths |= {index: depths[index] + 0.25 for index in taps_of(fusion) if index in depths}
     order = sorted(fusion.indices, key=lambda index: -depths.get(index, len(depths) + 1))
     fusion = replace(fusion, grid=tuple(index for index in order if index in fusion.grid))
     scalars = scalar_indices(fusion)

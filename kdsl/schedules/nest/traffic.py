@@ -2,24 +2,19 @@
 
 from collections.abc import Iterable, Iterator
 
-from kdsl.analysis.subscripts import steps_by_one
+from kdsl.schedules.nest import alignment
 from kdsl.schedules.nest.extents import likely_points, tile_fill
 from kdsl.schedules.plan import Fusion, Launch
 from kdsl.schedules.tma import stride_of
 from kdsl.semantics import build
-from kdsl.semantics.expr import Const, Expr, Given, Index, Load, Tensor, loads_in
-from kdsl.semantics.formula import Formula, divides, equal, largest, maximum, minimum, type_bytes, where
+from kdsl.semantics.expr import ONE, Index, Load, Tensor, loads_in
+from kdsl.semantics.formula import Formula, equal, largest, maximum, minimum, type_bytes, where
 
 VECTOR_BYTES, SECTOR_BYTES = 16, 32
 
 
 def if_present(tensor: Tensor, amount: Formula) -> Formula:
-    return where(Given(tensor.name) if tensor.optional else tensor.condition, amount, 0)
-
-
-def stride(tensor: Tensor, dimension: int) -> Formula:
-    is_packed = tensor.role in ("scratch", "output")
-    return build.product(tensor.shape[dimension + 1 :]) if is_packed else stride_of(tensor, dimension)
+    return where(alignment.when_present(tensor), amount, 0)
 
 
 def distinct_bytes(tensor: Tensor, accesses: Iterable[Load], fusion: Fusion) -> Formula:
@@ -32,12 +27,14 @@ def vector_length(access: Load, launch: Launch) -> Formula:
     """The elements that one instruction moves. Triton must see that every row starts and ends on their boundary."""
     tensor, lengths = access.tensor, []
     for dimension, index in _unit_steps(access, launch):
-        others = (at for at, each in enumerate(access.subscripts) if at != dimension and each is not Const(0))
-        is_aligned = build.all_of(equal(stride(tensor, at) % 16, 0) for at in others)
-        if index.lo.is_static and index.hi.is_static:
-            is_aligned &= divides(minimum(launch.tiles[index], 16), build.length(index))
-        widest = minimum(launch.tiles[index], VECTOR_BYTES // type_bytes(tensor.element))
-        lengths.append(where(equal(stride(tensor, dimension), 1) & is_aligned, widest, 1))
+        seen = alignment.common_multiple((*alignment.row_strides(access, dimension), *alignment.row_bounds([index])))
+        hinted = alignment.hinted_multiple(launch) if access in alignment.row_accesses(launch) else ONE
+        starts = alignment.common_multiple(alignment.row_starts(access.subscripts[dimension], index))
+        multiple = minimum(where(seen < alignment.SEEN_BY_TRITON, hinted, seen), starts)
+        widest = where(
+            equal(stride_of(tensor, dimension), 1), minimum(multiple, VECTOR_BYTES // type_bytes(tensor.element)), 1
+        )
+        lengths.append(minimum(widest, launch.tiles[index]))
     return largest(lengths)
 
 
@@ -47,8 +44,8 @@ def sector_waste(access: Load, launch: Launch) -> Formula:
     for dimension, index in steps.items():
         run = tile_fill(index, launch)
         if (outer := steps.get(dimension - 1)) is not None:  # whole rows run on into the next
-            run *= where(run >= stride(tensor, dimension - 1), tile_fill(outer, launch), 1)
-        runs.append(where(equal(stride(tensor, dimension), 1), run, 1))
+            run *= where(run >= stride_of(tensor, dimension - 1), tile_fill(outer, launch), 1)
+        runs.append(where(equal(stride_of(tensor, dimension), 1), run, 1))
     return maximum(SECTOR_BYTES / (largest(runs) * type_bytes(tensor.element)), 1)
 
 
@@ -60,9 +57,5 @@ def dependent_loads(load: Load) -> int:
 def _unit_steps(access: Load, launch: Launch) -> Iterator[tuple[int, Index]]:
     """Each dimension along which the lanes of a tile are neighbours, with the index of those lanes."""
     for dimension, subscript in enumerate(access.subscripts):
-        if (index := _lanes_along(subscript, launch)) is not None:
+        if (index := alignment.lanes_along(subscript, launch)) is not None:
             yield dimension, index
-
-
-def _lanes_along(subscript: Expr, launch: Launch) -> Index | None:
-    return next((i for i in launch.tiling.dimensions if i in subscript.axes and steps_by_one(subscript, i)), None)

@@ -1,14 +1,21 @@
 """The variants of the map and reduce schedules: ways to arrange one set of equations into fusions."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from kdsl.analysis.subscripts import every_element
+from kdsl.schedules.nest.alignment import is_contiguous
 from kdsl.schedules.nest.fusion import fuse_equations, holding, natural_grid, split_over_programs, unsplit_reducers
 from kdsl.schedules.nest.hazards import conflicts, is_race_free
+from kdsl.schedules.nest.taps import taps_of
+from kdsl.schedules.nest.tokens import over_tokens
 from kdsl.schedules.plan import Fusion, Scratch, is_part, part_of, strided
+from kdsl.semantics import build
 from kdsl.semantics.expr import TRUE, Expr, Index, Load, Reduce, Tensor, axes_in_order, loads_in, reducers_in, walk
+from kdsl.semantics.formula import Formula
 from kdsl.semantics.kernel import Equation, expressions_of
+from kdsl.transforms.flattening import Run, accesses_of, flattened, runs_in
 from kdsl.transforms.online import to_one_pass
 from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.scratch import Materialiser, scratch_like
@@ -27,13 +34,15 @@ class Arrangement:
     scratch: tuple[Scratch, ...] = ()
     has_looped_rival: bool = True  # false if "looped" is not offered, since it would read what it has overwritten
     splits_batch: bool = False  # its programs share out whole rows, and split only the sums down the columns
+    applies: Formula = TRUE
+    runs: tuple[Run, ...] = ()  # the indices that it has flattened
 
 
 def arrangements(equations: Equations, rewriter: Rewriter) -> list[Arrangement]:
     """In the order that an untuned call considers them. At least one holds nothing, and so suits any size."""
     offered = [each for each in _candidates(equations, rewriter) if is_race_free(each.fusions, rewriter.prover)]
     if any(each.name in ("tiled", "looped") for each in offered):
-        return offered
+        return [*filter(None, (_flat(each, rewriter) for each in offered)), *offered]
     last = next((each for each in offered if each.name == "split"), None) or _snapshot(equations, rewriter)
     return [replace(each, has_looped_rival=False) for each in (*(e for e in offered if e is not last), last)]
 
@@ -49,16 +58,55 @@ def _candidates(equations: Equations, rewriter: Rewriter) -> Iterator[Arrangemen
     if all(set(fusion.indices) <= set(fusion.grid) and not fusion.reducers for fusion in plain):
         yield Arrangement("tiled", "each program computes one tile", tuple(plain))
         return
+    yield from _by_tokens(equations, rewriter)
     if (columns := _columns(equations, rewriter)) is not None:
         yield columns
     if (split := _split(equations, plain, rewriter)) is not None:
         yield split
-    whole_rows = rewriter.apply(equations, lambda node: to_whole_rows(node, rewriter))
-    fusions = plain if whole_rows == equations else fuse_equations(whole_rows, rewriter)
-    held = tuple(holding(fusion, lambda _: True, rewriter) for fusion in fusions)
+    held = _holding_rows(equations, rewriter)
     if any(fusion.held for fusion in held) and columns is None:
         yield Arrangement("row", "each row is read once and held in registers", held)
     yield _looped(plain, rewriter)
+
+
+def _holding_rows(equations: Equations, rewriter: Rewriter, fuse: bool = True) -> tuple[Fusion, ...]:
+    whole_rows = rewriter.apply(equations, lambda node: to_whole_rows(node, rewriter))
+    return tuple(holding(fusion, lambda _: True, rewriter) for fusion in fuse_equations(whole_rows, rewriter, fuse))
+
+
+def _flat(arrangement: Arrangement, rewriter: Rewriter) -> Arrangement | None:
+    """The same, but its maps run through adjacent dimensions as one."""
+    fusions, every_run, applies = [], list[Run](), arrangement.applies
+    for fusion in arrangement.fusions:
+        is_map = set(fusion.indices) == set(fusion.grid) and not fusion.is_merge
+        equations, runs = fusion.equations, runs_in(fusion.equations) if is_map else []
+        for run in runs:
+            applies &= build.all_of(is_contiguous(each, run) for each in accesses_of(equations))
+            equations = flattened(equations, run, rewriter)
+        fusions.append(replace(fusion, equations=equations, grid=equations[0].indices) if runs else fusion)
+        every_run += runs
+    if not every_run:
+        return None
+    name = "flat" if arrangement.name == "tiled" else f"{arrangement.name}_flat"
+    summary = f"{arrangement.summary}, with adjacent dimensions taken as one"
+    return replace(arrangement, name=name, summary=summary, fusions=tuple(fusions), applies=applies, runs=(*every_run,))
+
+
+def _by_tokens(equations: Equations, rewriter: Rewriter) -> Iterator[Arrangement]:
+    """Each row of a ragged batch finds its own segment. What a segment's rows share is worked out first."""
+    shared = Materialiser(rewriter)
+    if (by_tokens := over_tokens(equations, shared, rewriter)) is None:
+        return
+    stores = tuple(shared.stores.values())
+    plain = fuse_equations(stores, rewriter)
+    ahead = _split(stores, plain, rewriter) or _looped(plain, rewriter)
+    ahead = replace(ahead, scratch=(*ahead.scratch, *map(Scratch, shared.tensors)))
+    summary = "programs share out the rows of all segments"
+    held = _holding_rows(by_tokens, rewriter, fuse=False)
+    if any(fusion.held.difference(taps_of(fusion)) for fusion in held):
+        yield Arrangement("tokens_row", f"{summary}, and hold each in registers", ahead.fusions + held, ahead.scratch)
+    looped = _looping(fuse_equations(by_tokens, rewriter, fuse=False), rewriter)
+    yield Arrangement("tokens", summary, ahead.fusions + looped, ahead.scratch)
 
 
 def _looped(fusions: list[Fusion], rewriter: Rewriter) -> Arrangement:
@@ -72,21 +120,23 @@ def _looping(fusions: list[Fusion], rewriter: Rewriter) -> tuple[Fusion, ...]:
 def _split(equations: Equations, plain: list[Fusion], rewriter: Rewriter) -> Arrangement | None:
     """Each round of reducers that need only earlier rounds is a launch, and the equations are then a map."""
     equations = rewriter.apply(equations, lambda node: to_one_pass(node, rewriter.prover))
-    partials = Materialiser(rewriter)
+    partials, totals = Materialiser(rewriter), Materialiser(rewriter)
     fusions: list[Fusion] = []
     for _ in range(_MOST_SPLIT_ROUNDS):
         waiting = [reducer for reducer in unsplit_reducers(equations) if _can_split(reducer)]
         ready = {each for each in waiting if not any(inner in waiting for inner in walk(*each.children))}
         if not ready:
             break
-        earlier = len(partials.stores)
-        equations = _with_merges(ready, equations, partials, rewriter)
-        fresh = tuple(partials.stores.values())[earlier:]
+        earlier_partials, earlier_totals = len(partials.stores), len(totals.stores)
+        equations = _with_merges(ready, equations, partials, rewriter, totals)
+        fresh = tuple(partials.stores.values())[earlier_partials:]
         fusions += [replace(fusion, purpose="partials") for fusion in fuse_equations(fresh, rewriter)]
+        fresh = tuple(totals.stores.values())[earlier_totals:]
+        fusions += [replace(fusion, purpose="merge") for fusion in fuse_equations(fresh, rewriter, fuse=False)]
     final = _final_fusions(equations, rewriter)
     if not fusions and len(final) == len(plain):
         return None
-    scratch = tuple(map(Scratch, partials.tensors))
+    scratch = tuple(map(Scratch, partials.tensors + totals.tensors))
     summary = "several programs share each row" + (", and their partial results are merged" if scratch else "")
     return Arrangement("split", summary, _looping(fusions + final, rewriter), scratch)
 
@@ -102,17 +152,40 @@ def _split_indices(reducer: Reduce) -> tuple[Index, ...]:
     return tuple({index.name: index for index in independent}.values())[:_MOST_SPLIT_INDICES]
 
 
-def _with_merges(reducers: set[Reduce], equations: Equations, scratch: Materialiser, rewriter: Rewriter) -> Equations:
-    """The equations with a merge in place of each of these reducers."""
+def _with_merges(
+    reducers: set[Reduce],
+    equations: Equations,
+    scratch: Materialiser,
+    rewriter: Rewriter,
+    totals: Materialiser | None = None,
+) -> Equations:
+    """The equations with a merge in place of each of these reducers, or with a load of its result from `totals`."""
 
     def partial(reducer: Reduce) -> tuple[Expr, tuple[Index, ...]]:
         changes = {index: strided(index) for index in _split_indices(reducer)}
         return rewriter.moved(reducer, rewriter.rebind(reducer, changes)), axes_in_order(reducer)
 
-    def merge(reducer: Reduce) -> Reduce:
-        return split_reducer(reducer, tuple(map(part_of, _split_indices(reducer))), partial, scratch, equations[0].span)
+    def merge(reducer: Reduce) -> Expr:
+        span = equations[0].span
+        merged = split_reducer(reducer, tuple(map(part_of, _split_indices(reducer))), partial, scratch, span)
+        if totals is None or not _is_spread_down_columns(reducer, equations):
+            return merged
+        return totals.store(merged, rewriter.let_name(reducer) or "total", axes_in_order(reducer), span).destination
 
     return rewriter.apply_to(reducers, equations, merge)
+
+
+def _is_spread_down_columns(reducer: Reduce, equations: Equations) -> bool:
+    """Whether tiles would each need many of its results, as in a batch norm, and so would repeat much of a merge."""
+    users = (each for each in equations if reducer in walk(*each.expressions))
+    return any(reducer.reach < set(each.indices) for each in users) and _runs_down_columns(reducer)
+
+
+def _runs_down_columns(reducer: Reduce) -> bool:
+    """Whether one of its indices comes before one of its axes in memory."""
+    loads = (each for each in loads_in(reducer.body) if each.reach.issuperset(reducer.indices))
+    pairs = (pair for load in loads for pair in itertools.combinations(load.subscripts, 2))
+    return any(outer.axes.intersection(reducer.indices) and inner.axes & reducer.axes for outer, inner in pairs)
 
 
 def _final_fusions(equations: Equations, rewriter: Rewriter) -> list[Fusion]:

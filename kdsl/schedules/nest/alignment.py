@@ -1,0 +1,78 @@
+"""What a loop nest's rows are multiples of. Triton makes wide accesses only where it knows, and sees only 16."""
+
+from collections.abc import Iterable
+
+from kdsl.analysis.subscripts import expression_of, steps_by_one
+from kdsl.schedules.plan import Launch
+from kdsl.schedules.tma import stride_of
+from kdsl.semantics import build
+from kdsl.semantics.expr import ONE, TRUE, ZERO, Const, Expr, Given, Index, Load, Tensor
+from kdsl.semantics.formula import Formula, equal, host_call, where
+from kdsl.semantics.polynomial import Polynomial, polynomial
+from kdsl.transforms.flattening import Run, place_of
+
+SEEN_BY_TRITON = 16
+
+
+def when_present(tensor: Tensor) -> Formula:
+    return Given(tensor.name) if tensor.optional else tensor.condition
+
+
+def common_multiple(numbers: Iterable[Formula]) -> Formula:
+    """The greatest power of two, up to 16, that divides them all."""
+    distinct = [each for each in dict.fromkeys(numbers) if each is not ZERO]
+    return host_call("gcd", SEEN_BY_TRITON, *distinct) if distinct else Const(SEEN_BY_TRITON)
+
+
+def lanes_along(subscript: Expr, launch: Launch) -> Index | None:
+    """The innermost tiled index in which the subscript has unit stride."""
+    return next((i for i in launch.tiling.dimensions if i in subscript.axes and steps_by_one(subscript, i)), None)
+
+
+def row_accesses(launch: Launch) -> dict[Load, Index]:
+    """The accesses that run along a contiguous index, each with that index. A merge's sizes are the batch's."""
+    if launch.body is not None or launch.fusion.is_merge:
+        return {}
+    found = {each: lanes_along(each.subscripts[-1], launch) for each in launch.fusion.accesses if each.subscripts}
+    return {access: index for access, index in found.items() if index in launch.tiling.contiguous and index}
+
+
+def row_bounds(indices: Iterable[Index]) -> list[Expr]:
+    return [bound for index in dict.fromkeys(indices) for bound in (index.lo, index.hi) if bound.is_static]
+
+
+def row_strides(access: Load, dimension: int) -> list[Formula]:
+    """The strides from one of the access's runs along this dimension to another."""
+    others = (at for at, each in enumerate(access.subscripts) if at != dimension and each is not ZERO)
+    return [where(when_present(access.tensor), stride_of(access.tensor, at), 0) for at in others]
+
+
+def row_starts(subscript: Expr, index: Index) -> list[Formula]:
+    """The static factor of each term that the subscript adds to the index."""
+    if (terms := polynomial(subscript)).powers_of(index) != {1}:
+        return []  # an option picks the subscript
+    rest = terms.split(index)[1].terms.items()
+    static = ({frozenset(each for each in atoms if each[0].is_static): factor} for atoms, factor in rest)
+    return [expression_of(Polynomial(each)) or ONE for each in static]
+
+
+def hinted_multiple(launch: Launch) -> Formula:
+    """What the launch tells Triton that its rows' bounds and strides are multiples of. 1 if there is no need."""
+    if not (accesses := row_accesses(launch)):
+        return ONE
+    strides = (each for access in accesses for each in row_strides(access, len(access.subscripts) - 1))
+    multiple = common_multiple((*row_bounds(accesses.values()), *strides))
+    return where(multiple < SEEN_BY_TRITON, multiple, 1)
+
+
+def is_contiguous(access: Load, run: Run) -> Formula:
+    """Whether a call lets one index run through the dimensions that the run covers, if it covers any."""
+    if (first := place_of(run, access)) is None:
+        return TRUE
+    tensor, last = access.tensor, first + len(run) - 1
+
+    def follows(at: int) -> Formula:
+        packed = stride_of(tensor, last) * build.product(tensor.shape[at + 1 : last + 1])
+        return equal(stride_of(tensor, at), packed) | equal(tensor.shape[at], 1)
+
+    return ~when_present(tensor) | build.all_of(map(follows, range(first, last)))

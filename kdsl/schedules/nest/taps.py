@@ -1,0 +1,54 @@
+"""Taps: the indices of a reducer that slide a window or pick rows to gather. They often have few points."""
+
+from collections.abc import Iterator
+
+from kdsl.analysis.subscripts import linear_in
+from kdsl.analysis.tiny_matmul import MOST_POINTS
+from kdsl.schedules.nest.extents import largest_loads
+from kdsl.schedules.plan import Fusion, Launch, is_part
+from kdsl.semantics import build
+from kdsl.semantics.expr import Expr, Index
+from kdsl.semantics.formula import Formula, equal, where
+from kdsl.semantics.polynomial import polynomial
+
+_MOST_UNROLLED = 16  # steps, of a loop and those inside it
+
+
+def taps_of(fusion: Fusion) -> list[Index]:
+    reduced = dict.fromkeys(index for reducer in fusion.reducers for index in reducer.indices)
+    subscripts = [each for load in largest_loads(fusion) for each in load.subscripts]
+    return [
+        index
+        for index in reduced
+        if index.is_rectangular and not is_part(index) and index not in fusion.grid
+        if (own := [each for each in subscripts if index in each.axes]) and all(_slides(each, index) for each in own)
+    ]
+
+
+def _slides(subscript: Expr, index: Index) -> bool:
+    """Not so for a whole dimension, or for a group such as `g * size + i`, whose points lie together."""
+    others = subscript.axes - {index}
+    steps = (linear[0] for other in others if (linear := linear_in(subscript, other)))
+    return bool(others) and polynomial(build.length(index)) not in steps
+
+
+def is_short(index: Index) -> Formula:
+    return build.length(index) <= MOST_POINTS
+
+
+def unrolled_steps(index: Index, launch: Launch) -> Formula | None:
+    """The steps of a loop over a tap, if they are few enough to unroll, or else 1. None for another loop."""
+    if index not in (taps := taps_of(launch.fusion)):
+        return None
+    steps = build.product(build.length(each) for each in dict.fromkeys(_inside(index, launch.fusion)) if each in taps)
+    is_unrolled = equal(launch.tiles[index], 1) & (build.length(index) > 0) & (steps <= _MOST_UNROLLED)
+    return where(is_unrolled & is_short(index), build.length(index), 1)
+
+
+def _inside(index: Index, fusion: Fusion) -> Iterator[Index]:
+    """The index, and those whose loops run in each of its steps."""
+    for reducer in fusion.reducers:
+        if index in reducer.indices:
+            yield from reducer.indices[reducer.indices.index(index) :]
+        elif index in reducer.reach:
+            yield from reducer.indices
