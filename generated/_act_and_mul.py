@@ -37,8 +37,9 @@ def act_and_mul_tiled(
     x_ptr, y_ptr,
     x_stride_0, x_stride_1, y_stride_0, y_stride_1,
     n_tiles, N, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
-    EVICT: tl.constexpr, act: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
+    OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr, act: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each program computes one tile. Writes y."""
     pid = tl.program_id(0).to(INT)
@@ -47,20 +48,24 @@ def act_and_mul_tiled(
     m_mask = m < M
     pid_n = pid % n_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < N) | EVEN_N
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     if OVERLAP == "prefetch":
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        kl.prefetch(x_ptrs, m_mask & n_mask)
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + (N + n) * x_stride_1
-        kl.prefetch(x_ptrs, m_mask & n_mask)
+        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        x_mask = m_mask & (n_sector < kl.multiple_of(N, ALIGN))
+        kl.prefetch(x_ptrs, x_mask)
+        x_ptrs = (
+            x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + (kl.multiple_of(N, ALIGN) + n_sector) * x_stride_1
+        )
+        kl.prefetch(x_ptrs, x_mask)
     kl.pdl_wait(OVERLAP)
 
     # y[m, n] = T(act(x[m, n])) * x[m, N + n]
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + (N + n) * x_stride_1
+    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + (kl.multiple_of(N, ALIGN) + n) * x_stride_1
     x_2 = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-    y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
+    y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
     y = 0.5 * x * (1.0 + libdevice.tanh(0.7978845608028654 * (x + 0.044715 * (x * x * x))))
     if act == "gelu":
         y = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
@@ -68,4 +73,4 @@ def act_and_mul_tiled(
     tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(act_and_mul, DESCRIPTION, digest="cee974c0fc81")
+KERNEL = runtime.Kernel(act_and_mul, DESCRIPTION, digest="b7fc38ce36fe")

@@ -39,8 +39,9 @@ def act_and_mul_backward_tiled(
     dy_ptr, x_ptr, dx_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, dx_stride_0, dx_stride_1,
     n_tiles, N, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
-    EVICT: tl.constexpr, act: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
+    OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr, act: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each program computes one tile. Writes dx."""
     pid = tl.program_id(0).to(INT)
@@ -49,24 +50,29 @@ def act_and_mul_backward_tiled(
     m_mask = m < M
     pid_n = pid % n_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < N) | EVEN_N
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     if OVERLAP == "prefetch":
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-        kl.prefetch(dy_ptrs, m_mask & n_mask)
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + (N + n) * x_stride_1
-        kl.prefetch(x_ptrs, m_mask & n_mask)
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        kl.prefetch(x_ptrs, m_mask & n_mask)
+        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        x_ptrs = (
+            x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + (kl.multiple_of(N, ALIGN) + n_sector) * x_stride_1
+        )
+        x_mask = m_mask & (n_sector < kl.multiple_of(N, ALIGN))
+        kl.prefetch(x_ptrs, x_mask)
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs, x_mask)
     kl.pdl_wait(OVERLAP)
 
     # dx[m, n] = dy[m, n] * x[m, N + n] * slope
-    dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+    dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
     dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + (N + n) * x_stride_1
+    n_term = kl.multiple_of(N, ALIGN) + n
+    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_term * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let gate = x[m, n]
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
     gate = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let slope = silu_slope(gate) if act == silu else gelu_slope(gate) if act == gelu else gelu_tanh_slope(gate)
@@ -82,14 +88,14 @@ def act_and_mul_backward_tiled(
         slope = 0.5 * (1.0 + gate_tanh) * gate_term
 
     # dx[m, n] = dy[m, n] * x[m, N + n] * slope
-    dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + n * dx_stride_1
+    dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ALIGN) + n * dx_stride_1
     tl.store(dx_ptrs, (dy * x * slope).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
     # dx[m, N + n] = dy[m, n] * T(act(gate))
-    dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + (N + n) * dx_stride_1
+    dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ALIGN) + n_term * dx_stride_1
     dx = 0.5 * gate * dx if act == "gelu" else 0.5 * gate * (1.0 + gate_tanh)
     dx_out = (dy * (gate * tl.sigmoid(gate) if act == "silu" else dx).to(T).to(tl.float32)).to(T)
     tl.store(dx_ptrs, dx_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(act_and_mul_backward, DESCRIPTION, digest="e9883f2d7dc3")
+KERNEL = runtime.Kernel(act_and_mul_backward, DESCRIPTION, digest="673a3aa027c2")

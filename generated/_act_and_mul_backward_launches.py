@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="act_and_mul_backward",
-    digest="e9883f2d7dc3",
+    digest="673a3aa027c2",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -24,7 +24,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="0cb18402659f",
+            digest="d8c5678222ab",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -53,13 +53,13 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * float(M * N * bytes_of(T) + estimate.part0 + estimate.part0) /"
                 " rate.memory, float(cdiv(estimate.part1, gpu.sms)) * estimate.part10 / fitted.nest_cache_bytes /"
-                " rate.clock, float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part15 *"
+                " rate.clock, float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part17 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part1, gpu.sms)) /"
                 " max(min(min(rate.registers // (estimate.part9 * float(config.warps * gpu.warp_size)), rate.threads"
                 " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) +"
-                " estimate.part15 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part10"
+                " estimate.part17 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part10"
                 " / fitted.nest_cache_bytes) / rate.clock, float(estimate.part1) * fitted.nest_dispatch / rate.clock))"
             ),
             terms=(
@@ -93,9 +93,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part6",
                     (
-                        "estimate.part4 * max(32.0 / (max(estimate.part3 if 2 * N == 1"
-                        " else 1.0, estimate.part2 * (estimate.part3 if estimate.part2 >= float(2 * N) else 1.0)) *"
-                        " float(bytes_of(T))), 1.0)"
+                        "estimate.part4 * max(32.0 / (max(estimate.part3 if folded2.dx == 1"
+                        " else 1.0, estimate.part2 * (estimate.part3 if estimate.part2 >= float(folded2.dx) else 1.0)"
+                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))), 1.0)"
                     ),
                 ),
                 ("estimate.part7", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
@@ -121,33 +121,45 @@ DESCRIPTION = runtime.Description(
                         " ((estimate.part8 - estimate.part9) * float(config.warps * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part11", "min(tile.m, 16 // bytes_of(T))"),
-                ("estimate.part12", "min(tile.n, 16 // bytes_of(T))"),
+                ("estimate.part11", "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"),
+                ("estimate.part12", "estimate.part11 if estimate.part11 < 16 else 1"),
                 (
                     "estimate.part13",
                     (
-                        "cdiv(estimate.part7, max(estimate.part11 if folded2.x == 1 and stride1.x % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part12 if stride1.x == 1"
-                        " and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1))"
+                        "min(min(estimate.part12 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m)"
                     ),
                 ),
-                (
-                    "estimate.part14",
-                    (
-                        "cdiv(estimate.part7, max(1, estimate.part12 if 2 * N % 16 == 0"
-                        " and divides(min(tile.n, 16), N) else 1))"
-                    ),
-                ),
+                ("estimate.part14", "estimate.part12 if gcd(16, folded2.x, N) < 16 else gcd(16, folded2.x, N)"),
                 (
                     "estimate.part15",
                     (
+                        "min(min(estimate.part12 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m)"
+                    ),
+                ),
+                ("estimate.part16", "estimate.part12 if gcd(16, folded2.dx, N) < 16 else gcd(16, folded2.dx, N)"),
+                (
+                    "estimate.part17",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + 112 * estimate.part7) +"
-                        " fitted.nest_access * float(cdiv(estimate.part7,"
-                        " max(estimate.part11 if folded2.dy == 1 and stride1.dy % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part12 if stride1.dy == 1"
-                        " and folded2.dy % 16 == 0 and divides(min(tile.n, 16), N) else 1)) + estimate.part13 +"
-                        " estimate.part13 + estimate.part14 + estimate.part14) + fitted.nest_shuffle * 0.0))"
+                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + estimate.part7 *"
+                        " (17 + (21 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
+                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
+                        " (34 if act != 'silu' and act != 'gelu' else 0))) + fitted.nest_access *"
+                        " float(cdiv(estimate.part7, max(min(min(estimate.part12 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part12 if gcd(16, folded2.dy, N) < 16"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))) +"
+                        " cdiv(estimate.part7, max(estimate.part13,"
+                        " min(min(estimate.part14, gcd(16, N), 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n)))"
+                        " + cdiv(estimate.part7, max(estimate.part13,"
+                        " min(min(estimate.part14, 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))) +"
+                        " cdiv(estimate.part7, max(estimate.part15,"
+                        " min(min(estimate.part16, 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n))) +"
+                        " cdiv(estimate.part7, max(estimate.part15,"
+                        " min(min(estimate.part16, gcd(16, N), 16 // bytes_of(T)) if stride1.dx == 1"
+                        " else 1, tile.n)))) + fitted.nest_shuffle * 0.0))"
                     ),
                 ),
                 ("fitted.nest_launch", "500.0"),
@@ -186,8 +198,22 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "x", "dx"),
                     scalars=(),
                     values=(
-                        "tiles(N, tile.n)", "N", "M", "dtype(call.int)", "tile.m", "tile.n", "divides(tile.n, N)",
-                        "config.overlap", "'' if config.cache == 'default' else 'evict_first'", "act", "dtype(T)",
+                        "tiles(N, tile.n)",
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.n",
+                        (
+                            "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"
+                            " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16 else 1"
+                        ),
+                        "divides(tile.n, N)",
+                        "config.overlap",
+                        "cdiv(tile.n, 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "act",
+                        "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),

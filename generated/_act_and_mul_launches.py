@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="act_and_mul",
-    digest="cee974c0fc81",
+    digest="b7fc38ce36fe",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -26,7 +26,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="d8cc31376227",
+            digest="5e6645409313",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -56,13 +56,13 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * float(min(M * N + M * N, M * 2 * N) * bytes_of(T) + M * N *"
                 " bytes_of(T)) / rate.memory, float(cdiv(estimate.part0, gpu.sms)) * estimate.part8 /"
                 " fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part11 *"
+                " float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part12 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part0, gpu.sms)) /"
                 " max(min(min(rate.registers // (estimate.part7 * float(config.warps * gpu.warp_size)), rate.threads"
                 " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) +"
-                " estimate.part11 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part8 /"
+                " estimate.part12 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part8 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part0) * fitted.nest_dispatch / rate.clock))"
             ),
             terms=(
@@ -105,29 +105,38 @@ DESCRIPTION = runtime.Description(
                     "estimate.part8",
                     (
                         "0.0 + 1.0 * (0.0 + estimate.part4 + estimate.part4 + estimate.part3 *"
-                        " max(32.0 / (max(estimate.part2 if N == 1"
-                        " else 1.0, estimate.part1 * (estimate.part2 if estimate.part1 >= float(N) else 1.0)) *"
-                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
+                        " max(32.0 / (max(estimate.part2 if folded2.y == 1"
+                        " else 1.0, estimate.part1 * (estimate.part2 if estimate.part1 >= float(folded2.y) else 1.0)"
+                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
                         " ((estimate.part6 - estimate.part7) * float(config.warps * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part9", "min(tile.n, 16 // bytes_of(T))"),
+                ("estimate.part9", "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"),
                 (
                     "estimate.part10",
                     (
-                        "cdiv(estimate.part5, max(min(tile.m, 16 // bytes_of(T)) if folded2.x == 1"
-                        " and stride1.x % 16 == 0 and divides(min(tile.m, 16), M) else 1, estimate.part9"
-                        " if stride1.x == 1 and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1))"
+                        "min(min(estimate.part9 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m)"
                     ),
                 ),
+                ("estimate.part11", "estimate.part9 if gcd(16, folded2.x, N) < 16 else gcd(16, folded2.x, N)"),
                 (
-                    "estimate.part11",
+                    "estimate.part12",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + 79 * estimate.part5) +"
-                        " fitted.nest_access * float(estimate.part10 + estimate.part10 +"
-                        " cdiv(estimate.part5, max(1, estimate.part9 if N % 16 == 0"
-                        " and divides(min(tile.n, 16), N) else 1))) + fitted.nest_shuffle * 0.0))"
+                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + estimate.part5 *"
+                        " (7 + (17 if act == 'silu' else 0) + (1 if act != 'silu' else 0) +"
+                        " (27 if act != 'silu' and act == 'gelu' else 0) +"
+                        " (27 if act != 'silu' and act != 'gelu' else 0))) + fitted.nest_access *"
+                        " float(cdiv(estimate.part5, max(estimate.part10,"
+                        " min(min(estimate.part11, 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))) +"
+                        " cdiv(estimate.part5, max(estimate.part10,"
+                        " min(min(estimate.part11, gcd(16, N), 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n)))"
+                        " + cdiv(estimate.part5, max(min(min(estimate.part9 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part9 if gcd(16, folded2.y, N) < 16"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n)))) +"
+                        " fitted.nest_shuffle * 0.0))"
                     ),
                 ),
                 ("fitted.nest_launch", "500.0"),
@@ -166,8 +175,19 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "y"),
                     scalars=(),
                     values=(
-                        "tiles(N, tile.n)", "N", "M", "dtype(call.int)", "tile.m", "tile.n", "divides(tile.n, N)",
-                        "config.overlap", "'' if config.cache == 'default' else 'evict_first'", "act", "dtype(T)",
+                        "tiles(N, tile.n)",
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.n",
+                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1",
+                        "divides(tile.n, N)",
+                        "config.overlap",
+                        "cdiv(tile.n, 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "act",
+                        "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),

@@ -35,8 +35,9 @@ def add_rms_norm_split_partials(
     x_ptr, residual_ptr, partial_sum_ptr,
     x_stride_0, x_stride_1, residual_stride_0, residual_stride_1, partial_sum_stride_0, partial_sum_stride_1,
     n_part_tiles, N, M, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_N: tl.constexpr,
+    N_SECTORS: tl.constexpr, ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr,
+    T: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum."""
     pid = tl.program_id(0).to(INT)
@@ -45,25 +46,26 @@ def add_rms_norm_split_partials(
     m_mask = m < M
     n_part = pid % n_part_tiles
     if OVERLAP == "prefetch":
-        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
-        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
-        residual_ptrs_2 = residual_ptr + kl.unfold(m, residual_stride_0) + n_ahead * residual_stride_1
-        kl.prefetch(residual_ptrs_2, m_mask & n_ahead_mask)
+        n_sector = n_part * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        residual_ptrs_2 = (
+            residual_ptr + kl.multiple_of(kl.unfold(m, residual_stride_0), ALIGN) + n_sector * residual_stride_1
+        )
+        kl.prefetch(residual_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
-    n_end = n_first + BLOCK_N if ONE_N_TILE else N
+    n_end = n_first + BLOCK_N if ONE_N_TILE else kl.multiple_of(N, ALIGN)
     n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < N) | EVEN_N
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
 
         # let z = T(x[m, n] + residual[m, n])
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        residual_ptrs = residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1
+        residual_ptrs = residual_ptr + kl.multiple_of(kl.unfold(m, residual_stride_0), ALIGN) + n * residual_stride_1
         residual = tl.load(residual_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
         z = (x + residual).to(T).to(tl.float32)
         total_acc += tl.where(n_mask, z * z, 0.0)
@@ -79,8 +81,9 @@ def add_rms_norm_split(
     x_stride_0, x_stride_1, residual_stride_0, residual_stride_1, w_stride_0, partial_sum_stride_0,
     partial_sum_stride_1,
     n_tiles, N, M, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
-    EVEN_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
+    BLOCK_N_PARTS: tl.constexpr, EVEN_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
+    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes residual, x."""
     pid = tl.program_id(0).to(INT)
@@ -89,29 +92,31 @@ def add_rms_norm_split(
     m_mask = m < M
     pid_n = pid % n_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < N) | EVEN_N
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        kl.prefetch(x_ptrs, m_mask & n_mask)
-        residual_ptrs = residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1
-        kl.prefetch(residual_ptrs, m_mask & n_mask)
-        w_ptrs = w_ptr + n * w_stride_0
-        kl.prefetch(w_ptrs, n_mask & (pid_m == 0))
+        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        residual_ptrs = (
+            residual_ptr + kl.multiple_of(kl.unfold(m, residual_stride_0), ALIGN) + n_sector * residual_stride_1
+        )
+        kl.prefetch(residual_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        w_mask = n_sector < kl.multiple_of(N, ALIGN)
+        kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
 
     # let z = T(x[m, n] + residual[m, n])
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-    residual_ptrs = residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1
+    residual_ptrs = residual_ptr + kl.multiple_of(kl.unfold(m, residual_stride_0), ALIGN) + n * residual_stride_1
     residual = tl.load(residual_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
 
     # x[m, n] = T(z * rsqrt(mean(n: z * z) + eps)) * w[n]
-    w_ptrs = w_ptr + n * w_stride_0
-    w = tl.load(w_ptrs, n_mask).to(tl.float32)
+    w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
 
     # let z = T(x[m, n] + residual[m, n])
     z = (x + residual).to(T).to(tl.float32)
@@ -124,8 +129,9 @@ def add_rms_norm_split(
     tl.store(residual_ptrs, z.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
     # x[m, n] = T(z * rsqrt(mean(n: z * z) + eps)) * w[n]
-    x = z * tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
-    tl.store(x_ptrs, (x.to(T).to(tl.float32) * w).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    total_plus_eps = total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps
+    x_out = ((z * tl.rsqrt(total_plus_eps)).to(T).to(tl.float32) * w).to(T)
+    tl.store(x_ptrs, x_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -134,33 +140,35 @@ def add_rms_norm_row(
     eps: tl.float32,
     x_stride_0, x_stride_1, residual_stride_0, residual_stride_1, w_stride_0,
     N, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
-    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
+    OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes residual, x."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < N) | EVEN_N
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     if OVERLAP == "prefetch":
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        kl.prefetch(x_ptrs, m_mask & n_mask)
-        residual_ptrs = residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1
-        kl.prefetch(residual_ptrs, m_mask & n_mask)
-        w_ptrs = w_ptr + n * w_stride_0
-        kl.prefetch(w_ptrs, n_mask & (pid_m == 0))
+        n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        residual_ptrs = (
+            residual_ptr + kl.multiple_of(kl.unfold(m, residual_stride_0), ALIGN) + n_sector * residual_stride_1
+        )
+        kl.prefetch(residual_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        w_mask = n_sector < kl.multiple_of(N, ALIGN)
+        kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
 
     # let z = T(x[m, n] + residual[m, n])
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-    residual_ptrs = residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1
+    residual_ptrs = residual_ptr + kl.multiple_of(kl.unfold(m, residual_stride_0), ALIGN) + n * residual_stride_1
     residual = tl.load(residual_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
     # x[m, n] = T(z * rsqrt(mean(n: z * z) + eps)) * w[n]
-    w_ptrs = w_ptr + n * w_stride_0
-    w = tl.load(w_ptrs, n_mask).to(tl.float32)
+    w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
 
     # let z = T(x[m, n] + residual[m, n])
     z = (x + residual).to(T).to(tl.float32)
@@ -173,8 +181,9 @@ def add_rms_norm_row(
     tl.store(residual_ptrs, z.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
     # x[m, n] = T(z * rsqrt(mean(n: z * z) + eps)) * w[n]
-    x = z * tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
-    tl.store(x_ptrs, (x.to(T).to(tl.float32) * w).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    total_plus_eps = total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps
+    x_out = ((z * tl.rsqrt(total_plus_eps)).to(T).to(tl.float32) * w).to(T)
+    tl.store(x_ptrs, x_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -183,42 +192,45 @@ def add_rms_norm_looped(
     eps: tl.float32,
     x_stride_0, x_stride_1, residual_stride_0, residual_stride_1, w_stride_0,
     N, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    STAGES: tl.constexpr, T: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, N_SECTORS: tl.constexpr,
+    BLOCK_N: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr, EVICT: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes residual, x."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
-        n_ahead = tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
-        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
-        residual_ptrs_2 = residual_ptr + kl.unfold(m, residual_stride_0) + n_ahead * residual_stride_1
-        kl.prefetch(residual_ptrs_2, m_mask & n_ahead_mask)
+        n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        residual_ptrs_2 = (
+            residual_ptr + kl.multiple_of(kl.unfold(m, residual_stride_0), ALIGN) + n_sector * residual_stride_1
+        )
+        kl.prefetch(residual_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < N) | EVEN_N
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
 
         # let z = T(x[m, n] + residual[m, n])
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask).to(tl.float32)
-        residual_ptrs = residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1
+        residual_ptrs = residual_ptr + kl.multiple_of(kl.unfold(m, residual_stride_0), ALIGN) + n * residual_stride_1
         residual = tl.load(residual_ptrs, m_mask & n_mask).to(tl.float32)
         z = (x + residual).to(T).to(tl.float32)
         total_acc += tl.where(n_mask, z * z, 0.0)
     total = tl.sum(total_acc, 1, keep_dims=True)
-    for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
+    total_plus_eps = total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < N) | EVEN_N
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
 
         # let z = T(x[m, n] + residual[m, n])
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        residual_ptrs = residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1
+        residual_ptrs = residual_ptr + kl.multiple_of(kl.unfold(m, residual_stride_0), ALIGN) + n * residual_stride_1
         residual = tl.load(residual_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
         # x[m, n] = T(z * rsqrt(mean(n: z * z) + eps)) * w[n]
@@ -234,8 +246,8 @@ def add_rms_norm_looped(
         tl.store(residual_ptrs, z.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
         # x[m, n] = T(z * rsqrt(mean(n: z * z) + eps)) * w[n]
-        x = z * tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
-        tl.store(x_ptrs, (x.to(T).to(tl.float32) * w).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+        x_out = ((z * tl.rsqrt(total_plus_eps)).to(T).to(tl.float32) * w).to(T)
+        tl.store(x_ptrs, x_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(add_rms_norm, DESCRIPTION, digest="51be621bc4fb")
+KERNEL = runtime.Kernel(add_rms_norm, DESCRIPTION, digest="481d98a4b155")

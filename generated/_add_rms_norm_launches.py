@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="add_rms_norm",
-    digest="51be621bc4fb",
+    digest="481d98a4b155",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -24,7 +24,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="20200dfd9542",
+            digest="d7c85cbc24dd",
             preferred=(
                 "M < 4 * gpu.sms and N > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
             ),
@@ -58,32 +58,34 @@ DESCRIPTION = runtime.Description(
                 " (float(estimate.part1 + estimate.part1) +"
                 " max(float(split.n * M * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)) / rate.memory,"
                 " float(cdiv(estimate.part2, gpu.sms)) * estimate.part12 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part19 *"
+                " float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part18 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part2, gpu.sms)) /"
                 " max(min(min(rate.registers // (min(min(estimate.part10, 255.0), estimate.part11) *"
-                " float(config.warps * gpu.warp_size)), estimate.part20), 32.0), 1.0), 1.0) *"
+                " float(config.warps * gpu.warp_size)), estimate.part19), 32.0), 1.0), 1.0) *"
                 " (0.0 + estimate.part3 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
                 " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
                 " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
                 " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part18)))) + estimate.part19 * estimate.part21 + estimate.part12 /"
+                " (0.0 + log2(float(estimate.part17)))) + estimate.part18 * estimate.part20 + estimate.part12 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part2) * fitted.nest_dispatch / rate.clock)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (float(estimate.part1 + estimate.part1) +"
                 " max(float(min(M * split.n, split.n * M) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0) +"
                 " float(N * bytes_of(W)) + float(estimate.part1) + float(estimate.part1)) / rate.memory,"
-                " float(cdiv(estimate.part22, gpu.sms)) * estimate.part25 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part22, gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 *"
+                " float(cdiv(estimate.part21, gpu.sms)) * estimate.part24 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part21, gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part22, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part24, 255.0), estimate.part11) *"
-                " float(config.warps * gpu.warp_size)), estimate.part20), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part21, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part23, 255.0), estimate.part11) *"
+                " float(config.warps * gpu.warp_size)), estimate.part19), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part26)))) + estimate.part27 * estimate.part21 + estimate.part25 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part22) * fitted.nest_dispatch / rate.clock))"
+                " (0.0 + log2(float(estimate.part25)))) + estimate.part26 * estimate.part20 + estimate.part24 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part21) * fitted.nest_dispatch / rate.clock))"
             ),
             terms=(
+                ("stride2.partial_sum", "M"),
+                ("stride1.partial_sum", "1"),
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
                 (
                     "launch.l2_tile",
@@ -130,99 +132,114 @@ DESCRIPTION = runtime.Description(
                     "estimate.part12",
                     (
                         "0.0 + estimate.part3 * (0.0 + estimate.part7 + estimate.part8) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part5 * 4.0 * max(32.0 / (estimate.part5 * 4.0), 1.0)) +"
+                        " (0.0 + 1.0 * estimate.part5 * 4.0 *"
+                        " max(32.0 / ((estimate.part5 if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0)) +"
                         " fitted.nest_spill_bytes * ((estimate.part10 -"
                         " min(min(estimate.part10, 255.0), estimate.part11)) * float(config.warps * gpu.warp_size) *"
                         " float(max(cdiv(cdiv(N, tile.n), split.n), 1)))"
                     ),
                 ),
-                ("estimate.part13", "min(tile.m, 16 // bytes_of(T))"),
-                ("estimate.part14", "min(tile.n, 16 // bytes_of(T))"),
+                (
+                    "estimate.part13",
+                    "gcd(16, N, folded2.x, folded2.residual) if gcd(16, N, folded2.x, folded2.residual) < 16 else 1",
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "max(min(min(estimate.part13 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part13 if gcd(16, folded2.x, N) < 16"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+                    ),
+                ),
                 (
                     "estimate.part15",
                     (
-                        "max(estimate.part13 if folded2.x == 1 and stride1.x % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part14 if stride1.x == 1"
-                        " and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                        "cdiv(estimate.part9, max(min(min(estimate.part13 if gcd(16, stride1.residual, M) < 16"
+                        " else gcd(16, stride1.residual, M), 16, 16 // bytes_of(T)) if folded2.residual == 1"
+                        " else 1, tile.m), min(min(estimate.part13 if gcd(16, folded2.residual, N) < 16"
+                        " else gcd(16, folded2.residual, N), 16, 16 // bytes_of(T)) if stride1.residual == 1"
+                        " else 1, tile.n)))"
                     ),
                 ),
                 (
                     "estimate.part16",
                     (
-                        "cdiv(estimate.part9, max(estimate.part13 if folded2.residual == 1"
-                        " and stride1.residual % 16 == 0 and divides(min(tile.m, 16), M) else 1, estimate.part14"
-                        " if stride1.residual == 1 and folded2.residual % 16 == 0 and divides(min(tile.n, 16), N)"
-                        " else 1))"
+                        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
+                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part17", "min(tile.m, 4) if M % 16 == 0 and divides(min(tile.m, 16), M) else 1"),
                 (
-                    "estimate.part18",
+                    "estimate.part17",
                     (
                         "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.n, max(min(estimate.part15, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
+                        " cdiv(tile.n, max(min(estimate.part14, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
                         " 1)))"
                     ),
                 ),
                 (
-                    "estimate.part19",
+                    "estimate.part18",
                     (
                         "fitted.nest_prologue + (0.0 + estimate.part3 *"
-                        " (float(6 * estimate.part9) + fitted.nest_access *"
-                        " float(cdiv(estimate.part9, estimate.part15) + estimate.part16) + fitted.nest_shuffle * 0.0)"
+                        " (float(estimate.part9 * 6) + fitted.nest_access *"
+                        " float(cdiv(estimate.part9, estimate.part14) + estimate.part15) + fitted.nest_shuffle * 0.0)"
                         " + 1.0 * (0.0 + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part17)) +"
-                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.m * estimate.part18, config.warps *"
-                        " gpu.warp_size)) * log2(float(estimate.part18)))))"
+                        " float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part16)) +"
+                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.m * estimate.part17, config.warps *"
+                        " gpu.warp_size)) * log2(float(estimate.part17)))))"
                     ),
                 ),
-                ("estimate.part20", "rate.threads // float(config.warps * gpu.warp_size)"),
-                ("estimate.part21", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part22", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("estimate.part23", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part19", "rate.threads // float(config.warps * gpu.warp_size)"),
+                ("estimate.part20", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part21", "tiles(M, tile.m) * tiles(N, tile.n)"),
+                ("estimate.part22", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part23",
+                    (
+                        "16.0 + (fitted.nest_registers * float(estimate.part9 + estimate.part9 + estimate.part22 +"
+                        " cdiv(tile.n, config.warps * gpu.warp_size)) + 0.0) + 1.0"
+                    ),
+                ),
                 (
                     "estimate.part24",
                     (
-                        "16.0 + (fitted.nest_registers * float(estimate.part9 + estimate.part9 + estimate.part23 +"
-                        " cdiv(tile.n, config.warps * gpu.warp_size)) + 0.0) + 1.0"
+                        "0.0 + 1.0 * (0.0 + estimate.part7 + estimate.part8 + 1.0 * float(max(split.n, 1)) *"
+                        " estimate.part5 * 4.0 * max(32.0 /"
+                        " (max(float(max(split.n, 1)) if stride2.partial_sum == 1"
+                        " else 1.0, estimate.part5 * (float(max(split.n, 1))"
+                        " if estimate.part5 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + 1.0 * estimate.part4 * float(bytes_of(W)) *"
+                        " max(32.0 / ((estimate.part4 if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0) +"
+                        " estimate.part8 + estimate.part7) + fitted.nest_spill_bytes *"
+                        " ((estimate.part23 - min(min(estimate.part23, 255.0), estimate.part11)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)"
                     ),
                 ),
                 (
                     "estimate.part25",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part7 + estimate.part8 + 1.0 * float(max(split.n, 1)) *"
-                        " estimate.part5 * 4.0 * max(32.0 /"
-                        " (max(float(max(split.n, 1)) if M == 1"
-                        " else 1.0, estimate.part5 * (float(max(split.n, 1)) if estimate.part5 >= float(M) else 1.0))"
-                        " * 4.0), 1.0) + 1.0 * estimate.part4 * float(bytes_of(W)) *"
-                        " max(32.0 / ((estimate.part4 if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0) +"
-                        " estimate.part8 + estimate.part7) + fitted.nest_spill_bytes *"
-                        " ((estimate.part24 - min(min(estimate.part24, 255.0), estimate.part11)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
                         "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(split.n), max(min(estimate.part15,"
+                        " cdiv(next_power_of_2(split.n), max(min(estimate.part14,"
                         " cdiv(max(tile.m * tile.n, tile.m * next_power_of_2(split.n)), config.warps *"
                         " gpu.warp_size)), 1)))"
                     ),
                 ),
                 (
-                    "estimate.part27",
+                    "estimate.part26",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(17 * cdiv(tile.m, config.warps * gpu.warp_size) +"
-                        " cdiv(tile.n, config.warps * gpu.warp_size) + 7 * estimate.part9 + 2 * estimate.part23) +"
-                        " fitted.nest_access * float(cdiv(estimate.part9, estimate.part15) + estimate.part16 +"
-                        " cdiv(estimate.part23, max(1, estimate.part17)) +"
-                        " cdiv(cdiv(tile.n, config.warps * gpu.warp_size), min(tile.n, 16 // bytes_of(W))"
-                        " if stride1.w == 1 and divides(min(tile.n, 16), N) else 1) + estimate.part16 +"
-                        " cdiv(estimate.part9, estimate.part15)) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.m * estimate.part26, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part26)))))"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 17 +"
+                        " cdiv(tile.n, config.warps * gpu.warp_size) + estimate.part9 * 7 + estimate.part22 * 2) +"
+                        " fitted.nest_access * float(cdiv(estimate.part9, estimate.part14) + estimate.part15 +"
+                        " cdiv(estimate.part22, max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part16)) +"
+                        " cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
+                        " min(min(estimate.part13 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)) + estimate.part15 +"
+                        " cdiv(estimate.part9, estimate.part14)) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.m * estimate.part25, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part25)))))"
                     ),
                 ),
                 ("fitted.nest_dram", "1.0"),
@@ -267,9 +284,24 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "residual", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(split.n, 1)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "config.overlap",
-                        "tile.n", "divides(tile.n, N)", "tiles(N, tile.n) == split.n", "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "tiles(split.n, 1)",
+                        "N",
+                        "M",
+                        "split.n",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "config.overlap",
+                        (
+                            "gcd(16, N, folded2.x, folded2.residual)"
+                            " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
+                        ),
+                        "tile.n",
+                        "cdiv(tile.n, 16)",
+                        "tiles(N, tile.n) == split.n",
+                        "config.stages",
+                        "divides(tile.n, N)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(T)",
                     ),
                 ),
                 runtime.Launch(
@@ -280,9 +312,24 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "residual", "w", "partial_sum"),
                     scalars=("eps",),
                     values=(
-                        "tiles(N, tile.n)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "next_power_of_2(split.n)", "divides(next_power_of_2(split.n), split.n)",
-                        "config.overlap", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "tiles(N, tile.n)",
+                        "N",
+                        "M",
+                        "split.n",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.n",
+                        (
+                            "gcd(16, N, folded2.x, folded2.residual)"
+                            " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
+                        ),
+                        "divides(tile.n, N)",
+                        "next_power_of_2(split.n)",
+                        "divides(next_power_of_2(split.n), split.n)",
+                        "config.overlap",
+                        "cdiv(tile.n, 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -290,7 +337,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="a121fa57d659",
+            digest="bedf7fd81936",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -315,13 +362,13 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * float(estimate.part0 + estimate.part0 + N * bytes_of(W) +"
                 " estimate.part0 + estimate.part0) / rate.memory, estimate.part1 * estimate.part11 /"
                 " fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part18 *"
+                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part16 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(estimate.part1 / max(min(min(rate.registers //"
                 " (estimate.part10 * float(config.warps * gpu.warp_size)), rate.threads //"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part17)))) + estimate.part18 *"
+                " (0.0 + log2(float(estimate.part15)))) + estimate.part16 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part11 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
             ),
@@ -383,44 +430,49 @@ DESCRIPTION = runtime.Description(
                         " ((estimate.part9 - estimate.part10) * float(config.warps * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part12", "min(tile.m, 16 // bytes_of(T))"),
-                ("estimate.part13", "divides(min(next_power_of_2(N), 16), N)"),
-                ("estimate.part14", "min(next_power_of_2(N), 16 // bytes_of(T))"),
+                (
+                    "estimate.part12",
+                    "gcd(16, N, folded2.x, folded2.residual) if gcd(16, N, folded2.x, folded2.residual) < 16 else 1",
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "max(min(min(estimate.part12 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part12 if gcd(16, folded2.x, N) < 16"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
+                        " else 1, next_power_of_2(N)))"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "cdiv(estimate.part7, max(min(min(estimate.part12 if gcd(16, stride1.residual, M) < 16"
+                        " else gcd(16, stride1.residual, M), 16, 16 // bytes_of(T)) if folded2.residual == 1"
+                        " else 1, tile.m), min(min(estimate.part12 if gcd(16, folded2.residual, N) < 16"
+                        " else gcd(16, folded2.residual, N), 16, 16 // bytes_of(T)) if stride1.residual == 1"
+                        " else 1, next_power_of_2(N))))"
+                    ),
+                ),
                 (
                     "estimate.part15",
                     (
-                        "max(estimate.part12 if folded2.x == 1 and stride1.x % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part14 if stride1.x == 1"
-                        " and folded2.x % 16 == 0 and estimate.part13 else 1)"
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(N), max(min(estimate.part13,"
+                        " cdiv(tile.m * next_power_of_2(N), config.warps * gpu.warp_size)), 1)))"
                     ),
                 ),
                 (
                     "estimate.part16",
                     (
-                        "cdiv(estimate.part7, max(estimate.part12 if folded2.residual == 1"
-                        " and stride1.residual % 16 == 0 and divides(min(tile.m, 16), M) else 1, estimate.part14"
-                        " if stride1.residual == 1 and folded2.residual % 16 == 0 and estimate.part13 else 1))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(N), max(min(estimate.part15,"
-                        " cdiv(tile.m * next_power_of_2(N), config.warps * gpu.warp_size)), 1)))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(17 * cdiv(tile.m, config.warps * gpu.warp_size) + estimate.part8 + 9 *"
-                        " estimate.part7) + fitted.nest_access *"
-                        " float(cdiv(estimate.part7, estimate.part15) + estimate.part16 +"
-                        " cdiv(estimate.part8, min(next_power_of_2(N), 16 // bytes_of(W)) if stride1.w == 1"
-                        " and estimate.part13 else 1) + estimate.part16 + cdiv(estimate.part7, estimate.part15)) +"
-                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.m * estimate.part17, config.warps *"
-                        " gpu.warp_size)) * log2(float(estimate.part17)))))"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 17 + estimate.part8 + estimate.part7 *"
+                        " 9) + fitted.nest_access * float(cdiv(estimate.part7, estimate.part13) + estimate.part14 +"
+                        " cdiv(estimate.part8, min(min(estimate.part12 if gcd(16, N) < 16"
+                        " else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.w == 1 else 1, next_power_of_2(N))) +"
+                        " estimate.part14 + cdiv(estimate.part7, estimate.part13)) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.m * estimate.part15, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part15)))))"
                     ),
                 ),
                 ("fitted.nest_launch", "500.0"),
@@ -458,8 +510,20 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "residual", "w"),
                     scalars=("eps",),
                     values=(
-                        "N", "M", "dtype(call.int)", "tile.m", "next_power_of_2(N)", "divides(next_power_of_2(N), N)",
-                        "config.overlap", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "next_power_of_2(N)",
+                        (
+                            "gcd(16, N, folded2.x, folded2.residual)"
+                            " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
+                        ),
+                        "divides(next_power_of_2(N), N)",
+                        "config.overlap",
+                        "cdiv(next_power_of_2(N), 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -467,7 +531,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="ce35e50e528f",
+            digest="f22cac9e82fc",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -505,11 +569,11 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part6 + estimate.part6 + float(N * bytes_of(W)) +"
                 " estimate.part0 + estimate.part0) / rate.memory, estimate.part5 * estimate.part12 /"
                 " fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part18 *"
+                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part17 *"
                 " fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part5 / estimate.part4, 1.0) *"
-                " (0.0 + estimate.part19 + estimate.part19 + 1.0 *"
+                " (0.0 + estimate.part18 + estimate.part18 + 1.0 *"
                 " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part17)))) + estimate.part18 *"
+                " (0.0 + log2(float(estimate.part16)))) + estimate.part17 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part12 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
             ),
@@ -586,52 +650,57 @@ DESCRIPTION = runtime.Description(
                         " float(max(cdiv(N, tile.n), 1)))"
                     ),
                 ),
-                ("estimate.part13", "min(tile.m, 16 // bytes_of(T))"),
-                ("estimate.part14", "min(tile.n, 16 // bytes_of(T))"),
+                (
+                    "estimate.part13",
+                    "gcd(16, N, folded2.x, folded2.residual) if gcd(16, N, folded2.x, folded2.residual) < 16 else 1",
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "max(min(min(estimate.part13 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part13 if gcd(16, folded2.x, N) < 16"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+                    ),
+                ),
                 (
                     "estimate.part15",
                     (
-                        "max(estimate.part13 if folded2.x == 1 and stride1.x % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part14 if stride1.x == 1"
-                        " and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                        "cdiv(estimate.part1, max(min(min(estimate.part13 if gcd(16, stride1.residual, M) < 16"
+                        " else gcd(16, stride1.residual, M), 16, 16 // bytes_of(T)) if folded2.residual == 1"
+                        " else 1, tile.m), min(min(estimate.part13 if gcd(16, folded2.residual, N) < 16"
+                        " else gcd(16, folded2.residual, N), 16, 16 // bytes_of(T)) if stride1.residual == 1"
+                        " else 1, tile.n)))"
                     ),
                 ),
                 (
                     "estimate.part16",
                     (
-                        "cdiv(estimate.part1, max(estimate.part13 if folded2.residual == 1"
-                        " and stride1.residual % 16 == 0 and divides(min(tile.m, 16), M) else 1, estimate.part14"
-                        " if stride1.residual == 1 and folded2.residual % 16 == 0 and divides(min(tile.n, 16), N)"
-                        " else 1))"
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.n, max(min(estimate.part14, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
+                        " 1)))"
                     ),
                 ),
                 (
                     "estimate.part17",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.n, max(min(estimate.part15, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
-                        " 1)))"
+                        "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
+                        " (float(estimate.part1 * 6) + fitted.nest_access *"
+                        " float(cdiv(estimate.part1, estimate.part14) + estimate.part15) + fitted.nest_shuffle * 0.0)"
+                        " + float(cdiv(N, tile.n)) * (float(cdiv(tile.n, config.warps * gpu.warp_size) +"
+                        " estimate.part1 * 7) + fitted.nest_access *"
+                        " float(cdiv(estimate.part1, estimate.part14) + estimate.part15 +"
+                        " cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
+                        " min(min(estimate.part13 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)) + estimate.part15 +"
+                        " cdiv(estimate.part1, estimate.part14)) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 17) + fitted.nest_access * 0.0 +"
+                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.m * estimate.part16, config.warps *"
+                        " gpu.warp_size)) * log2(float(estimate.part16)))))"
                     ),
                 ),
                 (
                     "estimate.part18",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
-                        " (float(6 * estimate.part1) + fitted.nest_access *"
-                        " float(cdiv(estimate.part1, estimate.part15) + estimate.part16) + fitted.nest_shuffle * 0.0)"
-                        " + float(cdiv(N, tile.n)) * (float(cdiv(tile.n, config.warps * gpu.warp_size) + 7 *"
-                        " estimate.part1) + fitted.nest_access *"
-                        " float(cdiv(estimate.part1, estimate.part15) + estimate.part16 +"
-                        " cdiv(cdiv(tile.n, config.warps * gpu.warp_size), min(tile.n, 16 // bytes_of(W))"
-                        " if stride1.w == 1 and divides(min(tile.n, 16), N) else 1) + estimate.part16 +"
-                        " cdiv(estimate.part1, estimate.part15)) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (float(17 * cdiv(tile.m, config.warps * gpu.warp_size)) + fitted.nest_access * 0.0 +"
-                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.m * estimate.part17, config.warps *"
-                        " gpu.warp_size)) * log2(float(estimate.part17)))))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
                     (
                         "float(cdiv(N, tile.n)) * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
                         " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
@@ -676,8 +745,21 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "residual", "w"),
                     scalars=("eps",),
                     values=(
-                        "N", "M", "dtype(call.int)", "tile.m", "config.overlap", "tile.n", "divides(tile.n, N)",
-                        "config.stages", "dtype(T)", "'' if config.cache == 'default' else 'evict_first'",
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "config.overlap",
+                        (
+                            "gcd(16, N, folded2.x, folded2.residual)"
+                            " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
+                        ),
+                        "cdiv(tile.n, 16)",
+                        "tile.n",
+                        "config.stages",
+                        "divides(tile.n, N)",
+                        "dtype(T)",
+                        "'' if config.cache == 'default' else 'evict_first'",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),

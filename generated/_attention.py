@@ -1097,8 +1097,8 @@ def attention_looped(
     lse_stride_0, lse_stride_1, lse_stride_2,
     i_tiles, h_tiles, I, D, E, B, G, J,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_I: tl.constexpr,
-    OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr,
-    EVEN_D: tl.constexpr, causal: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
+    STAGES: tl.constexpr, EVEN_D: tl.constexpr, causal: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
     HAS_CAP: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
     EVICT_STORES: tl.constexpr, HAS_LSE: tl.constexpr,
 ):
@@ -1128,14 +1128,16 @@ def attention_looped(
         j = j_start_2 + tl.arange(0, BLOCK_J).to(INT)[None, None, None, :, None]
         j_mask = j < J
         total_acc = tl.zeros((BLOCK_B, BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_D), tl.float32)
-        for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
+        for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
             d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, None, :]
-            d_mask = (d < D) | EVEN_D
+            d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
 
             # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-            q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3
+            q_ptrs = q_ptr + kl.multiple_of(b * q_stride_0 + h * q_stride_1 + i * q_stride_2, ALIGN) + d * q_stride_3
             q = tl.load(q_ptrs, b_mask & h_mask & i_mask & d_mask).to(tl.float32)
-            k_ptrs = k_ptr + b * k_stride_0 + h // R * k_stride_1 + j * k_stride_2 + d * k_stride_3
+            k_ptrs = (
+                k_ptr + kl.multiple_of(b * k_stride_0 + h // R * k_stride_1 + j * k_stride_2, ALIGN) + d * k_stride_3
+            )
             k = tl.load(k_ptrs, b_mask & h_mask & j_mask & d_mask).to(tl.float32)
             total_acc += tl.where(d_mask, q * k, 0.0)
         total = tl.sum(total_acc, 4, keep_dims=True)
@@ -1152,9 +1154,9 @@ def attention_looped(
         row_max_2, rescale, p = kl.online_softmax(row_max_2, kl.max(score, 3, keep_dims=True), score)
         row_sum_acc = row_sum_acc * rescale + p
     row_sum = tl.sum(row_sum_acc, 3, keep_dims=True)
-    for e_start in range(0, E, BLOCK_E):
+    for e_start in range(0, kl.multiple_of(E, ALIGN), BLOCK_E):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
-        e_mask = (e < E) | EVEN_E
+        e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
         weighted_acc = tl.zeros((BLOCK_B, BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
         row_max = tl.full((BLOCK_B, BLOCK_H, BLOCK_I, 1, 1), float("-inf"), tl.float32)
         for j_start in range(0, J, BLOCK_J):
@@ -1162,18 +1164,25 @@ def attention_looped(
             j_mask = j < J
 
             # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-            v_ptrs = v_ptr + b * v_stride_0 + h // R * v_stride_1 + j * v_stride_2 + e * v_stride_3
+            v_ptrs = (
+                v_ptr + kl.multiple_of(b * v_stride_0 + h // R * v_stride_1 + j * v_stride_2, ALIGN) + e * v_stride_3
+            )
             v = tl.load(v_ptrs, b_mask & h_mask & j_mask & e_mask).to(tl.float32)
             total_acc = tl.zeros((BLOCK_B, BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_D), tl.float32)
-            for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
+            for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
                 d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, None, :]
-                d_mask = (d < D) | EVEN_D
+                d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
 
                 # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3
+                q_ptrs = (
+                    q_ptr + kl.multiple_of(b * q_stride_0 + h * q_stride_1 + i * q_stride_2, ALIGN) + d * q_stride_3
+                )
                 q_mask = b_mask & h_mask & i_mask & d_mask
                 q = tl.load(q_ptrs, q_mask, eviction_policy=EVICT).to(tl.float32)
-                k_ptrs = k_ptr + b * k_stride_0 + h // R * k_stride_1 + j * k_stride_2 + d * k_stride_3
+                k_ptrs = (
+                    k_ptr + kl.multiple_of(b * k_stride_0 + h // R * k_stride_1 + j * k_stride_2, ALIGN)
+                    + d * k_stride_3
+                )
                 k = tl.load(k_ptrs, b_mask & h_mask & j_mask & d_mask).to(tl.float32)
                 total_acc += tl.where(d_mask, q * k, 0.0)
             total = tl.sum(total_acc, 4, keep_dims=True)
@@ -1193,7 +1202,7 @@ def attention_looped(
         weighted = tl.sum(weighted_acc, 3, keep_dims=True)
 
         # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-        o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3
+        o_ptrs = o_ptr + kl.multiple_of(b * o_stride_0 + h * o_stride_1 + i * o_stride_2, ALIGN) + e * o_stride_3
         o_out = tl.where(row_sum == 0.0, 0.0, weighted / row_sum).to(T)
         tl.store(o_ptrs, o_out, b_mask & h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
     if HAS_LSE:
@@ -1203,4 +1212,4 @@ def attention_looped(
         tl.store(lse_ptrs, lse, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="57f0997cf6ed")
+KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="e058342b8c05")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="attention",
-    digest="57f0997cf6ed",
+    digest="e058342b8c05",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -110,34 +110,47 @@ DESCRIPTION = runtime.Description(
                 " max(float(min(estimate.part38 * E * split.j, estimate.part39 * E) * 4) - fitted.nest_l2_share *"
                 " rate.l2_bytes, 0.0) + (estimate.part42 if abs(estimate.part42) >= 4.611686018427388e+18"
                 " else float(estimate.part38 * E * 2))) / rate.memory, float(cdiv(estimate.part44, gpu.sms)) *"
-                " estimate.part58 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part44, gpu.sms) * estimate.part37 * gpu.warp_size) * estimate.part68 *"
+                " estimate.part56 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part44, gpu.sms) * estimate.part37 * gpu.warp_size) * estimate.part82 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part44, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part57 * float(estimate.part37 * gpu.warp_size)),"
+                " max(min(min(rate.registers // (estimate.part55 * float(estimate.part37 * gpu.warp_size)),"
                 " rate.threads // float(estimate.part37 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + estimate.part65 + estimate.part65 + log2(float(estimate.part67)))) + estimate.part68 *"
-                " max(float(estimate.part37) / 4.0, fitted.nest_instruction_latency) + estimate.part58 /"
+                " (0.0 + estimate.part79 + estimate.part79 + log2(float(estimate.part81)))) + estimate.part82 *"
+                " max(float(estimate.part37) / 4.0, fitted.nest_instruction_latency) + estimate.part56 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part44) * fitted.nest_dispatch / rate.clock)"
-                " if split.j > 1 else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part69)) /"
+                " if split.j > 1 else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part83)) /"
                 " rate.clock + overlapped(fitted.nest_dram *"
                 " (0.0 + estimate.part40 + estimate.part40 +"
-                " (estimate.part70 if abs(estimate.part70) >= 4.611686018427388e+18"
+                " (estimate.part84 if abs(estimate.part84) >= 4.611686018427388e+18"
                 " else float(estimate.part38 * 4 if with_lse else 0))) / rate.memory,"
-                " float(cdiv(estimate.part71, gpu.sms)) * estimate.part83 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part71, gpu.sms) * estimate.part69 * gpu.warp_size) * estimate.part90 *"
+                " float(cdiv(estimate.part85, gpu.sms)) * estimate.part93 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part85, gpu.sms) * estimate.part83 * gpu.warp_size) * estimate.part103 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part71, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part82 * float(estimate.part69 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part69 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part85, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part92 * float(estimate.part83 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part83 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part88)) + log2(float(estimate.part88)))) + estimate.part90 *"
-                " max(float(estimate.part69) / 4.0, fitted.nest_instruction_latency) + estimate.part83 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part71) * fitted.nest_dispatch / rate.clock)"
+                " (0.0 + log2(float(estimate.part101)) + log2(float(estimate.part101)))) + estimate.part103 *"
+                " max(float(estimate.part83) / 4.0, fitted.nest_instruction_latency) + estimate.part93 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part85) * fitted.nest_dispatch / rate.clock)"
                 " if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
+                ("stride4.partial_max", "B * G * R * I"),
+                ("stride3.partial_max", "G * R * I"),
+                ("stride2.partial_max", "I"),
+                ("stride1.partial_max", "1"),
+                ("stride4.partial_sum", "B * G * R * I"),
+                ("stride3.partial_sum", "G * R * I"),
+                ("stride2.partial_sum", "I"),
+                ("stride1.partial_sum", "1"),
+                ("stride5.partial_acc", "B * G * R * I * E"),
+                ("stride4.partial_acc", "G * R * I * E"),
+                ("stride3.partial_acc", "I * E"),
+                ("stride2.partial_acc", "E"),
+                ("stride1.partial_acc", "1"),
                 ("stream.rows", "max(I * R, 1)"),
                 ("stream.columns", "max(J, 1)"),
                 ("stream.width", "max(next_power_of_2(E), 16)"),
@@ -352,185 +365,267 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part44", "estimate.part43 * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
                 ("estimate.part45", "float(max(I, 1)) / float(max(I, 1))"),
                 ("estimate.part46", "float(max(G * R, 1))"),
-                ("estimate.part47", "float(max(split.j, 1)) if estimate.part38 == 1 else 1.0"),
                 (
-                    "estimate.part48",
-                    (
-                        "1.0 * estimate.part45 * (estimate.part46 / estimate.part46) * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(max(estimate.part47, estimate.part46 / estimate.part46 if I == 1 else 1.0),"
-                        " estimate.part45 * (estimate.part46 / estimate.part46 if estimate.part45 >= float(I)"
-                        " else 1.0)) * 4.0), 1.0)"
-                    ),
+                    "estimate.part47",
+                    "1.0 * estimate.part45 * (estimate.part46 / estimate.part46) * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part49", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part50", "1.0 * estimate.part49 * estimate.part45 * (estimate.part46 / estimate.part46)"),
-                ("estimate.part51", "estimate.part46 / estimate.part46 if I * E == 1 else 1.0"),
+                ("estimate.part48", "float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0"),
+                ("estimate.part49", "float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0"),
+                ("estimate.part50", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part51", "1.0 * estimate.part50 * estimate.part45 * (estimate.part46 / estimate.part46)"),
+                ("estimate.part52", "cdiv(next_power_of_2(split.j), estimate.part37 * gpu.warp_size)"),
                 (
-                    "estimate.part52",
-                    (
-                        "estimate.part45 * (estimate.part46 / estimate.part46 if estimate.part45 >= float(I * E)"
-                        " else 1.0) if E == 1 else 1.0"
-                    ),
-                ),
-                ("estimate.part53", "estimate.part49 * (estimate.part45 if estimate.part49 >= float(E) else 1.0)"),
-                ("estimate.part54", "cdiv(next_power_of_2(split.j), estimate.part37 * gpu.warp_size)"),
-                (
-                    "estimate.part55",
+                    "estimate.part53",
                     "cdiv(fit(E, config.merge) * next_power_of_2(split.j), estimate.part37 * gpu.warp_size)",
                 ),
                 (
-                    "estimate.part56",
+                    "estimate.part54",
                     (
-                        "16.0 + (fitted.nest_registers * float(estimate.part54 + estimate.part54 + estimate.part55) +"
+                        "16.0 + (fitted.nest_registers * float(estimate.part52 + estimate.part52 + estimate.part53) +"
                         " 0.0) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part57",
-                    "min(min(estimate.part56, 255.0), rate.registers / float(estimate.part37 * gpu.warp_size))",
+                    "estimate.part55",
+                    "min(min(estimate.part54, 255.0), rate.registers / float(estimate.part37 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part58",
+                    "estimate.part56",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part48 + estimate.part48 + estimate.part50 *"
+                        "0.0 + 1.0 * (0.0 + estimate.part47 *"
+                        " max(32.0 / (max(max(estimate.part48, estimate.part46 / estimate.part46"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part45 *"
+                        " (estimate.part46 / estimate.part46 if estimate.part45 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part47 *"
+                        " max(32.0 / (max(max(estimate.part49, estimate.part46 / estimate.part46"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part45 *"
+                        " (estimate.part46 / estimate.part46 if estimate.part45 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part51 *"
                         " float(max(split.j, 1)) * 4.0 * max(32.0 /"
-                        " (max(max(max(float(max(split.j, 1)) if estimate.part38 * E == 1 else 1.0, estimate.part51),"
-                        " estimate.part52), estimate.part53) * 4.0), 1.0) + estimate.part50 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part51, estimate.part52), estimate.part53) * 2.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part56 - estimate.part57) *"
-                        " float(estimate.part37 * gpu.warp_size) * 1.0)"
+                        " (max(max(max(float(max(split.j, 1)) if stride5.partial_acc == 1"
+                        " else 1.0, estimate.part46 / estimate.part46 if stride3.partial_acc == 1 else 1.0),"
+                        " estimate.part45 * (estimate.part46 / estimate.part46"
+                        " if estimate.part45 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
+                        " else 1.0), estimate.part50 * (estimate.part45"
+                        " if estimate.part50 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part51 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part46 / estimate.part46 if stride3.o == 1"
+                        " else 1.0, estimate.part45 * (estimate.part46 / estimate.part46"
+                        " if estimate.part45 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+                        " estimate.part50 * (estimate.part45 if estimate.part50 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part54 - estimate.part55) * float(estimate.part37 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part59", "cdiv(fit(E, config.merge), estimate.part37 * gpu.warp_size)"),
-                ("estimate.part60", "G * R * I * E % 16 == 0"),
-                ("estimate.part61", "I * E % 16 == 0"),
-                ("estimate.part62", "divides(min(fit(E, config.merge), 16), E)"),
+                ("estimate.part57", "cdiv(fit(E, config.merge), estimate.part37 * gpu.warp_size)"),
+                ("estimate.part58", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
+                (
+                    "estimate.part59",
+                    (
+                        "min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, next_power_of_2(split.j))"
+                    ),
+                ),
+                ("estimate.part60", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                (
+                    "estimate.part61",
+                    (
+                        "min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+                        " if stride2.partial_max == 1 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part62", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
                 (
                     "estimate.part63",
+                    "min(1 if estimate.part62 < 16 else estimate.part62, 16, 4) if stride1.partial_max == 1 else 1",
+                ),
+                ("estimate.part64", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                (
+                    "estimate.part65",
                     (
-                        "max(1, min(fit(E, config.merge), 4) if estimate.part38 * E % 16 == 0 and estimate.part60"
-                        " and estimate.part61 and E % 16 == 0 and estimate.part62 else 1)"
+                        "min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, next_power_of_2(split.j))"
+                    ),
+                ),
+                ("estimate.part66", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                (
+                    "estimate.part67",
+                    (
+                        "min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part68", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
+                (
+                    "estimate.part69",
+                    "min(1 if estimate.part68 < 16 else estimate.part68, 16, 4) if stride1.partial_sum == 1 else 1",
+                ),
+                (
+                    "estimate.part70",
+                    (
+                        "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
+                        " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part64",
+                    "estimate.part71",
+                    (
+                        "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
+                        " * R)"
+                    ),
+                ),
+                (
+                    "estimate.part72",
+                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
+                ),
+                (
+                    "estimate.part73",
+                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
+                ),
+                (
+                    "estimate.part74",
+                    (
+                        "max(min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
+                        " if stride5.partial_acc == 1 else 1, next_power_of_2(split.j)),"
+                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                    ),
+                ),
+                ("estimate.part75", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part76", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part77", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                (
+                    "estimate.part78",
                     (
                         "estimate.part37 * gpu.warp_size *"
-                        " max(min(estimate.part63, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
+                        " max(min(estimate.part74, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
                         " estimate.part37 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part65", "log2(float(min(next_power_of_2(split.j), estimate.part64)))"),
-                (
-                    "estimate.part66",
-                    (
-                        "float(cdiv(min(next_power_of_2(split.j), estimate.part64), estimate.part37 * gpu.warp_size))"
-                        " * estimate.part65"
-                    ),
-                ),
-                ("estimate.part67", "min(next_power_of_2(split.j), cdiv(estimate.part64, fit(E, config.merge)))"),
-                (
-                    "estimate.part68",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(2 * cdiv(1, estimate.part37 * gpu.warp_size) + 9 * estimate.part59 + 14 *"
-                        " estimate.part54 + 3 * estimate.part55) + fitted.nest_access *"
-                        " float(estimate.part54 + estimate.part54 + cdiv(estimate.part55, estimate.part63) +"
-                        " cdiv(estimate.part59, max(1, min(fit(E, config.merge), 8) if estimate.part60"
-                        " and estimate.part61 and E % 16 == 0 and estimate.part62 else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part66 + estimate.part66 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part67, estimate.part37 * gpu.warp_size)) *"
-                        " log2(float(estimate.part67)))))"
-                    ),
-                ),
-                ("estimate.part69", "fit(8, split.j * fit(I, config.merge) // 1024)"),
-                ("estimate.part70", "estimate.part41 * 4.0 if with_lse else 0.0"),
-                ("estimate.part71", "estimate.part43 * tiles(I, fit(I, config.merge))"),
-                ("estimate.part72", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, config.merge)))"),
-                ("estimate.part73", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part74", "1.0 * estimate.part72 * (estimate.part46 / estimate.part46) * estimate.part73"),
-                ("estimate.part75", "G * R * I == 1"),
-                ("estimate.part76", "float(G * R) * float(I)"),
-                (
-                    "estimate.part77",
-                    (
-                        "estimate.part46 / estimate.part46 *"
-                        " (estimate.part73 if estimate.part46 / estimate.part46 >="
-                        " (estimate.part76 if abs(estimate.part76) >= 4.611686018427388e+18 else float(G * R * I))"
-                        " else 1.0) if I == 1 else 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part78",
-                    "estimate.part72 * (estimate.part46 / estimate.part46 if estimate.part72 >= float(I) else 1.0)",
-                ),
-                (
-                    "estimate.part79",
-                    (
-                        "estimate.part74 * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(max(max(estimate.part47, estimate.part73 *"
-                        " (float(max(split.j, 1)) if estimate.part73 >="
-                        " (estimate.part41 if abs(estimate.part41) >= 4.611686018427388e+18"
-                        " else float(estimate.part38)) else 1.0) if estimate.part75 else 1.0), estimate.part77),"
-                        " estimate.part78) * 4.0), 1.0)"
-                    ),
-                ),
+                ("estimate.part79", "log2(float(min(next_power_of_2(split.j), estimate.part78)))"),
                 (
                     "estimate.part80",
-                    "cdiv(fit(I, config.merge) * next_power_of_2(split.j), estimate.part69 * gpu.warp_size)",
+                    (
+                        "float(cdiv(min(next_power_of_2(split.j), estimate.part78), estimate.part37 * gpu.warp_size))"
+                        " * estimate.part79"
+                    ),
                 ),
-                (
-                    "estimate.part81",
-                    "16.0 + (fitted.nest_registers * float(estimate.part80 + estimate.part80) + 0.0) + 1.0",
-                ),
+                ("estimate.part81", "min(next_power_of_2(split.j), cdiv(estimate.part78, fit(E, config.merge)))"),
                 (
                     "estimate.part82",
-                    "min(min(estimate.part81, 255.0), rate.registers / float(estimate.part69 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part83",
-                    (
-                        "0.0 + 1.0 * (0.0 + estimate.part79 + estimate.part79 +"
-                        " (estimate.part74 * 4.0 * max(32.0 /"
-                        " (max(max(estimate.part73 if estimate.part75 else 1.0, estimate.part77), estimate.part78) *"
-                        " 4.0), 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part81 - estimate.part82) * float(estimate.part69 * gpu.warp_size) * 1.0)"
-                    ),
-                ),
-                ("estimate.part84", "cdiv(fit(I, config.merge), estimate.part69 * gpu.warp_size)"),
-                ("estimate.part85", "G * R * I % 16 == 0"),
-                ("estimate.part86", "divides(min(fit(I, config.merge), 16), I)"),
-                (
-                    "estimate.part87",
-                    (
-                        "max(1, min(fit(I, config.merge), 4) if estimate.part38 % 16 == 0 and estimate.part85"
-                        " and I % 16 == 0 and estimate.part86 else 1)"
-                    ),
-                ),
-                (
-                    "estimate.part88",
-                    (
-                        "min(next_power_of_2(split.j), cdiv(estimate.part69 * gpu.warp_size *"
-                        " max(min(estimate.part87, cdiv(next_power_of_2(split.j) * fit(I, config.merge),"
-                        " estimate.part69 * gpu.warp_size)), 1), fit(I, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part89",
-                    (
-                        "float(cdiv(fit(I, config.merge) * estimate.part88, estimate.part69 * gpu.warp_size)) *"
-                        " log2(float(estimate.part88))"
-                    ),
-                ),
-                (
-                    "estimate.part90",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(22 * estimate.part84 + 14 * estimate.part80) + fitted.nest_access *"
-                        " float(cdiv(estimate.part80, estimate.part87) + cdiv(estimate.part80, estimate.part87) +"
-                        " (cdiv(estimate.part84, max(1, min(fit(I, config.merge), 4) if estimate.part85"
-                        " and I % 16 == 0 and estimate.part86 else 1)) if with_lse else 0)) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part89 + estimate.part89)))"
+                        " (float(cdiv(1, estimate.part37 * gpu.warp_size) * 2 + estimate.part57 * 9 + estimate.part52"
+                        " * 14 + estimate.part53 * 3) + fitted.nest_access *"
+                        " float(cdiv(estimate.part52, max(estimate.part59, estimate.part61, min(estimate.part63, 1)))"
+                        " + cdiv(estimate.part52, max(estimate.part65, estimate.part67, min(estimate.part69, 1))) +"
+                        " cdiv(estimate.part53, estimate.part74) +"
+                        " cdiv(estimate.part57, max(min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 8)"
+                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 8)"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 8)"
+                        " if stride1.o == 1 else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part80 + estimate.part80 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part81, estimate.part37 * gpu.warp_size)) *"
+                        " log2(float(estimate.part81)))))"
+                    ),
+                ),
+                ("estimate.part83", "fit(8, split.j * fit(I, config.merge) // 1024)"),
+                ("estimate.part84", "estimate.part41 * 4.0 if with_lse else 0.0"),
+                ("estimate.part85", "estimate.part43 * tiles(I, fit(I, config.merge))"),
+                ("estimate.part86", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, config.merge)))"),
+                ("estimate.part87", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part88", "1.0 * estimate.part86 * (estimate.part46 / estimate.part46) * estimate.part87"),
+                ("estimate.part89", "estimate.part88 * float(max(split.j, 1)) * 4.0"),
+                (
+                    "estimate.part90",
+                    "cdiv(fit(I, config.merge) * next_power_of_2(split.j), estimate.part83 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part91",
+                    "16.0 + (fitted.nest_registers * float(estimate.part90 + estimate.part90) + 0.0) + 1.0",
+                ),
+                (
+                    "estimate.part92",
+                    "min(min(estimate.part91, 255.0), rate.registers / float(estimate.part83 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part93",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part89 *"
+                        " max(32.0 / (max(max(max(estimate.part48, estimate.part87 *"
+                        " (float(max(split.j, 1)) if estimate.part87 >= float(stride4.partial_max) else 1.0)"
+                        " if stride3.partial_max == 1 else 1.0), estimate.part46 / estimate.part46 *"
+                        " (estimate.part87 if estimate.part46 / estimate.part46 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part86 *"
+                        " (estimate.part46 / estimate.part46 if estimate.part86 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part89 *"
+                        " max(32.0 / (max(max(max(estimate.part49, estimate.part87 *"
+                        " (float(max(split.j, 1)) if estimate.part87 >= float(stride4.partial_sum) else 1.0)"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part46 / estimate.part46 *"
+                        " (estimate.part87 if estimate.part46 / estimate.part46 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part86 *"
+                        " (estimate.part46 / estimate.part46 if estimate.part86 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
+                        " (estimate.part88 * 4.0 * max(32.0 /"
+                        " (max(max(estimate.part87 if stride3.lse == 1"
+                        " else 1.0, estimate.part46 / estimate.part46 *"
+                        " (estimate.part87 if estimate.part46 / estimate.part46 >= float(stride3.lse) else 1.0)"
+                        " if stride2.lse == 1 else 1.0), estimate.part86 *"
+                        " (estimate.part46 / estimate.part46 if estimate.part86 >= float(stride2.lse) else 1.0)"
+                        " if stride1.lse == 1 else 1.0) * 4.0), 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes"
+                        " * ((estimate.part91 - estimate.part92) * float(estimate.part83 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part94", "cdiv(fit(I, config.merge), estimate.part83 * gpu.warp_size)"),
+                ("estimate.part95", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
+                (
+                    "estimate.part96",
+                    (
+                        "max(estimate.part59, min(min(1 if estimate.part95 < 16 else estimate.part95, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, 1), estimate.part61,"
+                        " min(estimate.part63, fit(I, config.merge)))"
+                    ),
+                ),
+                ("estimate.part97", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
+                ("estimate.part98", "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"),
+                ("estimate.part99", "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part100", "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"),
+                (
+                    "estimate.part101",
+                    (
+                        "min(next_power_of_2(split.j), cdiv(estimate.part83 * gpu.warp_size *"
+                        " max(min(estimate.part96, cdiv(next_power_of_2(split.j) * fit(I, config.merge),"
+                        " estimate.part83 * gpu.warp_size)), 1), fit(I, config.merge)))"
+                    ),
+                ),
+                (
+                    "estimate.part102",
+                    (
+                        "float(cdiv(fit(I, config.merge) * estimate.part101, estimate.part83 * gpu.warp_size)) *"
+                        " log2(float(estimate.part101))"
+                    ),
+                ),
+                (
+                    "estimate.part103",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(estimate.part94 * (1 + (21 if with_lse else 0)) + estimate.part90 *"
+                        " (4 + (10 if with_lse else 0))) + fitted.nest_access *"
+                        " float(cdiv(estimate.part90, estimate.part96) +"
+                        " cdiv(estimate.part90, max(estimate.part65,"
+                        " min(min(1 if estimate.part97 < 16 else estimate.part97, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, 1), estimate.part67,"
+                        " min(estimate.part69, fit(I, config.merge)))) +"
+                        " (cdiv(estimate.part94, max(min(min(1 if estimate.part98 < 16 else estimate.part98, 16, 4)"
+                        " if stride3.lse == 1 else 1, 1),"
+                        " min(min(1 if estimate.part99 < 16 else estimate.part99, 16, 4) if stride2.lse == 1"
+                        " else 1, 1), min(min(1 if estimate.part100 < 16 else estimate.part100, 16, 4)"
+                        " if stride1.lse == 1 else 1, fit(I, config.merge)))) if with_lse else 0)) +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part102 + estimate.part102)))"
                     ),
                 ),
                 ("fitted.stream_launch", "3000.0"),
@@ -1035,7 +1130,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="2e2a73999a6c",
+            digest="927ebb6de04f",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -1100,18 +1195,18 @@ DESCRIPTION = runtime.Description(
                 " else float(estimate.part2 * E * 2)) +"
                 " (estimate.part20 if abs(estimate.part20) >= 4.611686018427388e+18"
                 " else float(estimate.part2 * 4 if with_lse else 0))) / rate.memory,"
-                " float(cdiv(estimate.part13, gpu.sms)) * estimate.part33 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part13, gpu.sms) * config.warps * gpu.warp_size) * estimate.part51 *"
+                " float(cdiv(estimate.part13, gpu.sms)) * estimate.part31 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part13, gpu.sms) * config.warps * gpu.warp_size) * estimate.part64 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part13, gpu.sms)) / estimate.part12, 1.0) *"
-                " (0.0 + float(estimate.part21) * (estimate.part52 + fitted.nest_shuffle_latency * 0.0) +"
-                " float(cdiv(J, tile.j)) * (estimate.part53 + estimate.part54) + estimate.part29 *"
-                " (estimate.part52 + fitted.nest_shuffle_latency * 0.0) + float(estimate.part28) *"
-                " (estimate.part52 + estimate.part54) + float(cdiv(E, tile.e)) *"
-                " (estimate.part53 + fitted.nest_shuffle_latency * (0.0 + log2(float(estimate.part47)))) + 1.0 *"
+                " (0.0 + float(estimate.part21) * (estimate.part65 + fitted.nest_shuffle_latency * 0.0) +"
+                " float(cdiv(J, tile.j)) * (estimate.part66 + estimate.part67) + estimate.part29 *"
+                " (estimate.part65 + fitted.nest_shuffle_latency * 0.0) + float(estimate.part28) *"
+                " (estimate.part65 + estimate.part67) + float(cdiv(E, tile.e)) *"
+                " (estimate.part66 + fitted.nest_shuffle_latency * (0.0 + log2(float(estimate.part57)))) + 1.0 *"
                 " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part49)) + log2(float(estimate.part49)))) + estimate.part51 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part33 /"
+                " (0.0 + log2(float(estimate.part62)) + log2(float(estimate.part62)))) + estimate.part64 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part31 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part13) * fitted.nest_dispatch / rate.clock))"
             ),
             terms=(
@@ -1197,10 +1292,8 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part28", "cdiv(E, tile.e) * cdiv(J, tile.j)"),
                 ("estimate.part29", "float(estimate.part28 * cdiv(D, tile.d))"),
                 ("estimate.part30", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part31", "G * R * I * E"),
-                ("estimate.part32", "float(G * R) * float(I)"),
                 (
-                    "estimate.part33",
+                    "estimate.part31",
                     (
                         "0.0 + float(estimate.part21) * estimate.part27 + 0.0 + estimate.part29 * estimate.part27 +"
                         " float(estimate.part28) * (0.0 + 1.0 * estimate.part30 * estimate.part26 * estimate.part24 *"
@@ -1209,131 +1302,164 @@ DESCRIPTION = runtime.Description(
                         " else 1.0), estimate.part30 * (estimate.part26 if estimate.part30 >= float(stride2.v)"
                         " else 1.0) if stride1.v == 1 else 1.0) * 2.0), 1.0)) + float(cdiv(E, tile.e)) *"
                         " (0.0 + 1.0 * estimate.part30 * estimate.part23 * estimate.part24 * estimate.part25 * 2.0 *"
-                        " max(32.0 / (max(max(max(estimate.part25 if estimate.part31 == 1"
-                        " else 1.0, estimate.part24 * (estimate.part25"
-                        " if estimate.part24 >= (estimate.part32 * float(E)"
-                        " if abs(estimate.part32 * float(E)) >= 4.611686018427388e+18 else float(estimate.part31))"
-                        " else 1.0) if I * E == 1 else 1.0), estimate.part23 *"
-                        " (estimate.part24 if estimate.part23 >= float(I * E) else 1.0) if E == 1 else 1.0),"
-                        " estimate.part30 * (estimate.part23 if estimate.part30 >= float(E) else 1.0)) * 2.0), 1.0)) +"
-                        " 1.0 * (0.0 + (1.0 * estimate.part24 * 4.0 *"
+                        " max(32.0 / (max(max(max(estimate.part25 if stride4.o == 1"
+                        " else 1.0, estimate.part24 * (estimate.part25 if estimate.part24 >= float(stride4.o)"
+                        " else 1.0) if stride3.o == 1 else 1.0), estimate.part23 *"
+                        " (estimate.part24 if estimate.part23 >= float(stride3.o) else 1.0) if stride2.o == 1"
+                        " else 1.0), estimate.part30 * (estimate.part23 if estimate.part30 >= float(stride2.o)"
+                        " else 1.0) if stride1.o == 1 else 1.0) * 2.0), 1.0)) + 1.0 *"
+                        " (0.0 + (1.0 * estimate.part24 * 4.0 *"
                         " max(32.0 / ((estimate.part24 if stride1.slope == 1 else 1.0) * 4.0), 1.0)"
                         " if given.slope else 0.0) + (1.0 * estimate.part23 * estimate.part24 * estimate.part25 * 4.0"
-                        " * max(32.0 / (max(max(estimate.part25 if G * R * I == 1"
-                        " else 1.0, estimate.part24 * (estimate.part25"
-                        " if estimate.part24 >= (estimate.part32 if abs(estimate.part32) >= 4.611686018427388e+18"
-                        " else float(G * R * I)) else 1.0) if I == 1 else 1.0), estimate.part23 *"
-                        " (estimate.part24 if estimate.part23 >= float(I) else 1.0)) * 4.0), 1.0) if with_lse"
-                        " else 0.0)) + fitted.nest_spill_bytes *"
+                        " * max(32.0 / (max(max(estimate.part25 if stride3.lse == 1"
+                        " else 1.0, estimate.part24 * (estimate.part25 if estimate.part24 >= float(stride3.lse)"
+                        " else 1.0) if stride2.lse == 1 else 1.0), estimate.part23 *"
+                        " (estimate.part24 if estimate.part23 >= float(stride2.lse) else 1.0) if stride1.lse == 1"
+                        " else 1.0) * 4.0), 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
                         " ((estimate.part10 - estimate.part11) * float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part21, cdiv(J, tile.j), estimate.part28 * cdiv(D, tile.d),"
                         " estimate.part28, cdiv(E, tile.e), 1)))"
                     ),
                 ),
-                ("estimate.part34", "divides(min(tile.h, 16), G * R)"),
-                ("estimate.part35", "stride4.q % 16 == 0 and stride3.q % 16 == 0"),
+                ("estimate.part32", "gcd(16, stride3.q, stride2.q, stride1.q, B)"),
                 (
-                    "estimate.part36",
+                    "estimate.part33",
                     (
-                        "max(min(tile.b, 8) if stride4.q == 1 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
-                        " and stride1.q % 16 == 0 and divides(min(tile.b, 16), B) else 1, min(tile.h, 8)"
-                        " if stride3.q == 1 and stride4.q % 16 == 0 and stride2.q % 16 == 0"
-                        " and stride1.q % 16 == 0 and estimate.part34 else 1, min(tile.i, 8) if stride2.q == 1"
-                        " and estimate.part35 and stride1.q % 16 == 0 and divides(min(tile.i, 16), I)"
-                        " else 1, min(tile.d, 8) if stride1.q == 1 and estimate.part35 and stride2.q % 16 == 0"
-                        " and divides(min(tile.d, 16), D) else 1)"
+                        "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.v,"
+                        " stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
                     ),
                 ),
-                ("estimate.part37", "stride4.k % 16 == 0 and stride3.k % 16 == 0"),
+                ("estimate.part34", "estimate.part33 if estimate.part33 < 16 else 1"),
+                ("estimate.part35", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
+                ("estimate.part36", "gcd(16, stride4.q, stride3.q, stride1.q, I)"),
+                ("estimate.part37", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
                 (
                     "estimate.part38",
                     (
-                        "float(2 * estimate.part6 + estimate.part4 + estimate.part5) + fitted.nest_access *"
-                        " float(cdiv(estimate.part4, estimate.part36) +"
-                        " cdiv(estimate.part5, max(min(tile.b, 8) if stride4.k == 1 and stride3.k % 16 == 0"
-                        " and stride2.k % 16 == 0 and stride1.k % 16 == 0 and divides(min(tile.b, 16), B)"
-                        " else 1, min(tile.j, 8) if stride2.k == 1 and estimate.part37 and stride1.k % 16 == 0"
-                        " and divides(min(tile.j, 16), J) else 1, min(tile.d, 8) if stride1.k == 1"
-                        " and estimate.part37 and stride2.k % 16 == 0 and divides(min(tile.d, 16), D) else 1))) +"
-                        " fitted.nest_shuffle * 0.0"
+                        "max(min(min(estimate.part34 if estimate.part32 < 16 else estimate.part32, 16, 8)"
+                        " if stride4.q == 1 else 1, tile.b),"
+                        " min(min(estimate.part34 if estimate.part35 < 16 else estimate.part35, 16, 8)"
+                        " if stride3.q == 1 else 1, tile.h),"
+                        " min(min(estimate.part34 if estimate.part36 < 16 else estimate.part36, 16, 8)"
+                        " if stride2.q == 1 else 1, tile.i),"
+                        " min(min(estimate.part34 if estimate.part37 < 16 else estimate.part37, 16, 8)"
+                        " if stride1.q == 1 else 1, tile.d))"
                     ),
                 ),
-                ("estimate.part39", "11 * cdiv(tile.j * tile.i, config.warps * gpu.warp_size)"),
-                ("estimate.part40", "cdiv(tile.j * tile.i * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part41", "tile.b * tile.h * tile.i * tile.j"),
+                ("estimate.part39", "gcd(16, stride3.k, stride2.k, stride1.k, B)"),
+                ("estimate.part40", "gcd(16, stride4.k, stride3.k, stride1.k, J)"),
+                ("estimate.part41", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
                 (
                     "estimate.part42",
                     (
-                        "max(min(estimate.part36, cdiv(max(estimate.part41 * tile.d, estimate.part41 * tile.e),"
+                        "float(estimate.part6 * 2 + estimate.part4 + estimate.part5) + fitted.nest_access *"
+                        " float(cdiv(estimate.part4, estimate.part38) +"
+                        " cdiv(estimate.part5, max(min(min(estimate.part34 if estimate.part39 < 16"
+                        " else estimate.part39, 16, 8) if stride4.k == 1 else 1, tile.b),"
+                        " min(min(estimate.part34 if estimate.part40 < 16 else estimate.part40, 16, 8)"
+                        " if stride2.k == 1 else 1, tile.j),"
+                        " min(min(estimate.part34 if estimate.part41 < 16 else estimate.part41, 16, 8)"
+                        " if stride1.k == 1 else 1, tile.d)))) + fitted.nest_shuffle * 0.0"
+                    ),
+                ),
+                ("estimate.part43", "cdiv(tile.j * tile.i, config.warps * gpu.warp_size) * 11"),
+                ("estimate.part44", "cdiv(tile.j * tile.i * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part45", "tile.b * tile.h * tile.i * tile.j"),
+                (
+                    "estimate.part46",
+                    (
+                        "max(min(estimate.part38, cdiv(max(estimate.part45 * tile.d, estimate.part45 * tile.e),"
                         " config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part43", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part42))"),
+                ("estimate.part47", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part46))"),
                 (
-                    "estimate.part44",
+                    "estimate.part48",
                     (
-                        "fitted.nest_shuffle * (0.0 + float(cdiv(estimate.part7 * estimate.part43, config.warps *"
-                        " gpu.warp_size)) * log2(float(estimate.part43)))"
+                        "fitted.nest_shuffle * (0.0 + float(cdiv(estimate.part7 * estimate.part47, config.warps *"
+                        " gpu.warp_size)) * log2(float(estimate.part47)))"
                     ),
                 ),
-                ("estimate.part45", "stride4.v % 16 == 0 and stride3.v % 16 == 0"),
-                ("estimate.part46", "tile.e * tile.i * tile.h * tile.b"),
-                ("estimate.part47", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part42, tile.e))"),
-                ("estimate.part48", "cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part49", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part42))"),
+                ("estimate.part49", "gcd(16, stride3.v, stride2.v, stride1.v, B)"),
+                ("estimate.part50", "gcd(16, stride4.v, stride3.v, stride1.v, J)"),
+                ("estimate.part51", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
+                ("estimate.part52", "tile.e * tile.i * tile.h * tile.b"),
+                ("estimate.part53", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
+                ("estimate.part54", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part55", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part56", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                ("estimate.part57", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part46, tile.e))"),
+                ("estimate.part58", "cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"),
+                ("estimate.part59", "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"),
+                ("estimate.part60", "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part61", "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"),
+                ("estimate.part62", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part46))"),
                 (
-                    "estimate.part50",
+                    "estimate.part63",
                     (
-                        "float(cdiv(tile.i * tile.h * tile.b * estimate.part49, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part49))"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part21) * estimate.part38 +"
-                        " float(cdiv(J, tile.j)) * (float(estimate.part39 + 46 *"
-                        " cdiv(estimate.part7, config.warps * gpu.warp_size) + estimate.part40) + fitted.nest_access *"
-                        " 0.0 + estimate.part44) + estimate.part29 * estimate.part38 + float(estimate.part28) *"
-                        " (float(estimate.part39 + 33 * cdiv(estimate.part7, config.warps * gpu.warp_size) +"
-                        " estimate.part40 + estimate.part8 + 12 * estimate.part9) + fitted.nest_access *"
-                        " float(cdiv(estimate.part8, max(min(tile.b, 8) if stride4.v == 1 and stride3.v % 16 == 0"
-                        " and stride2.v % 16 == 0 and stride1.v % 16 == 0 and divides(min(tile.b, 16), B)"
-                        " else 1, min(tile.j, 8) if stride2.v == 1 and estimate.part45 and stride1.v % 16 == 0"
-                        " and divides(min(tile.j, 16), J) else 1, min(tile.e, 8) if stride1.v == 1"
-                        " and estimate.part45 and stride2.v % 16 == 0 and divides(min(tile.e, 16), E) else 1))) +"
-                        " estimate.part44) + float(cdiv(E, tile.e)) *"
-                        " (float(9 * cdiv(estimate.part46, config.warps * gpu.warp_size)) + fitted.nest_access *"
-                        " float(cdiv(cdiv(estimate.part46, config.warps * gpu.warp_size),"
-                        " max(1, min(tile.e, 8) if estimate.part31 % 16 == 0 and I * E % 16 == 0 and E % 16 == 0"
-                        " and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(estimate.part46 * estimate.part47, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part47)))) + 1.0 *"
-                        " (float(21 * cdiv(tile.h, config.warps * gpu.warp_size) + 4 *"
-                        " cdiv(tile.i, config.warps * gpu.warp_size) + 2 * cdiv(1, config.warps * gpu.warp_size) + 23"
-                        " * estimate.part48) + fitted.nest_access *"
-                        " float((cdiv(cdiv(tile.h, config.warps * gpu.warp_size), min(tile.h, 4)"
-                        " if stride1.slope == 1 and estimate.part34 else 1) if given.slope else 0) +"
-                        " (cdiv(estimate.part48, max(1, min(tile.i, 4) if G * R * I % 16 == 0 and I % 16 == 0"
-                        " and divides(min(tile.i, 16), I) else 1)) if with_lse else 0)) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part50 + estimate.part50)))"
+                        "float(cdiv(tile.i * tile.h * tile.b * estimate.part62, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part62))"
                     ),
                 ),
                 (
-                    "estimate.part52",
+                    "estimate.part64",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part21) * estimate.part42 +"
+                        " float(cdiv(J, tile.j)) * (float(estimate.part43 +"
+                        " cdiv(estimate.part7, config.warps * gpu.warp_size) *"
+                        " (15 + (1 if given.slope else 0) + (29 if given.cap else 0) + (1 if with_lse else 0)) +"
+                        " estimate.part44) + fitted.nest_access * 0.0 + estimate.part48) + estimate.part29 *"
+                        " estimate.part42 + float(estimate.part28) *"
+                        " (float(estimate.part43 + cdiv(estimate.part7, config.warps * gpu.warp_size) *"
+                        " (3 + (1 if given.slope else 0) + (29 if given.cap else 0)) + estimate.part44 +"
+                        " estimate.part8 + estimate.part9 * 12) + fitted.nest_access *"
+                        " float(cdiv(estimate.part8, max(min(min(estimate.part34 if estimate.part49 < 16"
+                        " else estimate.part49, 16, 8) if stride4.v == 1 else 1, tile.b),"
+                        " min(min(estimate.part34 if estimate.part50 < 16 else estimate.part50, 16, 8)"
+                        " if stride2.v == 1 else 1, tile.j),"
+                        " min(min(estimate.part34 if estimate.part51 < 16 else estimate.part51, 16, 8)"
+                        " if stride1.v == 1 else 1, tile.e)))) + estimate.part48) + float(cdiv(E, tile.e)) *"
+                        " (float(cdiv(estimate.part52, config.warps * gpu.warp_size) * 9) + fitted.nest_access *"
+                        " float(cdiv(cdiv(estimate.part52, config.warps * gpu.warp_size),"
+                        " max(min(min(estimate.part34 if estimate.part53 < 16 else estimate.part53, 16, 8)"
+                        " if stride4.o == 1 else 1, tile.b),"
+                        " min(min(estimate.part34 if estimate.part54 < 16 else estimate.part54, 16, 8)"
+                        " if stride3.o == 1 else 1, tile.h),"
+                        " min(min(estimate.part34 if estimate.part55 < 16 else estimate.part55, 16, 8)"
+                        " if stride2.o == 1 else 1, tile.i),"
+                        " min(min(estimate.part34 if estimate.part56 < 16 else estimate.part56, 16, 8)"
+                        " if stride1.o == 1 else 1, tile.e)))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(estimate.part52 * estimate.part57, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part57)))) + 1.0 *"
+                        " (float(cdiv(tile.h, config.warps * gpu.warp_size) * 21 +"
+                        " cdiv(tile.i, config.warps * gpu.warp_size) * 4 + cdiv(1, config.warps * gpu.warp_size) * 2 +"
+                        " estimate.part58 * ((22 if with_lse else 0) + 1)) + fitted.nest_access *"
+                        " float((cdiv(cdiv(tile.h, config.warps * gpu.warp_size),"
+                        " min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.slope == 1"
+                        " else 1, tile.h)) if given.slope else 0) +"
+                        " (cdiv(estimate.part58, max(min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
+                        " if stride3.lse == 1 else 1, tile.b),"
+                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4) if stride2.lse == 1"
+                        " else 1, tile.h), min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+                        " if stride1.lse == 1 else 1, tile.i))) if with_lse else 0)) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part63 + estimate.part63)))"
+                    ),
+                ),
+                (
+                    "estimate.part65",
                     (
                         "1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
                         " if config.stages > 1 else 1.0 * fitted.nest_memory_latency"
                     ),
                 ),
                 (
-                    "estimate.part53",
+                    "estimate.part66",
                     (
                         "0.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
                         " if config.stages > 1 else 0.0 * fitted.nest_memory_latency"
                     ),
                 ),
-                ("estimate.part54", "fitted.nest_shuffle_latency * (0.0 + log2(float(estimate.part43)))"),
+                ("estimate.part67", "fitted.nest_shuffle_latency * (0.0 + log2(float(estimate.part47)))"),
                 ("fitted.nest_launch", "500.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "1.0"),
@@ -1379,11 +1505,41 @@ DESCRIPTION = runtime.Description(
                     tensors=("q", "k", "v", "slope", "o", "lse"),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
-                        "tiles(I, tile.i)", "tiles(G * R, tile.h)", "I", "D", "E", "B", "G", "J", "dtype(call.int)",
-                        "tile.b", "tile.h", "R", "tile.i", "config.overlap", "tile.j", "given.slope", "tile.d",
-                        "config.stages", "divides(tile.d, D)", "causal", "given.window", "given.ahead", "given.cap",
-                        "tile.e", "divides(tile.e, E)", "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''", "with_lse",
+                        "tiles(I, tile.i)",
+                        "tiles(G * R, tile.h)",
+                        "I",
+                        "D",
+                        "E",
+                        "B",
+                        "G",
+                        "J",
+                        "dtype(call.int)",
+                        "tile.b",
+                        "tile.h",
+                        "R",
+                        "tile.i",
+                        "config.overlap",
+                        "tile.j",
+                        "given.slope",
+                        "tile.d",
+                        (
+                            "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
+                            " stride4.v, stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
+                            " if gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
+                            " stride4.v, stride3.v, stride2.v, stride4.o, stride3.o, stride2.o) < 16 else 1"
+                        ),
+                        "config.stages",
+                        "divides(tile.d, D)",
+                        "causal",
+                        "given.window",
+                        "given.ahead",
+                        "given.cap",
+                        "tile.e",
+                        "divides(tile.e, E)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                        "with_lse",
                     ),
                 ),
             ),

@@ -144,9 +144,9 @@ def batched_product_looped(
     b_stride_0, b_stride_1, b_stride_2,
     y_stride_0, y_stride_1, y_stride_2,
     n_tiles, m_tiles, N, K, B, M,
-    INT: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    OVERLAP: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, STAGES: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, K_SECTORS: tl.constexpr,
+    N_SECTORS: tl.constexpr, STAGES: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
     pid = tl.program_id(0).to(INT)
@@ -158,31 +158,35 @@ def batched_product_looped(
     m_mask = m < M
     pid_n = pid % n_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
-    n_mask = (n < N) | EVEN_N
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     if OVERLAP == "prefetch":
         k_ahead = tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
-        k_ahead_mask = (k_ahead < K) | EVEN_K
-        a_ptrs_2 = a_ptr + kl.unfold(i, a_stride_0) + m * a_stride_1 + k_ahead * a_stride_2
-        kl.prefetch(a_ptrs_2, i_mask & m_mask & k_ahead_mask)
-        b_ptrs_2 = b_ptr + kl.unfold(i, b_stride_0) + k_ahead * b_stride_1 + n * b_stride_2
-        kl.prefetch(b_ptrs_2, i_mask & n_mask & k_ahead_mask)
+        k_ahead_mask = (k_ahead < kl.multiple_of(K, ALIGN)) | EVEN_K
+        k_sector = tl.arange(0, K_SECTORS).to(INT)[None, None, None, :] * 16
+        a_ptrs_2 = a_ptr + kl.multiple_of(kl.unfold(i, a_stride_0) + m * a_stride_1, ALIGN) + k_sector * a_stride_2
+        kl.prefetch(a_ptrs_2, i_mask & m_mask & (k_sector < kl.multiple_of(K, ALIGN)))
+        i_unfold = kl.unfold(i, b_stride_0)
+        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, None, :, None] * 16
+        b_ptrs_2 = b_ptr + kl.multiple_of(i_unfold + k_ahead * b_stride_1, ALIGN) + n_sector * b_stride_2
+        kl.prefetch(b_ptrs_2, i_mask & (n_sector < kl.multiple_of(N, ALIGN)) & k_ahead_mask)
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_I, BLOCK_M, BLOCK_N, BLOCK_K), tl.float32)
-    for k_start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
+    i_unfold = kl.unfold(i, b_stride_0)
+    for k_start in tl.range(0, kl.multiple_of(K, ALIGN), BLOCK_K, num_stages=STAGES):
         k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
-        k_mask = (k < K) | EVEN_K
+        k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
 
         # y[i, m, n] = sum(k: a[i, m, k] * b[i, k, n])
-        a_ptrs = a_ptr + kl.unfold(i, a_stride_0) + m * a_stride_1 + k * a_stride_2
+        a_ptrs = a_ptr + kl.multiple_of(kl.unfold(i, a_stride_0) + m * a_stride_1, ALIGN) + k * a_stride_2
         a = tl.load(a_ptrs, i_mask & m_mask & k_mask).to(tl.float32)
-        b_ptrs = b_ptr + kl.unfold(i, b_stride_0) + k * b_stride_1 + n * b_stride_2
+        b_ptrs = b_ptr + kl.multiple_of(i_unfold + k * b_stride_1, ALIGN) + n * b_stride_2
         b = tl.load(b_ptrs, i_mask & n_mask & k_mask).to(tl.float32)
         total_acc += tl.where(k_mask, a * b, 0.0)
     total = tl.sum(total_acc, 3, keep_dims=True)
 
     # y[i, m, n] = sum(k: a[i, m, k] * b[i, k, n])
-    y_ptrs = y_ptr + kl.unfold(i, y_stride_0) + m * y_stride_1 + n * y_stride_2
+    y_ptrs = y_ptr + kl.multiple_of(kl.unfold(i, y_stride_0) + m * y_stride_1, ALIGN) + n * y_stride_2
     tl.store(y_ptrs, total.to(T), i_mask & m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="e0d4a389940b")
+KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="5dc3a0110ec9")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="batched_product",
-    digest="e0d4a389940b",
+    digest="5dc3a0110ec9",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -539,7 +539,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="2fc4d31862d7",
+            digest="d081e653183c",
             applies="K <= 9 and (N <= 9 or M <= 9)",
             preferred="True",
             knobs=(
@@ -583,7 +583,7 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * float(B * M * K * bytes_of(T) + min(B * N * K, B * K * N) *"
                 " bytes_of(T) + B * M * N * bytes_of(T)) / rate.memory, float(cdiv(estimate.part0, gpu.sms)) *"
                 " estimate.part10 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part16 *"
+                " float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part15 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part0, gpu.sms)) /"
                 " max(min(min(rate.registers // (estimate.part9 * float(config.warps * gpu.warp_size)), rate.threads"
@@ -592,7 +592,7 @@ DESCRIPTION = runtime.Description(
                 " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
                 " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
                 " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part15)))) + estimate.part16 *"
+                " (0.0 + log2(float(estimate.part14)))) + estimate.part15 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part10 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part0) * fitted.nest_dispatch / rate.clock))"
             ),
@@ -636,29 +636,31 @@ DESCRIPTION = runtime.Description(
                         " (estimate.part1 if estimate.part4 >= float(stride2.b) else 1.0) if stride1.b == 1 else 1.0)"
                         " * float(bytes_of(T))), 1.0)) + 1.0 *"
                         " (0.0 + 1.0 * estimate.part4 * estimate.part2 * estimate.part3 * float(bytes_of(T)) *"
-                        " max(32.0 / (max(max(estimate.part3 if M * N == 1"
-                        " else 1.0, estimate.part2 * (estimate.part3 if estimate.part2 >= float(M * N) else 1.0)"
-                        " if N == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part2 if estimate.part4 >= float(N) else 1.0)) * float(bytes_of(T))), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part8 - estimate.part9) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(K, tile.k), 1)))"
+                        " max(32.0 / (max(max(estimate.part3 if folded3.y == 1"
+                        " else 1.0, estimate.part2 * (estimate.part3 if estimate.part2 >= float(folded3.y) else 1.0)"
+                        " if stride2.y == 1 else 1.0), estimate.part4 *"
+                        " (estimate.part2 if estimate.part4 >= float(stride2.y) else 1.0) if stride1.y == 1 else 1.0)"
+                        " * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part8 - estimate.part9) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(K, tile.k), 1)))"
                     ),
                 ),
-                ("estimate.part11", "min(tile.i, 16 // bytes_of(T))"),
-                ("estimate.part12", "min(tile.k, 16 // bytes_of(T))"),
+                ("estimate.part11", "gcd(16, K, N, folded3.a, stride2.a, folded3.b, stride2.b, folded3.y, stride2.y)"),
+                ("estimate.part12", "estimate.part11 if estimate.part11 < 16 else 1"),
                 (
                     "estimate.part13",
                     (
-                        "max(estimate.part11 if folded3.a == 1 and stride2.a % 16 == 0 and stride1.a % 16 == 0"
-                        " and divides(min(tile.i, 16), B) else 1, min(tile.m, 16 // bytes_of(T)) if stride2.a == 1"
-                        " and folded3.a % 16 == 0 and stride1.a % 16 == 0 and divides(min(tile.m, 16), M)"
-                        " else 1, estimate.part12 if stride1.a == 1 and folded3.a % 16 == 0"
-                        " and stride2.a % 16 == 0 and divides(min(tile.k, 16), K) else 1)"
+                        "max(min(min(estimate.part12 if gcd(16, stride2.a, stride1.a, B) < 16"
+                        " else gcd(16, stride2.a, stride1.a, B), 16, 16 // bytes_of(T)) if folded3.a == 1"
+                        " else 1, tile.i), min(min(estimate.part12 if gcd(16, folded3.a, stride1.a, M) < 16"
+                        " else gcd(16, folded3.a, stride1.a, M), 16, 16 // bytes_of(T)) if stride2.a == 1"
+                        " else 1, tile.m), min(min(estimate.part12 if gcd(16, folded3.a, stride2.a, K) < 16"
+                        " else gcd(16, folded3.a, stride2.a, K), 16, 16 // bytes_of(T)) if stride1.a == 1"
+                        " else 1, tile.k))"
                     ),
                 ),
-                ("estimate.part14", "min(tile.n, 16 // bytes_of(T))"),
                 (
-                    "estimate.part15",
+                    "estimate.part14",
                     (
                         "min(config.warps * gpu.warp_size,"
                         " cdiv(tile.k, max(min(estimate.part13,"
@@ -666,22 +668,29 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part16",
+                    "estimate.part15",
                     (
                         "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.k)) *"
-                        " (float(2 * estimate.part7 + estimate.part5 + estimate.part6) + fitted.nest_access *"
+                        " (float(estimate.part7 * 2 + estimate.part5 + estimate.part6) + fitted.nest_access *"
                         " float(cdiv(estimate.part5, estimate.part13) +"
-                        " cdiv(estimate.part6, max(estimate.part11 if folded3.b == 1 and stride2.b % 16 == 0"
-                        " and stride1.b % 16 == 0 and divides(min(tile.i, 16), B) else 1, estimate.part12"
-                        " if stride2.b == 1 and folded3.b % 16 == 0 and stride1.b % 16 == 0"
-                        " and divides(min(tile.k, 16), K) else 1, estimate.part14 if stride1.b == 1"
-                        " and folded3.b % 16 == 0 and stride2.b % 16 == 0 and divides(min(tile.n, 16), N) else 1))) +"
-                        " fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " cdiv(estimate.part6, max(min(min(estimate.part12"
+                        " if gcd(16, stride2.b, stride1.b, B) < 16"
+                        " else gcd(16, stride2.b, stride1.b, B), 16, 16 // bytes_of(T)) if folded3.b == 1"
+                        " else 1, tile.i), min(min(estimate.part12 if gcd(16, folded3.b, stride1.b, K) < 16"
+                        " else gcd(16, folded3.b, stride1.b, K), 16, 16 // bytes_of(T)) if stride2.b == 1"
+                        " else 1, tile.k), min(min(estimate.part12 if gcd(16, folded3.b, stride2.b, N) < 16"
+                        " else gcd(16, folded3.b, stride2.b, N), 16, 16 // bytes_of(T)) if stride1.b == 1"
+                        " else 1, tile.n)))) + fitted.nest_shuffle * 0.0) + 1.0 *"
                         " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.n * tile.m * tile.i, config.warps *"
-                        " gpu.warp_size), max(1, estimate.part14 if M * N % 16 == 0 and N % 16 == 0"
-                        " and divides(min(tile.n, 16), N) else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.n * tile.m * tile.i * estimate.part15, config.warps * gpu.warp_size))"
-                        " * log2(float(estimate.part15)))))"
+                        " gpu.warp_size), max(min(min(estimate.part12 if gcd(16, stride2.y, stride1.y, B) < 16"
+                        " else gcd(16, stride2.y, stride1.y, B), 16, 16 // bytes_of(T)) if folded3.y == 1"
+                        " else 1, tile.i), min(min(estimate.part12 if gcd(16, folded3.y, stride1.y, M) < 16"
+                        " else gcd(16, folded3.y, stride1.y, M), 16, 16 // bytes_of(T)) if stride2.y == 1"
+                        " else 1, tile.m), min(min(estimate.part12 if gcd(16, folded3.y, stride2.y, N) < 16"
+                        " else gcd(16, folded3.y, stride2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
+                        " else 1, tile.n)))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.n * tile.m * tile.i * estimate.part14, config.warps * gpu.warp_size))"
+                        " * log2(float(estimate.part14)))))"
                     ),
                 ),
                 ("fitted.nest_launch", "500.0"),
@@ -726,9 +735,30 @@ DESCRIPTION = runtime.Description(
                     tensors=("a", "b", "y"),
                     scalars=(),
                     values=(
-                        "tiles(N, tile.n)", "tiles(M, tile.m)", "N", "K", "B", "M", "dtype(call.int)", "tile.i",
-                        "tile.m", "tile.n", "divides(tile.n, N)", "config.overlap", "tile.k", "divides(tile.k, K)",
-                        "config.stages", "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
+                        "tiles(N, tile.n)",
+                        "tiles(M, tile.m)",
+                        "N",
+                        "K",
+                        "B",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.i",
+                        "tile.m",
+                        "tile.n",
+                        (
+                            "gcd(16, K, N, folded3.a, stride2.a, folded3.b, stride2.b, folded3.y, stride2.y)"
+                            " if gcd(16, K, N, folded3.a, stride2.a, folded3.b, stride2.b, folded3.y, stride2.y) < 16"
+                            " else 1"
+                        ),
+                        "divides(tile.n, N)",
+                        "config.overlap",
+                        "tile.k",
+                        "divides(tile.k, K)",
+                        "cdiv(tile.k, 16)",
+                        "cdiv(tile.n, 16)",
+                        "config.stages",
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

@@ -39,8 +39,9 @@ def cross_entropy_split_partials(
     logits_stride_0, logits_stride_1, partial_max_stride_0, partial_max_stride_1, partial_sum_stride_0,
     partial_sum_stride_1,
     v_part_tiles, V, M, split_v,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr,
-    ONE_V_TILE: tl.constexpr, MAXIMA: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_V: tl.constexpr,
+    V_SECTORS: tl.constexpr, ONE_V_TILE: tl.constexpr, MAXIMA: tl.constexpr, STAGES: tl.constexpr, EVEN_V: tl.constexpr,
+    EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum."""
     pid = tl.program_id(0).to(INT)
@@ -49,22 +50,21 @@ def cross_entropy_split_partials(
     m_mask = m < M
     v_part = pid % v_part_tiles
     if OVERLAP == "prefetch":
-        v_ahead = v_part * BLOCK_V + tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_ahead_mask = (v_ahead < V) | EVEN_V
-        logits_ptrs_2 = logits_ptr + kl.unfold(m, logits_stride_0) + v_ahead * logits_stride_1
-        kl.prefetch(logits_ptrs_2, m_mask & v_ahead_mask)
+        v_sector = v_part * BLOCK_V + tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
+        logits_ptrs_2 = logits_ptr + kl.multiple_of(kl.unfold(m, logits_stride_0), ALIGN) + v_sector * logits_stride_1
+        kl.prefetch(logits_ptrs_2, m_mask & (v_sector < kl.multiple_of(V, ALIGN)))
     kl.pdl_wait(OVERLAP)
     v_first = v_part * BLOCK_V
-    v_end = v_first + BLOCK_V if ONE_V_TILE else V
+    v_end = v_first + BLOCK_V if ONE_V_TILE else kl.multiple_of(V, ALIGN)
     v_step = BLOCK_V if ONE_V_TILE else split_v * BLOCK_V
     maxima = tl.full((BLOCK_M, MAXIMA), float("-inf"), tl.float32)
     totals = tl.zeros((BLOCK_M, BLOCK_V if MAXIMA == 1 else MAXIMA), tl.float32)
     for v_start in tl.range(v_first, v_end, v_step, num_stages=STAGES):
         v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_mask = (v < V) | EVEN_V
+        v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
 
         # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
-        logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
+        logits_ptrs = logits_ptr + kl.multiple_of(kl.unfold(m, logits_stride_0), ALIGN) + v * logits_stride_1
         logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
         score = tl.where(v_mask, logits, float("-inf"))
         maxima, totals = kl.add_exponentials(maxima, totals, score)
@@ -125,20 +125,22 @@ def cross_entropy_row(
     ignore: tl.int64,
     logits_stride_0, logits_stride_1, label_stride_0, loss_stride_0,
     V, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr, OVERLAP: tl.constexpr,
-    EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr, EVEN_V: tl.constexpr,
+    OVERLAP: tl.constexpr, V_SECTORS: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes loss."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     v = tl.arange(0, BLOCK_V).to(INT)[None, :]
-    v_mask = (v < V) | EVEN_V
+    v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
     if OVERLAP == "prefetch":
         label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
         kl.prefetch(label_ptrs, m_mask)
-        logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
-        kl.prefetch(logits_ptrs, m_mask & v_mask)
+        m_unfold = kl.unfold(m, logits_stride_0)
+        v_sector = tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
+        logits_ptrs = logits_ptr + kl.multiple_of(m_unfold, ALIGN) + v_sector * logits_stride_1
+        kl.prefetch(logits_ptrs, m_mask & (v_sector < kl.multiple_of(V, ALIGN)))
     kl.pdl_wait(OVERLAP)
 
     # for m if label[m] != ignore:
@@ -146,16 +148,18 @@ def cross_entropy_row(
     label = tl.load(label_ptrs, m_mask, other=0)
 
     # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
-    logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
+    m_unfold = kl.unfold(m, logits_stride_0)
+    logits_ptrs = logits_ptr + kl.multiple_of(m_unfold, ALIGN) + v * logits_stride_1
     logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
-    logits_label_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + label * logits_stride_1
-    logits_label = tl.load(logits_label_ptrs, m_mask & (label >= 0) & (label < V)).to(tl.float32)
+    logits_label_ptrs = logits_ptr + m_unfold + label * logits_stride_1
+    logits_label_mask = m_mask & (label >= 0) & (label < kl.multiple_of(V, ALIGN))
+    logits_label = tl.load(logits_label_ptrs, logits_label_mask).to(tl.float32)
     row_max = kl.max(tl.where(v_mask, logits, float("-inf")), 1, keep_dims=True)
     loss = kl.finite_or_zero(row_max)
     total = tl.sum(tl.where(v_mask, tl.exp(logits - loss), 0.0), 1, keep_dims=True)
     loss = tl.where(label != ignore, loss - logits_label + tl.log(total), 0.0)
     tl.store(loss_ptr + kl.unfold(m, loss_stride_0), loss, m_mask, eviction_policy=EVICT_STORES)
-    in_range = ~(m_mask & (label != ignore) & ((label >= V) | (label < 0)))
+    in_range = ~(m_mask & (label != ignore) & ((label >= kl.multiple_of(V, ALIGN)) | (label < 0)))
     tl.device_assert(
         in_range, "cross_entropy: a subscript of logits[m, label[m]] is out of range; check the values of 'label'"
     )
@@ -167,8 +171,9 @@ def cross_entropy_looped(
     ignore: tl.int64,
     logits_stride_0, logits_stride_1, label_stride_0, loss_stride_0,
     V, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr,
-    MAXIMA: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, V_SECTORS: tl.constexpr,
+    MAXIMA: tl.constexpr, BLOCK_V: tl.constexpr, STAGES: tl.constexpr, EVEN_V: tl.constexpr, EVICT: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes loss."""
     pid_m = tl.program_id(0).to(INT)
@@ -177,10 +182,10 @@ def cross_entropy_looped(
     if OVERLAP == "prefetch":
         label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
         kl.prefetch(label_ptrs, m_mask)
-        v_ahead = tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_ahead_mask = (v_ahead < V) | EVEN_V
-        logits_ptrs_2 = logits_ptr + kl.unfold(m, logits_stride_0) + v_ahead * logits_stride_1
-        kl.prefetch(logits_ptrs_2, m_mask & v_ahead_mask)
+        m_unfold = kl.unfold(m, logits_stride_0)
+        v_sector = tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
+        logits_ptrs_2 = logits_ptr + kl.multiple_of(m_unfold, ALIGN) + v_sector * logits_stride_1
+        kl.prefetch(logits_ptrs_2, m_mask & (v_sector < kl.multiple_of(V, ALIGN)))
     kl.pdl_wait(OVERLAP)
 
     # for m if label[m] != ignore:
@@ -188,16 +193,18 @@ def cross_entropy_looped(
     label = tl.load(label_ptrs, m_mask, other=0)
 
     # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
-    logits_label_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + label * logits_stride_1
-    logits_label = tl.load(logits_label_ptrs, m_mask & (label >= 0) & (label < V)).to(tl.float32)
+    m_unfold = kl.unfold(m, logits_stride_0)
+    logits_label_ptrs = logits_ptr + m_unfold + label * logits_stride_1
+    logits_label_mask = m_mask & (label >= 0) & (label < kl.multiple_of(V, ALIGN))
+    logits_label = tl.load(logits_label_ptrs, logits_label_mask).to(tl.float32)
     maxima = tl.full((BLOCK_M, MAXIMA), float("-inf"), tl.float32)
     totals = tl.zeros((BLOCK_M, BLOCK_V if MAXIMA == 1 else MAXIMA), tl.float32)
-    for v_start in tl.range(0, V, BLOCK_V, num_stages=STAGES):
+    for v_start in tl.range(0, kl.multiple_of(V, ALIGN), BLOCK_V, num_stages=STAGES):
         v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_mask = (v < V) | EVEN_V
+        v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
 
         # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
-        logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
+        logits_ptrs = logits_ptr + kl.multiple_of(m_unfold, ALIGN) + v * logits_stride_1
         logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
         score = tl.where(v_mask, logits, float("-inf"))
         maxima, totals = kl.add_exponentials(maxima, totals, score)
@@ -205,10 +212,10 @@ def cross_entropy_looped(
     loss_ptrs = loss_ptr + kl.unfold(m, loss_stride_0)
     loss = kl.finite_or_zero(row_max) - logits_label + tl.log(row_sum)
     tl.store(loss_ptrs, tl.where(label != ignore, loss, 0.0), m_mask, eviction_policy=EVICT_STORES)
-    in_range = ~(m_mask & (label != ignore) & ((label >= V) | (label < 0)))
+    in_range = ~(m_mask & (label != ignore) & ((label >= kl.multiple_of(V, ALIGN)) | (label < 0)))
     tl.device_assert(
         in_range, "cross_entropy: a subscript of logits[m, label[m]] is out of range; check the values of 'label'"
     )
 
 
-KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="97a1d4003485")
+KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="7ffb93005bcb")

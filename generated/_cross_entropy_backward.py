@@ -41,8 +41,9 @@ def cross_entropy_backward_split_partials(
     logits_stride_0, logits_stride_1, partial_max_stride_0, partial_max_stride_1, partial_sum_stride_0,
     partial_sum_stride_1,
     v_part_tiles, V, M, split_v,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr,
-    ONE_V_TILE: tl.constexpr, MAXIMA: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_V: tl.constexpr,
+    V_SECTORS: tl.constexpr, ONE_V_TILE: tl.constexpr, MAXIMA: tl.constexpr, STAGES: tl.constexpr, EVEN_V: tl.constexpr,
+    EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum."""
     pid = tl.program_id(0).to(INT)
@@ -51,22 +52,21 @@ def cross_entropy_backward_split_partials(
     m_mask = m < M
     v_part = pid % v_part_tiles
     if OVERLAP == "prefetch":
-        v_ahead = v_part * BLOCK_V + tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_ahead_mask = (v_ahead < V) | EVEN_V
-        logits_ptrs_2 = logits_ptr + kl.unfold(m, logits_stride_0) + v_ahead * logits_stride_1
-        kl.prefetch(logits_ptrs_2, m_mask & v_ahead_mask)
+        v_sector = v_part * BLOCK_V + tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
+        logits_ptrs_2 = logits_ptr + kl.multiple_of(kl.unfold(m, logits_stride_0), ALIGN) + v_sector * logits_stride_1
+        kl.prefetch(logits_ptrs_2, m_mask & (v_sector < kl.multiple_of(V, ALIGN)))
     kl.pdl_wait(OVERLAP)
     v_first = v_part * BLOCK_V
-    v_end = v_first + BLOCK_V if ONE_V_TILE else V
+    v_end = v_first + BLOCK_V if ONE_V_TILE else kl.multiple_of(V, ALIGN)
     v_step = BLOCK_V if ONE_V_TILE else split_v * BLOCK_V
     maxima = tl.full((BLOCK_M, MAXIMA), float("-inf"), tl.float32)
     totals = tl.zeros((BLOCK_M, BLOCK_V if MAXIMA == 1 else MAXIMA), tl.float32)
     for v_start in tl.range(v_first, v_end, v_step, num_stages=STAGES):
         v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_mask = (v < V) | EVEN_V
+        v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
 
         # let p = exp(logits[m, v] - logsumexp(v: logits[m, v]))
-        logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
+        logits_ptrs = logits_ptr + kl.multiple_of(kl.unfold(m, logits_stride_0), ALIGN) + v * logits_stride_1
         logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
         score = tl.where(v_mask, logits, float("-inf"))
         maxima, totals = kl.add_exponentials(maxima, totals, score)
@@ -84,8 +84,9 @@ def cross_entropy_backward_split(
     dloss_stride_0, logits_stride_0, logits_stride_1, label_stride_0, dlogits_stride_0, dlogits_stride_1,
     partial_max_stride_0, partial_max_stride_1, partial_sum_stride_0, partial_sum_stride_1,
     v_tiles, V, M, split_v,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr, BLOCK_V_PARTS: tl.constexpr,
-    EVEN_V_PARTS: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr, EVEN_V: tl.constexpr,
+    BLOCK_V_PARTS: tl.constexpr, EVEN_V_PARTS: tl.constexpr, OVERLAP: tl.constexpr, V_SECTORS: tl.constexpr,
+    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes dlogits."""
     pid = tl.program_id(0).to(INT)
@@ -94,7 +95,7 @@ def cross_entropy_backward_split(
     m_mask = m < M
     pid_v = pid % v_tiles
     v = pid_v * BLOCK_V + tl.arange(0, BLOCK_V).to(INT)[None, :]
-    v_mask = (v < V) | EVEN_V
+    v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
     v_parts = tl.arange(0, BLOCK_V_PARTS).to(INT)[None, :]
     v_parts_mask = (v_parts < split_v) | EVEN_V_PARTS
     if OVERLAP == "prefetch":
@@ -102,8 +103,9 @@ def cross_entropy_backward_split(
         kl.prefetch(label_ptrs, m_mask)
         dloss_ptrs = dloss_ptr + kl.unfold(m, dloss_stride_0)
         kl.prefetch(dloss_ptrs, m_mask)
-        logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
-        kl.prefetch(logits_ptrs, m_mask & v_mask)
+        v_sector = pid_v * BLOCK_V + tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
+        logits_ptrs = logits_ptr + kl.multiple_of(kl.unfold(m, logits_stride_0), ALIGN) + v_sector * logits_stride_1
+        kl.prefetch(logits_ptrs, m_mask & (v_sector < kl.multiple_of(V, ALIGN)))
     kl.pdl_wait(OVERLAP)
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
@@ -113,7 +115,7 @@ def cross_entropy_backward_split(
     dloss = tl.load(dloss_ptrs, m_mask)
 
     # let p = exp(logits[m, v] - logsumexp(v: logits[m, v]))
-    logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
+    logits_ptrs = logits_ptr + kl.multiple_of(kl.unfold(m, logits_stride_0), ALIGN) + v * logits_stride_1
     logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
     partial_max_ptrs = partial_max_ptr + v_parts * partial_max_stride_0 + m * partial_max_stride_1
     partial_max = tl.load(partial_max_ptrs, m_mask & v_parts_mask)
@@ -129,7 +131,7 @@ def cross_entropy_backward_split(
     own = tl.where(v == label, dloss, 0.0)
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
-    dlogits_ptrs = dlogits_ptr + kl.unfold(m, dlogits_stride_0) + v * dlogits_stride_1
+    dlogits_ptrs = dlogits_ptr + kl.multiple_of(kl.unfold(m, dlogits_stride_0), ALIGN) + v * dlogits_stride_1
     dlogits_out = tl.where(label == ignore, 0.0, dloss * p - own).to(T)
     tl.store(dlogits_ptrs, dlogits_out, m_mask & v_mask, eviction_policy=EVICT_STORES)
 
@@ -140,22 +142,23 @@ def cross_entropy_backward_row(
     ignore: tl.int64,
     dloss_stride_0, logits_stride_0, logits_stride_1, label_stride_0, dlogits_stride_0, dlogits_stride_1,
     V, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr, OVERLAP: tl.constexpr,
-    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr, EVEN_V: tl.constexpr,
+    OVERLAP: tl.constexpr, V_SECTORS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dlogits."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     v = tl.arange(0, BLOCK_V).to(INT)[None, :]
-    v_mask = (v < V) | EVEN_V
+    v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
     if OVERLAP == "prefetch":
         label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
         kl.prefetch(label_ptrs, m_mask)
         dloss_ptrs = dloss_ptr + kl.unfold(m, dloss_stride_0)
         kl.prefetch(dloss_ptrs, m_mask)
-        logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
-        kl.prefetch(logits_ptrs, m_mask & v_mask)
+        v_sector = tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
+        logits_ptrs = logits_ptr + kl.multiple_of(kl.unfold(m, logits_stride_0), ALIGN) + v_sector * logits_stride_1
+        kl.prefetch(logits_ptrs, m_mask & (v_sector < kl.multiple_of(V, ALIGN)))
     kl.pdl_wait(OVERLAP)
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
@@ -165,7 +168,7 @@ def cross_entropy_backward_row(
     dloss = tl.load(dloss_ptrs, m_mask)
 
     # let p = exp(logits[m, v] - logsumexp(v: logits[m, v]))
-    logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
+    logits_ptrs = logits_ptr + kl.multiple_of(kl.unfold(m, logits_stride_0), ALIGN) + v * logits_stride_1
     logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
     row_max = kl.max(tl.where(v_mask, logits, float("-inf")), 1, keep_dims=True)
     logits_minus_row_max = logits - kl.finite_or_zero(row_max)
@@ -176,7 +179,7 @@ def cross_entropy_backward_row(
     own = tl.where(v == label, dloss, 0.0)
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
-    dlogits_ptrs = dlogits_ptr + kl.unfold(m, dlogits_stride_0) + v * dlogits_stride_1
+    dlogits_ptrs = dlogits_ptr + kl.multiple_of(kl.unfold(m, dlogits_stride_0), ALIGN) + v * dlogits_stride_1
     dlogits_out = tl.where(label == ignore, 0.0, dloss * p - own).to(T)
     tl.store(dlogits_ptrs, dlogits_out, m_mask & v_mask, eviction_policy=EVICT_STORES)
 
@@ -187,27 +190,27 @@ def cross_entropy_backward_looped(
     ignore: tl.int64,
     dloss_stride_0, logits_stride_0, logits_stride_1, label_stride_0, dlogits_stride_0, dlogits_stride_1,
     V, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr,
-    MAXIMA: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, V_SECTORS: tl.constexpr,
+    MAXIMA: tl.constexpr, BLOCK_V: tl.constexpr, STAGES: tl.constexpr, EVEN_V: tl.constexpr, EVICT: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dlogits."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
-        v_ahead = tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_ahead_mask = (v_ahead < V) | EVEN_V
-        logits_ptrs_2 = logits_ptr + kl.unfold(m, logits_stride_0) + v_ahead * logits_stride_1
-        kl.prefetch(logits_ptrs_2, m_mask & v_ahead_mask)
+        v_sector = tl.arange(0, V_SECTORS).to(INT)[None, :] * 16
+        logits_ptrs_2 = logits_ptr + kl.multiple_of(kl.unfold(m, logits_stride_0), ALIGN) + v_sector * logits_stride_1
+        kl.prefetch(logits_ptrs_2, m_mask & (v_sector < kl.multiple_of(V, ALIGN)))
     kl.pdl_wait(OVERLAP)
     maxima = tl.full((BLOCK_M, MAXIMA), float("-inf"), tl.float32)
     totals = tl.zeros((BLOCK_M, BLOCK_V if MAXIMA == 1 else MAXIMA), tl.float32)
-    for v_start in tl.range(0, V, BLOCK_V, num_stages=STAGES):
+    for v_start in tl.range(0, kl.multiple_of(V, ALIGN), BLOCK_V, num_stages=STAGES):
         v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_mask = (v < V) | EVEN_V
+        v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
 
         # let p = exp(logits[m, v] - logsumexp(v: logits[m, v]))
-        logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
+        logits_ptrs = logits_ptr + kl.multiple_of(kl.unfold(m, logits_stride_0), ALIGN) + v * logits_stride_1
         logits = tl.load(logits_ptrs, m_mask & v_mask).to(tl.float32)
         score = tl.where(v_mask, logits, float("-inf"))
         maxima, totals = kl.add_exponentials(maxima, totals, score)
@@ -216,12 +219,12 @@ def cross_entropy_backward_looped(
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
     label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
     dloss = tl.load(dloss_ptr + kl.unfold(m, dloss_stride_0), m_mask)
-    for v_start in tl.range(0, V, BLOCK_V, num_stages=STAGES):
+    for v_start in tl.range(0, kl.multiple_of(V, ALIGN), BLOCK_V, num_stages=STAGES):
         v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_mask = (v < V) | EVEN_V
+        v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
 
         # let p = exp(logits[m, v] - logsumexp(v: logits[m, v]))
-        logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
+        logits_ptrs = logits_ptr + kl.multiple_of(kl.unfold(m, logits_stride_0), ALIGN) + v * logits_stride_1
         logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
         p = tl.exp2((logits - kl.finite_or_zero(row_max)) * 1.4426950408889634 - tl.log2(row_sum))
 
@@ -229,9 +232,9 @@ def cross_entropy_backward_looped(
         own = tl.where(v == label, dloss, 0.0)
 
         # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
-        dlogits_ptrs = dlogits_ptr + kl.unfold(m, dlogits_stride_0) + v * dlogits_stride_1
+        dlogits_ptrs = dlogits_ptr + kl.multiple_of(kl.unfold(m, dlogits_stride_0), ALIGN) + v * dlogits_stride_1
         dlogits_out = tl.where(label == ignore, 0.0, dloss * p - own).to(T)
         tl.store(dlogits_ptrs, dlogits_out, m_mask & v_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(cross_entropy_backward, DESCRIPTION, digest="0b680ff57651")
+KERNEL = runtime.Kernel(cross_entropy_backward, DESCRIPTION, digest="3968c24297ab")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="cross_entropy_backward",
-    digest="0b680ff57651",
+    digest="3968c24297ab",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="4ee16e369e13",
+            digest="6c0b2f94cf58",
             preferred=(
                 "M < 4 * gpu.sms and V > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
             ),
@@ -57,33 +57,37 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (float(estimate.part1) + estimate.part2 + estimate.part2) / rate.memory,"
-                " float(cdiv(estimate.part3, gpu.sms)) * estimate.part13 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part20 *"
+                " float(cdiv(estimate.part3, gpu.sms)) * estimate.part12 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part21 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part3, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part11, 255.0), estimate.part12) *"
-                " float(config.warps * gpu.warp_size)), estimate.part21), 32.0), 1.0), 1.0) *"
+                " max(min(min(rate.registers // (min(min(estimate.part10, 255.0), estimate.part11) *"
+                " float(config.warps * gpu.warp_size)), estimate.part22), 32.0), 1.0), 1.0) *"
                 " (0.0 + estimate.part4 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
                 " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
                 " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
                 " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part18)) + log2(float(estimate.part18)))) + estimate.part20 *"
-                " estimate.part22 + estimate.part13 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part3) *"
+                " (0.0 + log2(float(estimate.part19)) + log2(float(estimate.part19)))) + estimate.part21 *"
+                " estimate.part23 + estimate.part12 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part3) *"
                 " fitted.nest_dispatch / rate.clock)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (float(M * 8 + M * 4 + estimate.part1) + estimate.part23 + estimate.part23 + float(estimate.part1))"
-                " / rate.memory, float(cdiv(estimate.part24, gpu.sms)) * estimate.part28 / fitted.nest_cache_bytes /"
-                " rate.clock, float(cdiv(estimate.part24, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 *"
+                " (float(M * 8 + M * 4 + estimate.part1) + estimate.part24 + estimate.part24 + float(estimate.part1))"
+                " / rate.memory, float(cdiv(estimate.part25, gpu.sms)) * estimate.part29 / fitted.nest_cache_bytes /"
+                " rate.clock, float(cdiv(estimate.part25, gpu.sms) * config.warps * gpu.warp_size) * estimate.part35 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part24, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part27, 255.0), estimate.part12) *"
-                " float(config.warps * gpu.warp_size)), estimate.part21), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part25, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part28, 255.0), estimate.part11) *"
+                " float(config.warps * gpu.warp_size)), estimate.part22), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part29)) + log2(float(estimate.part29)))) + estimate.part31 *"
-                " estimate.part22 + estimate.part28 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part24) *"
+                " (0.0 + log2(float(estimate.part33)) + log2(float(estimate.part33)))) + estimate.part35 *"
+                " estimate.part23 + estimate.part29 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part25) *"
                 " fitted.nest_dispatch / rate.clock))"
             ),
             terms=(
+                ("stride2.partial_max", "M"),
+                ("stride1.partial_max", "1"),
+                ("stride2.partial_sum", "M"),
+                ("stride1.partial_sum", "1"),
                 ("launch.elements", "max(tile.m * tile.v, tile.m * next_power_of_2(split.v))"),
                 (
                     "launch.l2_tile",
@@ -110,131 +114,177 @@ DESCRIPTION = runtime.Description(
                         " else 1.0) if stride1.logits == 1 else 1.0) * float(bytes_of(T))), 1.0)"
                     ),
                 ),
-                ("estimate.part9", "1.0 * estimate.part6 * 4.0 * max(32.0 / (estimate.part6 * 4.0), 1.0)"),
-                ("estimate.part10", "cdiv(tile.v * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part9", "cdiv(tile.v * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part11",
+                    "estimate.part10",
                     (
                         "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
-                        " (fitted.nest_registers * float(estimate.part10) + float(estimate.part10 + estimate.part10))"
+                        " (fitted.nest_registers * float(estimate.part9) + float(estimate.part9 + estimate.part9))"
                     ),
                 ),
-                ("estimate.part12", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part11", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part13",
+                    "estimate.part12",
                     (
-                        "0.0 + estimate.part4 * (0.0 + estimate.part8) + 1.0 * (0.0 + estimate.part9 + estimate.part9)"
-                        " + fitted.nest_spill_bytes * ((estimate.part11 -"
-                        " min(min(estimate.part11, 255.0), estimate.part12)) * float(config.warps * gpu.warp_size) *"
+                        "0.0 + estimate.part4 * (0.0 + estimate.part8) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part6 * 4.0 *"
+                        " max(32.0 / ((estimate.part6 if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + 1.0 *"
+                        " estimate.part6 * 4.0 * max(32.0 /"
+                        " ((estimate.part6 if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part10 -"
+                        " min(min(estimate.part10, 255.0), estimate.part11)) * float(config.warps * gpu.warp_size) *"
                         " float(max(cdiv(cdiv(V, tile.v), split.v), 1)))"
                     ),
                 ),
-                ("estimate.part14", "min(tile.v, 16 // bytes_of(T))"),
+                ("estimate.part13", "gcd(16, stride1.logits, M) < 16"),
+                ("estimate.part14", "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"),
+                ("estimate.part15", "gcd(16, folded2.logits, V) < 16"),
                 (
-                    "estimate.part15",
+                    "estimate.part16",
                     (
-                        "max(min(tile.m, 16 // bytes_of(T)) if folded2.logits == 1 and stride1.logits % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part14 if stride1.logits == 1"
-                        " and folded2.logits % 16 == 0 and divides(min(tile.v, 16), V) else 1)"
+                        "max(min(min(estimate.part14 if estimate.part13"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
+                        " else 1, tile.m), min(min(estimate.part14 if estimate.part15"
+                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
+                        " else 1, tile.v))"
                     ),
                 ),
-                ("estimate.part16", "min(tile.m, 4) if M % 16 == 0 and divides(min(tile.m, 16), M) else 1"),
-                ("estimate.part17", "cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part16)"),
+                (
+                    "estimate.part17",
+                    (
+                        "min(min(1 if gcd(16, stride2.partial_max, M) < 16"
+                        " else gcd(16, stride2.partial_max, M), 16, 4) if stride1.partial_max == 1 else 1, tile.m)"
+                    ),
+                ),
                 (
                     "estimate.part18",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.v, max(min(estimate.part15, cdiv(tile.m * tile.v, config.warps * gpu.warp_size)),"
-                        " 1)))"
+                        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
+                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
                     ),
                 ),
                 (
                     "estimate.part19",
                     (
-                        "float(cdiv(tile.m * estimate.part18, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part18))"
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.v, max(min(estimate.part16, cdiv(tile.m * tile.v, config.warps * gpu.warp_size)),"
+                        " 1)))"
                     ),
                 ),
                 (
                     "estimate.part20",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part4 *"
-                        " (float(14 * estimate.part10) + fitted.nest_access *"
-                        " float(cdiv(estimate.part10, estimate.part15)) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (0.0 + fitted.nest_access * float(estimate.part17 + estimate.part17) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part19 + estimate.part19)))"
+                        "float(cdiv(tile.m * estimate.part19, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part19))"
                     ),
                 ),
-                ("estimate.part21", "rate.threads // float(config.warps * gpu.warp_size)"),
-                ("estimate.part22", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
                 (
-                    "estimate.part23",
+                    "estimate.part21",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part4 *"
+                        " (float(estimate.part9 * 14) + fitted.nest_access *"
+                        " float(cdiv(estimate.part9, estimate.part16)) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
+                        " estimate.part17) + cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part18)) +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part20 + estimate.part20)))"
+                    ),
+                ),
+                ("estimate.part22", "rate.threads // float(config.warps * gpu.warp_size)"),
+                ("estimate.part23", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                (
+                    "estimate.part24",
                     "max(float(min(M * split.v, split.v * M) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
                 ),
-                ("estimate.part24", "tiles(M, tile.m) * tiles(V, tile.v)"),
-                (
-                    "estimate.part25",
-                    (
-                        "1.0 * float(max(split.v, 1)) * estimate.part6 * 4.0 *"
-                        " max(32.0 / (max(float(max(split.v, 1)) if M == 1"
-                        " else 1.0, estimate.part6 * (float(max(split.v, 1)) if estimate.part6 >= float(M) else 1.0))"
-                        " * 4.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part26", "cdiv(next_power_of_2(split.v) * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part27",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(tile.m, config.warps * gpu.warp_size) +"
-                        " cdiv(tile.m, config.warps * gpu.warp_size) + estimate.part10 + estimate.part26 +"
-                        " estimate.part26) + 0.0) + 1.0"
-                    ),
-                ),
+                ("estimate.part25", "tiles(M, tile.m) * tiles(V, tile.v)"),
+                ("estimate.part26", "1.0 * float(max(split.v, 1)) * estimate.part6 * 4.0"),
+                ("estimate.part27", "cdiv(next_power_of_2(split.v) * tile.m, config.warps * gpu.warp_size)"),
                 (
                     "estimate.part28",
                     (
-                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part6 * 8.0 *"
-                        " max(32.0 / ((estimate.part6 if folded1.label == 1 else 1.0) * 8.0), 1.0) + 1.0 *"
-                        " estimate.part6 * 4.0 * max(32.0 / ((estimate.part6 if folded1.dloss == 1 else 1.0) * 4.0),"
-                        " 1.0) + estimate.part8 + estimate.part25 + estimate.part25 + estimate.part7 *"
-                        " max(32.0 / (max(estimate.part6 if V == 1"
-                        " else 1.0, estimate.part5 * (estimate.part6 if estimate.part5 >= float(V) else 1.0)) *"
-                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part27 - min(min(estimate.part27, 255.0), estimate.part12)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)"
+                        "16.0 + (fitted.nest_registers * float(cdiv(tile.m, config.warps * gpu.warp_size) +"
+                        " cdiv(tile.m, config.warps * gpu.warp_size) + estimate.part9 + estimate.part27 +"
+                        " estimate.part27) + 0.0) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part29",
                     (
+                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part6 * 8.0 *"
+                        " max(32.0 / ((estimate.part6 if folded1.label == 1 else 1.0) * 8.0), 1.0) + 1.0 *"
+                        " estimate.part6 * 4.0 * max(32.0 / ((estimate.part6 if folded1.dloss == 1 else 1.0) * 4.0),"
+                        " 1.0) + estimate.part8 + estimate.part26 *"
+                        " max(32.0 / (max(float(max(split.v, 1)) if stride2.partial_max == 1"
+                        " else 1.0, estimate.part6 * (float(max(split.v, 1))"
+                        " if estimate.part6 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part26 *"
+                        " max(32.0 / (max(float(max(split.v, 1)) if stride2.partial_sum == 1"
+                        " else 1.0, estimate.part6 * (float(max(split.v, 1))"
+                        " if estimate.part6 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part7 *"
+                        " max(32.0 / (max(estimate.part6 if folded2.dlogits == 1"
+                        " else 1.0, estimate.part5 * (estimate.part6 if estimate.part5 >= float(folded2.dlogits)"
+                        " else 1.0) if stride1.dlogits == 1 else 1.0) * float(bytes_of(T))), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part28 -"
+                        " min(min(estimate.part28, 255.0), estimate.part11)) * float(config.warps * gpu.warp_size) *"
+                        " 1.0)"
+                    ),
+                ),
+                ("estimate.part30", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
+                (
+                    "estimate.part31",
+                    (
+                        "gcd(16, V, folded2.logits, folded2.dlogits)"
+                        " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part32",
+                    (
+                        "max(min(min(estimate.part31 if estimate.part13"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
+                        " else 1, tile.m), min(min(estimate.part31 if estimate.part15"
+                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
+                        " else 1, tile.v))"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    (
                         "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(split.v), max(min(estimate.part15,"
+                        " cdiv(next_power_of_2(split.v), max(min(estimate.part32,"
                         " cdiv(max(tile.m * tile.v, tile.m * next_power_of_2(split.v)), config.warps *"
                         " gpu.warp_size)), 1)))"
                     ),
                 ),
                 (
-                    "estimate.part30",
+                    "estimate.part34",
                     (
-                        "float(cdiv(tile.m * estimate.part29, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part29))"
+                        "float(cdiv(tile.m * estimate.part33, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part33))"
                     ),
                 ),
                 (
-                    "estimate.part31",
+                    "estimate.part35",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(24 * cdiv(tile.m, config.warps * gpu.warp_size) + 17 * estimate.part10 + 14 *"
-                        " estimate.part26) + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(tile.m, 2)"
-                        " if folded1.label == 1 and divides(min(tile.m, 16), M) else 1) +"
-                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(tile.m, 4) if folded1.dloss == 1"
-                        " and divides(min(tile.m, 16), M) else 1) + cdiv(estimate.part10, estimate.part15) +"
-                        " cdiv(estimate.part26, max(1, estimate.part16)) +"
-                        " cdiv(estimate.part26, max(1, estimate.part16)) +"
-                        " cdiv(estimate.part10, max(1, estimate.part14 if V % 16 == 0"
-                        " and divides(min(tile.v, 16), V) else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part30 + estimate.part30)))"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 24 + estimate.part9 * 17 +"
+                        " estimate.part27 * 14) + fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
+                        " min(min(estimate.part30, 2) if folded1.label == 1 else 1, tile.m)) +"
+                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
+                        " min(min(estimate.part30, 4) if folded1.dloss == 1 else 1, tile.m)) +"
+                        " cdiv(estimate.part9, estimate.part32) +"
+                        " cdiv(estimate.part27, max(min(min(1 if gcd(16, stride1.partial_max, split.v) < 16"
+                        " else gcd(16, stride1.partial_max, split.v), 16, 4) if stride2.partial_max == 1"
+                        " else 1, next_power_of_2(split.v)), estimate.part17)) +"
+                        " cdiv(estimate.part27, max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
+                        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.v)), estimate.part18)) +"
+                        " cdiv(estimate.part9, max(min(min(estimate.part31 if gcd(16, stride1.dlogits, M) < 16"
+                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if folded2.dlogits == 1"
+                        " else 1, tile.m), min(min(estimate.part31 if gcd(16, folded2.dlogits, V) < 16"
+                        " else gcd(16, folded2.dlogits, V), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
+                        " else 1, tile.v)))) + fitted.nest_shuffle * (0.0 + estimate.part34 + estimate.part34)))"
                     ),
                 ),
                 ("fitted.nest_dram", "1.0"),
@@ -287,14 +337,16 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.m",
                         "config.overlap",
+                        "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1",
                         "tile.v",
-                        "divides(tile.v, V)",
+                        "cdiv(tile.v, 16)",
                         "tiles(V, tile.v) == split.v",
                         (
                             "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size"
                             " and divides(16, V) else 1"
                         ),
                         "config.stages",
+                        "divides(tile.v, V)",
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
@@ -306,9 +358,24 @@ DESCRIPTION = runtime.Description(
                     tensors=("dloss", "logits", "label", "dlogits", "partial_max", "partial_sum"),
                     scalars=("ignore",),
                     values=(
-                        "tiles(V, tile.v)", "V", "M", "split.v", "dtype(call.int)", "tile.m", "tile.v",
-                        "divides(tile.v, V)", "next_power_of_2(split.v)", "divides(next_power_of_2(split.v), split.v)",
-                        "config.overlap", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "tiles(V, tile.v)",
+                        "V",
+                        "M",
+                        "split.v",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.v",
+                        (
+                            "gcd(16, V, folded2.logits, folded2.dlogits)"
+                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
+                        ),
+                        "divides(tile.v, V)",
+                        "next_power_of_2(split.v)",
+                        "divides(next_power_of_2(split.v), split.v)",
+                        "config.overlap",
+                        "cdiv(tile.v, 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -316,7 +383,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="1e6bdf7e2620",
+            digest="005700e49d59",
             preferred="next_power_of_2(V) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -391,20 +458,29 @@ DESCRIPTION = runtime.Description(
                         " else 1.0, float(max(V, 1)) * (estimate.part2"
                         " if float(max(V, 1)) >= float(folded2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
                         " float(bytes_of(T))), 1.0) + estimate.part3 *"
-                        " max(32.0 / (max(estimate.part2 if V == 1"
-                        " else 1.0, float(max(V, 1)) * (estimate.part2 if float(max(V, 1)) >= float(V) else 1.0)) *"
+                        " max(32.0 / (max(estimate.part2 if folded2.dlogits == 1"
+                        " else 1.0, float(max(V, 1)) * (estimate.part2"
+                        " if float(max(V, 1)) >= float(folded2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
                         " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
                         " ((estimate.part5 - estimate.part6) * float(config.warps * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part8", "divides(min(next_power_of_2(V), 16), V)"),
-                ("estimate.part9", "min(next_power_of_2(V), 16 // bytes_of(T))"),
+                ("estimate.part8", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
+                (
+                    "estimate.part9",
+                    (
+                        "gcd(16, V, folded2.logits, folded2.dlogits)"
+                        " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
+                    ),
+                ),
                 (
                     "estimate.part10",
                     (
-                        "max(min(tile.m, 16 // bytes_of(T)) if folded2.logits == 1 and stride1.logits % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part9 if stride1.logits == 1"
-                        " and folded2.logits % 16 == 0 and estimate.part8 else 1)"
+                        "max(min(min(estimate.part9 if gcd(16, stride1.logits, M) < 16"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
+                        " else 1, tile.m), min(min(estimate.part9 if gcd(16, folded2.logits, V) < 16"
+                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
+                        " else 1, next_power_of_2(V)))"
                     ),
                 ),
                 (
@@ -426,13 +502,18 @@ DESCRIPTION = runtime.Description(
                     "estimate.part13",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(24 * cdiv(tile.m, config.warps * gpu.warp_size) + 27 * estimate.part4) +"
-                        " fitted.nest_access * float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(tile.m, 2)"
-                        " if folded1.label == 1 and divides(min(tile.m, 16), M) else 1) +"
-                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(tile.m, 4) if folded1.dloss == 1"
-                        " and divides(min(tile.m, 16), M) else 1) + cdiv(estimate.part4, estimate.part10) +"
-                        " cdiv(estimate.part4, max(1, estimate.part9 if V % 16 == 0 and estimate.part8 else 1))) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part12 + estimate.part12)))"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 24 + estimate.part4 * 27) +"
+                        " fitted.nest_access * float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
+                        " min(min(estimate.part8, 2) if folded1.label == 1 else 1, tile.m)) +"
+                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
+                        " min(min(estimate.part8, 4) if folded1.dloss == 1 else 1, tile.m)) +"
+                        " cdiv(estimate.part4, estimate.part10) +"
+                        " cdiv(estimate.part4, max(min(min(estimate.part9 if gcd(16, stride1.dlogits, M) < 16"
+                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if folded2.dlogits == 1"
+                        " else 1, tile.m), min(min(estimate.part9 if gcd(16, folded2.dlogits, V) < 16"
+                        " else gcd(16, folded2.dlogits, V), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
+                        " else 1, next_power_of_2(V))))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part12 + estimate.part12)))"
                     ),
                 ),
                 ("fitted.nest_launch", "500.0"),
@@ -470,8 +551,20 @@ DESCRIPTION = runtime.Description(
                     tensors=("dloss", "logits", "label", "dlogits"),
                     scalars=("ignore",),
                     values=(
-                        "V", "M", "dtype(call.int)", "tile.m", "next_power_of_2(V)", "divides(next_power_of_2(V), V)",
-                        "config.overlap", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "V",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "next_power_of_2(V)",
+                        (
+                            "gcd(16, V, folded2.logits, folded2.dlogits)"
+                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
+                        ),
+                        "divides(next_power_of_2(V), V)",
+                        "config.overlap",
+                        "cdiv(next_power_of_2(V), 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -479,7 +572,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="927b42dbc816",
+            digest="9da665cc3919",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -519,11 +612,11 @@ DESCRIPTION = runtime.Description(
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
                 " (estimate.part0 * min(estimate.part4 / estimate.part5, 1.0)), 0.0)) + float(M * 8) + float(M * 4) +"
                 " estimate.part0) / rate.memory, estimate.part5 * estimate.part10 / fitted.nest_cache_bytes /"
-                " rate.clock, float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part15"
+                " rate.clock, float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part16"
                 " * fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part5 / estimate.part4, 1.0) *"
-                " (0.0 + estimate.part16 + estimate.part16 + 1.0 *"
+                " (0.0 + estimate.part17 + estimate.part17 + 1.0 *"
                 " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part13)) + log2(float(estimate.part13)))) + estimate.part15 *"
+                " (0.0 + log2(float(estimate.part14)) + log2(float(estimate.part14)))) + estimate.part16 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part10 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
             ),
@@ -578,9 +671,9 @@ DESCRIPTION = runtime.Description(
                     (
                         "0.0 + float(cdiv(V, tile.v)) * estimate.part9 + float(cdiv(V, tile.v)) *"
                         " (estimate.part9 + estimate.part8 *"
-                        " max(32.0 / (max(estimate.part7 if V == 1"
-                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(V) else 1.0)) *"
-                        " float(bytes_of(T))), 1.0)) + 1.0 *"
+                        " max(32.0 / (max(estimate.part7 if folded2.dlogits == 1"
+                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(folded2.dlogits)"
+                        " else 1.0) if stride1.dlogits == 1 else 1.0) * float(bytes_of(T))), 1.0)) + 1.0 *"
                         " (0.0 + 1.0 * estimate.part7 * 8.0 *"
                         " max(32.0 / ((estimate.part7 if folded1.label == 1 else 1.0) * 8.0), 1.0) + 1.0 *"
                         " estimate.part7 * 4.0 * max(32.0 / ((estimate.part7 if folded1.dloss == 1 else 1.0) * 4.0),"
@@ -589,17 +682,26 @@ DESCRIPTION = runtime.Description(
                         " float(max(cdiv(V, tile.v), 1)))"
                     ),
                 ),
-                ("estimate.part11", "min(tile.v, 16 // bytes_of(T))"),
                 (
-                    "estimate.part12",
+                    "estimate.part11",
                     (
-                        "max(min(tile.m, 16 // bytes_of(T)) if folded2.logits == 1 and stride1.logits % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part11 if stride1.logits == 1"
-                        " and folded2.logits % 16 == 0 and divides(min(tile.v, 16), V) else 1)"
+                        "gcd(16, V, folded2.logits, folded2.dlogits)"
+                        " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
                     ),
                 ),
                 (
-                    "estimate.part13",
+                    "estimate.part12",
+                    (
+                        "max(min(min(estimate.part11 if gcd(16, stride1.logits, M) < 16"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
+                        " else 1, tile.m), min(min(estimate.part11 if gcd(16, folded2.logits, V) < 16"
+                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
+                        " else 1, tile.v))"
+                    ),
+                ),
+                ("estimate.part13", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
+                (
+                    "estimate.part14",
                     (
                         "min(config.warps * gpu.warp_size,"
                         " cdiv(tile.v, max(min(estimate.part12, cdiv(tile.m * tile.v, config.warps * gpu.warp_size)),"
@@ -607,32 +709,35 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part14",
-                    (
-                        "float(cdiv(tile.m * estimate.part13, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part13))"
-                    ),
-                ),
-                (
                     "estimate.part15",
                     (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(V, tile.v)) *"
-                        " (float(14 * estimate.part1) + fitted.nest_access *"
-                        " float(cdiv(estimate.part1, estimate.part12)) + fitted.nest_shuffle * 0.0) +"
-                        " float(cdiv(V, tile.v)) * (float(17 * estimate.part1) + fitted.nest_access *"
-                        " float(cdiv(estimate.part1, estimate.part12) +"
-                        " cdiv(estimate.part1, max(1, estimate.part11 if V % 16 == 0"
-                        " and divides(min(tile.v, 16), V) else 1))) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (float(24 * cdiv(tile.m, config.warps * gpu.warp_size)) + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(tile.m, 2)"
-                        " if folded1.label == 1 and divides(min(tile.m, 16), M) else 1) +"
-                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(tile.m, 4) if folded1.dloss == 1"
-                        " and divides(min(tile.m, 16), M) else 1)) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part14 + estimate.part14)))"
+                        "float(cdiv(tile.m * estimate.part14, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part14))"
                     ),
                 ),
                 (
                     "estimate.part16",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(V, tile.v)) *"
+                        " (float(estimate.part1 * 14) + fitted.nest_access *"
+                        " float(cdiv(estimate.part1, estimate.part12)) + fitted.nest_shuffle * 0.0) +"
+                        " float(cdiv(V, tile.v)) * (float(estimate.part1 * 17) + fitted.nest_access *"
+                        " float(cdiv(estimate.part1, estimate.part12) +"
+                        " cdiv(estimate.part1, max(min(min(estimate.part11 if gcd(16, stride1.dlogits, M) < 16"
+                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if folded2.dlogits == 1"
+                        " else 1, tile.m), min(min(estimate.part11 if gcd(16, folded2.dlogits, V) < 16"
+                        " else gcd(16, folded2.dlogits, V), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
+                        " else 1, tile.v)))) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 24) + fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
+                        " min(min(estimate.part13, 2) if folded1.label == 1 else 1, tile.m)) +"
+                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
+                        " min(min(estimate.part13, 4) if folded1.dloss == 1 else 1, tile.m))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part15 + estimate.part15)))"
+                    ),
+                ),
+                (
+                    "estimate.part17",
                     (
                         "float(cdiv(V, tile.v)) * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
                         " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
@@ -682,13 +787,18 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.m",
                         "config.overlap",
-                        "tile.v",
-                        "divides(tile.v, V)",
+                        (
+                            "gcd(16, V, folded2.logits, folded2.dlogits)"
+                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
+                        ),
+                        "cdiv(tile.v, 16)",
                         (
                             "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size"
                             " and divides(16, V) else 1"
                         ),
+                        "tile.v",
                         "config.stages",
+                        "divides(tile.v, V)",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",

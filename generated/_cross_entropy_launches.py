@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="cross_entropy",
-    digest="97a1d4003485",
+    digest="7ffb93005bcb",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="13d76144f77e",
+            digest="c6047e2c24ca",
             preferred="M < 4 * gpu.sms and V > 16384",
             knobs=(
                 runtime.Knob(
@@ -67,35 +67,39 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (float(M * V * bytes_of(T)) + estimate.part0 + estimate.part0) /"
-                " rate.memory, float(cdiv(estimate.part1, gpu.sms)) * estimate.part9 / fitted.nest_cache_bytes /"
-                " rate.clock, float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part14 *"
+                " rate.memory, float(cdiv(estimate.part1, gpu.sms)) * estimate.part8 / fitted.nest_cache_bytes /"
+                " rate.clock, float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part16 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part1, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part8 * float(config.warps * gpu.warp_size)), rate.threads"
+                " max(min(min(rate.registers // (estimate.part7 * float(config.warps * gpu.warp_size)), rate.threads"
                 " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + estimate.part2 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
                 " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
                 " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
                 " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part12)) + log2(float(estimate.part12)))) + estimate.part14 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part9 /"
+                " (0.0 + log2(float(estimate.part14)) + log2(float(estimate.part14)))) + estimate.part16 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part8 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part1) * fitted.nest_dispatch / rate.clock)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part16)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (float(M * 8) + estimate.part17 + float(min(M, M * V) * bytes_of(T)) +"
-                " estimate.part17 + float(M * 4)) / rate.memory, estimate.part18 * estimate.part24 /"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part18)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (float(M * 8) + estimate.part19 + float(min(M, M * V) * bytes_of(T)) +"
+                " estimate.part19 + float(M * 4)) / rate.memory, estimate.part20 * estimate.part26 /"
                 " fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(M, estimate.part15), gpu.sms) * estimate.part16 * gpu.warp_size) * estimate.part28"
+                " float(cdiv(tiles(M, estimate.part17), gpu.sms) * estimate.part18 * gpu.warp_size) * estimate.part31"
                 " * fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(estimate.part18 / max(min(min(rate.registers //"
-                " (estimate.part23 * float(estimate.part16 * gpu.warp_size)), rate.threads //"
-                " float(estimate.part16 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(estimate.part20 / max(min(min(rate.registers //"
+                " (estimate.part25 * float(estimate.part18 * gpu.warp_size)), rate.threads //"
+                " float(estimate.part18 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (2.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part26)) + log2(float(estimate.part26)))) + estimate.part28 *"
-                " max(float(estimate.part16) / 4.0, fitted.nest_instruction_latency) + estimate.part24 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, estimate.part15)) * fitted.nest_dispatch /"
+                " (0.0 + log2(float(estimate.part29)) + log2(float(estimate.part29)))) + estimate.part31 *"
+                " max(float(estimate.part18) / 4.0, fitted.nest_instruction_latency) + estimate.part26 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, estimate.part17)) * fitted.nest_dispatch /"
                 " rate.clock))"
             ),
             terms=(
+                ("stride2.partial_max", "M"),
+                ("stride1.partial_max", "1"),
+                ("stride2.partial_sum", "M"),
+                ("stride1.partial_sum", "1"),
                 ("launch.elements", "tile.m * tile.v"),
                 ("invariance.batch", "M"),
                 ("estimate.part0", "max(float(split.v * M * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)"),
@@ -103,150 +107,171 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part2", "float(cdiv(cdiv(V, tile.v), split.v))"),
                 ("estimate.part3", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
                 ("estimate.part4", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part5", "1.0 * estimate.part4 * 4.0 * max(32.0 / (estimate.part4 * 4.0), 1.0)"),
-                ("estimate.part6", "cdiv(tile.v * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part5", "cdiv(tile.v * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part7",
+                    "estimate.part6",
                     (
                         "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
-                        " (fitted.nest_registers * float(estimate.part6) + float(estimate.part6 + estimate.part6))"
+                        " (fitted.nest_registers * float(estimate.part5) + float(estimate.part5 + estimate.part5))"
                     ),
                 ),
                 (
-                    "estimate.part8",
-                    "min(min(estimate.part7, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part7",
+                    "min(min(estimate.part6, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part9",
+                    "estimate.part8",
                     (
                         "0.0 + estimate.part2 * (0.0 + 1.0 * estimate.part3 * estimate.part4 * float(bytes_of(T)) *"
                         " max(32.0 / (max(estimate.part4 if folded2.logits == 1"
                         " else 1.0, estimate.part3 * (estimate.part4 if estimate.part3 >= float(folded2.logits)"
                         " else 1.0) if stride1.logits == 1 else 1.0) * float(bytes_of(T))), 1.0)) + 1.0 *"
-                        " (0.0 + estimate.part5 + estimate.part5) + fitted.nest_spill_bytes *"
-                        " ((estimate.part7 - estimate.part8) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(V, tile.v), split.v), 1)))"
+                        " (0.0 + 1.0 * estimate.part4 * 4.0 *"
+                        " max(32.0 / ((estimate.part4 if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + 1.0 *"
+                        " estimate.part4 * 4.0 * max(32.0 /"
+                        " ((estimate.part4 if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part6 - estimate.part7) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(V, tile.v), split.v), 1)))"
                     ),
                 ),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(tile.m, 16 // bytes_of(T)) if folded2.logits == 1 and stride1.logits % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, min(tile.v, 16 // bytes_of(T))"
-                        " if stride1.logits == 1 and folded2.logits % 16 == 0 and divides(min(tile.v, 16), V) else 1)"
-                    ),
-                ),
+                ("estimate.part9", "gcd(16, stride1.logits, M) < 16"),
+                ("estimate.part10", "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"),
                 (
                     "estimate.part11",
                     (
-                        "cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(tile.m, 4) if M % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1)"
+                        "max(min(min(estimate.part10 if estimate.part9"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
+                        " else 1, tile.m), min(min(estimate.part10 if gcd(16, folded2.logits, V) < 16"
+                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
+                        " else 1, tile.v))"
                     ),
                 ),
                 (
                     "estimate.part12",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.v, max(min(estimate.part10, cdiv(tile.m * tile.v, config.warps * gpu.warp_size)),"
-                        " 1)))"
+                        "min(1 if gcd(16, stride2.partial_max, M) < 16 else gcd(16, stride2.partial_max, M), 16, 4)"
+                        " if stride1.partial_max == 1 else 1"
                     ),
                 ),
                 (
                     "estimate.part13",
                     (
-                        "float(cdiv(tile.m * estimate.part12, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part12))"
+                        "min(1 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
+                        " if stride1.partial_sum == 1 else 1"
                     ),
                 ),
                 (
                     "estimate.part14",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part2 *"
-                        " (float(14 * estimate.part6) + fitted.nest_access *"
-                        " float(cdiv(estimate.part6, estimate.part10)) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (0.0 + fitted.nest_access * float(estimate.part11 + estimate.part11) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part13 + estimate.part13)))"
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.v, max(min(estimate.part11, cdiv(tile.m * tile.v, config.warps * gpu.warp_size)),"
+                        " 1)))"
                     ),
                 ),
-                ("estimate.part15", "fit(M, min(4096 // next_power_of_2(split.v), config.merge))"),
-                ("estimate.part16", "fit(8, next_power_of_2(split.v) * estimate.part15 // 512)"),
                 (
-                    "estimate.part17",
+                    "estimate.part15",
+                    (
+                        "float(cdiv(tile.m * estimate.part14, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part14))"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part2 *"
+                        " (float(estimate.part5 * 14) + fitted.nest_access *"
+                        " float(cdiv(estimate.part5, estimate.part11)) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
+                        " min(estimate.part12, tile.m)) +"
+                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(estimate.part13, tile.m))) +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part15 + estimate.part15)))"
+                    ),
+                ),
+                ("estimate.part17", "fit(M, min(4096 // next_power_of_2(split.v), config.merge))"),
+                ("estimate.part18", "fit(8, next_power_of_2(split.v) * estimate.part17 // 512)"),
+                (
+                    "estimate.part19",
                     "max(float(min(M * split.v, split.v * M) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
                 ),
-                ("estimate.part18", "float(cdiv(tiles(M, estimate.part15), gpu.sms))"),
-                ("estimate.part19", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part15))"),
-                (
-                    "estimate.part20",
-                    (
-                        "1.0 * estimate.part19 * float(max(split.v, 1)) * 4.0 *"
-                        " max(32.0 / (max(float(max(split.v, 1)) if M == 1"
-                        " else 1.0, estimate.part19 * (float(max(split.v, 1)) if estimate.part19 >= float(M)"
-                        " else 1.0)) * 4.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    "cdiv(estimate.part15 * next_power_of_2(split.v), estimate.part16 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part15, estimate.part16 * gpu.warp_size)"
-                        " + estimate.part21 + cdiv(estimate.part15, estimate.part16 * gpu.warp_size) +"
-                        " estimate.part21) + 0.0) + 1.0"
-                    ),
-                ),
+                ("estimate.part20", "float(cdiv(tiles(M, estimate.part17), gpu.sms))"),
+                ("estimate.part21", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part17))"),
+                ("estimate.part22", "1.0 * estimate.part21 * float(max(split.v, 1)) * 4.0"),
                 (
                     "estimate.part23",
-                    "min(min(estimate.part22, 255.0), rate.registers / float(estimate.part16 * gpu.warp_size))",
+                    "cdiv(estimate.part17 * next_power_of_2(split.v), estimate.part18 * gpu.warp_size)",
                 ),
                 (
                     "estimate.part24",
                     (
-                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part19 * 8.0 *"
-                        " max(32.0 / ((estimate.part19 if folded1.label == 1 else 1.0) * 8.0), 1.0) + estimate.part20"
-                        " + 1.0 * estimate.part19 * float(bytes_of(T)) *"
-                        " max(32.0 / ((estimate.part19 if folded2.logits == 1 else 1.0) * float(bytes_of(T))), 1.0) +"
-                        " estimate.part20 + 1.0 * estimate.part19 * 4.0 * max(32.0 / (estimate.part19 * 4.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part22 - estimate.part23) *"
-                        " float(estimate.part16 * gpu.warp_size) * 1.0)"
+                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part17, estimate.part18 * gpu.warp_size)"
+                        " + estimate.part23 + cdiv(estimate.part17, estimate.part18 * gpu.warp_size) +"
+                        " estimate.part23) + 0.0) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part25",
-                    "max(1, min(estimate.part15, 4) if M % 16 == 0 and divides(min(estimate.part15, 16), M) else 1)",
+                    "min(min(estimate.part24, 255.0), rate.registers / float(estimate.part18 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part26",
                     (
-                        "min(next_power_of_2(split.v), cdiv(estimate.part16 * gpu.warp_size *"
-                        " max(min(estimate.part25, cdiv(next_power_of_2(split.v) * estimate.part15, estimate.part16 *"
-                        " gpu.warp_size)), 1), estimate.part15))"
+                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part21 * 8.0 *"
+                        " max(32.0 / ((estimate.part21 if folded1.label == 1 else 1.0) * 8.0), 1.0) + estimate.part22"
+                        " * max(32.0 / (max(float(max(split.v, 1)) if stride2.partial_max == 1"
+                        " else 1.0, estimate.part21 * (float(max(split.v, 1))"
+                        " if estimate.part21 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
+                        " else 1.0) * 4.0), 1.0) + 1.0 * estimate.part21 * float(bytes_of(T)) *"
+                        " max(32.0 / ((estimate.part21 if folded2.logits == 1 else 1.0) * float(bytes_of(T))), 1.0) +"
+                        " estimate.part22 * max(32.0 / (max(float(max(split.v, 1)) if stride2.partial_sum == 1"
+                        " else 1.0, estimate.part21 * (float(max(split.v, 1))"
+                        " if estimate.part21 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + 1.0 * estimate.part21 * 4.0 *"
+                        " max(32.0 / ((estimate.part21 if folded1.loss == 1 else 1.0) * 4.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part24 - estimate.part25) *"
+                        " float(estimate.part18 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part27",
-                    (
-                        "float(cdiv(estimate.part15 * estimate.part26, estimate.part16 * gpu.warp_size)) *"
-                        " log2(float(estimate.part26))"
-                    ),
-                ),
+                ("estimate.part27", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
                 (
                     "estimate.part28",
                     (
+                        "max(min(min(1 if gcd(16, stride1.partial_max, split.v) < 16"
+                        " else gcd(16, stride1.partial_max, split.v), 16, 4) if stride2.partial_max == 1"
+                        " else 1, next_power_of_2(split.v)), min(estimate.part12, estimate.part17))"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "min(next_power_of_2(split.v), cdiv(estimate.part18 * gpu.warp_size *"
+                        " max(min(estimate.part28, cdiv(next_power_of_2(split.v) * estimate.part17, estimate.part18 *"
+                        " gpu.warp_size)), 1), estimate.part17))"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "float(cdiv(estimate.part17 * estimate.part29, estimate.part18 * gpu.warp_size)) *"
+                        " log2(float(estimate.part29))"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(27 * cdiv(estimate.part15, estimate.part16 * gpu.warp_size) + 14 * estimate.part21) +"
-                        " fitted.nest_access * float(cdiv(cdiv(estimate.part15, estimate.part16 * gpu.warp_size),"
-                        " min(estimate.part15, 2) if folded1.label == 1 and divides(min(estimate.part15, 16), M)"
-                        " else 1) + cdiv(estimate.part21, estimate.part25) +"
-                        " cdiv(cdiv(estimate.part15, estimate.part16 * gpu.warp_size),"
-                        " min(estimate.part15, 16 // bytes_of(T)) if folded2.logits == 1"
-                        " and stride1.logits % 16 == 0 and divides(min(estimate.part15, 16), M) else 1) +"
-                        " cdiv(estimate.part21, estimate.part25) +"
-                        " cdiv(cdiv(estimate.part15, estimate.part16 * gpu.warp_size), min(estimate.part15, 4)"
-                        " if divides(min(estimate.part15, 16), M) else 1)) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part27 + estimate.part27)))"
+                        " (float(cdiv(estimate.part17, estimate.part18 * gpu.warp_size) * 27 + estimate.part23 * 14) +"
+                        " fitted.nest_access * float(cdiv(cdiv(estimate.part17, estimate.part18 * gpu.warp_size),"
+                        " min(min(estimate.part27, 2) if folded1.label == 1 else 1, estimate.part17)) +"
+                        " cdiv(estimate.part23, estimate.part28) +"
+                        " cdiv(cdiv(estimate.part17, estimate.part18 * gpu.warp_size),"
+                        " min(min(1 if estimate.part9 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+                        " if folded2.logits == 1 else 1, estimate.part17)) +"
+                        " cdiv(estimate.part23, max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
+                        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.v)), min(estimate.part13, estimate.part17))) +"
+                        " cdiv(cdiv(estimate.part17, estimate.part18 * gpu.warp_size),"
+                        " min(min(estimate.part27, 4) if folded1.loss == 1 else 1, estimate.part17))) +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part30 + estimate.part30)))"
                     ),
                 ),
                 ("fitted.nest_launch", "500.0"),
@@ -299,14 +324,16 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.m",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1",
                         "tile.v",
-                        "divides(tile.v, V)",
+                        "cdiv(tile.v, 16)",
                         "tiles(V, tile.v) == split.v",
                         (
                             "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size"
                             " and divides(16, V) else 1"
                         ),
                         "config.stages",
+                        "divides(tile.v, V)",
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
@@ -340,7 +367,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="aeec6c813e8f",
+            digest="518a955a3958",
             preferred="next_power_of_2(V) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -364,13 +391,13 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * float(M * 8 + min(M * V + M, M * V) * bytes_of(T) + M * 4) /"
                 " rate.memory, estimate.part0 * estimate.part6 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part11 *"
+                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part13 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(estimate.part0 / max(min(min(rate.registers //"
                 " (estimate.part5 * float(config.warps * gpu.warp_size)), rate.threads //"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (2.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part9)) + log2(float(estimate.part9)))) + estimate.part11 *"
+                " (0.0 + log2(float(estimate.part11)) + log2(float(estimate.part11)))) + estimate.part13 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part6 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
             ),
@@ -413,48 +440,53 @@ DESCRIPTION = runtime.Description(
                         " (estimate.part1 if float(max(V, 1)) >= float(folded2.logits) else 1.0)"
                         " if stride1.logits == 1 else 1.0) * float(bytes_of(T))), 1.0) + 1.0 * estimate.part1 *"
                         " float(bytes_of(T)) * max(32.0 / (estimate.part2 * float(bytes_of(T))), 1.0) + 1.0 *"
-                        " estimate.part1 * 4.0 * max(32.0 / (estimate.part1 * 4.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " estimate.part1 * 4.0 * max(32.0 / ((estimate.part1 if folded1.loss == 1 else 1.0) * 4.0),"
+                        " 1.0)) + fitted.nest_spill_bytes *"
                         " ((estimate.part4 - estimate.part5) * float(config.warps * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part7",
-                    (
-                        "min(tile.m, 16 // bytes_of(T)) if folded2.logits == 1 and stride1.logits % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "max(estimate.part7, min(next_power_of_2(V), 16 // bytes_of(T)) if stride1.logits == 1"
-                        " and folded2.logits % 16 == 0 and divides(min(next_power_of_2(V), 16), V) else 1)"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(V), max(min(estimate.part8,"
-                        " cdiv(tile.m * next_power_of_2(V), config.warps * gpu.warp_size)), 1)))"
-                    ),
-                ),
+                ("estimate.part7", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
+                ("estimate.part8", "gcd(16, stride1.logits, M) < 16"),
+                ("estimate.part9", "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"),
                 (
                     "estimate.part10",
-                    "float(cdiv(tile.m * estimate.part9, config.warps * gpu.warp_size)) * log2(float(estimate.part9))",
+                    (
+                        "max(min(min(estimate.part9 if estimate.part8"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
+                        " else 1, tile.m), min(min(estimate.part9 if gcd(16, folded2.logits, V) < 16"
+                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
+                        " else 1, next_power_of_2(V)))"
+                    ),
                 ),
                 (
                     "estimate.part11",
                     (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(V), max(min(estimate.part10,"
+                        " cdiv(tile.m * next_power_of_2(V), config.warps * gpu.warp_size)), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    (
+                        "float(cdiv(tile.m * estimate.part11, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part11))"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(27 * cdiv(tile.m, config.warps * gpu.warp_size) + 12 * estimate.part3) +"
-                        " fitted.nest_access * float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(tile.m, 2)"
-                        " if folded1.label == 1 and divides(min(tile.m, 16), M) else 1) +"
-                        " cdiv(estimate.part3, estimate.part8) +"
-                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part7) +"
-                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(tile.m, 4)"
-                        " if divides(min(tile.m, 16), M) else 1)) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part10 + estimate.part10)))"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 27 + estimate.part3 * 12) +"
+                        " fitted.nest_access * float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
+                        " min(min(estimate.part7, 2) if folded1.label == 1 else 1, tile.m)) +"
+                        " cdiv(estimate.part3, estimate.part10) +"
+                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
+                        " min(min(1 if estimate.part8 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+                        " if folded2.logits == 1 else 1, tile.m)) +"
+                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
+                        " min(min(estimate.part7, 4) if folded1.loss == 1 else 1, tile.m))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part12 + estimate.part12)))"
                     ),
                 ),
                 ("fitted.nest_launch", "500.0"),
@@ -492,8 +524,16 @@ DESCRIPTION = runtime.Description(
                     tensors=("logits", "label", "loss"),
                     scalars=("ignore",),
                     values=(
-                        "V", "M", "dtype(call.int)", "tile.m", "next_power_of_2(V)", "divides(next_power_of_2(V), V)",
-                        "config.overlap", "'' if config.cache == 'default' else 'evict_first'",
+                        "V",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "next_power_of_2(V)",
+                        "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1",
+                        "divides(next_power_of_2(V), V)",
+                        "config.overlap",
+                        "cdiv(next_power_of_2(V), 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                     options=(
@@ -505,7 +545,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="09a08adcf238",
+            digest="e29b88ce5b3d",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -531,7 +571,7 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * float(min(M * V + M, M * V) * bytes_of(T) + M * 8 + M * 4) /"
                 " rate.memory, estimate.part0 * estimate.part7 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part12 *"
+                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part14 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(estimate.part0 / max(min(min(rate.registers //"
                 " (estimate.part6 * float(config.warps * gpu.warp_size)), rate.threads //"
@@ -540,7 +580,7 @@ DESCRIPTION = runtime.Description(
                 " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
                 " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
                 " (2.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part10)) + log2(float(estimate.part10)))) + estimate.part12 *"
+                " (0.0 + log2(float(estimate.part12)) + log2(float(estimate.part12)))) + estimate.part14 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part7 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
             ),
@@ -575,53 +615,55 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + 1.0 * estimate.part2 * 8.0 *"
                         " max(32.0 / ((estimate.part2 if folded1.label == 1 else 1.0) * 8.0), 1.0) + 1.0 *"
                         " estimate.part2 * float(bytes_of(T)) * max(32.0 / (estimate.part3 * float(bytes_of(T))), 1.0)"
-                        " + 1.0 * estimate.part2 * 4.0 * max(32.0 / (estimate.part2 * 4.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part5 - estimate.part6) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(V, tile.v), 1)))"
+                        " + 1.0 * estimate.part2 * 4.0 * max(32.0 /"
+                        " ((estimate.part2 if folded1.loss == 1 else 1.0) * 4.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part5 - estimate.part6) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(V, tile.v), 1)))"
                     ),
                 ),
-                (
-                    "estimate.part8",
-                    (
-                        "min(tile.m, 16 // bytes_of(T)) if folded2.logits == 1 and stride1.logits % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "max(estimate.part8, min(tile.v, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " and folded2.logits % 16 == 0 and divides(min(tile.v, 16), V) else 1)"
-                    ),
-                ),
+                ("estimate.part8", "gcd(16, stride1.logits, M) < 16"),
+                ("estimate.part9", "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"),
                 (
                     "estimate.part10",
                     (
+                        "max(min(min(estimate.part9 if estimate.part8"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
+                        " else 1, tile.m), min(min(estimate.part9 if gcd(16, folded2.logits, V) < 16"
+                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
+                        " else 1, tile.v))"
+                    ),
+                ),
+                ("estimate.part11", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
+                (
+                    "estimate.part12",
+                    (
                         "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.v, max(min(estimate.part9, cdiv(tile.m * tile.v, config.warps * gpu.warp_size)),"
+                        " cdiv(tile.v, max(min(estimate.part10, cdiv(tile.m * tile.v, config.warps * gpu.warp_size)),"
                         " 1)))"
                     ),
                 ),
                 (
-                    "estimate.part11",
+                    "estimate.part13",
                     (
-                        "float(cdiv(tile.m * estimate.part10, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part10))"
+                        "float(cdiv(tile.m * estimate.part12, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part12))"
                     ),
                 ),
                 (
-                    "estimate.part12",
+                    "estimate.part14",
                     (
                         "fitted.nest_prologue + (0.0 + float(cdiv(V, tile.v)) *"
-                        " (float(14 * estimate.part4) + fitted.nest_access *"
-                        " float(cdiv(estimate.part4, estimate.part9)) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (float(27 * cdiv(tile.m, config.warps * gpu.warp_size)) + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(tile.m, 2)"
-                        " if folded1.label == 1 and divides(min(tile.m, 16), M) else 1) +"
-                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part8) +"
-                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(tile.m, 4)"
-                        " if divides(min(tile.m, 16), M) else 1)) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part11 + estimate.part11)))"
+                        " (float(estimate.part4 * 14) + fitted.nest_access *"
+                        " float(cdiv(estimate.part4, estimate.part10)) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 27) + fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
+                        " min(min(estimate.part11, 2) if folded1.label == 1 else 1, tile.m)) +"
+                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
+                        " min(min(1 if estimate.part8 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+                        " if folded2.logits == 1 else 1, tile.m)) +"
+                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
+                        " min(min(estimate.part11, 4) if folded1.loss == 1 else 1, tile.m))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part13 + estimate.part13)))"
                     ),
                 ),
                 ("fitted.nest_launch", "500.0"),
@@ -666,13 +708,15 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.m",
                         "config.overlap",
-                        "tile.v",
-                        "divides(tile.v, V)",
+                        "gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1",
+                        "cdiv(tile.v, 16)",
                         (
                             "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size"
                             " and divides(16, V) else 1"
                         ),
+                        "tile.v",
                         "config.stages",
+                        "divides(tile.v, V)",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),

@@ -833,8 +833,9 @@ def document_attention_looped(
     o_stride_0, o_stride_1, o_stride_2, o_stride_3,
     e_tiles, i_tiles, h_tiles, N, E, D, G,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr,
-    EVEN_D: tl.constexpr, causal: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, E_SECTORS: tl.constexpr,
+    BLOCK_D: tl.constexpr, STAGES: tl.constexpr, EVEN_D: tl.constexpr, causal: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o."""
     pid = tl.program_id(0).to(INT)
@@ -847,7 +848,7 @@ def document_attention_looped(
     i_mask = i < N
     pid_e = pid % e_tiles
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
-    e_mask = (e < E) | EVEN_E
+    e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
     if OVERLAP == "prefetch":
         j_ahead = tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
         j_ahead_mask = j_ahead < N
@@ -855,8 +856,12 @@ def document_attention_looped(
         kl.prefetch(document_ptrs, i_mask)
         document_j_ptrs_2 = document_ptr + b * document_stride_0 + j_ahead * document_stride_1
         kl.prefetch(document_j_ptrs_2, j_ahead_mask)
-        v_ptrs_2 = v_ptr + b * v_stride_0 + h // R * v_stride_1 + j_ahead * v_stride_2 + e * v_stride_3
-        kl.prefetch(v_ptrs_2, h_mask & j_ahead_mask & e_mask)
+        e_sector = pid_e * BLOCK_E + tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
+        v_ptrs_2 = (
+            v_ptr + kl.multiple_of(b * v_stride_0 + h // R * v_stride_1 + j_ahead * v_stride_2, ALIGN)
+            + e_sector * v_stride_3
+        )
+        kl.prefetch(v_ptrs_2, h_mask & j_ahead_mask & (e_sector < kl.multiple_of(E, ALIGN)))
     kl.pdl_wait(OVERLAP)
     row_sum_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, 1), tl.float32)
     weighted_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
@@ -874,17 +879,19 @@ def document_attention_looped(
         document_j = tl.load(document_j_ptrs, j_mask, other=0).to(INT)
 
         # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-        v_ptrs = v_ptr + b * v_stride_0 + h // R * v_stride_1 + j * v_stride_2 + e * v_stride_3
+        v_ptrs = v_ptr + kl.multiple_of(b * v_stride_0 + h // R * v_stride_1 + j * v_stride_2, ALIGN) + e * v_stride_3
         v = tl.load(v_ptrs, h_mask & j_mask & e_mask).to(tl.float32)
         total_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_D), tl.float32)
-        for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
+        for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
             d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
-            d_mask = (d < D) | EVEN_D
+            d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
 
             # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-            q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3
+            q_ptrs = q_ptr + kl.multiple_of(b * q_stride_0 + h * q_stride_1 + i * q_stride_2, ALIGN) + d * q_stride_3
             q = tl.load(q_ptrs, h_mask & i_mask & d_mask).to(tl.float32)
-            k_ptrs = k_ptr + b * k_stride_0 + h // R * k_stride_1 + j * k_stride_2 + d * k_stride_3
+            k_ptrs = (
+                k_ptr + kl.multiple_of(b * k_stride_0 + h // R * k_stride_1 + j * k_stride_2, ALIGN) + d * k_stride_3
+            )
             k = tl.load(k_ptrs, h_mask & j_mask & d_mask).to(tl.float32)
             total_acc += tl.where(d_mask, q * k, 0.0)
         total = tl.sum(total_acc, 3, keep_dims=True)
@@ -900,9 +907,9 @@ def document_attention_looped(
     weighted = tl.sum(weighted_acc, 2, keep_dims=True)
 
     # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-    o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3
+    o_ptrs = o_ptr + kl.multiple_of(b * o_stride_0 + h * o_stride_1 + i * o_stride_2, ALIGN) + e * o_stride_3
     o_out = tl.where(row_sum == 0.0, 0.0, weighted / row_sum).to(T)
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="bdc296ef9bf8")
+KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="e35e5a4626f9")

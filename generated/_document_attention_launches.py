@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="document_attention",
-    digest="bdc296ef9bf8",
+    digest="e35e5a4626f9",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -106,19 +106,32 @@ DESCRIPTION = runtime.Description(
                 " max(float(min(estimate.part27 * E * split.j, estimate.part28 * E) * 4) - fitted.nest_l2_share *"
                 " rate.l2_bytes, 0.0) + (estimate.part30 if abs(estimate.part30) >= 4.611686018427388e+18"
                 " else float(estimate.part27 * E * 2))) / rate.memory, float(cdiv(estimate.part31, gpu.sms)) *"
-                " estimate.part44 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part31, gpu.sms) * estimate.part26 * gpu.warp_size) * estimate.part54 *"
+                " estimate.part41 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part31, gpu.sms) * estimate.part26 * gpu.warp_size) * estimate.part61 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part31, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part43 * float(estimate.part26 * gpu.warp_size)),"
+                " max(min(min(rate.registers // (estimate.part40 * float(estimate.part26 * gpu.warp_size)),"
                 " rate.threads // float(estimate.part26 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + estimate.part51 + estimate.part51 + log2(float(estimate.part53)))) + estimate.part54 *"
-                " max(float(estimate.part26) / 4.0, fitted.nest_instruction_latency) + estimate.part44 /"
+                " (0.0 + estimate.part58 + estimate.part58 + log2(float(estimate.part60)))) + estimate.part61 *"
+                " max(float(estimate.part26) / 4.0, fitted.nest_instruction_latency) + estimate.part41 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part31) * fitted.nest_dispatch / rate.clock)"
                 " if split.j > 1 else 0.0)"
             ),
             terms=(
+                ("stride4.partial_max", "B * G * R * N"),
+                ("stride3.partial_max", "G * R * N"),
+                ("stride2.partial_max", "N"),
+                ("stride1.partial_max", "1"),
+                ("stride4.partial_sum", "B * G * R * N"),
+                ("stride3.partial_sum", "G * R * N"),
+                ("stride2.partial_sum", "N"),
+                ("stride1.partial_sum", "1"),
+                ("stride5.partial_acc", "B * G * R * N * E"),
+                ("stride4.partial_acc", "G * R * N * E"),
+                ("stride3.partial_acc", "N * E"),
+                ("stride2.partial_acc", "E"),
+                ("stride1.partial_acc", "1"),
                 ("stream.rows", "max(N * R, 1)"),
                 ("stream.columns", "max(N, 1)"),
                 ("stream.width", "max(next_power_of_2(E), 16)"),
@@ -279,92 +292,142 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part33", "float(max(G * R, 1))"),
                 (
                     "estimate.part34",
-                    (
-                        "1.0 * estimate.part32 * (estimate.part33 / estimate.part33) * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if estimate.part27 == 1"
-                        " else 1.0, estimate.part33 / estimate.part33 if N == 1 else 1.0), estimate.part32 *"
-                        " (estimate.part33 / estimate.part33 if estimate.part32 >= float(N) else 1.0)) * 4.0), 1.0)"
-                    ),
+                    "1.0 * estimate.part32 * (estimate.part33 / estimate.part33) * float(max(split.j, 1)) * 4.0",
                 ),
                 ("estimate.part35", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
                 ("estimate.part36", "1.0 * estimate.part35 * estimate.part32 * (estimate.part33 / estimate.part33)"),
-                ("estimate.part37", "estimate.part33 / estimate.part33 if N * E == 1 else 1.0"),
+                ("estimate.part37", "cdiv(next_power_of_2(split.j), estimate.part26 * gpu.warp_size)"),
                 (
                     "estimate.part38",
-                    (
-                        "estimate.part32 * (estimate.part33 / estimate.part33 if estimate.part32 >= float(N * E)"
-                        " else 1.0) if E == 1 else 1.0"
-                    ),
-                ),
-                ("estimate.part39", "estimate.part35 * (estimate.part32 if estimate.part35 >= float(E) else 1.0)"),
-                ("estimate.part40", "cdiv(next_power_of_2(split.j), estimate.part26 * gpu.warp_size)"),
-                (
-                    "estimate.part41",
                     "cdiv(fit(E, config.merge) * next_power_of_2(split.j), estimate.part26 * gpu.warp_size)",
                 ),
                 (
-                    "estimate.part42",
+                    "estimate.part39",
                     (
-                        "16.0 + (fitted.nest_registers * float(estimate.part40 + estimate.part40 + estimate.part41) +"
+                        "16.0 + (fitted.nest_registers * float(estimate.part37 + estimate.part37 + estimate.part38) +"
                         " 0.0) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part43",
-                    "min(min(estimate.part42, 255.0), rate.registers / float(estimate.part26 * gpu.warp_size))",
+                    "estimate.part40",
+                    "min(min(estimate.part39, 255.0), rate.registers / float(estimate.part26 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part44",
+                    "estimate.part41",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part34 + estimate.part34 + estimate.part36 *"
-                        " float(max(split.j, 1)) * 4.0 * max(32.0 /"
-                        " (max(max(max(float(max(split.j, 1)) if estimate.part27 * E == 1 else 1.0, estimate.part37),"
-                        " estimate.part38), estimate.part39) * 4.0), 1.0) + estimate.part36 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part37, estimate.part38), estimate.part39) * 2.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part42 - estimate.part43) *"
-                        " float(estimate.part26 * gpu.warp_size) * 1.0)"
+                        "0.0 + 1.0 * (0.0 + estimate.part34 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_max == 1"
+                        " else 1.0, estimate.part33 / estimate.part33 if stride2.partial_max == 1 else 1.0),"
+                        " estimate.part32 * (estimate.part33 / estimate.part33"
+                        " if estimate.part32 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part34 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_sum == 1"
+                        " else 1.0, estimate.part33 / estimate.part33 if stride2.partial_sum == 1 else 1.0),"
+                        " estimate.part32 * (estimate.part33 / estimate.part33"
+                        " if estimate.part32 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part36 * float(max(split.j, 1)) * 4.0 *"
+                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride5.partial_acc == 1"
+                        " else 1.0, estimate.part33 / estimate.part33 if stride3.partial_acc == 1 else 1.0),"
+                        " estimate.part32 * (estimate.part33 / estimate.part33"
+                        " if estimate.part32 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
+                        " else 1.0), estimate.part35 * (estimate.part32"
+                        " if estimate.part35 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part36 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part33 / estimate.part33 if stride3.o == 1"
+                        " else 1.0, estimate.part32 * (estimate.part33 / estimate.part33"
+                        " if estimate.part32 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+                        " estimate.part35 * (estimate.part32 if estimate.part35 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part39 - estimate.part40) * float(estimate.part26 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part45", "cdiv(fit(E, config.merge), estimate.part26 * gpu.warp_size)"),
-                ("estimate.part46", "G * R * N * E % 16 == 0"),
-                ("estimate.part47", "N * E % 16 == 0"),
-                ("estimate.part48", "divides(min(fit(E, config.merge), 16), E)"),
+                ("estimate.part42", "cdiv(fit(E, config.merge), estimate.part26 * gpu.warp_size)"),
+                ("estimate.part43", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
+                ("estimate.part44", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part45", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, N)"),
+                ("estimate.part46", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part47", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part48", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, N)"),
                 (
                     "estimate.part49",
                     (
-                        "max(1, min(fit(E, config.merge), 4) if estimate.part27 * E % 16 == 0 and estimate.part46"
-                        " and estimate.part47 and E % 16 == 0 and estimate.part48 else 1)"
+                        "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
+                        " split.j)"
                     ),
                 ),
                 (
                     "estimate.part50",
                     (
+                        "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
+                        " * R)"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)",
+                ),
+                (
+                    "estimate.part52",
+                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "max(min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
+                        " if stride5.partial_acc == 1 else 1, next_power_of_2(split.j)),"
+                        " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                    ),
+                ),
+                ("estimate.part54", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part55", "gcd(16, stride4.o, stride3.o, stride1.o, N)"),
+                ("estimate.part56", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                (
+                    "estimate.part57",
+                    (
                         "estimate.part26 * gpu.warp_size *"
-                        " max(min(estimate.part49, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
+                        " max(min(estimate.part53, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
                         " estimate.part26 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part51", "log2(float(min(next_power_of_2(split.j), estimate.part50)))"),
+                ("estimate.part58", "log2(float(min(next_power_of_2(split.j), estimate.part57)))"),
                 (
-                    "estimate.part52",
+                    "estimate.part59",
                     (
-                        "float(cdiv(min(next_power_of_2(split.j), estimate.part50), estimate.part26 * gpu.warp_size))"
-                        " * estimate.part51"
+                        "float(cdiv(min(next_power_of_2(split.j), estimate.part57), estimate.part26 * gpu.warp_size))"
+                        " * estimate.part58"
                     ),
                 ),
-                ("estimate.part53", "min(next_power_of_2(split.j), cdiv(estimate.part50, fit(E, config.merge)))"),
+                ("estimate.part60", "min(next_power_of_2(split.j), cdiv(estimate.part57, fit(E, config.merge)))"),
                 (
-                    "estimate.part54",
+                    "estimate.part61",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(2 * cdiv(1, estimate.part26 * gpu.warp_size) + 9 * estimate.part45 + 14 *"
-                        " estimate.part40 + 3 * estimate.part41) + fitted.nest_access *"
-                        " float(estimate.part40 + estimate.part40 + cdiv(estimate.part41, estimate.part49) +"
-                        " cdiv(estimate.part45, max(1, min(fit(E, config.merge), 8) if estimate.part46"
-                        " and estimate.part47 and E % 16 == 0 and estimate.part48 else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part52 + estimate.part52 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part53, estimate.part26 * gpu.warp_size)) *"
-                        " log2(float(estimate.part53)))))"
+                        " (float(cdiv(1, estimate.part26 * gpu.warp_size) * 2 + estimate.part42 * 9 + estimate.part37"
+                        " * 14 + estimate.part38 * 3) + fitted.nest_access *"
+                        " float(cdiv(estimate.part37, max(min(min(1 if estimate.part43 < 16"
+                        " else estimate.part43, 16, 4) if stride4.partial_max == 1 else 1, next_power_of_2(split.j)),"
+                        " min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4)"
+                        " if stride2.partial_max == 1 else 1, 1),"
+                        " min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
+                        " if stride1.partial_max == 1 else 1, 1))) +"
+                        " cdiv(estimate.part37, max(min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, next_power_of_2(split.j)),"
+                        " min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part38, estimate.part53) +"
+                        " cdiv(estimate.part42, max(min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 8)"
+                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 8)"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 8)"
+                        " if stride1.o == 1 else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part59 + estimate.part59 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part60, estimate.part26 * gpu.warp_size)) *"
+                        " log2(float(estimate.part60)))))"
                     ),
                 ),
                 ("fitted.stream_launch", "3000.0"),
@@ -777,7 +840,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="fdcdebc8910c",
+            digest="446828c057c9",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -827,16 +890,16 @@ DESCRIPTION = runtime.Description(
                 " else float(estimate.part5 * D * 2 + min(estimate.part5 * D, B * G * N * D) * 2 + estimate.part3 +"
                 " min(B * G * R * E * N, B * G * N * E) * 2 + estimate.part5 * E * 2)) / rate.memory,"
                 " float(cdiv(estimate.part6, gpu.sms)) * estimate.part21 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 *"
+                " float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part41 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part6, gpu.sms)) /"
                 " max(min(min(rate.registers // (estimate.part20 * float(config.warps * gpu.warp_size)), rate.threads"
                 " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + float(estimate.part7) * (estimate.part32 + fitted.nest_shuffle_latency * 0.0) +"
-                " float(cdiv(N, tile.j)) * (estimate.part32 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part27)))) + 1.0 *"
+                " (0.0 + float(estimate.part7) * (estimate.part42 + fitted.nest_shuffle_latency * 0.0) +"
+                " float(cdiv(N, tile.j)) * (estimate.part42 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part34)))) + 1.0 *"
                 " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part29)) + log2(float(estimate.part30)))) + estimate.part31 *"
+                " (0.0 + log2(float(estimate.part39)) + log2(float(estimate.part40)))) + estimate.part41 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part6) * fitted.nest_dispatch / rate.clock))"
             ),
@@ -905,74 +968,99 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + 1.0 * estimate.part9 * 4.0 *"
                         " max(32.0 / ((estimate.part9 if stride1.document == 1 else 1.0) * 4.0), 1.0) + 1.0 *"
                         " estimate.part12 * estimate.part9 * estimate.part10 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part10 if N * E == 1"
-                        " else 1.0, estimate.part9 * (estimate.part10 if estimate.part9 >= float(N * E) else 1.0)"
-                        " if E == 1 else 1.0), estimate.part12 *"
-                        " (estimate.part9 if estimate.part12 >= float(E) else 1.0)) * 2.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part19 - estimate.part20) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part7, cdiv(N, tile.j), 1)))"
+                        " max(32.0 / (max(max(estimate.part10 if stride3.o == 1"
+                        " else 1.0, estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part12 *"
+                        " (estimate.part9 if estimate.part12 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0)"
+                        " * 2.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part7, cdiv(N, tile.j), 1)))"
                     ),
                 ),
-                ("estimate.part22", "stride4.q % 16 == 0 and stride3.q % 16 == 0"),
+                ("estimate.part22", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
                 (
                     "estimate.part23",
                     (
-                        "max(min(tile.h, 8) if stride3.q == 1 and stride4.q % 16 == 0 and stride2.q % 16 == 0"
-                        " and stride1.q % 16 == 0 and divides(min(tile.h, 16), G * R) else 1, min(tile.i, 8)"
-                        " if stride2.q == 1 and estimate.part22 and stride1.q % 16 == 0"
-                        " and divides(min(tile.i, 16), N) else 1, min(tile.d, 8) if stride1.q == 1"
-                        " and estimate.part22 and stride2.q % 16 == 0 and divides(min(tile.d, 16), D) else 1)"
+                        "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.v,"
+                        " stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
                     ),
                 ),
-                ("estimate.part24", "stride4.k % 16 == 0 and stride3.k % 16 == 0"),
-                ("estimate.part25", "stride4.v % 16 == 0 and stride3.v % 16 == 0"),
+                ("estimate.part24", "estimate.part23 if estimate.part23 < 16 else 1"),
+                ("estimate.part25", "gcd(16, stride4.q, stride3.q, stride1.q, N)"),
+                ("estimate.part26", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
                 (
-                    "estimate.part26",
+                    "estimate.part27",
                     (
-                        "max(min(estimate.part23, cdiv(max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j"
+                        "max(min(min(estimate.part24 if estimate.part22 < 16 else estimate.part22, 16, 8)"
+                        " if stride3.q == 1 else 1, tile.h),"
+                        " min(min(estimate.part24 if estimate.part25 < 16 else estimate.part25, 16, 8)"
+                        " if stride2.q == 1 else 1, tile.i),"
+                        " min(min(estimate.part24 if estimate.part26 < 16 else estimate.part26, 16, 8)"
+                        " if stride1.q == 1 else 1, tile.d))"
+                    ),
+                ),
+                ("estimate.part28", "gcd(16, stride4.k, stride3.k, stride1.k, N)"),
+                ("estimate.part29", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
+                (
+                    "estimate.part30",
+                    (
+                        "min(1 if gcd(16, stride2.document, N) < 16 else gcd(16, stride2.document, N), 16, 4)"
+                        " if stride1.document == 1 else 1"
+                    ),
+                ),
+                ("estimate.part31", "gcd(16, stride4.v, stride3.v, stride1.v, N)"),
+                ("estimate.part32", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
+                (
+                    "estimate.part33",
+                    (
+                        "max(min(estimate.part27, cdiv(max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j"
                         " * tile.e), config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part27", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part26))"),
-                ("estimate.part28", "cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part29", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part26))"),
-                ("estimate.part30", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part26, tile.e))"),
+                ("estimate.part34", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part33))"),
+                ("estimate.part35", "cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part36", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part37", "gcd(16, stride4.o, stride3.o, stride1.o, N)"),
+                ("estimate.part38", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                ("estimate.part39", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part33))"),
+                ("estimate.part40", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part33, tile.e))"),
                 (
-                    "estimate.part31",
+                    "estimate.part41",
                     (
                         "fitted.nest_prologue + (0.0 + float(estimate.part7) *"
-                        " (float(2 * estimate.part15 + estimate.part13 + estimate.part14) + fitted.nest_access *"
-                        " float(cdiv(estimate.part13, estimate.part23) +"
-                        " cdiv(estimate.part14, max(min(tile.j, 8) if stride2.k == 1 and estimate.part24"
-                        " and stride1.k % 16 == 0 and divides(min(tile.j, 16), N) else 1, min(tile.d, 8)"
-                        " if stride1.k == 1 and estimate.part24 and stride2.k % 16 == 0"
-                        " and divides(min(tile.d, 16), D) else 1))) + fitted.nest_shuffle * 0.0) +"
-                        " float(cdiv(N, tile.j)) * (float(cdiv(tile.j, config.warps * gpu.warp_size) + 4 *"
-                        " cdiv(tile.j * tile.i, config.warps * gpu.warp_size) + 13 * estimate.part17 + estimate.part16"
-                        " + 12 * estimate.part18) + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.j, config.warps * gpu.warp_size), min(tile.j, 4)"
-                        " if stride1.document == 1 and stride2.document % 16 == 0 and divides(min(tile.j, 16), N)"
-                        " else 1) + cdiv(estimate.part16,"
-                        " max(min(tile.j, 8) if stride2.v == 1 and estimate.part25 and stride1.v % 16 == 0"
-                        " and divides(min(tile.j, 16), N) else 1, min(tile.e, 8) if stride1.v == 1"
-                        " and estimate.part25 and stride2.v % 16 == 0 and divides(min(tile.e, 16), E) else 1))) +"
-                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.j * tile.i * tile.h * estimate.part27,"
-                        " config.warps * gpu.warp_size)) * log2(float(estimate.part27)))) + 1.0 *"
-                        " (float(20 * cdiv(tile.h, config.warps * gpu.warp_size) +"
-                        " cdiv(tile.i, config.warps * gpu.warp_size) + 9 * estimate.part28 +"
+                        " (float(estimate.part15 * 2 + estimate.part13 + estimate.part14) + fitted.nest_access *"
+                        " float(cdiv(estimate.part13, estimate.part27) +"
+                        " cdiv(estimate.part14, max(min(min(estimate.part24 if estimate.part28 < 16"
+                        " else estimate.part28, 16, 8) if stride2.k == 1 else 1, tile.j),"
+                        " min(min(estimate.part24 if estimate.part29 < 16 else estimate.part29, 16, 8)"
+                        " if stride1.k == 1 else 1, tile.d)))) + fitted.nest_shuffle * 0.0) + float(cdiv(N, tile.j)) *"
+                        " (float(cdiv(tile.j, config.warps * gpu.warp_size) +"
+                        " cdiv(tile.j * tile.i, config.warps * gpu.warp_size) * 4 + estimate.part17 * 13 +"
+                        " estimate.part16 + estimate.part18 * 12) + fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.j, config.warps * gpu.warp_size), min(estimate.part30, tile.j)) +"
+                        " cdiv(estimate.part16, max(min(min(estimate.part24 if estimate.part31 < 16"
+                        " else estimate.part31, 16, 8) if stride2.v == 1 else 1, tile.j),"
+                        " min(min(estimate.part24 if estimate.part32 < 16 else estimate.part32, 16, 8)"
+                        " if stride1.v == 1 else 1, tile.e)))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.j * tile.i * tile.h * estimate.part34, config.warps * gpu.warp_size))"
+                        " * log2(float(estimate.part34)))) + 1.0 *"
+                        " (float(cdiv(tile.h, config.warps * gpu.warp_size) * 20 +"
+                        " cdiv(tile.i, config.warps * gpu.warp_size) + estimate.part35 * 9 +"
                         " cdiv(tile.i * tile.h, config.warps * gpu.warp_size)) + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.i, config.warps * gpu.warp_size), min(tile.i, 4)"
-                        " if stride1.document == 1 and stride2.document % 16 == 0 and divides(min(tile.i, 16), N)"
-                        " else 1) + cdiv(estimate.part28,"
-                        " max(1, min(tile.e, 8) if G * R * N * E % 16 == 0 and N * E % 16 == 0 and E % 16 == 0"
-                        " and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.i * tile.h * estimate.part29, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part29)) + float(cdiv(tile.e * tile.i * tile.h * estimate.part30,"
-                        " config.warps * gpu.warp_size)) * log2(float(estimate.part30)))))"
+                        " float(cdiv(cdiv(tile.i, config.warps * gpu.warp_size), min(estimate.part30, tile.i)) +"
+                        " cdiv(estimate.part35, max(min(min(estimate.part24 if estimate.part36 < 16"
+                        " else estimate.part36, 16, 8) if stride3.o == 1 else 1, tile.h),"
+                        " min(min(estimate.part24 if estimate.part37 < 16 else estimate.part37, 16, 8)"
+                        " if stride2.o == 1 else 1, tile.i),"
+                        " min(min(estimate.part24 if estimate.part38 < 16 else estimate.part38, 16, 8)"
+                        " if stride1.o == 1 else 1, tile.e)))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.i * tile.h * estimate.part39, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part39)) + float(cdiv(tile.e * tile.i * tile.h * estimate.part40,"
+                        " config.warps * gpu.warp_size)) * log2(float(estimate.part40)))))"
                     ),
                 ),
                 (
-                    "estimate.part32",
+                    "estimate.part42",
                     (
                         "1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
                         " if config.stages > 1 else 1.0 * fitted.nest_memory_latency"
@@ -1021,9 +1109,33 @@ DESCRIPTION = runtime.Description(
                     tensors=("q", "k", "v", "document", "o"),
                     scalars=("scale",),
                     values=(
-                        "tiles(E, tile.e)", "tiles(N, tile.i)", "tiles(G * R, tile.h)", "N", "E", "D", "G",
-                        "dtype(call.int)", "tile.h", "R", "tile.i", "tile.e", "divides(tile.e, E)", "config.overlap",
-                        "tile.j", "tile.d", "config.stages", "divides(tile.d, D)", "causal", "dtype(T)",
+                        "tiles(E, tile.e)",
+                        "tiles(N, tile.i)",
+                        "tiles(G * R, tile.h)",
+                        "N",
+                        "E",
+                        "D",
+                        "G",
+                        "dtype(call.int)",
+                        "tile.h",
+                        "R",
+                        "tile.i",
+                        "tile.e",
+                        (
+                            "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
+                            " stride4.v, stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
+                            " if gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
+                            " stride4.v, stride3.v, stride2.v, stride4.o, stride3.o, stride2.o) < 16 else 1"
+                        ),
+                        "divides(tile.e, E)",
+                        "config.overlap",
+                        "tile.j",
+                        "cdiv(tile.e, 16)",
+                        "tile.d",
+                        "config.stages",
+                        "divides(tile.d, D)",
+                        "causal",
+                        "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),

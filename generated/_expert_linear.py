@@ -205,9 +205,9 @@ def expert_linear_looped(
     w_stride_0, w_stride_1, w_stride_2,
     starts_stride_0, token_stride_0, y_stride_0, y_stride_1,
     p_part_tiles, n_tiles, N, K, checkers, checks_end, points, P, points_2, E, M, split_p,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    BLOCK_P: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr, EVICT: tl.constexpr,
-    T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_N: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr,
+    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
     checker = tl.program_id(0).to(INT)
@@ -239,7 +239,7 @@ def expert_linear_looped(
     e = pid // p_part_tiles // n_tiles
     pid_n = pid // p_part_tiles % n_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
-    n_mask = (n < N) | EVEN_N
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     p_part = pid % p_part_tiles
     kl.pdl_wait(OVERLAP)
     starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
@@ -255,19 +255,19 @@ def expert_linear_looped(
 
         # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
         token = tl.load(token_ptr + p * token_stride_0, p_mask, other=0).to(INT)
-        for k_start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
+        for k_start in tl.range(0, kl.multiple_of(K, ALIGN), BLOCK_K, num_stages=STAGES):
             k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, :]
-            k_mask = (k < K) | EVEN_K
+            k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
 
             # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
-            w_ptrs = w_ptr + e * w_stride_0 + n * w_stride_1 + k * w_stride_2
+            w_ptrs = w_ptr + kl.multiple_of(e * w_stride_0 + n * w_stride_1, ALIGN) + k * w_stride_2
             w = tl.load(w_ptrs, n_mask & k_mask & (e < E), eviction_policy=EVICT).to(tl.float32)
-            x_mask = p_mask & k_mask & (token >= 0) & (token < M)
-            x = tl.load(x_ptr + token * x_stride_0 + k * x_stride_1, x_mask).to(tl.float32)
+            x_ptrs = x_ptr + kl.multiple_of(token * x_stride_0, ALIGN) + k * x_stride_1
+            x = tl.load(x_ptrs, p_mask & k_mask & (token >= 0) & (token < M)).to(tl.float32)
             total_acc += tl.where(k_mask, x * w, 0.0)
         total = tl.sum(total_acc, 2, keep_dims=True)
-        y_ptrs = y_ptr + p * y_stride_0 + n * y_stride_1
+        y_ptrs = y_ptr + kl.multiple_of(p * y_stride_0, ALIGN) + n * y_stride_1
         tl.store(y_ptrs, tl.where(e < E, total, 0.0).to(T), p_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(expert_linear, DESCRIPTION, digest="8bbaccf54bca")
+KERNEL = runtime.Kernel(expert_linear, DESCRIPTION, digest="e6e2eadfe74d")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="expert_linear",
-    digest="8bbaccf54bca",
+    digest="e6e2eadfe74d",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -483,7 +483,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="36186f2ab5ab",
+            digest="3e2521dc999d",
             applies="E + 1 > 16384",
             preferred="True",
             knobs=(
@@ -521,7 +521,7 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (estimate.part2 if abs(estimate.part2) >= 4.611686018427388e+18"
                 " else float(estimate.part0 + min(N * (E + 1) * K, E * N * K) * 2 + P * 4 + estimate.part1)) /"
                 " rate.memory, float(cdiv(estimate.part3, gpu.sms)) * estimate.part15 / fitted.nest_cache_bytes /"
-                " rate.clock, float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part19 *"
+                " rate.clock, float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part21 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part3, gpu.sms)) /"
                 " max(min(min(rate.registers // (estimate.part14 * float(config.warps * gpu.warp_size)), rate.threads"
@@ -531,8 +531,8 @@ DESCRIPTION = runtime.Description(
                 " fitted.nest_shuffle_latency * 0.0) + float(estimate.part4) *"
                 " ((2.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
                 " if config.stages > 1 else 2.0 * fitted.nest_memory_latency) + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part18)))) + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + estimate.part19 *"
+                " (0.0 + log2(float(estimate.part20)))) + 1.0 *"
+                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + estimate.part21 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part15 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part3) * fitted.nest_dispatch / rate.clock))"
             ),
@@ -584,43 +584,52 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + 1.0 * estimate.part8 * 4.0 *"
                         " max(32.0 / ((estimate.part8 if stride1.token == 1 else 1.0) * 4.0), 1.0) + 1.0 *"
                         " estimate.part9 * estimate.part8 * 2.0 *"
-                        " max(32.0 / (max(estimate.part8 if N == 1"
-                        " else 1.0, estimate.part9 * (estimate.part8 if estimate.part9 >= float(N) else 1.0)) * 2.0),"
-                        " 1.0)) + 0.0 + fitted.nest_spill_bytes *"
+                        " max(32.0 / (max(estimate.part8 if stride2.y == 1"
+                        " else 1.0, estimate.part9 * (estimate.part8 if estimate.part9 >= float(stride2.y) else 1.0)"
+                        " if stride1.y == 1 else 1.0) * 2.0), 1.0)) + 0.0 + fitted.nest_spill_bytes *"
                         " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part4 * cdiv(K, tile.k), estimate.part4, 1)))"
                     ),
                 ),
-                (
-                    "estimate.part16",
-                    "min(tile.k, 8) if stride1.x == 1 and stride2.x % 16 == 0 and divides(min(tile.k, 16), K) else 1",
-                ),
-                ("estimate.part17", "cdiv(tile.n * tile.p, config.warps * gpu.warp_size)"),
+                ("estimate.part16", "gcd(16, K, N, stride2.x, stride3.w, stride2.w, stride2.y)"),
+                ("estimate.part17", "estimate.part16 if estimate.part16 < 16 else 1"),
                 (
                     "estimate.part18",
                     (
+                        "min(min(estimate.part17 if gcd(16, stride2.x, K) < 16 else gcd(16, stride2.x, K), 16, 8)"
+                        " if stride1.x == 1 else 1, tile.k)"
+                    ),
+                ),
+                ("estimate.part19", "cdiv(tile.n * tile.p, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part20",
+                    (
                         "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.k, max(min(estimate.part16,"
+                        " cdiv(tile.k, max(min(estimate.part18,"
                         " cdiv(tile.p * tile.n * tile.k, config.warps * gpu.warp_size)), 1)))"
                     ),
                 ),
                 (
-                    "estimate.part19",
+                    "estimate.part21",
                     (
                         "fitted.nest_prologue + (0.0 + estimate.part5 *"
-                        " (float(2 * estimate.part12 + estimate.part10 + estimate.part11) + fitted.nest_access *"
-                        " float(cdiv(estimate.part10, estimate.part16) +"
-                        " cdiv(estimate.part11, max(min(tile.n, 8) if stride2.w == 1 and stride3.w % 16 == 0"
-                        " and stride1.w % 16 == 0 and divides(min(tile.n, 16), N) else 1, min(tile.k, 8)"
-                        " if stride1.w == 1 and stride3.w % 16 == 0 and stride2.w % 16 == 0"
-                        " and divides(min(tile.k, 16), K) else 1))) + fitted.nest_shuffle * 0.0) +"
-                        " float(estimate.part4) * (float(cdiv(tile.p, config.warps * gpu.warp_size) + estimate.part17)"
-                        " + fitted.nest_access * float(cdiv(cdiv(tile.p, config.warps * gpu.warp_size), min(tile.p, 4)"
-                        " if stride1.token == 1 else 1) +"
-                        " cdiv(estimate.part17, max(1, min(tile.n, 8) if N % 16 == 0"
-                        " and divides(min(tile.n, 16), N) else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.n * tile.p * estimate.part18, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part18)))) + 1.0 *"
+                        " (float(estimate.part12 * 2 + estimate.part10 + estimate.part11) + fitted.nest_access *"
+                        " float(cdiv(estimate.part10, estimate.part18) +"
+                        " cdiv(estimate.part11, max(min(min(estimate.part17"
+                        " if gcd(16, stride3.w, stride1.w, N) < 16 else gcd(16, stride3.w, stride1.w, N), 16, 8)"
+                        " if stride2.w == 1 else 1, tile.n),"
+                        " min(min(estimate.part17 if gcd(16, stride3.w, stride2.w, K) < 16"
+                        " else gcd(16, stride3.w, stride2.w, K), 16, 8) if stride1.w == 1 else 1, tile.k)))) +"
+                        " fitted.nest_shuffle * 0.0) + float(estimate.part4) *"
+                        " (float(cdiv(tile.p, config.warps * gpu.warp_size) + estimate.part19) + fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.p, config.warps * gpu.warp_size),"
+                        " min(4 if stride1.token == 1 else 1, tile.p)) +"
+                        " cdiv(estimate.part19, max(min(min(estimate.part17 if gcd(16, stride1.y) < 16"
+                        " else gcd(16, stride1.y), 16, 8) if stride2.y == 1 else 1, tile.p),"
+                        " min(min(estimate.part17 if gcd(16, stride2.y, N) < 16 else gcd(16, stride2.y, N), 16, 8)"
+                        " if stride1.y == 1 else 1, tile.n)))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.n * tile.p * estimate.part20, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part20)))) + 1.0 *"
                         " (float(cdiv(1, config.warps * gpu.warp_size)) + fitted.nest_access * 0.0 +"
                         " fitted.nest_shuffle * 0.0))"
                     ),
@@ -687,6 +696,10 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         "2 * config.warps * gpu.warp_size",
                         "tile.n",
+                        (
+                            "gcd(16, K, N, stride2.x, stride3.w, stride2.w, stride2.y)"
+                            " if gcd(16, K, N, stride2.x, stride3.w, stride2.w, stride2.y) < 16 else 1"
+                        ),
                         "divides(tile.n, N)",
                         "tile.p",
                         "tile.k",

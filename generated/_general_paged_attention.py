@@ -1498,7 +1498,7 @@ def general_paged_attention_looped(
     HAS_SINK: tl.constexpr, HAS_K_SCALES: tl.constexpr, HAS_FIRST: tl.constexpr, S: tl.constexpr,
     HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_WINDOW: tl.constexpr,
     HAS_PREFIX: tl.constexpr, HAS_CHUNK: tl.constexpr, HAS_SPAN: tl.constexpr, BLOCK_H: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr, HAS_V_SCALE: tl.constexpr,
+    ALIGN: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr, HAS_V_SCALE: tl.constexpr,
     BLOCK_J: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr,
     HAS_V_SCALES: tl.constexpr, HAS_BIAS: tl.constexpr, drafts: tl.constexpr, BLOCK_D: tl.constexpr,
     STAGES: tl.constexpr, EVEN_D: tl.constexpr, T: tl.constexpr, HAS_CAP: tl.constexpr, alibi: tl.constexpr,
@@ -1725,7 +1725,9 @@ def general_paged_attention_looped(
 
     # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
     lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
-    j_end = kl.loop_end(0, lens, (0 < E) | (with_lse | (0 < E) & HAS_SINK), INT)
+    j_end = kl.loop_end(
+        0, lens, (0 < kl.multiple_of(E, ALIGN)) | (with_lse | (0 < kl.multiple_of(E, ALIGN)) & HAS_SINK), INT
+    )
 
     # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
     first = tl.load(first_ptr + b * first_stride_0, b < B, other=0).to(INT) if HAS_FIRST else 0
@@ -1748,9 +1750,9 @@ def general_paged_attention_looped(
     kc_offset = h // R * kc_stride_2
     is_causal_test = is_causal != 0 if HAS_IS_CAUSAL else causal
     k_scale_or_scale = scale * k_scale if HAS_K_SCALE else scale
-    for e_start in range(0, E, BLOCK_E):
+    for e_start in range(0, kl.multiple_of(E, ALIGN), BLOCK_E):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
-        e_mask = (e < E) | EVEN_E
+        e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
         for t_start in range(t_first, t_hi, split_t * BLOCK_T):
             t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
             t_mask = t < t_hi
@@ -1766,6 +1768,7 @@ def general_paged_attention_looped(
             row = t - cu_q
 
             # let pos = lens[b] - (cu_q[b + 1] - t)
+            row_multiple_of = kl.multiple_of(row * bias_stride_0, ALIGN)
             pos = lens - (cu_q_next - t)
 
             # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
@@ -1792,7 +1795,10 @@ def general_paged_attention_looped(
                     k_scales = 0.0
 
                 # let stored = vc[page, j % S, h // R, e]
-                vc_ptrs = vc_ptr + page * vc_stride_0 + j % S * vc_stride_1 + h // R * vc_stride_2 + e * vc_stride_3
+                vc_ptrs = (
+                    vc_ptr + kl.multiple_of(page * vc_stride_0 + j % S * vc_stride_1 + h // R * vc_stride_2, ALIGN)
+                    + e * vc_stride_3
+                )
                 vc_mask = h_mask & j_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
                 stored = kl.widen(tl.load(vc_ptrs, vc_mask), INT)
 
@@ -1812,23 +1818,28 @@ def general_paged_attention_looped(
 
                 # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
                 bias_mask = t_mask & j_mask & (row < drafts) & (column >= 0) & (column < drafts)
-                bias = tl.load(bias_ptr + row * bias_stride_0 + column * bias_stride_1, bias_mask) if HAS_BIAS else 0.0
+                bias = tl.load(bias_ptr + row_multiple_of + column * bias_stride_1, bias_mask) if HAS_BIAS else 0.0
                 qk_acc = tl.zeros((BLOCK_H, BLOCK_T, BLOCK_J, BLOCK_D), tl.float32)
-                for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
+                for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
                     d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
-                    d_mask = (d < D) | EVEN_D
+                    d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
 
                     # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                    q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                    q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d * q_stride_2
                     q = tl.load(q_ptrs, h_mask & t_mask & d_mask).to(tl.float32)
-                    kc_ptrs = kc_ptr + page * kc_stride_0 + j % S * kc_stride_1 + kc_offset + d * kc_stride_3
+                    kc_ptrs = (
+                        kc_ptr + kl.multiple_of(page * kc_stride_0 + j % S * kc_stride_1 + kc_offset, ALIGN)
+                        + d * kc_stride_3
+                    )
                     kc_mask = h_mask & j_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
                     kc = kl.widen(tl.load(kc_ptrs, kc_mask), INT)
                     qk_acc += tl.where(d_mask, q * kl.narrow(kc, T).to(tl.float32), 0.0)
                 qk = tl.sum(qk_acc, 3, keep_dims=True)
 
                 # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-                mask = j_mask & ((0 < E) | (with_lse | (0 < E) & HAS_SINK))
+                mask = (
+                    j_mask & ((0 < kl.multiple_of(E, ALIGN)) | (with_lse | (0 < kl.multiple_of(E, ALIGN)) & HAS_SINK))
+                )
                 in_window = (j > pos_int64 - window) | (j < prefix if HAS_PREFIX else False) if HAS_WINDOW else True
 
                 # let in_chunks = j >= (pos // chunk - lookback) * chunk ?? true
@@ -1869,7 +1880,7 @@ def general_paged_attention_looped(
                 gain *= v_scale
 
             # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-            o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
+            o_ptrs = o_ptr + kl.multiple_of(t * o_stride_0 + h * o_stride_1, ALIGN) + e * o_stride_2
             o_out = tl.where(b < B, tl.where(row_sum == 0.0, 0.0, weighted / row_sum) * gain, 0.0).to(T)
             tl.store(o_ptrs, o_out, h_mask & t_mask & e_mask, eviction_policy=EVICT_STORES)
     for t_start in range(t_first, t_hi, split_t * BLOCK_T):
@@ -1886,6 +1897,7 @@ def general_paged_attention_looped(
         row = t - cu_q
 
         # let pos = lens[b] - (cu_q[b + 1] - t)
+        row_multiple_of = kl.multiple_of(row * bias_stride_0, ALIGN)
         pos = lens - (cu_q_next - t)
 
         # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
@@ -1916,23 +1928,26 @@ def general_paged_attention_looped(
 
             # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
             bias_mask = t_mask & j_mask & (row < drafts) & (column >= 0) & (column < drafts)
-            bias = tl.load(bias_ptr + row * bias_stride_0 + column * bias_stride_1, bias_mask) if HAS_BIAS else 0.0
+            bias = tl.load(bias_ptr + row_multiple_of + column * bias_stride_1, bias_mask) if HAS_BIAS else 0.0
             qk_acc = tl.zeros((BLOCK_H, BLOCK_T, BLOCK_J, BLOCK_D), tl.float32)
-            for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
+            for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
                 d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
-                d_mask = (d < D) | EVEN_D
+                d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
 
                 # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d * q_stride_2
                 q = tl.load(q_ptrs, h_mask & t_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
-                kc_ptrs = kc_ptr + page * kc_stride_0 + j % S * kc_stride_1 + kc_offset + d * kc_stride_3
+                kc_ptrs = (
+                    kc_ptr + kl.multiple_of(page * kc_stride_0 + j % S * kc_stride_1 + kc_offset, ALIGN)
+                    + d * kc_stride_3
+                )
                 kc_mask = h_mask & j_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
                 kc = kl.widen(tl.load(kc_ptrs, kc_mask, eviction_policy=EVICT), INT)
                 qk_acc += tl.where(d_mask, q * kl.narrow(kc, T).to(tl.float32), 0.0)
             qk = tl.sum(qk_acc, 3, keep_dims=True)
 
             # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-            mask = j_mask & ((0 < E) | (with_lse | (0 < E) & HAS_SINK))
+            mask = j_mask & ((0 < kl.multiple_of(E, ALIGN)) | (with_lse | (0 < kl.multiple_of(E, ALIGN)) & HAS_SINK))
             in_window = (j > pos_int64 - window) | (j < prefix if HAS_PREFIX else False) if HAS_WINDOW else True
 
             # let in_chunks = j >= (pos // chunk - lookback) * chunk ?? true
@@ -1968,4 +1983,4 @@ def general_paged_attention_looped(
             tl.store(lse_ptrs, tl.where(b < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="59245f2eea86")
+KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="309566b26b74")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention",
-    digest="59245f2eea86",
+    digest="309566b26b74",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -137,33 +137,43 @@ DESCRIPTION = runtime.Description(
                 " max(float(min(estimate.part78 * split.j, estimate.part75 * E) * 4) - fitted.nest_l2_share *"
                 " rate.l2_bytes, 0.0) + float(G * R * 4 if given.sink else 0) + (4.0 if given.v_scale else 0.0) +"
                 " float(min(estimate.part78, N * G * R * E) * bytes_of(T))) / rate.memory,"
-                " float(cdiv(estimate.part79, gpu.sms)) * estimate.part96 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part79, gpu.sms) * estimate.part74 * gpu.warp_size) * estimate.part104 *"
+                " float(cdiv(estimate.part79, gpu.sms)) * estimate.part92 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part79, gpu.sms) * estimate.part74 * gpu.warp_size) * estimate.part110 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part79, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part95 * float(estimate.part74 * gpu.warp_size)),"
+                " max(min(min(rate.registers // (estimate.part91 * float(estimate.part74 * gpu.warp_size)),"
                 " rate.threads // float(estimate.part74 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + estimate.part101 + estimate.part101 + log2(float(estimate.part103)))) + estimate.part104 *"
-                " max(float(estimate.part74) / 4.0, fitted.nest_instruction_latency) + estimate.part96 /"
+                " (0.0 + estimate.part107 + estimate.part107 + log2(float(estimate.part109)))) + estimate.part110 *"
+                " max(float(estimate.part74) / 4.0, fitted.nest_instruction_latency) + estimate.part92 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part79) * fitted.nest_dispatch / rate.clock)"
-                " if split.j > 1 else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part105))"
+                " if split.j > 1 else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part111))"
                 " / rate.clock + overlapped(fitted.nest_dram *"
-                " (estimate.part77 + (estimate.part106 if abs(estimate.part106) >= 4.611686018427388e+18"
-                " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part107, gpu.sms))"
-                " * estimate.part115 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part107, gpu.sms) * estimate.part105 * gpu.warp_size) * estimate.part121 *"
+                " (estimate.part77 + (estimate.part112 if abs(estimate.part112) >= 4.611686018427388e+18"
+                " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part113, gpu.sms))"
+                " * estimate.part120 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part113, gpu.sms) * estimate.part111 * gpu.warp_size) * estimate.part127 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part107, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part114 * float(estimate.part105 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part105 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part113, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part119 * float(estimate.part111 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part111 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part119)) + log2(float(estimate.part119)))) + estimate.part121 *"
-                " max(float(estimate.part105) / 4.0, fitted.nest_instruction_latency) + estimate.part115 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part107) * fitted.nest_dispatch / rate.clock)"
+                " (0.0 + log2(float(estimate.part125)) + log2(float(estimate.part125)))) + estimate.part127 *"
+                " max(float(estimate.part111) / 4.0, fitted.nest_instruction_latency) + estimate.part120 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part113) * fitted.nest_dispatch / rate.clock)"
                 " if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
+                ("stride3.partial_max", "G * R * N"),
+                ("stride2.partial_max", "N"),
+                ("stride1.partial_max", "1"),
+                ("stride3.partial_sum", "G * R * N"),
+                ("stride2.partial_sum", "N"),
+                ("stride1.partial_sum", "1"),
+                ("stride4.partial_acc", "G * R * N * E"),
+                ("stride3.partial_acc", "N * E"),
+                ("stride2.partial_acc", "E"),
+                ("stride1.partial_acc", "1"),
                 ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
                 ("stream.columns", "max(W * S, 1)"),
                 ("stream.width", "max(next_power_of_2(E), 16)"),
@@ -563,192 +573,252 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part79", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
                 ("estimate.part80", "float(max(G * R, 1))"),
                 ("estimate.part81", "float(max(N, 1)) / float(max(N, 1))"),
-                ("estimate.part82", "float(G * R) * float(N)"),
+                (
+                    "estimate.part82",
+                    "1.0 * (estimate.part80 / estimate.part80) * estimate.part81 * float(max(split.j, 1)) * 4.0",
+                ),
                 (
                     "estimate.part83",
                     (
-                        "max(float(max(split.j, 1)) if G * R * N == 1"
+                        "max(float(max(split.j, 1)) if stride3.partial_max == 1"
                         " else 1.0, estimate.part80 / estimate.part80 *"
-                        " (float(max(split.j, 1)) if estimate.part80 / estimate.part80 >="
-                        " (estimate.part82 if abs(estimate.part82) >= 4.611686018427388e+18 else float(G * R * N))"
-                        " else 1.0) if N == 1 else 1.0)"
+                        " (float(max(split.j, 1)) if estimate.part80 / estimate.part80 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0)"
                     ),
                 ),
                 (
                     "estimate.part84",
                     (
-                        "1.0 * (estimate.part80 / estimate.part80) * estimate.part81 * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(estimate.part83, estimate.part81 *"
-                        " (estimate.part80 / estimate.part80 if estimate.part81 >= float(N) else 1.0)) * 4.0), 1.0)"
+                        "max(float(max(split.j, 1)) if stride3.partial_sum == 1"
+                        " else 1.0, estimate.part80 / estimate.part80 *"
+                        " (float(max(split.j, 1)) if estimate.part80 / estimate.part80 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0)"
                     ),
                 ),
                 ("estimate.part85", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
                 ("estimate.part86", "1.0 * estimate.part85 * (estimate.part80 / estimate.part80) * estimate.part81"),
-                ("estimate.part87", "G * R * N * E"),
-                ("estimate.part88", "float(G * R) * float(E)"),
-                ("estimate.part89", "cdiv(next_power_of_2(split.j), estimate.part74 * gpu.warp_size)"),
-                ("estimate.part90", "cdiv(1, estimate.part74 * gpu.warp_size) + estimate.part89 + estimate.part89"),
+                ("estimate.part87", "cdiv(next_power_of_2(split.j), estimate.part74 * gpu.warp_size)"),
                 (
-                    "estimate.part91",
+                    "estimate.part88",
                     "cdiv(fit(E, config.merge) * next_power_of_2(split.j), estimate.part74 * gpu.warp_size)",
                 ),
-                ("estimate.part92", "cdiv(1, estimate.part74 * gpu.warp_size) if given.sink else 0"),
-                ("estimate.part93", "cdiv(1, estimate.part74 * gpu.warp_size) if given.v_scale else 0"),
+                ("estimate.part89", "cdiv(1, estimate.part74 * gpu.warp_size) if given.v_scale else 0"),
                 (
-                    "estimate.part94",
+                    "estimate.part90",
                     (
-                        "16.0 + (fitted.nest_registers * float(estimate.part90 + estimate.part91 + estimate.part92 +"
-                        " estimate.part93) + 0.0) + 1.0"
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part74 * gpu.warp_size) +"
+                        " estimate.part87 + estimate.part87 + estimate.part88 +"
+                        " (cdiv(1, estimate.part74 * gpu.warp_size) if given.sink else 0) + estimate.part89) + 0.0) +"
+                        " 1.0"
                     ),
                 ),
                 (
-                    "estimate.part95",
-                    "min(min(estimate.part94, 255.0), rate.registers / float(estimate.part74 * gpu.warp_size))",
+                    "estimate.part91",
+                    "min(min(estimate.part90, 255.0), rate.registers / float(estimate.part74 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part96",
+                    "estimate.part92",
                     (
-                        "0.0 + 1.0 * (32.0 + estimate.part84 + estimate.part84 + estimate.part86 *"
+                        "0.0 + 1.0 * (32.0 + estimate.part82 *"
+                        " max(32.0 / (max(estimate.part83, estimate.part81 *"
+                        " (estimate.part80 / estimate.part80 if estimate.part81 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part82 *"
+                        " max(32.0 / (max(estimate.part84, estimate.part81 *"
+                        " (estimate.part80 / estimate.part80 if estimate.part81 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part86 *"
                         " float(max(split.j, 1)) * 4.0 * max(32.0 /"
-                        " (max(max(max(float(max(split.j, 1)) if estimate.part87 == 1"
+                        " (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
                         " else 1.0, estimate.part80 / estimate.part80 *"
-                        " (float(max(split.j, 1)) if estimate.part80 / estimate.part80 >="
-                        " (estimate.part82 * float(E) if abs(estimate.part82 * float(E)) >= 4.611686018427388e+18"
-                        " else float(estimate.part87)) else 1.0) if N * E == 1 else 1.0), estimate.part81 *"
-                        " (estimate.part80 / estimate.part80 if estimate.part81 >= float(N * E) else 1.0)"
-                        " if E == 1 else 1.0), estimate.part85 *"
-                        " (estimate.part81 if estimate.part85 >= float(E) else 1.0)) * 4.0), 1.0) +"
+                        " (float(max(split.j, 1)) if estimate.part80 / estimate.part80 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part81 *"
+                        " (estimate.part80 / estimate.part80 if estimate.part81 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part85 *"
+                        " (estimate.part81 if estimate.part85 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0), 1.0) +"
                         " (1.0 * (estimate.part80 / estimate.part80) * 4.0 *"
                         " max(32.0 / ((estimate.part80 / estimate.part80 if stride1.sink == 1 else 1.0) * 4.0), 1.0)"
                         " if given.sink else 0.0) + (32.0 if given.v_scale else 0.0) + estimate.part86 *"
                         " float(bytes_of(T)) * max(32.0 /"
-                        " (max(max(estimate.part81 if G * R * E == 1"
+                        " (max(max(estimate.part81 if stride3.o == 1"
                         " else 1.0, estimate.part80 / estimate.part80 *"
-                        " (estimate.part81 if estimate.part80 / estimate.part80 >="
-                        " (estimate.part88 if abs(estimate.part88) >= 4.611686018427388e+18 else float(G * R * E))"
-                        " else 1.0) if E == 1 else 1.0), estimate.part85 *"
-                        " (estimate.part80 / estimate.part80 if estimate.part85 >= float(E) else 1.0)) *"
-                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part94 - estimate.part95) * float(estimate.part74 * gpu.warp_size) * 1.0)"
+                        " (estimate.part81 if estimate.part80 / estimate.part80 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part85 *"
+                        " (estimate.part80 / estimate.part80 if estimate.part85 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part90 - estimate.part91) * float(estimate.part74 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part97", "cdiv(fit(E, config.merge), estimate.part74 * gpu.warp_size)"),
-                ("estimate.part98", "divides(min(fit(E, config.merge), 16), E)"),
+                ("estimate.part93", "cdiv(fit(E, config.merge), estimate.part74 * gpu.warp_size)"),
+                ("estimate.part94", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
+                (
+                    "estimate.part95",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
+                        " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
+                        " if stride3.partial_max == 1 else 1, next_power_of_2(split.j)),"
+                        " min(min(1 if estimate.part94 < 16 else estimate.part94, 16, 4)"
+                        " if stride2.partial_max == 1 else 1, 1))"
+                    ),
+                ),
+                (
+                    "estimate.part96",
+                    (
+                        "min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
+                        " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
+                        " if stride1.partial_max == 1 else 1"
+                    ),
+                ),
+                ("estimate.part97", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                (
+                    "estimate.part98",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
+                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.j)),"
+                        " min(min(1 if estimate.part97 < 16 else estimate.part97, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1))"
+                    ),
+                ),
                 (
                     "estimate.part99",
                     (
-                        "max(1, min(fit(E, config.merge), 4) if estimate.part87 % 16 == 0 and N * E % 16 == 0"
-                        " and E % 16 == 0 and estimate.part98 else 1)"
+                        "min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
+                        " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
+                        " if stride1.partial_sum == 1 else 1"
                     ),
                 ),
-                (
-                    "estimate.part100",
-                    (
-                        "estimate.part74 * gpu.warp_size *"
-                        " max(min(estimate.part99, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
-                        " estimate.part74 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part101", "log2(float(min(next_power_of_2(split.j), estimate.part100)))"),
-                (
-                    "estimate.part102",
-                    (
-                        "float(cdiv(min(next_power_of_2(split.j), estimate.part100), estimate.part74 * gpu.warp_size))"
-                        " * estimate.part101"
-                    ),
-                ),
-                ("estimate.part103", "min(next_power_of_2(split.j), cdiv(estimate.part100, fit(E, config.merge)))"),
+                ("estimate.part100", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part101", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
+                ("estimate.part102", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
+                ("estimate.part103", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
                     "estimate.part104",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(47 * cdiv(1, estimate.part74 * gpu.warp_size) + 11 * estimate.part97 + 14 *"
-                        " estimate.part89 + 3 * estimate.part91) + fitted.nest_access *"
-                        " float(estimate.part90 + cdiv(estimate.part91, estimate.part99) + estimate.part92 +"
-                        " estimate.part93 + cdiv(estimate.part97,"
-                        " max(1, min(fit(E, config.merge), 16 // bytes_of(T)) if G * R * E % 16 == 0"
-                        " and E % 16 == 0 and estimate.part98 else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part102 + estimate.part102 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part103, estimate.part74 * gpu.warp_size)) *"
-                        " log2(float(estimate.part103)))))"
+                        "max(min(min(1 if estimate.part100 < 16 else estimate.part100, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, next_power_of_2(split.j)),"
+                        " min(min(1 if estimate.part101 < 16 else estimate.part101, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part102 < 16 else estimate.part102, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part103 < 16 else estimate.part103, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
-                ("estimate.part105", "fit(8, split.j * fit(N, config.merge) // 1024)"),
-                ("estimate.part106", "estimate.part82 * 4.0 if with_lse else 0.0"),
-                ("estimate.part107", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
-                ("estimate.part108", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
-                ("estimate.part109", "1.0 * estimate.part108 * (estimate.part80 / estimate.part80)"),
+                ("estimate.part105", "gcd(16, stride3.o, stride1.o, G * R)"),
+                (
+                    "estimate.part106",
+                    (
+                        "estimate.part74 * gpu.warp_size *"
+                        " max(min(estimate.part104, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
+                        " estimate.part74 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part107", "log2(float(min(next_power_of_2(split.j), estimate.part106)))"),
+                (
+                    "estimate.part108",
+                    (
+                        "float(cdiv(min(next_power_of_2(split.j), estimate.part106), estimate.part74 * gpu.warp_size))"
+                        " * estimate.part107"
+                    ),
+                ),
+                ("estimate.part109", "min(next_power_of_2(split.j), cdiv(estimate.part106, fit(E, config.merge)))"),
                 (
                     "estimate.part110",
-                    "estimate.part108 * (estimate.part80 / estimate.part80 if estimate.part108 >= float(N) else 1.0)",
-                ),
-                (
-                    "estimate.part111",
                     (
-                        "estimate.part109 * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(estimate.part83, estimate.part110) * 4.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(cdiv(1, estimate.part74 * gpu.warp_size) *"
+                        " (9 + (1 if given.v_scale else 0) + (37 if given.sink else 0)) + estimate.part93 * 11 +"
+                        " estimate.part87 * 14 + estimate.part88 * 3) + fitted.nest_access *"
+                        " float(cdiv(1, estimate.part74 * gpu.warp_size) +"
+                        " cdiv(estimate.part87, max(estimate.part95, min(estimate.part96, 1))) +"
+                        " cdiv(estimate.part87, max(estimate.part98, min(estimate.part99, 1))) +"
+                        " cdiv(estimate.part88, estimate.part104) +"
+                        " (cdiv(cdiv(1, estimate.part74 * gpu.warp_size),"
+                        " min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1"
+                        " else 1, 1)) if given.sink else 0) + estimate.part89 +"
+                        " cdiv(estimate.part93, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
+                        " else gcd(16, stride2.o, stride1.o, N), 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part105 < 16 else estimate.part105, 16, 16 // bytes_of(T))"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1"
+                        " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part108 + estimate.part108 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part109, estimate.part74 * gpu.warp_size)) *"
+                        " log2(float(estimate.part109)))))"
                     ),
                 ),
+                ("estimate.part111", "fit(8, split.j * fit(N, config.merge) // 1024)"),
+                ("estimate.part112", "float(G * R) * float(N) * 4.0 if with_lse else 0.0"),
+                ("estimate.part113", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
+                ("estimate.part114", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
+                ("estimate.part115", "1.0 * estimate.part114 * (estimate.part80 / estimate.part80)"),
+                ("estimate.part116", "estimate.part115 * float(max(split.j, 1)) * 4.0"),
                 (
-                    "estimate.part112",
-                    "cdiv(fit(N, config.merge) * next_power_of_2(split.j), estimate.part105 * gpu.warp_size)",
+                    "estimate.part117",
+                    "cdiv(fit(N, config.merge) * next_power_of_2(split.j), estimate.part111 * gpu.warp_size)",
                 ),
-                (
-                    "estimate.part113",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part105 * gpu.warp_size) +"
-                        " estimate.part112 + estimate.part112) + 0.0) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part114",
-                    "min(min(estimate.part113, 255.0), rate.registers / float(estimate.part105 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part115",
-                    (
-                        "0.0 + 1.0 * (32.0 + estimate.part111 + estimate.part111 +"
-                        " (estimate.part109 * 4.0 * max(32.0 /"
-                        " (max(estimate.part80 / estimate.part80 if N == 1 else 1.0, estimate.part110) * 4.0), 1.0)"
-                        " if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part113 - estimate.part114) * float(estimate.part105 * gpu.warp_size) * 1.0)"
-                    ),
-                ),
-                ("estimate.part116", "cdiv(fit(N, config.merge), estimate.part105 * gpu.warp_size)"),
-                ("estimate.part117", "divides(min(fit(N, config.merge), 16), N)"),
                 (
                     "estimate.part118",
                     (
-                        "max(1, min(fit(N, config.merge), 4) if G * R * N % 16 == 0 and N % 16 == 0"
-                        " and estimate.part117 else 1)"
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part111 * gpu.warp_size) +"
+                        " estimate.part117 + estimate.part117) + 0.0) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part119",
-                    (
-                        "min(next_power_of_2(split.j), cdiv(estimate.part105 * gpu.warp_size *"
-                        " max(min(estimate.part118, cdiv(next_power_of_2(split.j) * fit(N, config.merge),"
-                        " estimate.part105 * gpu.warp_size)), 1), fit(N, config.merge)))"
-                    ),
+                    "min(min(estimate.part118, 255.0), rate.registers / float(estimate.part111 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part120",
                     (
-                        "float(cdiv(fit(N, config.merge) * estimate.part119, estimate.part105 * gpu.warp_size)) *"
-                        " log2(float(estimate.part119))"
+                        "0.0 + 1.0 * (32.0 + estimate.part116 *"
+                        " max(32.0 / (max(estimate.part83, estimate.part114 *"
+                        " (estimate.part80 / estimate.part80 if estimate.part114 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part116 *"
+                        " max(32.0 / (max(estimate.part84, estimate.part114 *"
+                        " (estimate.part80 / estimate.part80 if estimate.part114 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
+                        " (estimate.part115 * 4.0 * max(32.0 /"
+                        " (max(estimate.part80 / estimate.part80 if stride2.lse == 1"
+                        " else 1.0, estimate.part114 * (estimate.part80 / estimate.part80"
+                        " if estimate.part114 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0),"
+                        " 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part118 - estimate.part119) * float(estimate.part111 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part121", "cdiv(fit(N, config.merge), estimate.part111 * gpu.warp_size)"),
+                ("estimate.part122", "max(estimate.part95, min(estimate.part96, fit(N, config.merge)))"),
+                ("estimate.part123", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part124", "gcd(16, stride2.lse if with_lse else 0, N)"),
+                (
+                    "estimate.part125",
+                    (
+                        "min(next_power_of_2(split.j), cdiv(estimate.part111 * gpu.warp_size *"
+                        " max(min(estimate.part122, cdiv(next_power_of_2(split.j) * fit(N, config.merge),"
+                        " estimate.part111 * gpu.warp_size)), 1), fit(N, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part121",
+                    "estimate.part126",
+                    (
+                        "float(cdiv(fit(N, config.merge) * estimate.part125, estimate.part111 * gpu.warp_size)) *"
+                        " log2(float(estimate.part125))"
+                    ),
+                ),
+                (
+                    "estimate.part127",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part105 * gpu.warp_size) + 24 * estimate.part116 + 14 *"
-                        " estimate.part112) + fitted.nest_access *"
-                        " float(cdiv(1, estimate.part105 * gpu.warp_size) + cdiv(estimate.part112, estimate.part118) +"
-                        " cdiv(estimate.part112, estimate.part118) +"
-                        " (cdiv(estimate.part116, max(1, min(fit(N, config.merge), 4) if N % 16 == 0"
-                        " and estimate.part117 else 1)) if with_lse else 0)) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part120 + estimate.part120)))"
+                        " (float(cdiv(1, estimate.part111 * gpu.warp_size) + estimate.part121 *"
+                        " (2 + (22 if with_lse else 0)) + estimate.part117 * (4 + (10 if with_lse else 0))) +"
+                        " fitted.nest_access * float(cdiv(1, estimate.part111 * gpu.warp_size) +"
+                        " cdiv(estimate.part117, estimate.part122) +"
+                        " cdiv(estimate.part117, max(estimate.part98, min(estimate.part99, fit(N, config.merge)))) +"
+                        " (cdiv(estimate.part121, max(min(min(1 if estimate.part123 < 16 else estimate.part123, 16, 4)"
+                        " if stride2.lse == 1 else 1, 1),"
+                        " min(min(1 if estimate.part124 < 16 else estimate.part124, 16, 4) if stride1.lse == 1"
+                        " else 1, fit(N, config.merge)))) if with_lse else 0)) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part126 + estimate.part126)))"
                     ),
                 ),
                 ("fitted.stream_launch", "3000.0"),
@@ -1045,7 +1115,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="f89bf6185e22",
+            digest="9c4017fd9ede",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -1116,22 +1186,22 @@ DESCRIPTION = runtime.Description(
                 " float(min(G * R * E * N, N * G * R * E) * bytes_of(T)) +"
                 " (estimate.part31 if abs(estimate.part31) >= 4.611686018427388e+18"
                 " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part20, gpu.sms))"
-                " * estimate.part49 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part20, gpu.sms) * config.warps * gpu.warp_size) * estimate.part65 *"
+                " * estimate.part48 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part20, gpu.sms) * config.warps * gpu.warp_size) * estimate.part79 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part20, gpu.sms)) / estimate.part19, 1.0) *"
-                " (0.0 + estimate.part34 * (estimate.part66 + fitted.nest_shuffle_latency * 0.0) +"
-                " float(estimate.part33) * estimate.part67 + estimate.part44 *"
-                " (estimate.part68 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part62)) + log2(float(estimate.part64)) + log2(float(estimate.part62))))"
+                " (0.0 + estimate.part34 * (estimate.part80 + fitted.nest_shuffle_latency * 0.0) +"
+                " float(estimate.part33) * estimate.part81 + estimate.part44 *"
+                " (estimate.part82 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part73)) + log2(float(estimate.part75)) + log2(float(estimate.part73))))"
                 " + float(cdiv(E, tile.e)) * ((0.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
                 " float(config.stages - 1) if config.stages > 1 else 0.0 * fitted.nest_memory_latency) +"
-                " fitted.nest_shuffle_latency * 0.0) + float(estimate.part47) *"
-                " (estimate.part66 + fitted.nest_shuffle_latency * 0.0) + estimate.part48 * estimate.part67 +"
-                " float(estimate.part32) * (estimate.part68 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part62)) + log2(float(estimate.part62)))) + 1.0 *"
-                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + estimate.part65 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part49 /"
+                " fitted.nest_shuffle_latency * 0.0) + float(estimate.part46) *"
+                " (estimate.part80 + fitted.nest_shuffle_latency * 0.0) + estimate.part47 * estimate.part81 +"
+                " float(estimate.part32) * (estimate.part82 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part73)) + log2(float(estimate.part73)))) + 1.0 *"
+                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + estimate.part79 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part48 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part20) * fitted.nest_dispatch / rate.clock))"
             ),
             terms=(
@@ -1242,11 +1312,10 @@ DESCRIPTION = runtime.Description(
                         " ((estimate.part37 if stride2.span == 1 else 1.0) * 4.0), 1.0) if given.span else 0.0"
                     ),
                 ),
-                ("estimate.part46", "float(G * R) * float(E)"),
-                ("estimate.part47", "estimate.part32 * cdiv(128, tile.j) * cdiv(D, tile.d)"),
-                ("estimate.part48", "float(estimate.part32 * cdiv(128, tile.j))"),
+                ("estimate.part46", "estimate.part32 * cdiv(128, tile.j) * cdiv(D, tile.d)"),
+                ("estimate.part47", "float(estimate.part32 * cdiv(128, tile.j))"),
                 (
-                    "estimate.part49",
+                    "estimate.part48",
                     (
                         "0.0 + estimate.part34 * estimate.part40 + float(estimate.part33) *"
                         " (estimate.part42 + 1.0 * estimate.part39 * estimate.part43 * estimate.part38 *"
@@ -1255,17 +1324,17 @@ DESCRIPTION = runtime.Description(
                         " (estimate.part41 if given.v_scales else 0.0)) + estimate.part44 *"
                         " (0.0 + estimate.part45 + estimate.part45 + 1.0 * estimate.part43 * estimate.part37 *"
                         " estimate.part38 * float(bytes_of(T)) *"
-                        " max(32.0 / (max(max(estimate.part37 if G * R * E == 1"
-                        " else 1.0, estimate.part38 * (estimate.part37"
-                        " if estimate.part38 >= (estimate.part46 if abs(estimate.part46) >= 4.611686018427388e+18"
-                        " else float(G * R * E)) else 1.0) if E == 1 else 1.0), estimate.part43 *"
-                        " (estimate.part38 if estimate.part43 >= float(E) else 1.0)) * float(bytes_of(T))), 1.0)) +"
-                        " 0.0 + float(estimate.part47) * estimate.part40 + estimate.part48 * estimate.part42 +"
-                        " float(estimate.part32) * (0.0 + estimate.part45 + estimate.part45 +"
+                        " max(32.0 / (max(max(estimate.part37 if stride3.o == 1"
+                        " else 1.0, estimate.part38 * (estimate.part37 if estimate.part38 >= float(stride3.o)"
+                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part43 *"
+                        " (estimate.part38 if estimate.part43 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " else 1.0) * float(bytes_of(T))), 1.0)) + 0.0 + float(estimate.part46) * estimate.part40 +"
+                        " estimate.part47 * estimate.part42 + float(estimate.part32) *"
+                        " (0.0 + estimate.part45 + estimate.part45 +"
                         " (1.0 * estimate.part37 * estimate.part38 * 4.0 *"
-                        " max(32.0 / (max(estimate.part38 if N == 1"
-                        " else 1.0, estimate.part37 * (estimate.part38 if estimate.part37 >= float(N) else 1.0)) *"
-                        " 4.0), 1.0) if with_lse else 0.0)) + 1.0 *"
+                        " max(32.0 / (max(estimate.part38 if stride2.lse == 1"
+                        " else 1.0, estimate.part37 * (estimate.part38 if estimate.part37 >= float(stride2.lse)"
+                        " else 1.0) if stride1.lse == 1 else 1.0) * 4.0), 1.0) if with_lse else 0.0)) + 1.0 *"
                         " (0.0 + (1.0 * estimate.part38 * 4.0 *"
                         " max(32.0 / ((estimate.part38 if stride1.sink == 1 else 1.0) * 4.0), 1.0) if given.sink"
                         " else 0.0) + (32.0 if given.v_scale else 0.0) + (32.0 if given.first else 0.0) +"
@@ -1276,125 +1345,179 @@ DESCRIPTION = runtime.Description(
                         " 32.0) + fitted.nest_spill_bytes *"
                         " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part33 * cdiv(D, tile.d), estimate.part33, cdiv(E, tile.e) *"
-                        " estimate.part32, cdiv(E, tile.e), estimate.part47, estimate.part32 * cdiv(128, tile.j),"
+                        " estimate.part32, cdiv(E, tile.e), estimate.part46, estimate.part32 * cdiv(128, tile.j),"
                         " estimate.part32, 1)))"
                     ),
                 ),
-                ("estimate.part50", "divides(min(tile.h, 16), G * R)"),
+                ("estimate.part49", "0 < E or with_lse or 0 < E and given.sink"),
                 (
-                    "estimate.part51",
+                    "estimate.part50",
                     (
-                        "max(min(tile.t, 16 // bytes_of(T)) if stride3.q == 1 and stride2.q % 16 == 0"
-                        " and stride1.q % 16 == 0 else 1, min(tile.h, 16 // bytes_of(T)) if stride2.q == 1"
-                        " and stride3.q % 16 == 0 and stride1.q % 16 == 0 and estimate.part50"
-                        " else 1, min(tile.d, 16 // bytes_of(T)) if stride1.q == 1 and stride3.q % 16 == 0"
-                        " and stride2.q % 16 == 0 and divides(min(tile.d, 16), D) else 1)"
+                        "gcd(16, D, E, stride3.q, stride2.q, stride4.kc, stride3.kc, stride2.kc, stride2.bias"
+                        " if given.bias else 0, stride4.vc, stride3.vc, stride2.vc, stride3.o, stride2.o)"
                     ),
                 ),
-                (
-                    "estimate.part52",
-                    (
-                        "float(2 * estimate.part8 + estimate.part6 + 2 * estimate.part7) + fitted.nest_access *"
-                        " float(cdiv(estimate.part6, estimate.part51) +"
-                        " cdiv(estimate.part7, min(tile.d, 16 // bytes_of(C)) if stride1.kc == 1"
-                        " and stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0"
-                        " and divides(min(tile.d, 16), D) else 1)) + fitted.nest_shuffle * 0.0"
-                    ),
-                ),
+                ("estimate.part51", "estimate.part50 if estimate.part50 < 16 else 1"),
+                ("estimate.part52", "gcd(16, stride3.q, stride1.q, G * R)"),
                 (
                     "estimate.part53",
-                    "46 * cdiv(tile.j, config.warps * gpu.warp_size) + 37 * estimate.part11 + 51 * estimate.part14",
-                ),
-                (
-                    "estimate.part54",
                     (
-                        "estimate.part10 + (cdiv(estimate.part11,"
-                        " max(min(tile.t, 4) if stride2.bias == 1 and stride1.bias % 16 == 0 else 1, min(tile.j, 4)"
-                        " if stride1.bias == 1 and stride2.bias % 16 == 0 else 1)) if given.bias else 0)"
+                        "max(min(min(estimate.part51 if gcd(16, stride2.q, stride1.q) < 16"
+                        " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t), min(min(estimate.part51 if estimate.part52 < 16"
+                        " else estimate.part52, 16, 16 // bytes_of(T)) if stride2.q == 1 else 1, tile.h),"
+                        " min(min(estimate.part51 if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, tile.d))"
                     ),
                 ),
+                ("estimate.part54", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
                 (
                     "estimate.part55",
                     (
-                        "max(min(estimate.part51, cdiv(max(tile.h * tile.t * tile.j * tile.d, tile.h * tile.t * tile.e"
+                        "float(estimate.part8 * (2 if estimate.part49 else 0) + estimate.part6 + estimate.part7 *"
+                        " (2 if estimate.part49 else 0)) + fitted.nest_access *"
+                        " float(cdiv(estimate.part6, estimate.part53) +"
+                        " cdiv(estimate.part7, min(min(estimate.part51 if estimate.part54 < 16"
+                        " else estimate.part54, 16, 16 // bytes_of(C)) if stride1.kc == 1 else 1, tile.d))) +"
+                        " fitted.nest_shuffle * 0.0"
+                    ),
+                ),
+                ("estimate.part56", "estimate.part49 and given.slope and alibi != 'abs'"),
+                ("estimate.part57", "1 if estimate.part49 and given.k_scales else 0"),
+                (
+                    "estimate.part58",
+                    (
+                        "cdiv(tile.j, config.warps * gpu.warp_size) * (5 + (41 if estimate.part49 else 0)) +"
+                        " estimate.part11 * (23 + (3 if estimate.part49 else 0) +"
+                        " (1 if estimate.part49 and given.chunk else 0) +"
+                        " (1 if estimate.part49 and given.slope else 0) + (1 if estimate.part56 else 0) +"
+                        " (8 if estimate.part56 and alibi != 'signed' else 0)) + estimate.part14 *"
+                        " ((5 if estimate.part49 else 0) + (1 if estimate.part49 and given.bias else 0) +"
+                        " (2 if estimate.part49 and given.slope else 0) + (29 if estimate.part49 and given.cap else 0)"
+                        " + estimate.part57 + 13)"
+                    ),
+                ),
+                ("estimate.part59", "1 if estimate.part49 and given.v_scales else 0"),
+                ("estimate.part60", "gcd(16, stride1.bias if given.bias else 0)"),
+                ("estimate.part61", "gcd(16, stride2.bias if given.bias else 0)"),
+                (
+                    "estimate.part62",
+                    (
+                        "estimate.part10 + (cdiv(estimate.part11,"
+                        " max(min(min(estimate.part51 if estimate.part60 < 16 else estimate.part60, gcd(16, -1), 4)"
+                        " if stride2.bias == 1 else 1, tile.t),"
+                        " min(min(estimate.part51 if estimate.part61 < 16 else estimate.part61, gcd(16, -1, 1), 4)"
+                        " if stride1.bias == 1 else 1, tile.j))) if given.bias else 0)"
+                    ),
+                ),
+                ("estimate.part63", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
+                (
+                    "estimate.part64",
+                    (
+                        "max(min(estimate.part53, cdiv(max(tile.h * tile.t * tile.j * tile.d, tile.h * tile.t * tile.e"
                         " * tile.j), config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part56", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part55))"),
-                (
-                    "estimate.part57",
-                    (
-                        "fitted.nest_shuffle * (0.0 + float(cdiv(tile.j * tile.t * tile.h * estimate.part56,"
-                        " config.warps * gpu.warp_size)) * log2(float(estimate.part56)))"
-                    ),
-                ),
-                ("estimate.part58", "35 * cdiv(tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part59", "cdiv(tile.e * tile.t * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part60", "cdiv(tile.t * tile.h, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part61",
-                    (
-                        "(cdiv(cdiv(tile.t, config.warps * gpu.warp_size), min(tile.t, 4) if stride2.span == 1 else 1)"
-                        " if given.span else 0) + (cdiv(cdiv(tile.t, config.warps * gpu.warp_size), min(tile.t, 4)"
-                        " if stride2.span == 1 and stride1.span % 16 == 0 else 1) if given.span else 0)"
-                    ),
-                ),
-                ("estimate.part62", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part55))"),
-                (
-                    "estimate.part63",
-                    (
-                        "float(cdiv(tile.t * tile.h * estimate.part62, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part62))"
-                    ),
-                ),
-                ("estimate.part64", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part55, tile.e))"),
-                (
-                    "estimate.part65",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part34 * estimate.part52 + float(estimate.part33) *"
-                        " (float(estimate.part53 + 2 * estimate.part9 + 5 * estimate.part13 + 12 * estimate.part15) +"
-                        " fitted.nest_access * float(estimate.part54 +"
-                        " cdiv(estimate.part13, min(tile.e, 16 // bytes_of(C)) if stride1.vc == 1"
-                        " and stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
-                        " and divides(min(tile.e, 16), E) else 1) + (estimate.part9 if given.v_scales else 0)) +"
-                        " estimate.part57) + estimate.part44 *"
-                        " (float(estimate.part58 + 11 * estimate.part59 + 43 * estimate.part60) + fitted.nest_access *"
-                        " float(estimate.part61 + cdiv(estimate.part59,"
-                        " max(1, min(tile.e, 16 // bytes_of(T)) if G * R * E % 16 == 0 and E % 16 == 0"
-                        " and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part63 + float(cdiv(tile.e * tile.t * tile.h * estimate.part64, config.warps"
-                        " * gpu.warp_size)) * log2(float(estimate.part64)) + estimate.part63)) +"
-                        " float(cdiv(E, tile.e)) * (0.0 + fitted.nest_access * 0.0 + fitted.nest_shuffle * 0.0) +"
-                        " float(estimate.part47) * estimate.part52 + estimate.part48 *"
-                        " (float(estimate.part53 + estimate.part9) + fitted.nest_access * float(estimate.part54) +"
-                        " estimate.part57) + float(estimate.part32) *"
-                        " (float(estimate.part58 + 23 * estimate.part60) + fitted.nest_access *"
-                        " float(estimate.part61 + (cdiv(estimate.part60, max(1, min(tile.t, 4) if N % 16 == 0 else 1))"
-                        " if with_lse else 0)) + fitted.nest_shuffle * (0.0 + estimate.part63 + estimate.part63)) +"
-                        " 1.0 * (float(15 * cdiv(1, config.warps * gpu.warp_size) + 22 *"
-                        " cdiv(tile.h, config.warps * gpu.warp_size)) + fitted.nest_access *"
-                        " float((cdiv(cdiv(tile.h, config.warps * gpu.warp_size), min(tile.h, 4)"
-                        " if stride1.sink == 1 and estimate.part50 else 1) if given.sink else 0) + estimate.part1 +"
-                        " estimate.part2 + estimate.part3 + cdiv(1, config.warps * gpu.warp_size) +"
-                        " cdiv(1, config.warps * gpu.warp_size) + estimate.part4 + estimate.part5 +"
-                        " (cdiv(cdiv(tile.h, config.warps * gpu.warp_size), min(tile.h, 4) if stride1.slope == 1"
-                        " and stride2.slope % 16 == 0 and estimate.part50 else 1) if given.slope else 0) +"
-                        " cdiv(1, config.warps * gpu.warp_size)) + fitted.nest_shuffle * 0.0))"
-                    ),
-                ),
+                ("estimate.part65", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part64))"),
                 (
                     "estimate.part66",
+                    (
+                        "fitted.nest_shuffle * (0.0 + float(cdiv(tile.j * tile.t * tile.h * estimate.part65,"
+                        " config.warps * gpu.warp_size)) * log2(float(estimate.part65)))"
+                    ),
+                ),
+                (
+                    "estimate.part67",
+                    (
+                        "cdiv(tile.t, config.warps * gpu.warp_size) *"
+                        " (12 + (23 if estimate.part49 and given.chunk else 0))"
+                    ),
+                ),
+                ("estimate.part68", "cdiv(tile.e * tile.t * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part69", "cdiv(tile.t * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part70", "gcd(16, stride1.span if given.span else 0)"),
+                (
+                    "estimate.part71",
+                    (
+                        "(cdiv(cdiv(tile.t, config.warps * gpu.warp_size), min(4 if stride2.span == 1 else 1, tile.t))"
+                        " if given.span else 0) + (cdiv(cdiv(tile.t, config.warps * gpu.warp_size),"
+                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4) if stride2.span == 1"
+                        " else 1, tile.t)) if given.span else 0)"
+                    ),
+                ),
+                ("estimate.part72", "gcd(16, stride3.o, stride1.o, G * R)"),
+                ("estimate.part73", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part64))"),
+                (
+                    "estimate.part74",
+                    (
+                        "float(cdiv(tile.t * tile.h * estimate.part73, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part73))"
+                    ),
+                ),
+                ("estimate.part75", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part64, tile.e))"),
+                ("estimate.part76", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part77", "gcd(16, stride2.lse if with_lse else 0)"),
+                ("estimate.part78", "gcd(16, stride2.slope if given.slope else 0, G * R)"),
+                (
+                    "estimate.part79",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part34 * estimate.part55 + float(estimate.part33) *"
+                        " (float(estimate.part58 + estimate.part9 * (estimate.part57 + estimate.part59) +"
+                        " estimate.part13 * ((4 if estimate.part49 else 0) + estimate.part59) + estimate.part15 * 12)"
+                        " + fitted.nest_access * float(estimate.part62 +"
+                        " cdiv(estimate.part13, min(min(estimate.part51 if estimate.part63 < 16"
+                        " else estimate.part63, 16, 16 // bytes_of(C)) if stride1.vc == 1 else 1, tile.e)) +"
+                        " (estimate.part9 if given.v_scales else 0)) + estimate.part66) + estimate.part44 *"
+                        " (float(estimate.part67 + estimate.part68 * 11 + estimate.part69 *"
+                        " (24 + (1 if given.v_scale else 0) + (18 if given.sink else 0))) + fitted.nest_access *"
+                        " float(estimate.part71 + cdiv(estimate.part68,"
+                        " max(min(min(estimate.part51 if gcd(16, stride2.o, stride1.o) < 16"
+                        " else gcd(16, stride2.o, stride1.o), 16, 16 // bytes_of(T)) if stride3.o == 1"
+                        " else 1, tile.t), min(min(estimate.part51 if estimate.part72 < 16"
+                        " else estimate.part72, 16, 16 // bytes_of(T)) if stride2.o == 1 else 1, tile.h),"
+                        " min(min(estimate.part51 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1"
+                        " else 1, tile.e)))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part74 + float(cdiv(tile.e * tile.t * tile.h * estimate.part75, config.warps"
+                        " * gpu.warp_size)) * log2(float(estimate.part75)) + estimate.part74)) +"
+                        " float(cdiv(E, tile.e)) * (0.0 + fitted.nest_access * 0.0 + fitted.nest_shuffle * 0.0) +"
+                        " float(estimate.part46) * estimate.part55 + estimate.part47 *"
+                        " (float(estimate.part58 + estimate.part9 * estimate.part57) + fitted.nest_access *"
+                        " float(estimate.part62) + estimate.part66) + float(estimate.part32) *"
+                        " (float(estimate.part67 + estimate.part69 * ((2 if with_lse else 0) + 21)) +"
+                        " fitted.nest_access * float(estimate.part71 +"
+                        " (cdiv(estimate.part69, max(min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4)"
+                        " if stride2.lse == 1 else 1, tile.h),"
+                        " min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4) if stride1.lse == 1"
+                        " else 1, tile.t))) if with_lse else 0)) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part74 + estimate.part74)) + 1.0 *"
+                        " (float(cdiv(1, config.warps * gpu.warp_size) * 15 +"
+                        " cdiv(tile.h, config.warps * gpu.warp_size) * (2 + (20 if estimate.part49 else 0))) +"
+                        " fitted.nest_access * float((cdiv(cdiv(tile.h, config.warps * gpu.warp_size),"
+                        " min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1"
+                        " else 1, tile.h)) if given.sink else 0) + estimate.part1 + estimate.part2 + estimate.part3 +"
+                        " cdiv(1, config.warps * gpu.warp_size) + cdiv(1, config.warps * gpu.warp_size) +"
+                        " estimate.part4 + estimate.part5 +"
+                        " (cdiv(cdiv(tile.h, config.warps * gpu.warp_size),"
+                        " min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4) if stride1.slope == 1"
+                        " else 1, tile.h)) if given.slope else 0) + cdiv(1, config.warps * gpu.warp_size)) +"
+                        " fitted.nest_shuffle * 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part80",
                     (
                         "3.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
                         " if config.stages > 1 else 3.0 * fitted.nest_memory_latency"
                     ),
                 ),
                 (
-                    "estimate.part67",
-                    "estimate.part66 + fitted.nest_shuffle_latency * (0.0 + log2(float(estimate.part56)))",
+                    "estimate.part81",
+                    "estimate.part80 + fitted.nest_shuffle_latency * (0.0 + log2(float(estimate.part65)))",
                 ),
                 (
-                    "estimate.part68",
+                    "estimate.part82",
                     (
                         "2.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
                         " if config.stages > 1 else 2.0 * fitted.nest_memory_latency"
@@ -1504,6 +1627,13 @@ DESCRIPTION = runtime.Description(
                         "given.chunk",
                         "given.span",
                         "tile.h",
+                        (
+                            "gcd(16, D, E, stride3.q, stride2.q, stride4.kc, stride3.kc, stride2.kc, stride2.bias"
+                            " if given.bias else 0, stride4.vc, stride3.vc, stride2.vc, stride3.o, stride2.o)"
+                            " if gcd(16, D, E, stride3.q, stride2.q, stride4.kc, stride3.kc, stride2.kc, stride2.bias"
+                            " if given.bias else 0, stride4.vc, stride3.vc, stride2.vc, stride3.o, stride2.o) < 16"
+                            " else 1"
+                        ),
                         "tile.e",
                         "divides(tile.e, E)",
                         "tile.t",

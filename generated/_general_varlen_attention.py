@@ -1253,10 +1253,10 @@ def general_varlen_attention_looped(
     lse_stride_0, lse_stride_1,
     N, t_part_tiles, h_tiles, G, E, D, checkers, checks_end, points, L, B, split_t,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr,
-    EVEN_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_J: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr, EVEN_D: tl.constexpr,
-    causal: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_CAP: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr, HAS_LSE: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr,
+    BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_D: tl.constexpr, causal: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    HAS_CAP: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_LSE: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o, lse."""
     checker = tl.program_id(0).to(INT)
@@ -1291,7 +1291,7 @@ def general_varlen_attention_looped(
     b = pid // t_part_tiles // h_tiles
     pid_h = pid // t_part_tiles % h_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, None, :, None]
-    h_mask = (h < G * R) | EVEN_H
+    h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
     t_part = pid % t_part_tiles
     kl.pdl_wait(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
@@ -1309,14 +1309,15 @@ def general_varlen_attention_looped(
     cu_k_next = kl.clamp_offset(tl.load(cu_k_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), L)
 
     # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * abs(pos - j) ?? 0)
+    b_multiple_of = kl.multiple_of(b * slope_stride_0, ALIGN)
     if HAS_SLOPE:
-        slope = tl.load(slope_ptr + b * slope_stride_0 + h * slope_stride_1, h_mask & (b < B), eviction_policy=EVICT)
+        slope = tl.load(slope_ptr + b_multiple_of + h * slope_stride_1, h_mask & (b < B), eviction_policy=EVICT)
     else:
         slope = 0.0
     k_offset = h // R * k_stride_1
-    for e_start in range(0, E, BLOCK_E):
+    for e_start in range(0, kl.multiple_of(E, ALIGN), BLOCK_E):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
-        e_mask = (e < E) | EVEN_E
+        e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
         for t_start in range(t_first, t_hi, split_t * BLOCK_T):
             t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
             t_mask = t < t_hi
@@ -1331,17 +1332,17 @@ def general_varlen_attention_looped(
                 j_mask = j < cu_k_next
 
                 # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-                v_ptrs = v_ptr + j * v_stride_0 + h // R * v_stride_1 + e * v_stride_2
+                v_ptrs = v_ptr + kl.multiple_of(j * v_stride_0 + h // R * v_stride_1, ALIGN) + e * v_stride_2
                 v = tl.load(v_ptrs, j_mask & h_mask & e_mask).to(tl.float32)
                 total_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, BLOCK_D), tl.float32)
-                for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
+                for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
                     d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
-                    d_mask = (d < D) | EVEN_D
+                    d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
 
                     # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-                    q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                    q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d * q_stride_2
                     q = tl.load(q_ptrs, t_mask & h_mask & d_mask).to(tl.float32)
-                    k_ptrs = k_ptr + j * k_stride_0 + k_offset + d * k_stride_2
+                    k_ptrs = k_ptr + kl.multiple_of(j * k_stride_0 + k_offset, ALIGN) + d * k_stride_2
                     k = tl.load(k_ptrs, j_mask & h_mask & d_mask).to(tl.float32)
                     total_acc += tl.where(d_mask, q * k, 0.0)
                 total = tl.sum(total_acc, 3, keep_dims=True)
@@ -1364,7 +1365,7 @@ def general_varlen_attention_looped(
             weighted = tl.sum(weighted_acc, 1, keep_dims=True)
 
             # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-            o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
+            o_ptrs = o_ptr + kl.multiple_of(t * o_stride_0 + h * o_stride_1, ALIGN) + e * o_stride_2
             o_out = tl.where(b < B, tl.where(row_sum == 0.0, 0.0, weighted / row_sum), 0.0).to(T)
             tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
     for t_start in range(t_first, t_hi, split_t * BLOCK_T):
@@ -1379,14 +1380,14 @@ def general_varlen_attention_looped(
             j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, :, None, None]
             j_mask = j < cu_k_next
             total_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, BLOCK_D), tl.float32)
-            for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
+            for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
                 d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
-                d_mask = (d < D) | EVEN_D
+                d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
 
                 # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-                q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d * q_stride_2
                 q = tl.load(q_ptrs, t_mask & h_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
-                k_ptrs = k_ptr + j * k_stride_0 + k_offset + d * k_stride_2
+                k_ptrs = k_ptr + kl.multiple_of(j * k_stride_0 + k_offset, ALIGN) + d * k_stride_2
                 k = tl.load(k_ptrs, j_mask & h_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
                 total_acc += tl.where(d_mask, q * k, 0.0)
             total = tl.sum(total_acc, 3, keep_dims=True)
@@ -1410,4 +1411,4 @@ def general_varlen_attention_looped(
             tl.store(lse_ptr + h * lse_stride_0 + t * lse_stride_1, lse, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="9e68e47da2bf")
+KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="5d063f6c1eec")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_varlen_attention",
-    digest="9e68e47da2bf",
+    digest="5d063f6c1eec",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -112,35 +112,45 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part41)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (estimate.part44 +"
                 " max(float(min(estimate.part45 * split.j, estimate.part42 * E) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + (estimate.part47 if abs(estimate.part47) >= 4.611686018427388e+18"
+                " rate.l2_bytes, 0.0) + (estimate.part46 if abs(estimate.part46) >= 4.611686018427388e+18"
                 " else float(min(estimate.part45, N * G * R * E) * 2))) / rate.memory,"
-                " float(cdiv(estimate.part48, gpu.sms)) * estimate.part62 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part48, gpu.sms) * estimate.part41 * gpu.warp_size) * estimate.part70 *"
+                " float(cdiv(estimate.part47, gpu.sms)) * estimate.part59 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part47, gpu.sms) * estimate.part41 * gpu.warp_size) * estimate.part77 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part48, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part61 * float(estimate.part41 * gpu.warp_size)),"
+                " max(float(cdiv(estimate.part47, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part58 * float(estimate.part41 * gpu.warp_size)),"
                 " rate.threads // float(estimate.part41 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + estimate.part67 + estimate.part67 + log2(float(estimate.part69)))) + estimate.part70 *"
-                " max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) + estimate.part62 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part48) * fitted.nest_dispatch / rate.clock)"
-                " if split.j > 1 else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part71)) /"
+                " (0.0 + estimate.part74 + estimate.part74 + log2(float(estimate.part76)))) + estimate.part77 *"
+                " max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) + estimate.part59 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part47) * fitted.nest_dispatch / rate.clock)"
+                " if split.j > 1 else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part78)) /"
                 " rate.clock + overlapped(fitted.nest_dram *"
-                " (estimate.part44 + (estimate.part72 if abs(estimate.part72) >= 4.611686018427388e+18"
-                " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part73, gpu.sms))"
-                " * estimate.part81 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part73, gpu.sms) * estimate.part71 * gpu.warp_size) * estimate.part87 *"
+                " (estimate.part44 + (estimate.part79 if abs(estimate.part79) >= 4.611686018427388e+18"
+                " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part80, gpu.sms))"
+                " * estimate.part87 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part80, gpu.sms) * estimate.part78 * gpu.warp_size) * estimate.part94 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part73, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part80 * float(estimate.part71 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part71 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part80, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part86 * float(estimate.part78 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part78 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part85)) + log2(float(estimate.part85)))) + estimate.part87 *"
-                " max(float(estimate.part71) / 4.0, fitted.nest_instruction_latency) + estimate.part81 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part73) * fitted.nest_dispatch / rate.clock)"
+                " (0.0 + log2(float(estimate.part92)) + log2(float(estimate.part92)))) + estimate.part94 *"
+                " max(float(estimate.part78) / 4.0, fitted.nest_instruction_latency) + estimate.part87 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part80) * fitted.nest_dispatch / rate.clock)"
                 " if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
+                ("stride3.partial_max", "G * R * N"),
+                ("stride2.partial_max", "N"),
+                ("stride1.partial_max", "1"),
+                ("stride3.partial_sum", "G * R * N"),
+                ("stride2.partial_sum", "N"),
+                ("stride1.partial_sum", "1"),
+                ("stride4.partial_acc", "G * R * N * E"),
+                ("stride3.partial_acc", "N * E"),
+                ("stride2.partial_acc", "E"),
+                ("stride1.partial_acc", "1"),
                 ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
                 ("stream.columns", "max(L // max(B, 1), 1)"),
                 ("stream.width", "max(next_power_of_2(E), 16)"),
@@ -369,186 +379,248 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part44", "float(min(1, B + 1) * 4) + estimate.part43 + estimate.part43"),
                 ("estimate.part45", "G * R * E * N"),
-                ("estimate.part46", "float(G * R) * float(E)"),
-                ("estimate.part47", "min(estimate.part46 * float(N), float(N) * float(G * R) * float(E)) * 2.0"),
-                ("estimate.part48", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part49", "float(max(G * R, 1))"),
-                ("estimate.part50", "float(max(N, 1)) / float(max(N, 1))"),
-                ("estimate.part51", "float(G * R) * float(N)"),
+                (
+                    "estimate.part46",
+                    "min(float(G * R) * float(E) * float(N), float(N) * float(G * R) * float(E)) * 2.0",
+                ),
+                ("estimate.part47", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part48", "float(max(G * R, 1))"),
+                ("estimate.part49", "float(max(N, 1)) / float(max(N, 1))"),
+                (
+                    "estimate.part50",
+                    "1.0 * (estimate.part48 / estimate.part48) * estimate.part49 * float(max(split.j, 1)) * 4.0",
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "max(float(max(split.j, 1)) if stride3.partial_max == 1"
+                        " else 1.0, estimate.part48 / estimate.part48 *"
+                        " (float(max(split.j, 1)) if estimate.part48 / estimate.part48 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0)"
+                    ),
+                ),
                 (
                     "estimate.part52",
                     (
-                        "max(float(max(split.j, 1)) if G * R * N == 1"
-                        " else 1.0, estimate.part49 / estimate.part49 *"
-                        " (float(max(split.j, 1)) if estimate.part49 / estimate.part49 >="
-                        " (estimate.part51 if abs(estimate.part51) >= 4.611686018427388e+18 else float(G * R * N))"
-                        " else 1.0) if N == 1 else 1.0)"
+                        "max(float(max(split.j, 1)) if stride3.partial_sum == 1"
+                        " else 1.0, estimate.part48 / estimate.part48 *"
+                        " (float(max(split.j, 1)) if estimate.part48 / estimate.part48 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0)"
                     ),
                 ),
+                ("estimate.part53", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part54", "1.0 * estimate.part53 * (estimate.part48 / estimate.part48) * estimate.part49"),
+                ("estimate.part55", "cdiv(next_power_of_2(split.j), estimate.part41 * gpu.warp_size)"),
                 (
-                    "estimate.part53",
-                    (
-                        "1.0 * (estimate.part49 / estimate.part49) * estimate.part50 * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(estimate.part52, estimate.part50 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part50 >= float(N) else 1.0)) * 4.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part54", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part55", "1.0 * estimate.part54 * (estimate.part49 / estimate.part49) * estimate.part50"),
-                ("estimate.part56", "G * R * N * E"),
-                ("estimate.part57", "cdiv(next_power_of_2(split.j), estimate.part41 * gpu.warp_size)"),
-                ("estimate.part58", "cdiv(1, estimate.part41 * gpu.warp_size) + estimate.part57 + estimate.part57"),
-                (
-                    "estimate.part59",
+                    "estimate.part56",
                     "cdiv(fit(E, config.merge) * next_power_of_2(split.j), estimate.part41 * gpu.warp_size)",
                 ),
                 (
-                    "estimate.part60",
-                    "16.0 + (fitted.nest_registers * float(estimate.part58 + estimate.part59) + 0.0) + 1.0",
+                    "estimate.part57",
+                    (
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part41 * gpu.warp_size) +"
+                        " estimate.part55 + estimate.part55 + estimate.part56) + 0.0) + 1.0"
+                    ),
                 ),
                 (
-                    "estimate.part61",
-                    "min(min(estimate.part60, 255.0), rate.registers / float(estimate.part41 * gpu.warp_size))",
+                    "estimate.part58",
+                    "min(min(estimate.part57, 255.0), rate.registers / float(estimate.part41 * gpu.warp_size))",
                 ),
+                (
+                    "estimate.part59",
+                    (
+                        "0.0 + 1.0 * (32.0 + estimate.part50 *"
+                        " max(32.0 / (max(estimate.part51, estimate.part49 *"
+                        " (estimate.part48 / estimate.part48 if estimate.part49 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part50 *"
+                        " max(32.0 / (max(estimate.part52, estimate.part49 *"
+                        " (estimate.part48 / estimate.part48 if estimate.part49 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part54 *"
+                        " float(max(split.j, 1)) * 4.0 * max(32.0 /"
+                        " (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
+                        " else 1.0, estimate.part48 / estimate.part48 *"
+                        " (float(max(split.j, 1)) if estimate.part48 / estimate.part48 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part49 *"
+                        " (estimate.part48 / estimate.part48 if estimate.part49 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part53 *"
+                        " (estimate.part49 if estimate.part53 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0), 1.0) + estimate.part54 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part49 if stride3.o == 1"
+                        " else 1.0, estimate.part48 / estimate.part48 *"
+                        " (estimate.part49 if estimate.part48 / estimate.part48 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part53 *"
+                        " (estimate.part48 / estimate.part48 if estimate.part53 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part57 - estimate.part58) * float(estimate.part41 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part60", "cdiv(fit(E, config.merge), estimate.part41 * gpu.warp_size)"),
+                ("estimate.part61", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
                     "estimate.part62",
                     (
-                        "0.0 + 1.0 * (32.0 + estimate.part53 + estimate.part53 + estimate.part55 *"
-                        " float(max(split.j, 1)) * 4.0 * max(32.0 /"
-                        " (max(max(max(float(max(split.j, 1)) if estimate.part56 == 1"
-                        " else 1.0, estimate.part49 / estimate.part49 *"
-                        " (float(max(split.j, 1)) if estimate.part49 / estimate.part49 >="
-                        " (estimate.part51 * float(E) if abs(estimate.part51 * float(E)) >= 4.611686018427388e+18"
-                        " else float(estimate.part56)) else 1.0) if N * E == 1 else 1.0), estimate.part50 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part50 >= float(N * E) else 1.0)"
-                        " if E == 1 else 1.0), estimate.part54 *"
-                        " (estimate.part50 if estimate.part54 >= float(E) else 1.0)) * 4.0), 1.0) + estimate.part55 *"
-                        " 2.0 * max(32.0 / (max(max(estimate.part50 if G * R * E == 1"
-                        " else 1.0, estimate.part49 / estimate.part49 *"
-                        " (estimate.part50 if estimate.part49 / estimate.part49 >="
-                        " (estimate.part46 if abs(estimate.part46) >= 4.611686018427388e+18 else float(G * R * E))"
-                        " else 1.0) if E == 1 else 1.0), estimate.part54 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part54 >= float(E) else 1.0)) * 2.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part60 - estimate.part61) *"
-                        " float(estimate.part41 * gpu.warp_size) * 1.0)"
+                        "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
+                        " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
+                        " if stride3.partial_max == 1 else 1, next_power_of_2(split.j)),"
+                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+                        " if stride2.partial_max == 1 else 1, 1))"
                     ),
                 ),
-                ("estimate.part63", "cdiv(fit(E, config.merge), estimate.part41 * gpu.warp_size)"),
-                ("estimate.part64", "divides(min(fit(E, config.merge), 16), E)"),
+                (
+                    "estimate.part63",
+                    (
+                        "min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
+                        " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
+                        " if stride1.partial_max == 1 else 1"
+                    ),
+                ),
+                ("estimate.part64", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
                 (
                     "estimate.part65",
                     (
-                        "max(1, min(fit(E, config.merge), 4) if estimate.part56 % 16 == 0 and N * E % 16 == 0"
-                        " and E % 16 == 0 and estimate.part64 else 1)"
+                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
+                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.j)),"
+                        " min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part66",
                     (
+                        "min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
+                        " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
+                        " if stride1.partial_sum == 1 else 1"
+                    ),
+                ),
+                ("estimate.part67", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part68", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
+                ("estimate.part69", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
+                ("estimate.part70", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
+                (
+                    "estimate.part71",
+                    (
+                        "max(min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, next_power_of_2(split.j)),"
+                        " min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                    ),
+                ),
+                ("estimate.part72", "gcd(16, stride3.o, stride1.o, G * R)"),
+                (
+                    "estimate.part73",
+                    (
                         "estimate.part41 * gpu.warp_size *"
-                        " max(min(estimate.part65, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
+                        " max(min(estimate.part71, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
                         " estimate.part41 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part67", "log2(float(min(next_power_of_2(split.j), estimate.part66)))"),
+                ("estimate.part74", "log2(float(min(next_power_of_2(split.j), estimate.part73)))"),
                 (
-                    "estimate.part68",
+                    "estimate.part75",
                     (
-                        "float(cdiv(min(next_power_of_2(split.j), estimate.part66), estimate.part41 * gpu.warp_size))"
-                        " * estimate.part67"
+                        "float(cdiv(min(next_power_of_2(split.j), estimate.part73), estimate.part41 * gpu.warp_size))"
+                        " * estimate.part74"
                     ),
                 ),
-                ("estimate.part69", "min(next_power_of_2(split.j), cdiv(estimate.part66, fit(E, config.merge)))"),
-                (
-                    "estimate.part70",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(4 * cdiv(1, estimate.part41 * gpu.warp_size) + 10 * estimate.part63 + 14 *"
-                        " estimate.part57 + 3 * estimate.part59) + fitted.nest_access *"
-                        " float(estimate.part58 + cdiv(estimate.part59, estimate.part65) +"
-                        " cdiv(estimate.part63, max(1, min(fit(E, config.merge), 8) if G * R * E % 16 == 0"
-                        " and E % 16 == 0 and estimate.part64 else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part68 + estimate.part68 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part69, estimate.part41 * gpu.warp_size)) *"
-                        " log2(float(estimate.part69)))))"
-                    ),
-                ),
-                ("estimate.part71", "fit(8, split.j * fit(N, config.merge) // 1024)"),
-                ("estimate.part72", "estimate.part51 * 4.0 if with_lse else 0.0"),
-                ("estimate.part73", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
-                ("estimate.part74", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
-                ("estimate.part75", "1.0 * estimate.part74 * (estimate.part49 / estimate.part49)"),
-                (
-                    "estimate.part76",
-                    "estimate.part74 * (estimate.part49 / estimate.part49 if estimate.part74 >= float(N) else 1.0)",
-                ),
+                ("estimate.part76", "min(next_power_of_2(split.j), cdiv(estimate.part73, fit(E, config.merge)))"),
                 (
                     "estimate.part77",
                     (
-                        "estimate.part75 * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(estimate.part52, estimate.part76) * 4.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(cdiv(1, estimate.part41 * gpu.warp_size) * 4 + estimate.part60 * 10 + estimate.part55"
+                        " * 14 + estimate.part56 * 3) + fitted.nest_access *"
+                        " float(cdiv(1, estimate.part41 * gpu.warp_size) +"
+                        " cdiv(estimate.part55, max(estimate.part62, min(estimate.part63, 1))) +"
+                        " cdiv(estimate.part55, max(estimate.part65, min(estimate.part66, 1))) +"
+                        " cdiv(estimate.part56, estimate.part71) +"
+                        " cdiv(estimate.part60, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
+                        " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 8) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
+                        " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part75 + estimate.part75 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part76, estimate.part41 * gpu.warp_size)) *"
+                        " log2(float(estimate.part76)))))"
                     ),
                 ),
-                (
-                    "estimate.part78",
-                    "cdiv(fit(N, config.merge) * next_power_of_2(split.j), estimate.part71 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part79",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part71 * gpu.warp_size) +"
-                        " estimate.part78 + estimate.part78) + 0.0) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part80",
-                    "min(min(estimate.part79, 255.0), rate.registers / float(estimate.part71 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part81",
-                    (
-                        "0.0 + 1.0 * (32.0 + estimate.part77 + estimate.part77 +"
-                        " (estimate.part75 * 4.0 * max(32.0 /"
-                        " (max(estimate.part49 / estimate.part49 if N == 1 else 1.0, estimate.part76) * 4.0), 1.0)"
-                        " if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part79 - estimate.part80) * float(estimate.part71 * gpu.warp_size) * 1.0)"
-                    ),
-                ),
-                ("estimate.part82", "cdiv(fit(N, config.merge), estimate.part71 * gpu.warp_size)"),
-                ("estimate.part83", "divides(min(fit(N, config.merge), 16), N)"),
+                ("estimate.part78", "fit(8, split.j * fit(N, config.merge) // 1024)"),
+                ("estimate.part79", "float(G * R) * float(N) * 4.0 if with_lse else 0.0"),
+                ("estimate.part80", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
+                ("estimate.part81", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
+                ("estimate.part82", "1.0 * estimate.part81 * (estimate.part48 / estimate.part48)"),
+                ("estimate.part83", "estimate.part82 * float(max(split.j, 1)) * 4.0"),
                 (
                     "estimate.part84",
-                    (
-                        "max(1, min(fit(N, config.merge), 4) if G * R * N % 16 == 0 and N % 16 == 0"
-                        " and estimate.part83 else 1)"
-                    ),
+                    "cdiv(fit(N, config.merge) * next_power_of_2(split.j), estimate.part78 * gpu.warp_size)",
                 ),
                 (
                     "estimate.part85",
                     (
-                        "min(next_power_of_2(split.j), cdiv(estimate.part71 * gpu.warp_size *"
-                        " max(min(estimate.part84, cdiv(next_power_of_2(split.j) * fit(N, config.merge),"
-                        " estimate.part71 * gpu.warp_size)), 1), fit(N, config.merge)))"
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part78 * gpu.warp_size) +"
+                        " estimate.part84 + estimate.part84) + 0.0) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part86",
-                    (
-                        "float(cdiv(fit(N, config.merge) * estimate.part85, estimate.part71 * gpu.warp_size)) *"
-                        " log2(float(estimate.part85))"
-                    ),
+                    "min(min(estimate.part85, 255.0), rate.registers / float(estimate.part78 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part87",
                     (
+                        "0.0 + 1.0 * (32.0 + estimate.part83 *"
+                        " max(32.0 / (max(estimate.part51, estimate.part81 *"
+                        " (estimate.part48 / estimate.part48 if estimate.part81 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part83 *"
+                        " max(32.0 / (max(estimate.part52, estimate.part81 *"
+                        " (estimate.part48 / estimate.part48 if estimate.part81 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
+                        " (estimate.part82 * 4.0 * max(32.0 /"
+                        " (max(estimate.part48 / estimate.part48 if stride2.lse == 1"
+                        " else 1.0, estimate.part81 * (estimate.part48 / estimate.part48"
+                        " if estimate.part81 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0),"
+                        " 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part85 - estimate.part86) * float(estimate.part78 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part88", "cdiv(fit(N, config.merge), estimate.part78 * gpu.warp_size)"),
+                ("estimate.part89", "max(estimate.part62, min(estimate.part63, fit(N, config.merge)))"),
+                ("estimate.part90", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part91", "gcd(16, stride2.lse if with_lse else 0, N)"),
+                (
+                    "estimate.part92",
+                    (
+                        "min(next_power_of_2(split.j), cdiv(estimate.part78 * gpu.warp_size *"
+                        " max(min(estimate.part89, cdiv(next_power_of_2(split.j) * fit(N, config.merge),"
+                        " estimate.part78 * gpu.warp_size)), 1), fit(N, config.merge)))"
+                    ),
+                ),
+                (
+                    "estimate.part93",
+                    (
+                        "float(cdiv(fit(N, config.merge) * estimate.part92, estimate.part78 * gpu.warp_size)) *"
+                        " log2(float(estimate.part92))"
+                    ),
+                ),
+                (
+                    "estimate.part94",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part71 * gpu.warp_size) + 24 * estimate.part82 + 14 *"
-                        " estimate.part78) + fitted.nest_access *"
-                        " float(cdiv(1, estimate.part71 * gpu.warp_size) + cdiv(estimate.part78, estimate.part84) +"
-                        " cdiv(estimate.part78, estimate.part84) +"
-                        " (cdiv(estimate.part82, max(1, min(fit(N, config.merge), 4) if N % 16 == 0"
-                        " and estimate.part83 else 1)) if with_lse else 0)) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part86 + estimate.part86)))"
+                        " (float(cdiv(1, estimate.part78 * gpu.warp_size) + estimate.part88 *"
+                        " (2 + (22 if with_lse else 0)) + estimate.part84 * (4 + (10 if with_lse else 0))) +"
+                        " fitted.nest_access * float(cdiv(1, estimate.part78 * gpu.warp_size) +"
+                        " cdiv(estimate.part84, estimate.part89) +"
+                        " cdiv(estimate.part84, max(estimate.part65, min(estimate.part66, fit(N, config.merge)))) +"
+                        " (cdiv(estimate.part88, max(min(min(1 if estimate.part90 < 16 else estimate.part90, 16, 4)"
+                        " if stride2.lse == 1 else 1, 1),"
+                        " min(min(1 if estimate.part91 < 16 else estimate.part91, 16, 4) if stride1.lse == 1"
+                        " else 1, fit(N, config.merge)))) if with_lse else 0)) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part93 + estimate.part93)))"
                     ),
                 ),
                 ("fitted.stream_launch", "3000.0"),
@@ -1100,7 +1172,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="e88c8a7e5c2e",
+            digest="21c907c184bb",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -1158,19 +1230,19 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part22 if abs(estimate.part22) >= 4.611686018427388e+18"
                 " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part14, gpu.sms))"
                 " * estimate.part35 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part14, gpu.sms) * config.warps * gpu.warp_size) * estimate.part50 *"
+                " float(cdiv(estimate.part14, gpu.sms) * config.warps * gpu.warp_size) * estimate.part57 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part14, gpu.sms)) / estimate.part13, 1.0) *"
-                " (0.0 + estimate.part25 * (estimate.part51 + fitted.nest_shuffle_latency * 0.0) +"
-                " float(estimate.part24) * (estimate.part51 + estimate.part52) + estimate.part33 *"
-                " (estimate.part53 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part46)) + log2(float(estimate.part48)))) + float(cdiv(E, tile.e)) *"
-                " (estimate.part53 + fitted.nest_shuffle_latency * 0.0) + float(estimate.part34) *"
-                " (estimate.part51 + fitted.nest_shuffle_latency * 0.0) + estimate.part49 *"
-                " (estimate.part53 + estimate.part52) + float(estimate.part23) *"
-                " (estimate.part53 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part46)) + log2(float(estimate.part46)))) + 1.0 *"
-                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + estimate.part50 *"
+                " (0.0 + estimate.part25 * (estimate.part58 + fitted.nest_shuffle_latency * 0.0) +"
+                " float(estimate.part24) * (estimate.part58 + estimate.part59) + estimate.part33 *"
+                " (estimate.part60 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part50)) + log2(float(estimate.part52)))) + float(cdiv(E, tile.e)) *"
+                " (estimate.part60 + fitted.nest_shuffle_latency * 0.0) + float(estimate.part34) *"
+                " (estimate.part58 + fitted.nest_shuffle_latency * 0.0) + estimate.part53 *"
+                " (estimate.part60 + estimate.part59) + float(estimate.part23) *"
+                " (estimate.part60 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part50)) + log2(float(estimate.part50)))) + 1.0 *"
+                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + estimate.part57 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part35 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part14) * fitted.nest_dispatch / rate.clock))"
             ),
@@ -1264,16 +1336,16 @@ DESCRIPTION = runtime.Description(
                         " max(32.0 / (max(estimate.part30 if stride3.v == 1 else 1.0, estimate.part32"
                         " if stride1.v == 1 else 1.0) * 2.0), 1.0)) + estimate.part33 *"
                         " (0.0 + 1.0 * estimate.part32 * estimate.part27 * estimate.part29 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part29 if G * R * E == 1"
-                        " else 1.0, estimate.part27 * (estimate.part29"
-                        " if estimate.part27 >= (estimate.part18 if abs(estimate.part18) >= 4.611686018427388e+18"
-                        " else float(G * R * E)) else 1.0) if E == 1 else 1.0), estimate.part32 *"
-                        " (estimate.part27 if estimate.part32 >= float(E) else 1.0)) * 2.0), 1.0)) + 0.0 +"
-                        " float(estimate.part34) * estimate.part31 + 0.0 + float(estimate.part23) *"
-                        " (0.0 + (1.0 * estimate.part27 * estimate.part29 * 4.0 *"
-                        " max(32.0 / (max(estimate.part27 if N == 1"
-                        " else 1.0, estimate.part29 * (estimate.part27 if estimate.part29 >= float(N) else 1.0)) *"
-                        " 4.0), 1.0) if with_lse else 0.0)) + 1.0 *"
+                        " max(32.0 / (max(max(estimate.part29 if stride3.o == 1"
+                        " else 1.0, estimate.part27 * (estimate.part29 if estimate.part27 >= float(stride3.o)"
+                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part32 *"
+                        " (estimate.part27 if estimate.part32 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " else 1.0) * 2.0), 1.0)) + 0.0 + float(estimate.part34) * estimate.part31 + 0.0 +"
+                        " float(estimate.part23) * (0.0 +"
+                        " (1.0 * estimate.part27 * estimate.part29 * 4.0 *"
+                        " max(32.0 / (max(estimate.part27 if stride2.lse == 1"
+                        " else 1.0, estimate.part29 * (estimate.part27 if estimate.part29 >= float(stride2.lse)"
+                        " else 1.0) if stride1.lse == 1 else 1.0) * 4.0), 1.0) if with_lse else 0.0)) + 1.0 *"
                         " (64.0 + (1.0 * estimate.part27 * 4.0 *"
                         " max(32.0 / ((estimate.part27 if stride1.slope == 1 else 1.0) * 4.0), 1.0)"
                         " if given.slope else 0.0)) + fitted.nest_spill_bytes *"
@@ -1283,96 +1355,124 @@ DESCRIPTION = runtime.Description(
                         " estimate.part23, 1)))"
                     ),
                 ),
-                ("estimate.part36", "divides(min(tile.h, 16), G * R)"),
                 (
-                    "estimate.part37",
+                    "estimate.part36",
                     (
-                        "max(min(tile.t, 8) if stride3.q == 1 and stride2.q % 16 == 0 and stride1.q % 16 == 0"
-                        " else 1, min(tile.h, 8) if stride2.q == 1 and stride3.q % 16 == 0 and stride1.q % 16 == 0"
-                        " and estimate.part36 else 1, min(tile.d, 8) if stride1.q == 1 and stride3.q % 16 == 0"
-                        " and stride2.q % 16 == 0 and divides(min(tile.d, 16), D) else 1)"
+                        "gcd(16, D, G * R, E, stride3.q, stride2.q, stride3.k, stride2.k, stride2.slope"
+                        " if given.slope else 0, stride3.v, stride2.v, stride3.o, stride2.o)"
                     ),
                 ),
+                ("estimate.part37", "estimate.part36 if estimate.part36 < 16 else 1"),
+                ("estimate.part38", "gcd(16, stride3.q, stride1.q, G * R)"),
                 (
-                    "estimate.part38",
+                    "estimate.part39",
                     (
-                        "float(2 * estimate.part7 + estimate.part5 + estimate.part6) + fitted.nest_access *"
-                        " float(cdiv(estimate.part5, estimate.part37) +"
-                        " cdiv(estimate.part6, max(min(tile.j, 8) if stride3.k == 1 and stride2.k % 16 == 0"
-                        " and stride1.k % 16 == 0 else 1, min(tile.d, 8) if stride1.k == 1 and stride3.k % 16 == 0"
-                        " and stride2.k % 16 == 0 and divides(min(tile.d, 16), D) else 1))) + fitted.nest_shuffle * 0.0"
+                        "max(min(min(estimate.part37 if gcd(16, stride2.q, stride1.q) < 16"
+                        " else gcd(16, stride2.q, stride1.q), 16, 8) if stride3.q == 1 else 1, tile.t),"
+                        " min(min(estimate.part37 if estimate.part38 < 16 else estimate.part38, 16, 8)"
+                        " if stride2.q == 1 else 1, tile.h),"
+                        " min(min(estimate.part37 if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d))"
                     ),
                 ),
-                ("estimate.part39", "11 * cdiv(tile.j * tile.t, config.warps * gpu.warp_size)"),
                 (
                     "estimate.part40",
                     (
-                        "max(min(estimate.part37, cdiv(max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h"
+                        "float(estimate.part7 * 2 + estimate.part5 + estimate.part6) + fitted.nest_access *"
+                        " float(cdiv(estimate.part5, estimate.part39) +"
+                        " cdiv(estimate.part6, max(min(min(estimate.part37 if gcd(16, stride2.k, stride1.k) < 16"
+                        " else gcd(16, stride2.k, stride1.k), 16, 8) if stride3.k == 1 else 1, tile.j),"
+                        " min(min(estimate.part37 if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d)))) +"
+                        " fitted.nest_shuffle * 0.0"
+                    ),
+                ),
+                ("estimate.part41", "cdiv(tile.j * tile.t, config.warps * gpu.warp_size) * 11"),
+                ("estimate.part42", "16 + (1 if given.slope else 0) + (29 if given.cap else 0)"),
+                (
+                    "estimate.part43",
+                    (
+                        "max(min(estimate.part39, cdiv(max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h"
                         " * tile.e), config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part41", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part40))"),
+                ("estimate.part44", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part43))"),
                 (
-                    "estimate.part42",
+                    "estimate.part45",
                     (
-                        "fitted.nest_shuffle * (0.0 + float(cdiv(tile.h * tile.j * tile.t * estimate.part41,"
-                        " config.warps * gpu.warp_size)) * log2(float(estimate.part41)))"
+                        "fitted.nest_shuffle * (0.0 + float(cdiv(tile.h * tile.j * tile.t * estimate.part44,"
+                        " config.warps * gpu.warp_size)) * log2(float(estimate.part44)))"
                     ),
                 ),
-                ("estimate.part43", "4 * cdiv(tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part44", "cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part45", "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part46", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part40, tile.h))"),
-                (
-                    "estimate.part47",
-                    (
-                        "float(cdiv(tile.h * tile.t * estimate.part46, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part46))"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part40, tile.e * tile.h))",
-                ),
-                ("estimate.part49", "float(estimate.part23 * cdiv(L, tile.j))"),
-                (
-                    "estimate.part50",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part25 * estimate.part38 + float(estimate.part24) *"
-                        " (float(estimate.part39 + 46 * estimate.part9 + estimate.part8 + 12 * estimate.part10) +"
-                        " fitted.nest_access * float(cdiv(estimate.part8,"
-                        " max(min(tile.j, 8) if stride3.v == 1 and stride2.v % 16 == 0 and stride1.v % 16 == 0"
-                        " else 1, min(tile.e, 8) if stride1.v == 1 and stride3.v % 16 == 0 and stride2.v % 16 == 0"
-                        " and divides(min(tile.e, 16), E) else 1))) + estimate.part42) + estimate.part33 *"
-                        " (float(estimate.part43 + 10 * estimate.part44 + estimate.part45) + fitted.nest_access *"
-                        " float(cdiv(estimate.part44, max(1, min(tile.e, 8) if G * R * E % 16 == 0 and E % 16 == 0"
-                        " and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part47 + float(cdiv(tile.e * tile.h * tile.t * estimate.part48, config.warps"
-                        " * gpu.warp_size)) * log2(float(estimate.part48)))) + float(cdiv(E, tile.e)) *"
-                        " (0.0 + fitted.nest_access * 0.0 + fitted.nest_shuffle * 0.0) + float(estimate.part34) *"
-                        " estimate.part38 + estimate.part49 *"
-                        " (float(estimate.part39 + 47 * estimate.part9) + fitted.nest_access * 0.0 + estimate.part42)"
-                        " + float(estimate.part23) * (float(estimate.part43 + 23 * estimate.part45) +"
-                        " fitted.nest_access * float(cdiv(estimate.part45,"
-                        " max(1, min(tile.t, 4) if N % 16 == 0 else 1)) if with_lse else 0) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part47 + estimate.part47)) + 1.0 *"
-                        " (float(6 * cdiv(1, config.warps * gpu.warp_size) + 21 *"
-                        " cdiv(tile.h, config.warps * gpu.warp_size)) + fitted.nest_access *"
-                        " float(estimate.part4 + (cdiv(cdiv(tile.h, config.warps * gpu.warp_size), min(tile.h, 4)"
-                        " if stride1.slope == 1 and stride2.slope % 16 == 0 and estimate.part36 else 1)"
-                        " if given.slope else 0)) + fitted.nest_shuffle * 0.0))"
-                    ),
-                ),
+                ("estimate.part46", "cdiv(tile.t, config.warps * gpu.warp_size) * 4"),
+                ("estimate.part47", "cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part48", "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part49", "gcd(16, stride3.o, stride1.o, G * R)"),
+                ("estimate.part50", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part43, tile.h))"),
                 (
                     "estimate.part51",
+                    (
+                        "float(cdiv(tile.h * tile.t * estimate.part50, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part50))"
+                    ),
+                ),
+                (
+                    "estimate.part52",
+                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part43, tile.e * tile.h))",
+                ),
+                ("estimate.part53", "float(estimate.part23 * cdiv(L, tile.j))"),
+                ("estimate.part54", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part55", "gcd(16, stride2.lse if with_lse else 0)"),
+                ("estimate.part56", "gcd(16, stride2.slope if given.slope else 0, G * R)"),
+                (
+                    "estimate.part57",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part25 * estimate.part40 + float(estimate.part24) *"
+                        " (float(estimate.part41 + estimate.part9 * estimate.part42 + estimate.part8 + estimate.part10"
+                        " * 12) + fitted.nest_access * float(cdiv(estimate.part8,"
+                        " max(min(min(estimate.part37 if gcd(16, stride2.v, stride1.v) < 16"
+                        " else gcd(16, stride2.v, stride1.v), 16, 8) if stride3.v == 1 else 1, tile.j),"
+                        " min(min(estimate.part37 if gcd(16, stride3.v, stride2.v, E) < 16"
+                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e)))) +"
+                        " estimate.part45) + estimate.part33 *"
+                        " (float(estimate.part46 + estimate.part47 * 10 + estimate.part48) + fitted.nest_access *"
+                        " float(cdiv(estimate.part47, max(min(min(estimate.part37"
+                        " if gcd(16, stride2.o, stride1.o) < 16 else gcd(16, stride2.o, stride1.o), 16, 8)"
+                        " if stride3.o == 1 else 1, tile.t),"
+                        " min(min(estimate.part37 if estimate.part49 < 16 else estimate.part49, 16, 8)"
+                        " if stride2.o == 1 else 1, tile.h),"
+                        " min(min(estimate.part37 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e)))) +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part51 +"
+                        " float(cdiv(tile.e * tile.h * tile.t * estimate.part52, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part52)))) + float(cdiv(E, tile.e)) *"
+                        " (0.0 + fitted.nest_access * 0.0 + fitted.nest_shuffle * 0.0) + float(estimate.part34) *"
+                        " estimate.part40 + estimate.part53 *"
+                        " (float(estimate.part41 + estimate.part9 * (estimate.part42 + (1 if with_lse else 0))) +"
+                        " fitted.nest_access * 0.0 + estimate.part45) + float(estimate.part23) *"
+                        " (float(estimate.part46 + estimate.part48 * (23 if with_lse else 0)) + fitted.nest_access *"
+                        " float(cdiv(estimate.part48, max(min(min(1 if estimate.part54 < 16"
+                        " else estimate.part54, 16, 4) if stride2.lse == 1 else 1, tile.h),"
+                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4) if stride1.lse == 1"
+                        " else 1, tile.t))) if with_lse else 0) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part51 + estimate.part51)) + 1.0 *"
+                        " (float(cdiv(1, config.warps * gpu.warp_size) * 6 +"
+                        " cdiv(tile.h, config.warps * gpu.warp_size) * 21) + fitted.nest_access *"
+                        " float(estimate.part4 + (cdiv(cdiv(tile.h, config.warps * gpu.warp_size),"
+                        " min(min(estimate.part37 if estimate.part56 < 16 else estimate.part56, 16, 4)"
+                        " if stride1.slope == 1 else 1, tile.h)) if given.slope else 0)) + fitted.nest_shuffle * 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part58",
                     (
                         "2.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
                         " if config.stages > 1 else 2.0 * fitted.nest_memory_latency"
                     ),
                 ),
-                ("estimate.part52", "fitted.nest_shuffle_latency * (0.0 + log2(float(estimate.part41)))"),
+                ("estimate.part59", "fitted.nest_shuffle_latency * (0.0 + log2(float(estimate.part44)))"),
                 (
-                    "estimate.part53",
+                    "estimate.part60",
                     (
                         "0.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
                         " if config.stages > 1 else 0.0 * fitted.nest_memory_latency"
@@ -1447,6 +1547,12 @@ DESCRIPTION = runtime.Description(
                         "2 * config.warps * gpu.warp_size",
                         "tile.h",
                         "R",
+                        (
+                            "gcd(16, D, G * R, E, stride3.q, stride2.q, stride3.k, stride2.k, stride2.slope"
+                            " if given.slope else 0, stride3.v, stride2.v, stride3.o, stride2.o)"
+                            " if gcd(16, D, G * R, E, stride3.q, stride2.q, stride3.k, stride2.k, stride2.slope"
+                            " if given.slope else 0, stride3.v, stride2.v, stride3.o, stride2.o) < 16 else 1"
+                        ),
                         "divides(tile.h, G * R)",
                         "tile.e",
                         "divides(tile.e, E)",

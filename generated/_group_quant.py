@@ -42,7 +42,8 @@ def group_quant_split_partials(
     partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
     i_part_tiles, g_tiles, N, M, split_i,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, OVERLAP: tl.constexpr,
-    BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr, ONE_I_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+    ALIGN: tl.constexpr, BLOCK_I: tl.constexpr, I_SECTORS: tl.constexpr, ONE_I_TILE: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_I: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max."""
     pid = tl.program_id(0).to(INT)
@@ -54,10 +55,9 @@ def group_quant_split_partials(
     g_mask = g < N // group
     i_part = pid % i_part_tiles
     if OVERLAP == "prefetch":
-        i_ahead = i_part * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
-        i_ahead_mask = (i_ahead < group) | EVEN_I
-        x_ptrs_2 = x_ptr + m * x_stride_0 + (g * group + i_ahead) * x_stride_1
-        kl.prefetch(x_ptrs_2, m_mask & g_mask & i_ahead_mask)
+        i_sector = i_part * BLOCK_I + tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
+        x_ptrs_2 = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + (g * group + i_sector) * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & g_mask & (i_sector < group))
     kl.pdl_wait(OVERLAP)
     i_first = i_part * BLOCK_I
     i_end = i_first + BLOCK_I if ONE_I_TILE else group
@@ -68,7 +68,7 @@ def group_quant_split_partials(
         i_mask = (i < group) | EVEN_I
 
         # let v = x[m, g * group + i]
-        x_ptrs = x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + (g * group + i) * x_stride_1
         v = tl.load(x_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let s = maximum(max(i < group: abs(v)), 1e-10) / Q.max
@@ -121,7 +121,7 @@ def group_quant_split(
     i_tiles, g_tiles, N, M, split_i,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, BLOCK_I: tl.constexpr,
     EVEN_I: tl.constexpr, BLOCK_I_PARTS: tl.constexpr, EVEN_I_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
-    EVICT: tl.constexpr, Q: tl.constexpr, EVICT_STORES: tl.constexpr,
+    ALIGN: tl.constexpr, I_SECTORS: tl.constexpr, EVICT: tl.constexpr, Q: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes y."""
     pid = tl.program_id(0).to(INT)
@@ -137,15 +137,14 @@ def group_quant_split(
     i_parts = tl.arange(0, BLOCK_I_PARTS).to(INT)[None, None, :]
     i_parts_mask = (i_parts < split_i) | EVEN_I_PARTS
     if OVERLAP == "prefetch":
-        x_ptrs = x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1
-        x_mask = m_mask & g_mask & i_mask
-        kl.prefetch(x_ptrs, x_mask)
+        i_sector = pid_i * BLOCK_I + tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
+        x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + (g * group + i_sector) * x_stride_1
+        kl.prefetch(x_ptrs, m_mask & g_mask & (i_sector < group))
     kl.pdl_wait(OVERLAP)
 
     # let v = x[m, g * group + i]
-    x_ptrs = x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1
-    x_mask = m_mask & g_mask & i_mask
-    v = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
+    x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + (g * group + i) * x_stride_1
+    v = tl.load(x_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
     partial_max_ptrs = (
         partial_max_ptr + i_parts * partial_max_stride_0 + m * partial_max_stride_1 + g * partial_max_stride_2
     )
@@ -156,7 +155,7 @@ def group_quant_split(
     s = kl.maximum(row_max, 1e-10) / (448.0 if Q == tl.float8e4nv else 127.0)
 
     # y[m, g * group + i] = v / s
-    y_ptrs = y_ptr + m * y_stride_0 + (g * group + i) * y_stride_1
+    y_ptrs = y_ptr + kl.multiple_of(m * y_stride_0, ALIGN) + (g * group + i) * y_stride_1
     tl.store(y_ptrs, kl.narrow(kl.divide(v, s), Q), m_mask & g_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
@@ -166,7 +165,8 @@ def group_quant_row(
     x_stride_0, x_stride_1, y_stride_0, y_stride_1, scale_stride_0, scale_stride_1,
     g_tiles, N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, BLOCK_I: tl.constexpr,
-    EVEN_I: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, Q: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_I: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, I_SECTORS: tl.constexpr, EVICT: tl.constexpr,
+    Q: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes scale, y."""
     pid = tl.program_id(0).to(INT)
@@ -179,15 +179,14 @@ def group_quant_row(
     i = tl.arange(0, BLOCK_I).to(INT)[None, None, :]
     i_mask = (i < group) | EVEN_I
     if OVERLAP == "prefetch":
-        x_ptrs = x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1
-        x_mask = m_mask & g_mask & i_mask
-        kl.prefetch(x_ptrs, x_mask)
+        i_sector = tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
+        x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + (g * group + i_sector) * x_stride_1
+        kl.prefetch(x_ptrs, m_mask & g_mask & (i_sector < group))
     kl.pdl_wait(OVERLAP)
 
     # let v = x[m, g * group + i]
-    x_ptrs = x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1
-    x_mask = m_mask & g_mask & i_mask
-    v = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
+    x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + (g * group + i) * x_stride_1
+    v = tl.load(x_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let s = maximum(max(i < group: abs(v)), 1e-10) / Q.max
     row_max = kl.max(tl.where(i_mask, tl.abs(v), float("-inf")), 2, keep_dims=True)
@@ -197,7 +196,7 @@ def group_quant_row(
     tl.store(scale_ptr + m * scale_stride_0 + g * scale_stride_1, s, m_mask & g_mask, eviction_policy=EVICT_STORES)
 
     # y[m, g * group + i] = v / s
-    y_ptrs = y_ptr + m * y_stride_0 + (g * group + i) * y_stride_1
+    y_ptrs = y_ptr + kl.multiple_of(m * y_stride_0, ALIGN) + (g * group + i) * y_stride_1
     tl.store(y_ptrs, kl.narrow(kl.divide(v, s), Q), m_mask & g_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
@@ -207,8 +206,8 @@ def group_quant_looped(
     x_stride_0, x_stride_1, y_stride_0, y_stride_1, scale_stride_0, scale_stride_1,
     g_tiles, N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, OVERLAP: tl.constexpr,
-    BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr, STAGES: tl.constexpr, Q: tl.constexpr, EVICT: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    ALIGN: tl.constexpr, I_SECTORS: tl.constexpr, BLOCK_I: tl.constexpr, STAGES: tl.constexpr, EVEN_I: tl.constexpr,
+    Q: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes scale, y."""
     pid = tl.program_id(0).to(INT)
@@ -219,10 +218,9 @@ def group_quant_looped(
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < N // group
     if OVERLAP == "prefetch":
-        i_ahead = tl.arange(0, BLOCK_I).to(INT)[None, None, :]
-        i_ahead_mask = (i_ahead < group) | EVEN_I
-        x_ptrs_2 = x_ptr + m * x_stride_0 + (g * group + i_ahead) * x_stride_1
-        kl.prefetch(x_ptrs_2, m_mask & g_mask & i_ahead_mask)
+        i_sector = tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
+        x_ptrs_2 = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + (g * group + i_sector) * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & g_mask & (i_sector < group))
     kl.pdl_wait(OVERLAP)
     row_max_acc = tl.full((BLOCK_M, BLOCK_G, BLOCK_I), float("-inf"), tl.float32)
     for i_start in tl.range(0, group, BLOCK_I, num_stages=STAGES):
@@ -230,7 +228,7 @@ def group_quant_looped(
         i_mask = (i < group) | EVEN_I
 
         # let v = x[m, g * group + i]
-        x_ptrs = x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + (g * group + i) * x_stride_1
         v = tl.load(x_ptrs, m_mask & g_mask & i_mask).to(tl.float32)
 
         # let s = maximum(max(i < group: abs(v)), 1e-10) / Q.max
@@ -244,15 +242,15 @@ def group_quant_looped(
         i_mask = (i < group) | EVEN_I
 
         # let v = x[m, g * group + i]
-        x_ptrs = x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + (g * group + i) * x_stride_1
         v = tl.load(x_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
 
         # y[m, g * group + i] = v / s
-        y_ptrs = y_ptr + m * y_stride_0 + (g * group + i) * y_stride_1
+        y_ptrs = y_ptr + kl.multiple_of(m * y_stride_0, ALIGN) + (g * group + i) * y_stride_1
         tl.store(y_ptrs, kl.narrow(kl.divide(v, s), Q), m_mask & g_mask & i_mask, eviction_policy=EVICT_STORES)
 
     # scale[m, g] = s
     tl.store(scale_ptr + m * scale_stride_0 + g * scale_stride_1, s, m_mask & g_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(group_quant, DESCRIPTION, digest="39dc56d03606")
+KERNEL = runtime.Kernel(group_quant, DESCRIPTION, digest="f2db7eff9c7c")

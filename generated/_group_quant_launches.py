@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="group_quant",
-    digest="39dc56d03606",
+    digest="f2db7eff9c7c",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="069038d711d0",
+            digest="d44b452d3847",
             preferred=(
                 "M * (N / group) < 4 * gpu.sms and group > 16384"
                 " and (not launch.l2_tile or 10 * M * (N / group) < 7 * gpu.sms * cdiv(M * (N / group), gpu.sms))"
@@ -77,41 +77,44 @@ DESCRIPTION = runtime.Description(
                 " (float(estimate.part1 * bytes_of(T)) +"
                 " max(float(estimate.part2 * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)) / rate.memory,"
                 " float(estimate.part4) * estimate.part16 / fitted.nest_cache_bytes / rate.clock,"
-                " float(estimate.part4 * config.warps * gpu.warp_size) * estimate.part24 * fitted.nest_issue /"
+                " float(estimate.part4 * config.warps * gpu.warp_size) * estimate.part27 * fitted.nest_issue /"
                 " rate.lanes / rate.clock, max(float(estimate.part4) /"
                 " max(min(min(rate.registers // (min(min(estimate.part14, 255.0), estimate.part15) *"
-                " float(config.warps * gpu.warp_size)), estimate.part25), 32.0), 1.0), 1.0) *"
+                " float(config.warps * gpu.warp_size)), estimate.part28), 32.0), 1.0), 1.0) *"
                 " (0.0 + estimate.part5 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
                 " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
                 " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
                 " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part23)))) + estimate.part24 * estimate.part26 + estimate.part16 /"
+                " (0.0 + log2(float(estimate.part26)))) + estimate.part27 * estimate.part29 + estimate.part16 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part3 * tiles(split.i, 1)) *"
                 " fitted.nest_dispatch / rate.clock)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part30) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part31 + float(M * (N / group) * 4)) / rate.memory,"
-                " float(cdiv(estimate.part32, gpu.sms)) * estimate.part42 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part32, gpu.sms) * estimate.part38) * estimate.part46 * fitted.nest_issue /"
-                " rate.lanes / rate.clock, max(float(cdiv(estimate.part32, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part41 * float(estimate.part38)), rate.threads //"
-                " float(estimate.part38)), 32.0), 1.0), 1.0) *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part33) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part34 + float(M * (N / group) * 4)) / rate.memory,"
+                " float(cdiv(estimate.part35, gpu.sms)) * estimate.part43 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part35, gpu.sms) * estimate.part39) * estimate.part48 * fitted.nest_issue /"
+                " rate.lanes / rate.clock, max(float(cdiv(estimate.part35, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part42 * float(estimate.part39)), rate.threads //"
+                " float(estimate.part39)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part45)))) + estimate.part46 *"
-                " max(estimate.part30 / 4.0, fitted.nest_instruction_latency) + estimate.part42 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part32) * fitted.nest_dispatch / rate.clock))"
+                " (0.0 + log2(float(estimate.part47)))) + estimate.part48 *"
+                " max(estimate.part33 / 4.0, fitted.nest_instruction_latency) + estimate.part43 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part35) * fitted.nest_dispatch / rate.clock))"
                 " + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (float(estimate.part1 * bytes_of(T)) + estimate.part31 + float(estimate.part1)) / rate.memory,"
-                " float(estimate.part47) * estimate.part50 / fitted.nest_cache_bytes / rate.clock,"
-                " float(estimate.part47 * config.warps * gpu.warp_size) * estimate.part52 * fitted.nest_issue /"
-                " rate.lanes / rate.clock, max(float(estimate.part47) /"
-                " max(min(min(rate.registers // (min(min(estimate.part49, 255.0), estimate.part15) *"
-                " float(config.warps * gpu.warp_size)), estimate.part25), 32.0), 1.0), 1.0) *"
+                " (float(estimate.part1 * bytes_of(T)) + estimate.part34 + float(estimate.part1)) / rate.memory,"
+                " float(estimate.part49) * estimate.part52 / fitted.nest_cache_bytes / rate.clock,"
+                " float(estimate.part49 * config.warps * gpu.warp_size) * estimate.part56 * fitted.nest_issue /"
+                " rate.lanes / rate.clock, max(float(estimate.part49) /"
+                " max(min(min(rate.registers // (min(min(estimate.part51, 255.0), estimate.part15) *"
+                " float(config.warps * gpu.warp_size)), estimate.part28), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part51)))) + estimate.part52 * estimate.part26 + estimate.part50 /"
+                " (0.0 + log2(float(estimate.part55)))) + estimate.part56 * estimate.part29 + estimate.part52 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part3 * tiles(group, tile.i)) *"
                 " fitted.nest_dispatch / rate.clock))"
             ),
             terms=(
+                ("stride3.partial_max", "M * (N / group)"),
+                ("stride2.partial_max", "N / group"),
+                ("stride1.partial_max", "1"),
                 ("launch.elements", "max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m * tile.g)"),
                 (
                     "launch.l2_tile",
@@ -143,7 +146,13 @@ DESCRIPTION = runtime.Description(
                         " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
                     ),
                 ),
-                ("estimate.part12", "estimate.part8 * (estimate.part9 if estimate.part8 >= float(N / group) else 1.0)"),
+                (
+                    "estimate.part12",
+                    (
+                        "estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0"
+                    ),
+                ),
                 ("estimate.part13", "cdiv(tile.i * tile.g * tile.m, config.warps * gpu.warp_size)"),
                 (
                     "estimate.part14",
@@ -158,152 +167,197 @@ DESCRIPTION = runtime.Description(
                     (
                         "0.0 + estimate.part5 * estimate.part11 + 1.0 *"
                         " (0.0 + 1.0 * estimate.part8 * estimate.part9 * 4.0 *"
-                        " max(32.0 / (max(estimate.part9 if N / group == 1 else 1.0, estimate.part12) * 4.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part14 -"
-                        " min(min(estimate.part14, 255.0), estimate.part15)) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(group, tile.i), split.i), 1)))"
+                        " max(32.0 / (max(estimate.part9 if stride2.partial_max == 1 else 1.0, estimate.part12) *"
+                        " 4.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part14 - min(min(estimate.part14, 255.0), estimate.part15)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(group, tile.i), split.i), 1)))"
                     ),
                 ),
                 ("estimate.part17", "cdiv(tile.i * tile.g, config.warps * gpu.warp_size)"),
+                ("estimate.part18", "gcd(16, stride1.x, M) < 16"),
+                ("estimate.part19", "gcd(16, group, stride2.x) if gcd(16, group, stride2.x) < 16 else 1"),
+                ("estimate.part20", "gcd(16, stride2.x, group) < 16"),
                 (
-                    "estimate.part18",
+                    "estimate.part21",
                     (
-                        "max(min(tile.m, 16 // bytes_of(T)) if stride2.x == 1 and stride1.x % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, min(tile.i, 16 // bytes_of(T)) if stride1.x == 1"
-                        " and stride2.x % 16 == 0 and divides(min(tile.i, 16), group) else 1)"
+                        "max(min(min(estimate.part19 if estimate.part18"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part19 if estimate.part20"
+                        " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1"
+                        " else 1, tile.i))"
                     ),
                 ),
-                ("estimate.part19", "cdiv(tile.g * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part20", "N / group % 16 == 0"),
-                ("estimate.part21", "M * (N / group) % 16 == 0 and estimate.part20"),
-                (
-                    "estimate.part22",
-                    "max(1, min(tile.g, 4) if estimate.part21 and divides(min(tile.g, 16), N / group) else 1)",
-                ),
+                ("estimate.part22", "cdiv(tile.g * tile.m, config.warps * gpu.warp_size)"),
                 (
                     "estimate.part23",
                     (
+                        "min(1 if gcd(16, stride3.partial_max, stride1.partial_max, M) < 16"
+                        " else gcd(16, stride3.partial_max, stride1.partial_max, M), 16, 4)"
+                        " if stride2.partial_max == 1 else 1"
+                    ),
+                ),
+                ("estimate.part24", "gcd(16, stride3.partial_max, stride2.partial_max, N / group)"),
+                (
+                    "estimate.part25",
+                    "min(1 if estimate.part24 < 16 else estimate.part24, 16, 4) if stride1.partial_max == 1 else 1",
+                ),
+                (
+                    "estimate.part26",
+                    (
                         "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.i, max(min(estimate.part18,"
+                        " cdiv(tile.i, max(min(estimate.part21,"
                         " cdiv(tile.m * tile.g * tile.i, config.warps * gpu.warp_size)), 1)))"
                     ),
                 ),
                 (
-                    "estimate.part24",
+                    "estimate.part27",
                     (
                         "fitted.nest_prologue + (0.0 + estimate.part5 *"
-                        " (float(3 * estimate.part13 + estimate.part17) + fitted.nest_access *"
-                        " float(cdiv(estimate.part13, estimate.part18)) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (float(estimate.part13 * 3 + estimate.part17) + fitted.nest_access *"
+                        " float(cdiv(estimate.part13, estimate.part21)) + fitted.nest_shuffle * 0.0) + 1.0 *"
                         " (float(cdiv(tile.g, config.warps * gpu.warp_size)) + fitted.nest_access *"
-                        " float(cdiv(estimate.part19, estimate.part22)) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.g * tile.m * estimate.part23, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part23)))))"
+                        " float(cdiv(estimate.part22, max(min(estimate.part23, tile.m),"
+                        " min(estimate.part25, tile.g)))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.g * tile.m * estimate.part26, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part26)))))"
                     ),
                 ),
-                ("estimate.part25", "rate.threads // float(config.warps * gpu.warp_size)"),
-                ("estimate.part26", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part27", "fit(N / group, min(4096 // next_power_of_2(split.i), config.merge))"),
-                ("estimate.part28", "fit(M, 4096 // (next_power_of_2(split.i) * estimate.part27))"),
-                ("estimate.part29", "next_power_of_2(split.i) * estimate.part28 * estimate.part27"),
-                ("estimate.part30", "float(fit(8, estimate.part29 // 512))"),
+                ("estimate.part28", "rate.threads // float(config.warps * gpu.warp_size)"),
+                ("estimate.part29", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part30", "fit(N / group, min(4096 // next_power_of_2(split.i), config.merge))"),
+                ("estimate.part31", "fit(M, 4096 // (next_power_of_2(split.i) * estimate.part30))"),
+                ("estimate.part32", "next_power_of_2(split.i) * estimate.part31 * estimate.part30"),
+                ("estimate.part33", "float(fit(8, estimate.part32 // 512))"),
                 (
-                    "estimate.part31",
+                    "estimate.part34",
                     (
                         "max(float(min(M * (N / group) * split.i, estimate.part2) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part32", "tiles(M, estimate.part28) * tiles(N / group, estimate.part27)"),
-                ("estimate.part33", "estimate.part7 / float(cdiv(max(N / group, 1), estimate.part27))"),
-                ("estimate.part34", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part28))"),
-                ("estimate.part35", "float(max(split.i, 1)) if M * (N / group) == 1 else 1.0"),
-                ("estimate.part36", "float(M * (N / group))"),
+                ("estimate.part35", "tiles(M, estimate.part31) * tiles(N / group, estimate.part30)"),
+                ("estimate.part36", "estimate.part7 / float(cdiv(max(N / group, 1), estimate.part30))"),
+                ("estimate.part37", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part31))"),
+                ("estimate.part38", "float(max(split.i, 1)) if stride3.partial_max == 1 else 1.0"),
+                ("estimate.part39", "fit(8, estimate.part32 // 512) * gpu.warp_size"),
                 (
-                    "estimate.part37",
-                    "estimate.part33 * (estimate.part34 if estimate.part33 >= float(N / group) else 1.0)",
+                    "estimate.part40",
+                    "cdiv(estimate.part30 * estimate.part31 * next_power_of_2(split.i), estimate.part39)",
                 ),
-                ("estimate.part38", "fit(8, estimate.part29 // 512) * gpu.warp_size"),
+                ("estimate.part41", "16.0 + (fitted.nest_registers * float(estimate.part40) + 0.0) + 1.0"),
+                ("estimate.part42", "min(min(estimate.part41, 255.0), rate.registers / float(estimate.part39))"),
                 (
-                    "estimate.part39",
-                    "cdiv(estimate.part27 * estimate.part28 * next_power_of_2(split.i), estimate.part38)",
-                ),
-                ("estimate.part40", "16.0 + (fitted.nest_registers * float(estimate.part39) + 0.0) + 1.0"),
-                ("estimate.part41", "min(min(estimate.part40, 255.0), rate.registers / float(estimate.part38))"),
-                (
-                    "estimate.part42",
+                    "estimate.part43",
                     (
-                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part33 * estimate.part34 * float(max(split.i, 1)) * 4.0 *"
-                        " max(32.0 / (max(max(estimate.part35, estimate.part34 *"
-                        " (float(max(split.i, 1)) if estimate.part34 >= estimate.part36 else 1.0)"
-                        " if N / group == 1 else 1.0), estimate.part37) * 4.0), 1.0) + 1.0 * estimate.part33 *"
-                        " estimate.part34 * 4.0 * max(32.0 /"
-                        " (max(estimate.part34 if N / group == 1 else 1.0, estimate.part37) * 4.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part40 - estimate.part41) * float(estimate.part38) *"
-                        " 1.0)"
+                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part36 * estimate.part37 * float(max(split.i, 1)) * 4.0 *"
+                        " max(32.0 / (max(max(estimate.part38, estimate.part37 *"
+                        " (float(max(split.i, 1)) if estimate.part37 >= float(stride3.partial_max) else 1.0)"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part36 *"
+                        " (estimate.part37 if estimate.part36 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + 1.0 * estimate.part36 * estimate.part37"
+                        " * 4.0 * max(32.0 / (max(estimate.part37 if stride2.scale == 1"
+                        " else 1.0, estimate.part36 * (estimate.part37 if estimate.part36 >= float(stride2.scale)"
+                        " else 1.0) if stride1.scale == 1 else 1.0) * 4.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part41 - estimate.part42) * float(estimate.part39) * 1.0)"
                     ),
                 ),
-                ("estimate.part43", "divides(min(estimate.part27, 16), N / group)"),
-                ("estimate.part44", "max(1, min(estimate.part27, 4) if estimate.part21 and estimate.part43 else 1)"),
+                (
+                    "estimate.part44",
+                    (
+                        "min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.i) < 16"
+                        " else gcd(16, stride2.partial_max, stride1.partial_max, split.i), 16, 4)"
+                        " if stride3.partial_max == 1 else 1, next_power_of_2(split.i))"
+                    ),
+                ),
                 (
                     "estimate.part45",
                     (
-                        "min(next_power_of_2(split.i), cdiv(estimate.part38 *"
-                        " max(min(estimate.part44, cdiv(estimate.part29, estimate.part38)), 1), estimate.part27 *"
-                        " estimate.part28))"
+                        "max(estimate.part44, min(estimate.part23, estimate.part31),"
+                        " min(estimate.part25, estimate.part30))"
+                    ),
+                ),
+                ("estimate.part46", "gcd(16, stride2.scale, N / group)"),
+                (
+                    "estimate.part47",
+                    (
+                        "min(next_power_of_2(split.i), cdiv(estimate.part39 *"
+                        " max(min(estimate.part45, cdiv(estimate.part32, estimate.part39)), 1), estimate.part30 *"
+                        " estimate.part31))"
                     ),
                 ),
                 (
-                    "estimate.part46",
+                    "estimate.part48",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(9 * cdiv(estimate.part27 * estimate.part28, estimate.part38) + 2 * estimate.part39) +"
-                        " fitted.nest_access * float(cdiv(estimate.part39, estimate.part44) +"
-                        " cdiv(cdiv(estimate.part27 * estimate.part28, estimate.part38),"
-                        " max(1, min(estimate.part27, 4) if estimate.part20 and estimate.part43 else 1))) +"
-                        " fitted.nest_shuffle * (0.0 + float(cdiv(estimate.part27 * estimate.part28 * estimate.part45,"
-                        " estimate.part38)) * log2(float(estimate.part45)))))"
+                        " (float(cdiv(estimate.part30 * estimate.part31, estimate.part39) * 9 + estimate.part40 * 2) +"
+                        " fitted.nest_access * float(cdiv(estimate.part40, estimate.part45) +"
+                        " cdiv(cdiv(estimate.part30 * estimate.part31, estimate.part39),"
+                        " max(min(min(1 if gcd(16, stride1.scale, M) < 16 else gcd(16, stride1.scale, M), 16, 4)"
+                        " if stride2.scale == 1 else 1, estimate.part31),"
+                        " min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4) if stride1.scale == 1"
+                        " else 1, estimate.part30)))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(estimate.part30 * estimate.part31 * estimate.part47, estimate.part39)) *"
+                        " log2(float(estimate.part47)))))"
                     ),
                 ),
-                ("estimate.part47", "cdiv(estimate.part3 * tiles(group, tile.i), gpu.sms)"),
-                ("estimate.part48", "cdiv(tile.g * tile.m * next_power_of_2(split.i), config.warps * gpu.warp_size)"),
+                ("estimate.part49", "cdiv(estimate.part3 * tiles(group, tile.i), gpu.sms)"),
+                ("estimate.part50", "cdiv(tile.g * tile.m * next_power_of_2(split.i), config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part49",
-                    "16.0 + (fitted.nest_registers * float(estimate.part13 + estimate.part48) + 0.0) + 1.0",
+                    "estimate.part51",
+                    "16.0 + (fitted.nest_registers * float(estimate.part13 + estimate.part50) + 0.0) + 1.0",
                 ),
                 (
-                    "estimate.part50",
+                    "estimate.part52",
                     (
                         "0.0 + 1.0 * (estimate.part11 + 1.0 * estimate.part8 * estimate.part9 * float(max(split.i, 1))"
-                        " * 4.0 * max(32.0 / (max(max(estimate.part35, estimate.part9 *"
-                        " (float(max(split.i, 1)) if estimate.part9 >= estimate.part36 else 1.0)"
-                        " if N / group == 1 else 1.0), estimate.part12) * 4.0), 1.0) + estimate.part10 * 1.0 *"
-                        " max(32.0 / (max(estimate.part9 if N == 1"
-                        " else 1.0, estimate.part6 * (estimate.part9 if estimate.part6 >= float(N) else 1.0)) * 1.0),"
-                        " 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part49 - min(min(estimate.part49, 255.0), estimate.part15)) *"
+                        " * 4.0 * max(32.0 / (max(max(estimate.part38, estimate.part9 *"
+                        " (float(max(split.i, 1)) if estimate.part9 >= float(stride3.partial_max) else 1.0)"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part12) * 4.0), 1.0) + estimate.part10 * 1.0"
+                        " * max(32.0 / (max(estimate.part9 if stride2.y == 1"
+                        " else 1.0, estimate.part6 * (estimate.part9 if estimate.part6 >= float(stride2.y) else 1.0)"
+                        " if stride1.y == 1 else 1.0) * 1.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part51 - min(min(estimate.part51, 255.0), estimate.part15)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part51",
+                    "estimate.part53",
+                    "gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16 else 1",
+                ),
+                (
+                    "estimate.part54",
+                    (
+                        "max(min(min(estimate.part53 if estimate.part18"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part53 if estimate.part20"
+                        " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1"
+                        " else 1, tile.i))"
+                    ),
+                ),
+                (
+                    "estimate.part55",
                     (
                         "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(split.i), max(min(estimate.part18,"
+                        " cdiv(next_power_of_2(split.i), max(min(estimate.part54,"
                         " cdiv(max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m * tile.g), config.warps"
                         " * gpu.warp_size)), 1)))"
                     ),
                 ),
                 (
-                    "estimate.part52",
+                    "estimate.part56",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(tile.g, config.warps * gpu.warp_size) + estimate.part17 + 13 * estimate.part13 +"
-                        " 9 * estimate.part19 + 2 * estimate.part48) + fitted.nest_access *"
-                        " float(cdiv(estimate.part13, estimate.part18) + cdiv(estimate.part48, estimate.part22) +"
-                        " cdiv(estimate.part13, max(1, min(tile.i, 16) if N % 16 == 0"
-                        " and divides(min(tile.i, 16), group) else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.g * tile.m * estimate.part51, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part51)))))"
+                        " (float(cdiv(tile.g, config.warps * gpu.warp_size) + estimate.part17 + estimate.part13 * 13 +"
+                        " estimate.part22 * 9 + estimate.part50 * 2) + fitted.nest_access *"
+                        " float(cdiv(estimate.part13, estimate.part54) +"
+                        " cdiv(estimate.part50, max(estimate.part44, min(estimate.part23, tile.m),"
+                        " min(estimate.part25, tile.g))) +"
+                        " cdiv(estimate.part13, max(min(min(estimate.part53 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16) if stride2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part53 if gcd(16, stride2.y, group) < 16"
+                        " else gcd(16, stride2.y, group), gcd(16, group), 16) if stride1.y == 1 else 1, tile.i)))) +"
+                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.g * tile.m * estimate.part55, config.warps *"
+                        " gpu.warp_size)) * log2(float(estimate.part55)))))"
                     ),
                 ),
                 ("fitted.nest_dram", "1.0"),
@@ -359,10 +413,12 @@ DESCRIPTION = runtime.Description(
                         "tile.g",
                         "group",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "gcd(16, group, stride2.x) if gcd(16, group, stride2.x) < 16 else 1",
                         "tile.i",
-                        "divides(tile.i, group)",
+                        "cdiv(tile.i, 16)",
                         "tiles(group, tile.i) == split.i",
                         "config.stages",
+                        "divides(tile.i, group)",
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
@@ -409,10 +465,24 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "y", "partial_max"),
                     scalars=(),
                     values=(
-                        "tiles(group, tile.i)", "tiles(N / group, tile.g)", "N", "M", "split.i", "dtype(call.int)",
-                        "tile.m", "tile.g", "group", "tile.i", "divides(tile.i, group)", "next_power_of_2(split.i)",
-                        "divides(next_power_of_2(split.i), split.i)", "config.overlap",
-                        "'' if config.cache == 'default' else 'evict_first'", "dtype(Q)",
+                        "tiles(group, tile.i)",
+                        "tiles(N / group, tile.g)",
+                        "N",
+                        "M",
+                        "split.i",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.g",
+                        "group",
+                        "tile.i",
+                        "divides(tile.i, group)",
+                        "next_power_of_2(split.i)",
+                        "divides(next_power_of_2(split.i), split.i)",
+                        "config.overlap",
+                        "gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16 else 1",
+                        "cdiv(tile.i, 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(Q)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -420,7 +490,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="dc328a132355",
+            digest="7864b2749334",
             preferred="next_power_of_2(group) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -456,13 +526,13 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * float(estimate.part0 * bytes_of(T) + M * (N / group) * 4 +"
                 " estimate.part0) / rate.memory, float(cdiv(estimate.part1, gpu.sms)) * estimate.part8 /"
                 " fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part13 *"
+                " float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part14 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part1, gpu.sms)) /"
                 " max(min(min(rate.registers // (estimate.part7 * float(config.warps * gpu.warp_size)), rate.threads"
                 " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part12)))) + estimate.part13 *"
+                " (0.0 + log2(float(estimate.part13)))) + estimate.part14 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part8 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part1) * fitted.nest_dispatch / rate.clock))"
             ),
@@ -501,28 +571,34 @@ DESCRIPTION = runtime.Description(
                         " else 1.0, float(max(group, 1)) *"
                         " (estimate.part3 if float(max(group, 1)) >= float(stride2.x) else 1.0) if stride1.x == 1"
                         " else 1.0) * float(bytes_of(T))), 1.0) + 1.0 * estimate.part2 * estimate.part3 * 4.0 *"
-                        " max(32.0 / (max(estimate.part3 if N / group == 1"
-                        " else 1.0, estimate.part2 * (estimate.part3 if estimate.part2 >= float(N / group) else 1.0))"
-                        " * 4.0), 1.0) + estimate.part4 * 1.0 *"
-                        " max(32.0 / (max(estimate.part3 if N == 1"
+                        " max(32.0 / (max(estimate.part3 if stride2.scale == 1"
+                        " else 1.0, estimate.part2 * (estimate.part3 if estimate.part2 >= float(stride2.scale)"
+                        " else 1.0) if stride1.scale == 1 else 1.0) * 4.0), 1.0) + estimate.part4 * 1.0 *"
+                        " max(32.0 / (max(estimate.part3 if stride2.y == 1"
                         " else 1.0, float(max(group, 1)) *"
-                        " (estimate.part3 if float(max(group, 1)) >= float(N) else 1.0)) * 1.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part6 - estimate.part7) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)"
+                        " (estimate.part3 if float(max(group, 1)) >= float(stride2.y) else 1.0) if stride1.y == 1"
+                        " else 1.0) * 1.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part6 - estimate.part7) * float(config.warps * gpu.warp_size) * 1.0)"
                     ),
                 ),
                 ("estimate.part9", "cdiv(tile.g * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part10", "divides(min(next_power_of_2(group), 16), group)"),
+                (
+                    "estimate.part10",
+                    "gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16 else 1",
+                ),
                 (
                     "estimate.part11",
                     (
-                        "max(min(tile.m, 16 // bytes_of(T)) if stride2.x == 1 and stride1.x % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, min(next_power_of_2(group), 16 // bytes_of(T))"
-                        " if stride1.x == 1 and stride2.x % 16 == 0 and estimate.part10 else 1)"
+                        "max(min(min(estimate.part10 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part10 if gcd(16, stride2.x, group) < 16"
+                        " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1"
+                        " else 1, next_power_of_2(group)))"
                     ),
                 ),
+                ("estimate.part12", "gcd(16, stride2.scale, N / group)"),
                 (
-                    "estimate.part12",
+                    "estimate.part13",
                     (
                         "min(config.warps * gpu.warp_size,"
                         " cdiv(next_power_of_2(group), max(min(estimate.part11,"
@@ -530,18 +606,23 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part13",
+                    "estimate.part14",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(tile.g, config.warps * gpu.warp_size) + 9 * estimate.part9 + 15 * estimate.part5"
+                        " (float(cdiv(tile.g, config.warps * gpu.warp_size) + estimate.part9 * 9 + estimate.part5 * 15"
                         " + cdiv(next_power_of_2(group) * tile.g, config.warps * gpu.warp_size)) + fitted.nest_access"
                         " * float(cdiv(estimate.part5, estimate.part11) +"
-                        " cdiv(estimate.part9, max(1, min(tile.g, 4) if N / group % 16 == 0"
-                        " and divides(min(tile.g, 16), N / group) else 1)) +"
-                        " cdiv(estimate.part5, max(1, min(next_power_of_2(group), 16) if N % 16 == 0"
-                        " and estimate.part10 else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.g * tile.m * estimate.part12, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part12)))))"
+                        " cdiv(estimate.part9, max(min(min(1 if gcd(16, stride1.scale, M) < 16"
+                        " else gcd(16, stride1.scale, M), 16, 4) if stride2.scale == 1 else 1, tile.m),"
+                        " min(min(1 if estimate.part12 < 16 else estimate.part12, 16, 4) if stride1.scale == 1"
+                        " else 1, tile.g))) + cdiv(estimate.part5,"
+                        " max(min(min(estimate.part10 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16)"
+                        " if stride2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part10 if gcd(16, stride2.y, group) < 16"
+                        " else gcd(16, stride2.y, group), gcd(16, group), 16) if stride1.y == 1"
+                        " else 1, next_power_of_2(group))))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.g * tile.m * estimate.part13, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part13)))))"
                     ),
                 ),
                 ("fitted.nest_launch", "500.0"),
@@ -580,9 +661,20 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "y", "scale"),
                     scalars=(),
                     values=(
-                        "tiles(N / group, tile.g)", "N", "M", "dtype(call.int)", "tile.m", "tile.g", "group",
-                        "next_power_of_2(group)", "divides(next_power_of_2(group), group)", "config.overlap",
-                        "'' if config.cache == 'default' else 'evict_first'", "dtype(Q)",
+                        "tiles(N / group, tile.g)",
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.g",
+                        "group",
+                        "next_power_of_2(group)",
+                        "divides(next_power_of_2(group), group)",
+                        "config.overlap",
+                        "gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16 else 1",
+                        "cdiv(next_power_of_2(group), 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(Q)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -590,7 +682,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="65db1e1f79be",
+            digest="86b73f7f1d64",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -637,12 +729,12 @@ DESCRIPTION = runtime.Description(
                 " min(estimate.part4 / float(cdiv(estimate.part5, gpu.sms)), 1.0)), 0.0)) + float(estimate.part0) +"
                 " float(M * (N / group) * 4)) / rate.memory, float(cdiv(estimate.part5, gpu.sms)) * estimate.part11 /"
                 " fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part16 *"
+                " float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part18 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part5, gpu.sms)) / estimate.part4, 1.0) *"
-                " (0.0 + estimate.part17 + estimate.part17 + 1.0 *"
+                " (0.0 + estimate.part19 + estimate.part19 + 1.0 *"
                 " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part15)))) + estimate.part16 *"
+                " (0.0 + log2(float(estimate.part17)))) + estimate.part18 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part11 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part5) * fitted.nest_dispatch / rate.clock))"
             ),
@@ -698,12 +790,13 @@ DESCRIPTION = runtime.Description(
                     (
                         "0.0 + float(cdiv(group, tile.i)) * estimate.part10 + float(cdiv(group, tile.i)) *"
                         " (estimate.part10 + estimate.part9 * 1.0 *"
-                        " max(32.0 / (max(estimate.part8 if N == 1"
-                        " else 1.0, estimate.part6 * (estimate.part8 if estimate.part6 >= float(N) else 1.0)) * 1.0),"
-                        " 1.0)) + 1.0 * (0.0 + 1.0 * estimate.part7 * estimate.part8 * 4.0 *"
-                        " max(32.0 / (max(estimate.part8 if N / group == 1"
-                        " else 1.0, estimate.part7 * (estimate.part8 if estimate.part7 >= float(N / group) else 1.0))"
-                        " * 4.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " max(32.0 / (max(estimate.part8 if stride2.y == 1"
+                        " else 1.0, estimate.part6 * (estimate.part8 if estimate.part6 >= float(stride2.y) else 1.0)"
+                        " if stride1.y == 1 else 1.0) * 1.0), 1.0)) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part7 * estimate.part8 * 4.0 *"
+                        " max(32.0 / (max(estimate.part8 if stride2.scale == 1"
+                        " else 1.0, estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride2.scale)"
+                        " else 1.0) if stride1.scale == 1 else 1.0) * 4.0), 1.0)) + fitted.nest_spill_bytes *"
                         " ((estimate.part2 - estimate.part3) * float(config.warps * gpu.warp_size) *"
                         " float(max(cdiv(group, tile.i), 1)))"
                     ),
@@ -711,41 +804,53 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part12", "cdiv(tile.i * tile.g, config.warps * gpu.warp_size)"),
                 (
                     "estimate.part13",
+                    "gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16 else 1",
+                ),
+                (
+                    "estimate.part14",
                     (
-                        "max(min(tile.m, 16 // bytes_of(T)) if stride2.x == 1 and stride1.x % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, min(tile.i, 16 // bytes_of(T)) if stride1.x == 1"
-                        " and stride2.x % 16 == 0 and divides(min(tile.i, 16), group) else 1)"
+                        "max(min(min(estimate.part13 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part13 if gcd(16, stride2.x, group) < 16"
+                        " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1"
+                        " else 1, tile.i))"
                     ),
                 ),
-                ("estimate.part14", "cdiv(tile.g * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part15", "cdiv(tile.g * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part16", "gcd(16, stride2.scale, N / group)"),
                 (
-                    "estimate.part15",
+                    "estimate.part17",
                     (
                         "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.i, max(min(estimate.part13,"
+                        " cdiv(tile.i, max(min(estimate.part14,"
                         " cdiv(tile.m * tile.g * tile.i, config.warps * gpu.warp_size)), 1)))"
                     ),
                 ),
                 (
-                    "estimate.part16",
+                    "estimate.part18",
                     (
                         "fitted.nest_prologue + (0.0 + float(cdiv(group, tile.i)) *"
-                        " (float(3 * estimate.part1 + estimate.part12) + fitted.nest_access *"
-                        " float(cdiv(estimate.part1, estimate.part13)) + fitted.nest_shuffle * 0.0) +"
-                        " float(cdiv(group, tile.i)) * (float(estimate.part12 + 13 * estimate.part1) +"
-                        " fitted.nest_access * float(cdiv(estimate.part1, estimate.part13) +"
-                        " cdiv(estimate.part1, max(1, min(tile.i, 16) if N % 16 == 0"
-                        " and divides(min(tile.i, 16), group) else 1))) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (float(cdiv(tile.g, config.warps * gpu.warp_size) + 9 * estimate.part14) +"
-                        " fitted.nest_access * float(cdiv(estimate.part14,"
-                        " max(1, min(tile.g, 4) if N / group % 16 == 0 and divides(min(tile.g, 16), N / group)"
-                        " else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.g * tile.m * estimate.part15, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part15)))))"
+                        " (float(estimate.part1 * 3 + estimate.part12) + fitted.nest_access *"
+                        " float(cdiv(estimate.part1, estimate.part14)) + fitted.nest_shuffle * 0.0) +"
+                        " float(cdiv(group, tile.i)) * (float(estimate.part12 + estimate.part1 * 13) +"
+                        " fitted.nest_access * float(cdiv(estimate.part1, estimate.part14) +"
+                        " cdiv(estimate.part1, max(min(min(estimate.part13 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16) if stride2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part13 if gcd(16, stride2.y, group) < 16"
+                        " else gcd(16, stride2.y, group), gcd(16, group), 16) if stride1.y == 1 else 1, tile.i)))) +"
+                        " fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (float(cdiv(tile.g, config.warps * gpu.warp_size) + estimate.part15 * 9) +"
+                        " fitted.nest_access * float(cdiv(estimate.part15,"
+                        " max(min(min(1 if gcd(16, stride1.scale, M) < 16 else gcd(16, stride1.scale, M), 16, 4)"
+                        " if stride2.scale == 1 else 1, tile.m),"
+                        " min(min(1 if estimate.part16 < 16 else estimate.part16, 16, 4) if stride1.scale == 1"
+                        " else 1, tile.g)))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.g * tile.m * estimate.part17, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part17)))))"
                     ),
                 ),
                 (
-                    "estimate.part17",
+                    "estimate.part19",
                     (
                         "float(cdiv(group, tile.i)) * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
                         " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
@@ -791,8 +896,20 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "y", "scale"),
                     scalars=(),
                     values=(
-                        "tiles(N / group, tile.g)", "N", "M", "dtype(call.int)", "tile.m", "tile.g", "group",
-                        "config.overlap", "tile.i", "divides(tile.i, group)", "config.stages", "dtype(Q)",
+                        "tiles(N / group, tile.g)",
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.g",
+                        "group",
+                        "config.overlap",
+                        "gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16 else 1",
+                        "cdiv(tile.i, 16)",
+                        "tile.i",
+                        "config.stages",
+                        "divides(tile.i, group)",
+                        "dtype(Q)",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),

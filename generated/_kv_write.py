@@ -37,6 +37,114 @@ def kv_write(
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "P", "N", "G"])
+def kv_write_split_flat(
+    k_ptr, kc_ptr, slot_ptr, k_scale_ptr,
+    k_stride_0, k_stride_1, k_stride_2,
+    kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3,
+    slot_stride_0,
+    g_d_tiles, D, checkers, points, P, N, G,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, BLOCK_T: tl.constexpr,
+    BLOCK_G_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_G_D: tl.constexpr, G_D_SECTORS: tl.constexpr,
+    HAS_K_SCALE: tl.constexpr, EVICT: tl.constexpr, C: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Several programs share each row, with adjacent dimensions taken as one. Writes kc."""
+    checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
+    if checker < checkers:
+        kl.pdl_wait(OVERLAP)
+        if checker < checkers:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+
+            # for t if slot[t] >= 0:
+            slot = tl.load(slot_ptr + point * slot_stride_0, point_mask, other=0)
+            in_range = ~(point_mask & (slot >= 0) & ((S == 0) | (kl.floor_div(slot, S) >= P)))
+            tl.device_assert(
+                in_range,
+                "kv_write: a subscript of kc[slot[t] // S, slot[t] % S, g, d] is out of range; check the values of"
+                " 'slot'"
+            )
+        return
+    pid = tl.program_id(0).to(INT) - checkers
+    pid_t = pid // g_d_tiles
+    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+    t_mask = t < N
+    pid_g_d = pid % g_d_tiles
+    g_d = pid_g_d * BLOCK_G_D + tl.arange(0, BLOCK_G_D).to(INT)[None, :]
+    g_d_mask = (g_d < kl.multiple_of(G * D, ALIGN)) | EVEN_G_D
+    if OVERLAP == "prefetch":
+        slot_ptrs = slot_ptr + t * slot_stride_0
+        kl.prefetch(slot_ptrs, t_mask)
+        g_d_sector = pid_g_d * BLOCK_G_D + tl.arange(0, G_D_SECTORS).to(INT)[None, :] * 16
+        k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0, ALIGN) + g_d_sector * k_stride_2
+        kl.prefetch(k_ptrs, t_mask & (g_d_sector < kl.multiple_of(G * D, ALIGN)))
+        if HAS_K_SCALE:
+            kl.prefetch(k_scale_ptr, True)
+    kl.pdl_wait(OVERLAP)
+
+    # for t if slot[t] >= 0:
+    slot_ptrs = slot_ptr + t * slot_stride_0
+    slot = tl.load(slot_ptrs, t_mask, other=0)
+
+    # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
+    k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0, ALIGN) + g_d * k_stride_2
+    k = tl.load(k_ptrs, t_mask & g_d_mask, eviction_policy=EVICT).to(tl.float32)
+    k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
+    kc_index = kl.floor_div(slot, S)
+    kc_ptrs = (
+        kc_ptr + kl.multiple_of(kc_index * kc_stride_0 + kl.floor_mod(slot, S) * kc_stride_1, ALIGN) + g_d * kc_stride_3
+    )
+    kc_mask = t_mask & g_d_mask & (slot >= 0) & (kc_index < P) & (S != 0)
+    tl.store(kc_ptrs, (kl.divide(k, k_scale) if HAS_K_SCALE else k).to(C), kc_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["N", "G", "P"])
+def kv_write_split_flat_2(
+    v_ptr, vc_ptr, slot_ptr, v_scale_ptr,
+    v_stride_0, v_stride_1, v_stride_2,
+    vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
+    slot_stride_0,
+    g_e_tiles, E, N, G, P,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_G_E: tl.constexpr,
+    OVERLAP: tl.constexpr, G_E_SECTORS: tl.constexpr, HAS_V_SCALE: tl.constexpr, EVICT: tl.constexpr, S: tl.constexpr,
+    C: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Several programs share each row, with adjacent dimensions taken as one. Writes vc."""
+    pid = tl.program_id(0).to(INT)
+    pid_t = pid // g_e_tiles
+    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+    t_mask = t < N
+    pid_g_e = pid % g_e_tiles
+    g_e = pid_g_e * BLOCK_G_E + tl.arange(0, BLOCK_G_E).to(INT)[None, :]
+    g_e_mask = (g_e < kl.multiple_of(G * E, ALIGN)) | EVEN_G_E
+    if OVERLAP == "prefetch":
+        slot_ptrs = slot_ptr + t * slot_stride_0
+        kl.prefetch(slot_ptrs, t_mask)
+        g_e_sector = pid_g_e * BLOCK_G_E + tl.arange(0, G_E_SECTORS).to(INT)[None, :] * 16
+        v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0, ALIGN) + g_e_sector * v_stride_2
+        kl.prefetch(v_ptrs, t_mask & (g_e_sector < kl.multiple_of(G * E, ALIGN)))
+        if HAS_V_SCALE:
+            kl.prefetch(v_scale_ptr, True)
+    kl.pdl_wait(OVERLAP)
+
+    # for t if slot[t] >= 0:
+    slot_ptrs = slot_ptr + t * slot_stride_0
+    slot = tl.load(slot_ptrs, t_mask, other=0)
+
+    # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
+    v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0, ALIGN) + g_e * v_stride_2
+    v = tl.load(v_ptrs, t_mask & g_e_mask, eviction_policy=EVICT).to(tl.float32)
+    v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
+    vc_index = kl.floor_div(slot, S)
+    vc_ptrs = (
+        vc_ptr + kl.multiple_of(vc_index * vc_stride_0 + kl.floor_mod(slot, S) * vc_stride_1, ALIGN) + g_e * vc_stride_3
+    )
+    vc_mask = t_mask & g_e_mask & (slot >= 0) & (vc_index < P) & (S != 0)
+    tl.store(vc_ptrs, (kl.divide(v, v_scale) if HAS_V_SCALE else v).to(C), vc_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["checkers", "points", "P", "N", "G"])
 def kv_write_split(
     k_ptr, kc_ptr, slot_ptr, k_scale_ptr,
     k_stride_0, k_stride_1, k_stride_2,
@@ -44,8 +152,8 @@ def kv_write_split(
     slot_stride_0,
     d_tiles, g_tiles, D, checkers, points, P, N, G,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, BLOCK_T: tl.constexpr,
-    BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, HAS_K_SCALE: tl.constexpr, EVICT: tl.constexpr,
-    C: tl.constexpr, EVICT_STORES: tl.constexpr,
+    BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_D: tl.constexpr, D_SECTORS: tl.constexpr,
+    HAS_K_SCALE: tl.constexpr, EVICT: tl.constexpr, C: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row. Writes kc."""
     checker = tl.program_id(0).to(INT)
@@ -75,13 +183,13 @@ def kv_write_split(
     g_mask = g < G
     pid_d = pid % d_tiles
     d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
-    d_mask = (d < D) | EVEN_D
+    d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
     if OVERLAP == "prefetch":
         slot_ptrs = slot_ptr + t * slot_stride_0
         kl.prefetch(slot_ptrs, t_mask)
-        k_ptrs = k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2
-        k_mask = t_mask & g_mask & d_mask
-        kl.prefetch(k_ptrs, k_mask)
+        d_sector = pid_d * BLOCK_D + tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
+        k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g * k_stride_1, ALIGN) + d_sector * k_stride_2
+        kl.prefetch(k_ptrs, t_mask & g_mask & (d_sector < kl.multiple_of(D, ALIGN)))
         if HAS_K_SCALE:
             kl.prefetch(k_scale_ptr, True)
     kl.pdl_wait(OVERLAP)
@@ -91,12 +199,12 @@ def kv_write_split(
     slot = tl.load(slot_ptrs, t_mask, other=0)
 
     # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
-    k_ptrs = k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2
-    k_mask = t_mask & g_mask & d_mask
-    k = tl.load(k_ptrs, k_mask, eviction_policy=EVICT).to(tl.float32)
+    k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g * k_stride_1, ALIGN) + d * k_stride_2
+    k = tl.load(k_ptrs, t_mask & g_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
     kc_index = kl.floor_div(slot, S)
-    kc_ptrs = kc_ptr + kc_index * kc_stride_0 + kl.floor_mod(slot, S) * kc_stride_1 + g * kc_stride_2 + d * kc_stride_3
+    kc_offset = kc_index * kc_stride_0 + kl.floor_mod(slot, S) * kc_stride_1
+    kc_ptrs = kc_ptr + kl.multiple_of(kc_offset + g * kc_stride_2, ALIGN) + d * kc_stride_3
     kc_mask = t_mask & g_mask & d_mask & (slot >= 0) & (kc_index < P) & (S != 0)
     tl.store(kc_ptrs, (kl.divide(k, k_scale) if HAS_K_SCALE else k).to(C), kc_mask, eviction_policy=EVICT_STORES)
 
@@ -108,9 +216,9 @@ def kv_write_split_2(
     vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
     slot_stride_0,
     e_tiles, g_tiles, E, N, G, P,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    OVERLAP: tl.constexpr, HAS_V_SCALE: tl.constexpr, EVICT: tl.constexpr, S: tl.constexpr, C: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_E: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, HAS_V_SCALE: tl.constexpr,
+    EVICT: tl.constexpr, S: tl.constexpr, C: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row. Writes vc."""
     pid = tl.program_id(0).to(INT)
@@ -122,13 +230,13 @@ def kv_write_split_2(
     g_mask = g < G
     pid_e = pid % e_tiles
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-    e_mask = (e < E) | EVEN_E
+    e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
     if OVERLAP == "prefetch":
         slot_ptrs = slot_ptr + t * slot_stride_0
         kl.prefetch(slot_ptrs, t_mask)
-        v_ptrs = v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2
-        v_mask = t_mask & g_mask & e_mask
-        kl.prefetch(v_ptrs, v_mask)
+        e_sector = pid_e * BLOCK_E + tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
+        v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + g * v_stride_1, ALIGN) + e_sector * v_stride_2
+        kl.prefetch(v_ptrs, t_mask & g_mask & (e_sector < kl.multiple_of(E, ALIGN)))
         if HAS_V_SCALE:
             kl.prefetch(v_scale_ptr, True)
     kl.pdl_wait(OVERLAP)
@@ -138,12 +246,12 @@ def kv_write_split_2(
     slot = tl.load(slot_ptrs, t_mask, other=0)
 
     # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
-    v_ptrs = v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2
-    v_mask = t_mask & g_mask & e_mask
-    v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
+    v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + g * v_stride_1, ALIGN) + e * v_stride_2
+    v = tl.load(v_ptrs, t_mask & g_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
     vc_index = kl.floor_div(slot, S)
-    vc_ptrs = vc_ptr + vc_index * vc_stride_0 + kl.floor_mod(slot, S) * vc_stride_1 + g * vc_stride_2 + e * vc_stride_3
+    vc_offset = vc_index * vc_stride_0 + kl.floor_mod(slot, S) * vc_stride_1
+    vc_ptrs = vc_ptr + kl.multiple_of(vc_offset + g * vc_stride_2, ALIGN) + e * vc_stride_3
     vc_mask = t_mask & g_mask & e_mask & (slot >= 0) & (vc_index < P) & (S != 0)
     tl.store(vc_ptrs, (kl.divide(v, v_scale) if HAS_V_SCALE else v).to(C), vc_mask, eviction_policy=EVICT_STORES)
 
@@ -157,10 +265,10 @@ def kv_write_row(
     vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
     slot_stride_0,
     g_tiles, D, E, N, G, P,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, OVERLAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
-    HAS_V_SCALE: tl.constexpr, EVICT: tl.constexpr, S: tl.constexpr, C: tl.constexpr, EVICT_STORES: tl.constexpr,
-    HAS_CHECK: tl.constexpr,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, OVERLAP: tl.constexpr, D_SECTORS: tl.constexpr,
+    HAS_K_SCALE: tl.constexpr, E_SECTORS: tl.constexpr, HAS_V_SCALE: tl.constexpr, EVICT: tl.constexpr, S: tl.constexpr,
+    C: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_CHECK: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes kc, vc."""
     pid = tl.program_id(0).to(INT)
@@ -171,20 +279,20 @@ def kv_write_row(
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < G
     d = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
-    d_mask = (d < D) | EVEN_D
+    d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-    e_mask = (e < E) | EVEN_E
+    e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
     if OVERLAP == "prefetch":
         slot_ptrs = slot_ptr + t * slot_stride_0
         kl.prefetch(slot_ptrs, t_mask)
-        k_ptrs = k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2
-        k_mask = t_mask & g_mask & d_mask
-        kl.prefetch(k_ptrs, k_mask)
+        d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
+        k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g * k_stride_1, ALIGN) + d_sector * k_stride_2
+        kl.prefetch(k_ptrs, t_mask & g_mask & (d_sector < kl.multiple_of(D, ALIGN)))
         if HAS_K_SCALE:
             kl.prefetch(k_scale_ptr, True)
-        v_ptrs = v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2
-        v_mask = t_mask & g_mask & e_mask
-        kl.prefetch(v_ptrs, v_mask)
+        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
+        v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + g * v_stride_1, ALIGN) + e_sector * v_stride_2
+        kl.prefetch(v_ptrs, t_mask & g_mask & (e_sector < kl.multiple_of(E, ALIGN)))
         if HAS_V_SCALE:
             kl.prefetch(v_scale_ptr, True)
     kl.pdl_wait(OVERLAP)
@@ -194,26 +302,26 @@ def kv_write_row(
     slot = tl.load(slot_ptrs, t_mask, other=0)
 
     # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
-    k_ptrs = k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2
-    k_mask = t_mask & g_mask & d_mask
-    k = tl.load(k_ptrs, k_mask, eviction_policy=EVICT).to(tl.float32)
+    k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g * k_stride_1, ALIGN) + d * k_stride_2
+    k = tl.load(k_ptrs, t_mask & g_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
 
     # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
-    v_ptrs = v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2
-    v_mask = t_mask & g_mask & e_mask
-    v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
+    v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + g * v_stride_1, ALIGN) + e * v_stride_2
+    v = tl.load(v_ptrs, t_mask & g_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
     kc_index = kl.floor_div(slot, S)
 
     # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
     slot_floor_mod = kl.floor_mod(slot, S)
-    kc_ptrs = kc_ptr + kc_index * kc_stride_0 + slot_floor_mod * kc_stride_1 + g * kc_stride_2 + d * kc_stride_3
+    kc_offset = kc_index * kc_stride_0 + slot_floor_mod * kc_stride_1
+    kc_ptrs = kc_ptr + kl.multiple_of(kc_offset + g * kc_stride_2, ALIGN) + d * kc_stride_3
     kc_mask = t_mask & g_mask & d_mask & (slot >= 0) & (kc_index < P) & (S != 0)
     tl.store(kc_ptrs, (kl.divide(k, k_scale) if HAS_K_SCALE else k).to(C), kc_mask, eviction_policy=EVICT_STORES)
 
     # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
-    vc_ptrs = vc_ptr + kc_index * vc_stride_0 + slot_floor_mod * vc_stride_1 + g * vc_stride_2 + e * vc_stride_3
+    vc_offset = kc_index * vc_stride_0 + slot_floor_mod * vc_stride_1
+    vc_ptrs = vc_ptr + kl.multiple_of(vc_offset + g * vc_stride_2, ALIGN) + e * vc_stride_3
     vc_mask = t_mask & g_mask & e_mask & (slot >= 0) & (kc_index < P) & (S != 0)
     tl.store(vc_ptrs, (kl.divide(v, v_scale) if HAS_V_SCALE else v).to(C), vc_mask, eviction_policy=EVICT_STORES)
     if HAS_CHECK:
@@ -233,10 +341,10 @@ def kv_write_looped(
     vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
     slot_stride_0,
     g_tiles, D, E, N, G, P,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, HAS_K_SCALE: tl.constexpr, STAGES: tl.constexpr, S: tl.constexpr, C: tl.constexpr,
-    EVICT_STORES: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr,
-    HAS_V_SCALE: tl.constexpr, HAS_CHECK: tl.constexpr,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
+    D_SECTORS: tl.constexpr, HAS_K_SCALE: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_D: tl.constexpr, S: tl.constexpr, C: tl.constexpr, EVICT_STORES: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, EVICT: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_CHECK: tl.constexpr,
 ):
     """Each program loops along its rows. Writes kc, vc."""
     pid = tl.program_id(0).to(INT)
@@ -249,11 +357,10 @@ def kv_write_looped(
     if OVERLAP == "prefetch":
         slot_ptrs = slot_ptr + t * slot_stride_0
         kl.prefetch(slot_ptrs, t_mask)
-        d_ahead = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
-        d_ahead_mask = (d_ahead < D) | EVEN_D
         kl.prefetch(slot_ptrs, t_mask)
-        k_ptrs_2 = k_ptr + t * k_stride_0 + g * k_stride_1 + d_ahead * k_stride_2
-        kl.prefetch(k_ptrs_2, t_mask & g_mask & d_ahead_mask)
+        d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
+        k_ptrs_2 = k_ptr + kl.multiple_of(t * k_stride_0 + g * k_stride_1, ALIGN) + d_sector * k_stride_2
+        kl.prefetch(k_ptrs_2, t_mask & g_mask & (d_sector < kl.multiple_of(D, ALIGN)))
         if HAS_K_SCALE:
             kl.prefetch(k_scale_ptr, True)
     kl.pdl_wait(OVERLAP)
@@ -266,28 +373,30 @@ def kv_write_looped(
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
     kc_index = kl.floor_div(slot, S)
     slot_floor_mod = kl.floor_mod(slot, S)
-    for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
+    kc_offset = kc_index * kc_stride_0 + slot_floor_mod * kc_stride_1
+    for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
         d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
-        d_mask = (d < D) | EVEN_D
+        d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
 
         # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
-        k_ptrs = k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2
+        k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g * k_stride_1, ALIGN) + d * k_stride_2
         k = tl.load(k_ptrs, t_mask & g_mask & d_mask).to(tl.float32)
-        kc_ptrs = kc_ptr + kc_index * kc_stride_0 + slot_floor_mod * kc_stride_1 + g * kc_stride_2 + d * kc_stride_3
+        kc_ptrs = kc_ptr + kl.multiple_of(kc_offset + g * kc_stride_2, ALIGN) + d * kc_stride_3
         kc_mask = t_mask & g_mask & d_mask & (slot >= 0) & (kc_index < P) & (S != 0)
         tl.store(kc_ptrs, (kl.divide(k, k_scale) if HAS_K_SCALE else k).to(C), kc_mask, eviction_policy=EVICT_STORES)
 
     # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
     vc_index = kl.floor_div(slot, S)
-    for e_start in tl.range(0, E, BLOCK_E, num_stages=STAGES):
+    vc_offset = vc_index * vc_stride_0 + slot_floor_mod * vc_stride_1
+    for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-        e_mask = (e < E) | EVEN_E
+        e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
 
         # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
-        v_ptrs = v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2
+        v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + g * v_stride_1, ALIGN) + e * v_stride_2
         v = tl.load(v_ptrs, t_mask & g_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
-        vc_ptrs = vc_ptr + vc_index * vc_stride_0 + slot_floor_mod * vc_stride_1 + g * vc_stride_2 + e * vc_stride_3
+        vc_ptrs = vc_ptr + kl.multiple_of(vc_offset + g * vc_stride_2, ALIGN) + e * vc_stride_3
         vc_mask = t_mask & g_mask & e_mask & (slot >= 0) & (vc_index < P) & (S != 0)
         tl.store(vc_ptrs, (kl.divide(v, v_scale) if HAS_V_SCALE else v).to(C), vc_mask, eviction_policy=EVICT_STORES)
     if HAS_CHECK:
@@ -298,4 +407,4 @@ def kv_write_looped(
         )
 
 
-KERNEL = runtime.Kernel(kv_write, DESCRIPTION, digest="6bab63c6e43a")
+KERNEL = runtime.Kernel(kv_write, DESCRIPTION, digest="206bb7752bc3")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="kv_write",
-    digest="6bab63c6e43a",
+    digest="206bb7752bc3",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -24,8 +24,294 @@ DESCRIPTION = runtime.Description(
     ),
     variants=(
         runtime.Variant(
+            name="split_flat",
+            digest="92b52caf42d1",
+            applies=(
+                "(stride2.k == stride1.k * D or G == 1) and (stride2.kc == stride1.kc * D or G == 1)"
+                " and (stride2.v == stride1.v * E or G == 1) and (stride2.vc == stride1.vc * E or G == 1)"
+            ),
+            preferred="True",
+            knobs=(
+                runtime.Knob(
+                    "tile.g_d",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(G * D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))))",
+                ),
+                runtime.Knob(
+                    "tile.t",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(N, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))) // tile.g_d)",
+                ),
+                runtime.Knob(
+                    "tile.g_e",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(G * E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))))",
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                ),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
+                ),
+            ),
+            estimate=(
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " float(N * 8 + min(N * G * D, N * G * D) * 2 + (4 if given.k_scale else 0) +"
+                " min(N * G * D, P * S * G * D) * bytes_of(C)) / rate.memory, float(cdiv(estimate.part1, gpu.sms)) *"
+                " estimate.part9 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part16 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part1, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part7, 255.0), estimate.part8) *"
+                " float(config.warps * gpu.warp_size)), estimate.part17), 32.0), 1.0), 1.0) *"
+                " (estimate.part18 + estimate.part16 * estimate.part19 + estimate.part9 / fitted.nest_cache_bytes) /"
+                " rate.clock, float(estimate.part1) * fitted.nest_dispatch / rate.clock)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " float(N * 8 + min(N * G * E, N * G * E) * 2 + (4 if given.v_scale else 0) +"
+                " min(N * G * E, P * S * G * E) * bytes_of(C)) / rate.memory, float(cdiv(estimate.part20, gpu.sms)) *"
+                " estimate.part25 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part20, gpu.sms) * config.warps * gpu.warp_size) * estimate.part30 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part20, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part24, 255.0), estimate.part8) *"
+                " float(config.warps * gpu.warp_size)), estimate.part17), 32.0), 1.0), 1.0) *"
+                " (estimate.part18 + estimate.part30 * estimate.part19 + estimate.part25 / fitted.nest_cache_bytes) /"
+                " rate.clock, float(estimate.part20) * fitted.nest_dispatch / rate.clock))"
+            ),
+            terms=(
+                ("launch.elements", "max(tile.t * tile.g_d, tile.t * tile.g_e)"),
+                (
+                    "launch.crowds",
+                    (
+                        "cdiv(N, tile.t) * cdiv(G * D, tile.g_d) * tile.t * tile.g_d > 16384 * gpu.sms"
+                        " and cdiv(N, tile.t) * cdiv(G * D, tile.g_d) * tile.t * tile.g_d <= 32768 * gpu.sms"
+                    ),
+                ),
+                (
+                    "estimate.cost",
+                    "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
+                ),
+                ("invariance.batch", "N + G + P + S"),
+                ("invariance.columns", "D + E"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "tiles(N, tile.t) * tiles(G * D, tile.g_d)"),
+                ("estimate.part2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
+                (
+                    "estimate.part3",
+                    (
+                        "0.0 + 1.0 * estimate.part2 * 8.0 *"
+                        " max(32.0 / ((estimate.part2 if stride1.slot == 1 else 1.0) * 8.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part4", "float(max(G * D, 1)) / float(cdiv(max(G * D, 1), tile.g_d))"),
+                ("estimate.part5", "cdiv(tile.g_d * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part6", "cdiv(1, config.warps * gpu.warp_size) if given.k_scale else 0"),
+                (
+                    "estimate.part7",
+                    (
+                        "16.0 + (fitted.nest_registers * float(cdiv(tile.t, config.warps * gpu.warp_size) +"
+                        " estimate.part5 + estimate.part6) + 0.0) + 1.0"
+                    ),
+                ),
+                ("estimate.part8", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part9",
+                    (
+                        "0.0 + 1.0 * (estimate.part3 + 1.0 * estimate.part4 * estimate.part2 * 2.0 *"
+                        " max(32.0 / (max(estimate.part2 if stride3.k == 1 else 1.0, estimate.part4"
+                        " if stride1.k == 1 else 1.0) * 2.0), 1.0) + (32.0 if given.k_scale else 0.0) + 1.0 *"
+                        " estimate.part4 * estimate.part2 * float(bytes_of(C)) *"
+                        " max(32.0 / ((estimate.part4 if stride1.kc == 1 else 1.0) * float(bytes_of(C))), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part7 -"
+                        " min(min(estimate.part7, 255.0), estimate.part8)) * float(config.warps * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    "cdiv(tile.t, config.warps * gpu.warp_size) * 42 + cdiv(1, config.warps * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "cdiv(cdiv(tile.t, config.warps * gpu.warp_size),"
+                        " min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 2) if stride1.slot == 1 else 1, tile.t))"
+                    ),
+                ),
+                ("estimate.part12", "gcd(16, G * D, stride3.k, stride4.kc, stride3.kc)"),
+                ("estimate.part13", "estimate.part12 if estimate.part12 < 16 else 1"),
+                ("estimate.part14", "gcd(16, stride3.k, G * D)"),
+                ("estimate.part15", "gcd(16, stride4.kc, stride3.kc, G * D)"),
+                (
+                    "estimate.part16",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(estimate.part10 + estimate.part5 * (2 + (12 if given.k_scale else 0))) +"
+                        " fitted.nest_access * float(estimate.part11 +"
+                        " cdiv(estimate.part5, max(min(min(estimate.part13 if gcd(16, stride1.k, N) < 16"
+                        " else gcd(16, stride1.k, N), 16, 8) if stride3.k == 1 else 1, tile.t),"
+                        " min(min(estimate.part13 if estimate.part14 < 16 else estimate.part14, 16, 8)"
+                        " if stride1.k == 1 else 1, tile.g_d))) + estimate.part6 +"
+                        " cdiv(estimate.part5, min(min(estimate.part13 if estimate.part15 < 16"
+                        " else estimate.part15, 16, 16 // bytes_of(C)) if stride1.kc == 1 else 1, tile.g_d))) +"
+                        " fitted.nest_shuffle * 0.0))"
+                    ),
+                ),
+                ("estimate.part17", "rate.threads // float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part18",
+                    "0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0)",
+                ),
+                ("estimate.part19", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part20", "tiles(N, tile.t) * tiles(G * E, tile.g_e)"),
+                ("estimate.part21", "float(max(G * E, 1)) / float(cdiv(max(G * E, 1), tile.g_e))"),
+                ("estimate.part22", "cdiv(tile.g_e * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part23", "cdiv(1, config.warps * gpu.warp_size) if given.v_scale else 0"),
+                (
+                    "estimate.part24",
+                    (
+                        "16.0 + (fitted.nest_registers * float(cdiv(tile.t, config.warps * gpu.warp_size) +"
+                        " estimate.part22 + estimate.part23) + 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "0.0 + 1.0 * (estimate.part3 + 1.0 * estimate.part21 * estimate.part2 * 2.0 *"
+                        " max(32.0 / (max(estimate.part2 if stride3.v == 1 else 1.0, estimate.part21"
+                        " if stride1.v == 1 else 1.0) * 2.0), 1.0) + (32.0 if given.v_scale else 0.0) + 1.0 *"
+                        " estimate.part21 * estimate.part2 * float(bytes_of(C)) *"
+                        " max(32.0 / ((estimate.part21 if stride1.vc == 1 else 1.0) * float(bytes_of(C))), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part24 -"
+                        " min(min(estimate.part24, 255.0), estimate.part8)) * float(config.warps * gpu.warp_size) *"
+                        " 1.0)"
+                    ),
+                ),
+                ("estimate.part26", "gcd(16, G * E, stride3.v, stride4.vc, stride3.vc)"),
+                ("estimate.part27", "estimate.part26 if estimate.part26 < 16 else 1"),
+                ("estimate.part28", "gcd(16, stride3.v, G * E)"),
+                ("estimate.part29", "gcd(16, stride4.vc, stride3.vc, G * E)"),
+                (
+                    "estimate.part30",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(estimate.part10 + estimate.part22 * (2 + (12 if given.v_scale else 0))) +"
+                        " fitted.nest_access * float(estimate.part11 +"
+                        " cdiv(estimate.part22, max(min(min(estimate.part27 if gcd(16, stride1.v, N) < 16"
+                        " else gcd(16, stride1.v, N), 16, 8) if stride3.v == 1 else 1, tile.t),"
+                        " min(min(estimate.part27 if estimate.part28 < 16 else estimate.part28, 16, 8)"
+                        " if stride1.v == 1 else 1, tile.g_e))) + estimate.part23 +"
+                        " cdiv(estimate.part22, min(min(estimate.part27 if estimate.part29 < 16"
+                        " else estimate.part29, 16, 16 // bytes_of(C)) if stride1.vc == 1 else 1, tile.g_e))) +"
+                        " fitted.nest_shuffle * 0.0))"
+                    ),
+                ),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+            ),
+            legal=(
+                "max(launch.elements, 1) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.g_d <= next_power_of_2(G * D)",
+                "tile.t <= next_power_of_2(N)",
+                "tile.g_e <= next_power_of_2(G * E)",
+                "min(64, next_power_of_2(G * D) * next_power_of_2(N) * next_power_of_2(G * E)) <= launch.elements",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
+            ),
+            launches=(
+                runtime.Launch(
+                    "kv_write_split_flat",
+                    programs="tiles(N, tile.t) * tiles(G * D, tile.g_d)",
+                    checkers="tiles(N, 2 * config.warps * gpu.warp_size) if 0 < G and (0 < D or 0 < E) else 0",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("k", "kc", "slot", "k_scale"),
+                    scalars=(),
+                    values=(
+                        "tiles(G * D, tile.g_d)",
+                        "D",
+                        "tiles(N, 2 * config.warps * gpu.warp_size) if 0 < G and (0 < D or 0 < E) else 0",
+                        "N",
+                        "P",
+                        "N",
+                        "G",
+                        "dtype(call.int)",
+                        "config.overlap",
+                        "2 * config.warps * gpu.warp_size",
+                        "S",
+                        "tile.t",
+                        "tile.g_d",
+                        (
+                            "gcd(16, G * D, stride3.k, stride4.kc, stride3.kc)"
+                            " if gcd(16, G * D, stride3.k, stride4.kc, stride3.kc) < 16 else 1"
+                        ),
+                        "divides(tile.g_d, G * D)",
+                        "cdiv(tile.g_d, 16)",
+                        "given.k_scale",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(C)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "kv_write_split_flat_2",
+                    programs="tiles(N, tile.t) * tiles(G * E, tile.g_e)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("v", "vc", "slot", "v_scale"),
+                    scalars=(),
+                    values=(
+                        "tiles(G * E, tile.g_e)",
+                        "E",
+                        "N",
+                        "G",
+                        "P",
+                        "dtype(call.int)",
+                        "tile.t",
+                        "tile.g_e",
+                        (
+                            "gcd(16, G * E, stride3.v, stride4.vc, stride3.vc)"
+                            " if gcd(16, G * E, stride3.v, stride4.vc, stride3.vc) < 16 else 1"
+                        ),
+                        "divides(tile.g_e, G * E)",
+                        "config.overlap",
+                        "cdiv(tile.g_e, 16)",
+                        "given.v_scale",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "S",
+                        "dtype(C)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
             name="split",
-            digest="a1e2db204d36",
+            digest="feabb2b37e1c",
             preferred="N * G < 4 * gpu.sms and D > 16384",
             knobs=(
                 runtime.Knob(
@@ -65,21 +351,21 @@ DESCRIPTION = runtime.Description(
                 " float(N * 8 + min(G * D * N, N * G * D) * 2 + (4 if given.k_scale else 0) +"
                 " min(G * D * N, P * S * G * D) * bytes_of(C)) / rate.memory, float(estimate.part2) * estimate.part12"
                 " / fitted.nest_cache_bytes / rate.clock, float(estimate.part2 * config.warps * gpu.warp_size) *"
-                " estimate.part17 * fitted.nest_issue / rate.lanes / rate.clock,"
+                " estimate.part19 * fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(estimate.part2) / max(min(min(rate.registers //"
                 " (min(min(estimate.part10, 255.0), estimate.part11) * float(config.warps * gpu.warp_size)),"
-                " estimate.part18), 32.0), 1.0), 1.0) *"
-                " (estimate.part19 + estimate.part17 * estimate.part20 + estimate.part12 / fitted.nest_cache_bytes) /"
+                " estimate.part20), 32.0), 1.0), 1.0) *"
+                " (estimate.part21 + estimate.part19 * estimate.part22 + estimate.part12 / fitted.nest_cache_bytes) /"
                 " rate.clock, float(estimate.part1 * tiles(D, tile.d)) * fitted.nest_dispatch / rate.clock)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " float(N * 8 + min(G * E * N, N * G * E) * 2 + (4 if given.v_scale else 0) +"
-                " min(G * E * N, P * S * G * E) * bytes_of(C)) / rate.memory, float(estimate.part21) * estimate.part27"
-                " / fitted.nest_cache_bytes / rate.clock, float(estimate.part21 * config.warps * gpu.warp_size) *"
-                " estimate.part29 * fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(estimate.part21) / max(min(min(rate.registers //"
-                " (min(min(estimate.part26, 255.0), estimate.part11) * float(config.warps * gpu.warp_size)),"
-                " estimate.part18), 32.0), 1.0), 1.0) *"
-                " (estimate.part19 + estimate.part29 * estimate.part20 + estimate.part27 / fitted.nest_cache_bytes) /"
+                " min(G * E * N, P * S * G * E) * bytes_of(C)) / rate.memory, float(estimate.part23) * estimate.part29"
+                " / fitted.nest_cache_bytes / rate.clock, float(estimate.part23 * config.warps * gpu.warp_size) *"
+                " estimate.part34 * fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(estimate.part23) / max(min(min(rate.registers //"
+                " (min(min(estimate.part28, 255.0), estimate.part11) * float(config.warps * gpu.warp_size)),"
+                " estimate.part20), 32.0), 1.0), 1.0) *"
+                " (estimate.part21 + estimate.part34 * estimate.part22 + estimate.part29 / fitted.nest_cache_bytes) /"
                 " rate.clock, float(estimate.part1 * tiles(E, tile.e)) * fitted.nest_dispatch / rate.clock))"
             ),
             terms=(
@@ -140,87 +426,96 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part13",
-                    "42 * cdiv(tile.t, config.warps * gpu.warp_size) + cdiv(1, config.warps * gpu.warp_size)",
+                    "cdiv(tile.t, config.warps * gpu.warp_size) * 42 + cdiv(1, config.warps * gpu.warp_size)",
                 ),
                 (
                     "estimate.part14",
                     (
-                        "cdiv(cdiv(tile.t, config.warps * gpu.warp_size), min(tile.t, 2) if stride1.slot == 1"
-                        " and divides(min(tile.t, 16), N) else 1)"
+                        "cdiv(cdiv(tile.t, config.warps * gpu.warp_size),"
+                        " min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 2) if stride1.slot == 1 else 1, tile.t))"
                     ),
                 ),
-                ("estimate.part15", "stride4.kc % 16 == 0 and stride3.kc % 16 == 0"),
-                ("estimate.part16", "min(tile.g, 16 // bytes_of(C))"),
-                (
-                    "estimate.part17",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(estimate.part13 + 14 * estimate.part8) + fitted.nest_access *"
-                        " float(estimate.part14 + cdiv(estimate.part8,"
-                        " max(min(tile.t, 8) if stride3.k == 1 and stride2.k % 16 == 0 and stride1.k % 16 == 0"
-                        " and divides(min(tile.t, 16), N) else 1, min(tile.g, 8) if stride2.k == 1"
-                        " and stride3.k % 16 == 0 and stride1.k % 16 == 0 and divides(min(tile.g, 16), G)"
-                        " else 1, min(tile.d, 8) if stride1.k == 1 and stride3.k % 16 == 0 and stride2.k % 16 == 0"
-                        " and divides(min(tile.d, 16), D) else 1)) + estimate.part9 +"
-                        " cdiv(estimate.part8, max(estimate.part16 if stride2.kc == 1 and estimate.part15"
-                        " and stride1.kc % 16 == 0 and divides(min(tile.g, 16), G)"
-                        " else 1, min(tile.d, 16 // bytes_of(C)) if stride1.kc == 1 and estimate.part15"
-                        " and stride2.kc % 16 == 0 and divides(min(tile.d, 16), D) else 1))) + fitted.nest_shuffle *"
-                        " 0.0))"
-                    ),
-                ),
-                ("estimate.part18", "rate.threads // float(config.warps * gpu.warp_size)"),
+                ("estimate.part15", "gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc)"),
+                ("estimate.part16", "estimate.part15 if estimate.part15 < 16 else 1"),
+                ("estimate.part17", "gcd(16, stride4.kc, stride3.kc, stride1.kc, G)"),
+                ("estimate.part18", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
                 (
                     "estimate.part19",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(estimate.part13 + estimate.part8 * (2 + (12 if given.k_scale else 0))) +"
+                        " fitted.nest_access * float(estimate.part14 +"
+                        " cdiv(estimate.part8, max(min(min(estimate.part16"
+                        " if gcd(16, stride2.k, stride1.k, N) < 16 else gcd(16, stride2.k, stride1.k, N), 16, 8)"
+                        " if stride3.k == 1 else 1, tile.t),"
+                        " min(min(estimate.part16 if gcd(16, stride3.k, stride1.k, G) < 16"
+                        " else gcd(16, stride3.k, stride1.k, G), 16, 8) if stride2.k == 1 else 1, tile.g),"
+                        " min(min(estimate.part16 if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d))) +"
+                        " estimate.part9 + cdiv(estimate.part8,"
+                        " max(min(min(estimate.part16 if estimate.part17 < 16"
+                        " else estimate.part17, 16, 16 // bytes_of(C)) if stride2.kc == 1 else 1, tile.g),"
+                        " min(min(estimate.part16 if estimate.part18 < 16 else estimate.part18, 16, 16 // bytes_of(C))"
+                        " if stride1.kc == 1 else 1, tile.d)))) + fitted.nest_shuffle * 0.0))"
+                    ),
+                ),
+                ("estimate.part20", "rate.threads // float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part21",
                     "0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0)",
                 ),
-                ("estimate.part20", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part21", "cdiv(estimate.part1 * tiles(E, tile.e), gpu.sms)"),
-                ("estimate.part22", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part23", "1.0 * estimate.part22 * estimate.part6 * estimate.part3"),
-                ("estimate.part24", "cdiv(tile.e * tile.g * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part25", "cdiv(1, config.warps * gpu.warp_size) if given.v_scale else 0"),
+                ("estimate.part22", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part23", "cdiv(estimate.part1 * tiles(E, tile.e), gpu.sms)"),
+                ("estimate.part24", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part25", "1.0 * estimate.part24 * estimate.part6 * estimate.part3"),
+                ("estimate.part26", "cdiv(tile.e * tile.g * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part27", "cdiv(1, config.warps * gpu.warp_size) if given.v_scale else 0"),
                 (
-                    "estimate.part26",
+                    "estimate.part28",
                     (
                         "16.0 + (fitted.nest_registers * float(cdiv(tile.t, config.warps * gpu.warp_size) +"
-                        " estimate.part24 + estimate.part25) + 0.0) + 1.0"
+                        " estimate.part26 + estimate.part27) + 0.0) + 1.0"
                     ),
                 ),
-                (
-                    "estimate.part27",
-                    (
-                        "0.0 + 1.0 * (estimate.part4 + estimate.part23 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part3 if stride3.v == 1"
-                        " else 1.0, estimate.part6 * (estimate.part3 if estimate.part6 >= float(stride3.v) else 1.0)"
-                        " if stride2.v == 1 else 1.0), estimate.part22 *"
-                        " (estimate.part6 if estimate.part22 >= float(stride2.v) else 1.0) if stride1.v == 1 else 1.0)"
-                        " * 2.0), 1.0) + (32.0 if given.v_scale else 0.0) + estimate.part23 * float(bytes_of(C)) *"
-                        " max(32.0 / (max(estimate.part6 if stride2.vc == 1"
-                        " else 1.0, estimate.part22 * (estimate.part6 if estimate.part22 >= float(stride2.vc)"
-                        " else 1.0) if stride1.vc == 1 else 1.0) * float(bytes_of(C))), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part26 -"
-                        " min(min(estimate.part26, 255.0), estimate.part11)) * float(config.warps * gpu.warp_size) *"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part28", "stride4.vc % 16 == 0 and stride3.vc % 16 == 0"),
                 (
                     "estimate.part29",
                     (
+                        "0.0 + 1.0 * (estimate.part4 + estimate.part25 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part3 if stride3.v == 1"
+                        " else 1.0, estimate.part6 * (estimate.part3 if estimate.part6 >= float(stride3.v) else 1.0)"
+                        " if stride2.v == 1 else 1.0), estimate.part24 *"
+                        " (estimate.part6 if estimate.part24 >= float(stride2.v) else 1.0) if stride1.v == 1 else 1.0)"
+                        " * 2.0), 1.0) + (32.0 if given.v_scale else 0.0) + estimate.part25 * float(bytes_of(C)) *"
+                        " max(32.0 / (max(estimate.part6 if stride2.vc == 1"
+                        " else 1.0, estimate.part24 * (estimate.part6 if estimate.part24 >= float(stride2.vc)"
+                        " else 1.0) if stride1.vc == 1 else 1.0) * float(bytes_of(C))), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part28 -"
+                        " min(min(estimate.part28, 255.0), estimate.part11)) * float(config.warps * gpu.warp_size) *"
+                        " 1.0)"
+                    ),
+                ),
+                ("estimate.part30", "gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc)"),
+                ("estimate.part31", "estimate.part30 if estimate.part30 < 16 else 1"),
+                ("estimate.part32", "gcd(16, stride4.vc, stride3.vc, stride1.vc, G)"),
+                ("estimate.part33", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
+                (
+                    "estimate.part34",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(estimate.part13 + 14 * estimate.part24) + fitted.nest_access *"
-                        " float(estimate.part14 + cdiv(estimate.part24,"
-                        " max(min(tile.t, 8) if stride3.v == 1 and stride2.v % 16 == 0 and stride1.v % 16 == 0"
-                        " and divides(min(tile.t, 16), N) else 1, min(tile.g, 8) if stride2.v == 1"
-                        " and stride3.v % 16 == 0 and stride1.v % 16 == 0 and divides(min(tile.g, 16), G)"
-                        " else 1, min(tile.e, 8) if stride1.v == 1 and stride3.v % 16 == 0 and stride2.v % 16 == 0"
-                        " and divides(min(tile.e, 16), E) else 1)) + estimate.part25 +"
-                        " cdiv(estimate.part24, max(estimate.part16 if stride2.vc == 1 and estimate.part28"
-                        " and stride1.vc % 16 == 0 and divides(min(tile.g, 16), G)"
-                        " else 1, min(tile.e, 16 // bytes_of(C)) if stride1.vc == 1 and estimate.part28"
-                        " and stride2.vc % 16 == 0 and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
-                        " 0.0))"
+                        " (float(estimate.part13 + estimate.part26 * (2 + (12 if given.v_scale else 0))) +"
+                        " fitted.nest_access * float(estimate.part14 +"
+                        " cdiv(estimate.part26, max(min(min(estimate.part31"
+                        " if gcd(16, stride2.v, stride1.v, N) < 16 else gcd(16, stride2.v, stride1.v, N), 16, 8)"
+                        " if stride3.v == 1 else 1, tile.t),"
+                        " min(min(estimate.part31 if gcd(16, stride3.v, stride1.v, G) < 16"
+                        " else gcd(16, stride3.v, stride1.v, G), 16, 8) if stride2.v == 1 else 1, tile.g),"
+                        " min(min(estimate.part31 if gcd(16, stride3.v, stride2.v, E) < 16"
+                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e))) +"
+                        " estimate.part27 + cdiv(estimate.part26,"
+                        " max(min(min(estimate.part31 if estimate.part32 < 16"
+                        " else estimate.part32, 16, 16 // bytes_of(C)) if stride2.vc == 1 else 1, tile.g),"
+                        " min(min(estimate.part31 if estimate.part33 < 16 else estimate.part33, 16, 16 // bytes_of(C))"
+                        " if stride1.vc == 1 else 1, tile.e)))) + fitted.nest_shuffle * 0.0))"
                     ),
                 ),
                 ("fitted.nest_dram", "1.0"),
@@ -280,7 +575,12 @@ DESCRIPTION = runtime.Description(
                         "tile.t",
                         "tile.g",
                         "tile.d",
+                        (
+                            "gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc)"
+                            " if gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc) < 16 else 1"
+                        ),
                         "divides(tile.d, D)",
+                        "cdiv(tile.d, 16)",
                         "given.k_scale",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(C)",
@@ -299,9 +599,27 @@ DESCRIPTION = runtime.Description(
                     tensors=("v", "vc", "slot", "v_scale"),
                     scalars=(),
                     values=(
-                        "tiles(E, tile.e)", "tiles(G, tile.g)", "E", "N", "G", "P", "dtype(call.int)", "tile.t",
-                        "tile.g", "tile.e", "divides(tile.e, E)", "config.overlap", "given.v_scale",
-                        "'' if config.cache == 'default' else 'evict_first'", "S", "dtype(C)",
+                        "tiles(E, tile.e)",
+                        "tiles(G, tile.g)",
+                        "E",
+                        "N",
+                        "G",
+                        "P",
+                        "dtype(call.int)",
+                        "tile.t",
+                        "tile.g",
+                        "tile.e",
+                        (
+                            "gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc)"
+                            " if gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc) < 16 else 1"
+                        ),
+                        "divides(tile.e, E)",
+                        "config.overlap",
+                        "cdiv(tile.e, 16)",
+                        "given.v_scale",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "S",
+                        "dtype(C)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -309,7 +627,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="6ed7f9c62932",
+            digest="add6eb245aef",
             preferred="max(next_power_of_2(D), next_power_of_2(E)) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -346,13 +664,13 @@ DESCRIPTION = runtime.Description(
                 " (4 if given.k_scale else 0) + min(G * N * E, N * G * E) * 2 + (4 if given.v_scale else 0) +"
                 " min(G * D * N, P * S * G * D) * bytes_of(C) + min(G * N * E, P * S * G * E) * bytes_of(C)) /"
                 " rate.memory, float(cdiv(estimate.part0, gpu.sms)) * estimate.part11 / fitted.nest_cache_bytes /"
-                " rate.clock, float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part17 *"
+                " rate.clock, float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part18 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part0, gpu.sms)) /"
                 " max(min(min(rate.registers // (estimate.part10 * float(config.warps * gpu.warp_size)), rate.threads"
                 " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) +"
-                " estimate.part17 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part11"
+                " estimate.part18 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part11"
                 " / fitted.nest_cache_bytes) / rate.clock, float(estimate.part0) * fitted.nest_dispatch / rate.clock))"
             ),
             terms=(
@@ -419,39 +737,51 @@ DESCRIPTION = runtime.Description(
                         " float(config.warps * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part12", "divides(min(next_power_of_2(D), 16), D)"),
-                ("estimate.part13", "divides(min(next_power_of_2(E), 16), E)"),
-                ("estimate.part14", "stride4.kc % 16 == 0 and stride3.kc % 16 == 0"),
-                ("estimate.part15", "min(tile.g, 16 // bytes_of(C))"),
-                ("estimate.part16", "stride4.vc % 16 == 0 and stride3.vc % 16 == 0"),
                 (
-                    "estimate.part17",
+                    "estimate.part12",
+                    (
+                        "gcd(16, D, E, stride3.k, stride2.k, stride3.v, stride2.v, stride4.kc, stride3.kc, stride2.kc,"
+                        " stride4.vc, stride3.vc, stride2.vc)"
+                    ),
+                ),
+                ("estimate.part13", "estimate.part12 if estimate.part12 < 16 else 1"),
+                ("estimate.part14", "gcd(16, stride4.kc, stride3.kc, stride1.kc, G)"),
+                ("estimate.part15", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
+                ("estimate.part16", "gcd(16, stride4.vc, stride3.vc, stride1.vc, G)"),
+                ("estimate.part17", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
+                (
+                    "estimate.part18",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(42 * cdiv(tile.t, config.warps * gpu.warp_size) + 2 *"
-                        " cdiv(1, config.warps * gpu.warp_size) + 14 * estimate.part5 + 14 * estimate.part7) +"
-                        " fitted.nest_access * float(cdiv(cdiv(tile.t, config.warps * gpu.warp_size), min(tile.t, 2)"
-                        " if stride1.slot == 1 and divides(min(tile.t, 16), N) else 1) +"
-                        " cdiv(estimate.part5, max(min(tile.t, 8) if stride3.k == 1 and stride2.k % 16 == 0"
-                        " and stride1.k % 16 == 0 and divides(min(tile.t, 16), N) else 1, min(tile.g, 8)"
-                        " if stride2.k == 1 and stride3.k % 16 == 0 and stride1.k % 16 == 0"
-                        " and divides(min(tile.g, 16), G) else 1, min(next_power_of_2(D), 8) if stride1.k == 1"
-                        " and stride3.k % 16 == 0 and stride2.k % 16 == 0 and estimate.part12 else 1)) +"
-                        " estimate.part6 + cdiv(estimate.part7,"
-                        " max(min(tile.t, 8) if stride3.v == 1 and stride2.v % 16 == 0 and stride1.v % 16 == 0"
-                        " and divides(min(tile.t, 16), N) else 1, min(tile.g, 8) if stride2.v == 1"
-                        " and stride3.v % 16 == 0 and stride1.v % 16 == 0 and divides(min(tile.g, 16), G)"
-                        " else 1, min(next_power_of_2(E), 8) if stride1.v == 1 and stride3.v % 16 == 0"
-                        " and stride2.v % 16 == 0 and estimate.part13 else 1)) + estimate.part8 +"
-                        " cdiv(estimate.part5, max(estimate.part15 if stride2.kc == 1 and estimate.part14"
-                        " and stride1.kc % 16 == 0 and divides(min(tile.g, 16), G)"
-                        " else 1, min(next_power_of_2(D), 16 // bytes_of(C)) if stride1.kc == 1"
-                        " and estimate.part14 and stride2.kc % 16 == 0 and estimate.part12 else 1)) +"
-                        " cdiv(estimate.part7, max(estimate.part15 if stride2.vc == 1 and estimate.part16"
-                        " and stride1.vc % 16 == 0 and divides(min(tile.g, 16), G)"
-                        " else 1, min(next_power_of_2(E), 16 // bytes_of(C)) if stride1.vc == 1"
-                        " and estimate.part16 and stride2.vc % 16 == 0 and estimate.part13 else 1))) +"
-                        " fitted.nest_shuffle * 0.0))"
+                        " (float(cdiv(tile.t, config.warps * gpu.warp_size) * 42 +"
+                        " cdiv(1, config.warps * gpu.warp_size) * 2 + estimate.part5 *"
+                        " (2 + (12 if given.k_scale else 0)) + estimate.part7 * (2 + (12 if given.v_scale else 0))) +"
+                        " fitted.nest_access * float(cdiv(cdiv(tile.t, config.warps * gpu.warp_size),"
+                        " min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 2) if stride1.slot == 1 else 1, tile.t)) +"
+                        " cdiv(estimate.part5, max(min(min(estimate.part13"
+                        " if gcd(16, stride2.k, stride1.k, N) < 16 else gcd(16, stride2.k, stride1.k, N), 16, 8)"
+                        " if stride3.k == 1 else 1, tile.t),"
+                        " min(min(estimate.part13 if gcd(16, stride3.k, stride1.k, G) < 16"
+                        " else gcd(16, stride3.k, stride1.k, G), 16, 8) if stride2.k == 1 else 1, tile.g),"
+                        " min(min(estimate.part13 if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1"
+                        " else 1, next_power_of_2(D)))) + estimate.part6 +"
+                        " cdiv(estimate.part7, max(min(min(estimate.part13"
+                        " if gcd(16, stride2.v, stride1.v, N) < 16 else gcd(16, stride2.v, stride1.v, N), 16, 8)"
+                        " if stride3.v == 1 else 1, tile.t),"
+                        " min(min(estimate.part13 if gcd(16, stride3.v, stride1.v, G) < 16"
+                        " else gcd(16, stride3.v, stride1.v, G), 16, 8) if stride2.v == 1 else 1, tile.g),"
+                        " min(min(estimate.part13 if gcd(16, stride3.v, stride2.v, E) < 16"
+                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1"
+                        " else 1, next_power_of_2(E)))) + estimate.part8 +"
+                        " cdiv(estimate.part5, max(min(min(estimate.part13 if estimate.part14 < 16"
+                        " else estimate.part14, 16, 16 // bytes_of(C)) if stride2.kc == 1 else 1, tile.g),"
+                        " min(min(estimate.part13 if estimate.part15 < 16 else estimate.part15, 16, 16 // bytes_of(C))"
+                        " if stride1.kc == 1 else 1, next_power_of_2(D)))) +"
+                        " cdiv(estimate.part7, max(min(min(estimate.part13 if estimate.part16 < 16"
+                        " else estimate.part16, 16, 16 // bytes_of(C)) if stride2.vc == 1 else 1, tile.g),"
+                        " min(min(estimate.part13 if estimate.part17 < 16 else estimate.part17, 16, 16 // bytes_of(C))"
+                        " if stride1.vc == 1 else 1, next_power_of_2(E))))) + fitted.nest_shuffle * 0.0))"
                     ),
                 ),
                 ("fitted.nest_launch", "500.0"),
@@ -490,11 +820,35 @@ DESCRIPTION = runtime.Description(
                     tensors=("k", "v", "kc", "vc", "slot", "k_scale", "v_scale"),
                     scalars=(),
                     values=(
-                        "tiles(G, tile.g)", "D", "E", "N", "G", "P", "dtype(call.int)", "tile.t", "tile.g",
-                        "next_power_of_2(D)", "divides(next_power_of_2(D), D)", "next_power_of_2(E)",
-                        "divides(next_power_of_2(E), E)", "config.overlap", "given.k_scale", "given.v_scale",
-                        "'' if config.cache == 'default' else 'evict_first'", "S", "dtype(C)",
-                        "'evict_first' if config.cache == 'bypass' else ''", "0 < G and (0 < D or 0 < E)",
+                        "tiles(G, tile.g)",
+                        "D",
+                        "E",
+                        "N",
+                        "G",
+                        "P",
+                        "dtype(call.int)",
+                        "tile.t",
+                        "tile.g",
+                        "next_power_of_2(D)",
+                        (
+                            "gcd(16, D, E, stride3.k, stride2.k, stride3.v, stride2.v, stride4.kc, stride3.kc,"
+                            " stride2.kc, stride4.vc, stride3.vc, stride2.vc)"
+                            " if gcd(16, D, E, stride3.k, stride2.k, stride3.v, stride2.v, stride4.kc, stride3.kc,"
+                            " stride2.kc, stride4.vc, stride3.vc, stride2.vc) < 16 else 1"
+                        ),
+                        "divides(next_power_of_2(D), D)",
+                        "next_power_of_2(E)",
+                        "divides(next_power_of_2(E), E)",
+                        "config.overlap",
+                        "cdiv(next_power_of_2(D), 16)",
+                        "given.k_scale",
+                        "cdiv(next_power_of_2(E), 16)",
+                        "given.v_scale",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "S",
+                        "dtype(C)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                        "0 < G and (0 < D or 0 < E)",
                     ),
                     options=(
                         ("debug", "True"),
@@ -505,7 +859,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="8ce0b790c51d",
+            digest="752a18031d50",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -546,13 +900,13 @@ DESCRIPTION = runtime.Description(
                 " N * 8 + (4 if given.k_scale else 0) + (4 if given.v_scale else 0) + min(G * D * N, P * S * G * D) *"
                 " bytes_of(C) + min(G * N * E, P * S * G * E) * bytes_of(C)) / rate.memory,"
                 " float(cdiv(estimate.part0, gpu.sms)) * estimate.part13 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part17 *"
+                " float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part20 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part0, gpu.sms)) /"
                 " max(min(min(rate.registers // (estimate.part12 * float(config.warps * gpu.warp_size)), rate.threads"
                 " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + float(cdiv(D, tile.d)) * estimate.part18 + float(cdiv(E, tile.e)) * estimate.part18 + 1.0 *"
-                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + estimate.part17 *"
+                " (0.0 + float(cdiv(D, tile.d)) * estimate.part21 + float(cdiv(E, tile.e)) * estimate.part21 + 1.0 *"
+                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + estimate.part20 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part13 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part0) * fitted.nest_dispatch / rate.clock))"
             ),
@@ -612,43 +966,55 @@ DESCRIPTION = runtime.Description(
                         " float(config.warps * gpu.warp_size) * float(max(cdiv(D, tile.d), cdiv(E, tile.e), 1)))"
                     ),
                 ),
-                ("estimate.part14", "stride4.kc % 16 == 0 and stride3.kc % 16 == 0"),
-                ("estimate.part15", "min(tile.g, 16 // bytes_of(C))"),
-                ("estimate.part16", "stride4.vc % 16 == 0 and stride3.vc % 16 == 0"),
                 (
-                    "estimate.part17",
+                    "estimate.part14",
+                    (
+                        "gcd(16, D, E, stride3.k, stride2.k, stride3.v, stride2.v, stride4.kc, stride3.kc, stride2.kc,"
+                        " stride4.vc, stride3.vc, stride2.vc)"
+                    ),
+                ),
+                ("estimate.part15", "estimate.part14 if estimate.part14 < 16 else 1"),
+                ("estimate.part16", "gcd(16, stride4.kc, stride3.kc, stride1.kc, G)"),
+                ("estimate.part17", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
+                ("estimate.part18", "gcd(16, stride4.vc, stride3.vc, stride1.vc, G)"),
+                ("estimate.part19", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
+                (
+                    "estimate.part20",
                     (
                         "fitted.nest_prologue + (0.0 + float(cdiv(D, tile.d)) *"
-                        " (float(14 * estimate.part9) + fitted.nest_access *"
-                        " float(cdiv(estimate.part9, max(min(tile.t, 8) if stride3.k == 1 and stride2.k % 16 == 0"
-                        " and stride1.k % 16 == 0 and divides(min(tile.t, 16), N) else 1, min(tile.g, 8)"
-                        " if stride2.k == 1 and stride3.k % 16 == 0 and stride1.k % 16 == 0"
-                        " and divides(min(tile.g, 16), G) else 1, min(tile.d, 8) if stride1.k == 1"
-                        " and stride3.k % 16 == 0 and stride2.k % 16 == 0 and divides(min(tile.d, 16), D) else 1)) +"
-                        " cdiv(estimate.part9, max(estimate.part15 if stride2.kc == 1 and estimate.part14"
-                        " and stride1.kc % 16 == 0 and divides(min(tile.g, 16), G)"
-                        " else 1, min(tile.d, 16 // bytes_of(C)) if stride1.kc == 1 and estimate.part14"
-                        " and stride2.kc % 16 == 0 and divides(min(tile.d, 16), D) else 1))) + fitted.nest_shuffle *"
-                        " 0.0) + float(cdiv(E, tile.e)) *"
-                        " (float(14 * estimate.part10) + fitted.nest_access *"
-                        " float(cdiv(estimate.part10, max(min(tile.t, 8) if stride3.v == 1 and stride2.v % 16 == 0"
-                        " and stride1.v % 16 == 0 and divides(min(tile.t, 16), N) else 1, min(tile.g, 8)"
-                        " if stride2.v == 1 and stride3.v % 16 == 0 and stride1.v % 16 == 0"
-                        " and divides(min(tile.g, 16), G) else 1, min(tile.e, 8) if stride1.v == 1"
-                        " and stride3.v % 16 == 0 and stride2.v % 16 == 0 and divides(min(tile.e, 16), E) else 1)) +"
-                        " cdiv(estimate.part10, max(estimate.part15 if stride2.vc == 1 and estimate.part16"
-                        " and stride1.vc % 16 == 0 and divides(min(tile.g, 16), G)"
-                        " else 1, min(tile.e, 16 // bytes_of(C)) if stride1.vc == 1 and estimate.part16"
-                        " and stride2.vc % 16 == 0 and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
-                        " 0.0) + 1.0 * (float(42 * cdiv(tile.t, config.warps * gpu.warp_size) + 2 *"
-                        " cdiv(1, config.warps * gpu.warp_size)) + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.t, config.warps * gpu.warp_size), min(tile.t, 2)"
-                        " if stride1.slot == 1 and divides(min(tile.t, 16), N) else 1) + estimate.part7 +"
-                        " estimate.part8) + fitted.nest_shuffle * 0.0))"
+                        " (float(estimate.part9 * (2 + (12 if given.k_scale else 0))) + fitted.nest_access *"
+                        " float(cdiv(estimate.part9, max(min(min(estimate.part15"
+                        " if gcd(16, stride2.k, stride1.k, N) < 16 else gcd(16, stride2.k, stride1.k, N), 16, 8)"
+                        " if stride3.k == 1 else 1, tile.t),"
+                        " min(min(estimate.part15 if gcd(16, stride3.k, stride1.k, G) < 16"
+                        " else gcd(16, stride3.k, stride1.k, G), 16, 8) if stride2.k == 1 else 1, tile.g),"
+                        " min(min(estimate.part15 if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d))) +"
+                        " cdiv(estimate.part9, max(min(min(estimate.part15 if estimate.part16 < 16"
+                        " else estimate.part16, 16, 16 // bytes_of(C)) if stride2.kc == 1 else 1, tile.g),"
+                        " min(min(estimate.part15 if estimate.part17 < 16 else estimate.part17, 16, 16 // bytes_of(C))"
+                        " if stride1.kc == 1 else 1, tile.d)))) + fitted.nest_shuffle * 0.0) + float(cdiv(E, tile.e))"
+                        " * (float(estimate.part10 * (2 + (12 if given.v_scale else 0))) + fitted.nest_access *"
+                        " float(cdiv(estimate.part10, max(min(min(estimate.part15"
+                        " if gcd(16, stride2.v, stride1.v, N) < 16 else gcd(16, stride2.v, stride1.v, N), 16, 8)"
+                        " if stride3.v == 1 else 1, tile.t),"
+                        " min(min(estimate.part15 if gcd(16, stride3.v, stride1.v, G) < 16"
+                        " else gcd(16, stride3.v, stride1.v, G), 16, 8) if stride2.v == 1 else 1, tile.g),"
+                        " min(min(estimate.part15 if gcd(16, stride3.v, stride2.v, E) < 16"
+                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e))) +"
+                        " cdiv(estimate.part10, max(min(min(estimate.part15 if estimate.part18 < 16"
+                        " else estimate.part18, 16, 16 // bytes_of(C)) if stride2.vc == 1 else 1, tile.g),"
+                        " min(min(estimate.part15 if estimate.part19 < 16 else estimate.part19, 16, 16 // bytes_of(C))"
+                        " if stride1.vc == 1 else 1, tile.e)))) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (float(cdiv(tile.t, config.warps * gpu.warp_size) * 42 +"
+                        " cdiv(1, config.warps * gpu.warp_size) * 2) + fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.t, config.warps * gpu.warp_size),"
+                        " min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 2) if stride1.slot == 1 else 1, tile.t)) +"
+                        " estimate.part7 + estimate.part8) + fitted.nest_shuffle * 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part18",
+                    "estimate.part21",
                     (
                         "(1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
                         " if config.stages > 1 else 1.0 * fitted.nest_memory_latency) + fitted.nest_shuffle_latency *"
@@ -697,10 +1063,34 @@ DESCRIPTION = runtime.Description(
                     tensors=("k", "v", "kc", "vc", "slot", "k_scale", "v_scale"),
                     scalars=(),
                     values=(
-                        "tiles(G, tile.g)", "D", "E", "N", "G", "P", "dtype(call.int)", "tile.t", "tile.g",
-                        "config.overlap", "tile.d", "divides(tile.d, D)", "given.k_scale", "config.stages", "S",
-                        "dtype(C)", "'evict_first' if config.cache == 'bypass' else ''", "tile.e", "divides(tile.e, E)",
-                        "'' if config.cache == 'default' else 'evict_first'", "given.v_scale",
+                        "tiles(G, tile.g)",
+                        "D",
+                        "E",
+                        "N",
+                        "G",
+                        "P",
+                        "dtype(call.int)",
+                        "tile.t",
+                        "tile.g",
+                        "config.overlap",
+                        (
+                            "gcd(16, D, E, stride3.k, stride2.k, stride3.v, stride2.v, stride4.kc, stride3.kc,"
+                            " stride2.kc, stride4.vc, stride3.vc, stride2.vc)"
+                            " if gcd(16, D, E, stride3.k, stride2.k, stride3.v, stride2.v, stride4.kc, stride3.kc,"
+                            " stride2.kc, stride4.vc, stride3.vc, stride2.vc) < 16 else 1"
+                        ),
+                        "cdiv(tile.d, 16)",
+                        "given.k_scale",
+                        "tile.d",
+                        "config.stages",
+                        "divides(tile.d, D)",
+                        "S",
+                        "dtype(C)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                        "tile.e",
+                        "divides(tile.e, E)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "given.v_scale",
                         "0 < G and (0 < D or 0 < E)",
                     ),
                     options=(

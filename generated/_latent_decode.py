@@ -509,8 +509,9 @@ def latent_decode_looped(
     o_stride_0, o_stride_1, o_stride_2,
     W, e_tiles, h_tiles, D, checkers, points, H, P,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, BLOCK_H: tl.constexpr,
-    BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr,
-    STAGES: tl.constexpr, EVEN_D: tl.constexpr, HAS_CHECK: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_J: tl.constexpr, ALIGN: tl.constexpr,
+    BLOCK_D: tl.constexpr, STAGES: tl.constexpr, EVEN_D: tl.constexpr, HAS_CHECK: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o."""
     checker = tl.program_id(0).to(INT)
@@ -554,18 +555,22 @@ def latent_decode_looped(
         page = tl.load(table_ptrs, j_mask & (table_index < W) & (S != 0), other=0).to(INT)
 
         # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
-        cache_e_ptrs = cache_ptr + page * cache_stride_0 + j % S * cache_stride_1 + e * cache_stride_2
+        cache_e_ptrs = (
+            cache_ptr + kl.multiple_of(page * cache_stride_0 + j % S * cache_stride_1, ALIGN) + e * cache_stride_2
+        )
         cache_e_mask = j_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
         cache_e = tl.load(cache_e_ptrs, cache_e_mask).to(tl.float32)
         total_acc = tl.zeros((BLOCK_J, BLOCK_H, BLOCK_D), tl.float32)
-        for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
+        for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
             d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
-            d_mask = (d < D) | EVEN_D
+            d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
 
             # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
-            q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + d * q_stride_2
+            q_ptrs = q_ptr + kl.multiple_of(b * q_stride_0 + h * q_stride_1, ALIGN) + d * q_stride_2
             q = tl.load(q_ptrs, h_mask & d_mask).to(tl.float32)
-            cache_ptrs = cache_ptr + page * cache_stride_0 + j % S * cache_stride_1 + d * cache_stride_2
+            cache_ptrs = (
+                cache_ptr + kl.multiple_of(page * cache_stride_0 + j % S * cache_stride_1, ALIGN) + d * cache_stride_2
+            )
             cache_mask = j_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
             cache = tl.load(cache_ptrs, cache_mask).to(tl.float32)
             total_acc += tl.where(d_mask, q * cache, 0.0)
@@ -595,9 +600,9 @@ def latent_decode_looped(
                 "latent_decode: a subscript of cache[table[b, j // S], j % S, e] is out of range; check the values of"
                 " 'table'"
             )
-    o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + e * o_stride_2
+    o_ptrs = o_ptr + kl.multiple_of(b * o_stride_0 + h * o_stride_1, ALIGN) + e * o_stride_2
     o_out = tl.where(row_sum == 0.0, 0.0, weighted / row_sum).to(T)
     tl.store(o_ptrs, o_out, h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="277b0329d543")
+KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="41d3471733f3")

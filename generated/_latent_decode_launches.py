@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode",
-    digest="277b0329d543",
+    digest="41d3471733f3",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -99,20 +99,30 @@ DESCRIPTION = runtime.Description(
                 " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part21)) / rate.clock"
                 " + overlapped(fitted.nest_dram * (0.0 + estimate.part22 + estimate.part22 +"
                 " max(float(min(B * H * E * split.j, split.j * B * H * E) * 4) - fitted.nest_l2_share * rate.l2_bytes,"
-                " 0.0) + float(B * H * E * 2)) / rate.memory, float(cdiv(estimate.part23, gpu.sms)) * estimate.part35"
+                " 0.0) + float(B * H * E * 2)) / rate.memory, float(cdiv(estimate.part23, gpu.sms)) * estimate.part33"
                 " / fitted.nest_cache_bytes / rate.clock,"
                 " float(cdiv(estimate.part23, gpu.sms) * estimate.part21 * gpu.warp_size) * estimate.part44 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part23, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part34 * float(estimate.part21 * gpu.warp_size)),"
+                " max(min(min(rate.registers // (estimate.part32 * float(estimate.part21 * gpu.warp_size)),"
                 " rate.threads // float(estimate.part21 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
                 " (0.0 + estimate.part41 + estimate.part41 + log2(float(estimate.part43)))) + estimate.part44 *"
-                " max(float(estimate.part21) / 4.0, fitted.nest_instruction_latency) + estimate.part35 /"
+                " max(float(estimate.part21) / 4.0, fitted.nest_instruction_latency) + estimate.part33 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part23) * fitted.nest_dispatch / rate.clock)"
                 " if split.j > 1 else 0.0)"
             ),
             terms=(
+                ("stride3.partial_max", "B * H"),
+                ("stride2.partial_max", "H"),
+                ("stride1.partial_max", "1"),
+                ("stride3.partial_sum", "B * H"),
+                ("stride2.partial_sum", "H"),
+                ("stride1.partial_sum", "1"),
+                ("stride4.partial_acc", "B * H * E"),
+                ("stride3.partial_acc", "H * E"),
+                ("stride2.partial_acc", "E"),
+                ("stride1.partial_acc", "1"),
                 ("stream.rows", "max(H, 1)"),
                 ("stream.columns", "max(W * S, 1)"),
                 ("stream.width", "max(next_power_of_2(E), 16)"),
@@ -244,64 +254,73 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part23", "tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge))"),
                 ("estimate.part24", "float(max(H, 1)) / float(max(H, 1))"),
                 ("estimate.part25", "float(max(B, 1)) / float(max(B, 1))"),
-                (
-                    "estimate.part26",
-                    (
-                        "1.0 * estimate.part24 * estimate.part25 * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if B * H == 1"
-                        " else 1.0, estimate.part25 * (float(max(split.j, 1)) if estimate.part25 >= float(B * H)"
-                        " else 1.0) if H == 1 else 1.0), estimate.part24 *"
-                        " (estimate.part25 if estimate.part24 >= float(H) else 1.0)) * 4.0), 1.0)"
-                    ),
-                ),
+                ("estimate.part26", "1.0 * estimate.part24 * estimate.part25 * float(max(split.j, 1)) * 4.0"),
                 ("estimate.part27", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
                 ("estimate.part28", "1.0 * estimate.part27 * estimate.part24 * estimate.part25"),
+                ("estimate.part29", "cdiv(next_power_of_2(split.j), estimate.part21 * gpu.warp_size)"),
                 (
-                    "estimate.part29",
-                    (
-                        "estimate.part24 * (estimate.part25 if estimate.part24 >= float(H * E) else 1.0)"
-                        " if E == 1 else 1.0"
-                    ),
-                ),
-                ("estimate.part30", "estimate.part27 * (estimate.part24 if estimate.part27 >= float(E) else 1.0)"),
-                ("estimate.part31", "cdiv(next_power_of_2(split.j), estimate.part21 * gpu.warp_size)"),
-                (
-                    "estimate.part32",
+                    "estimate.part30",
                     "cdiv(fit(E, config.merge) * next_power_of_2(split.j), estimate.part21 * gpu.warp_size)",
                 ),
                 (
-                    "estimate.part33",
+                    "estimate.part31",
                     (
-                        "16.0 + (fitted.nest_registers * float(estimate.part31 + estimate.part31 + estimate.part32) +"
+                        "16.0 + (fitted.nest_registers * float(estimate.part29 + estimate.part29 + estimate.part30) +"
                         " 0.0) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part34",
-                    "min(min(estimate.part33, 255.0), rate.registers / float(estimate.part21 * gpu.warp_size))",
+                    "estimate.part32",
+                    "min(min(estimate.part31, 255.0), rate.registers / float(estimate.part21 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part35",
+                    "estimate.part33",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part26 + estimate.part26 + estimate.part28 *"
-                        " float(max(split.j, 1)) * 4.0 * max(32.0 /"
-                        " (max(max(max(float(max(split.j, 1)) if B * H * E == 1"
+                        "0.0 + 1.0 * (0.0 + estimate.part26 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_max == 1"
                         " else 1.0, estimate.part25 * (float(max(split.j, 1))"
-                        " if estimate.part25 >= float(B * H * E) else 1.0) if H * E == 1 else 1.0), estimate.part29),"
-                        " estimate.part30) * 4.0), 1.0) + estimate.part28 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part25 if H * E == 1 else 1.0, estimate.part29),"
-                        " estimate.part30) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part33 - estimate.part34) * float(estimate.part21 * gpu.warp_size) * 1.0)"
+                        " if estimate.part25 >= float(stride3.partial_max) else 1.0) if stride2.partial_max == 1"
+                        " else 1.0), estimate.part24 * (estimate.part25"
+                        " if estimate.part24 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part26 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_sum == 1"
+                        " else 1.0, estimate.part25 * (float(max(split.j, 1))"
+                        " if estimate.part25 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part24 * (estimate.part25"
+                        " if estimate.part24 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part28 * float(max(split.j, 1)) * 4.0 *"
+                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
+                        " else 1.0, estimate.part25 * (float(max(split.j, 1))"
+                        " if estimate.part25 >= float(stride4.partial_acc) else 1.0) if stride3.partial_acc == 1"
+                        " else 1.0), estimate.part24 * (estimate.part25"
+                        " if estimate.part24 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
+                        " else 1.0), estimate.part27 * (estimate.part24"
+                        " if estimate.part27 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part28 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part25 if stride3.o == 1"
+                        " else 1.0, estimate.part24 * (estimate.part25 if estimate.part24 >= float(stride3.o)"
+                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part27 *"
+                        " (estimate.part24 if estimate.part27 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part31 - estimate.part32) * float(estimate.part21 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part36", "cdiv(fit(E, config.merge), estimate.part21 * gpu.warp_size)"),
-                ("estimate.part37", "H * E % 16 == 0"),
-                ("estimate.part38", "divides(min(fit(E, config.merge), 16), E)"),
+                ("estimate.part34", "cdiv(fit(E, config.merge), estimate.part21 * gpu.warp_size)"),
+                ("estimate.part35", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part36", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"),
+                ("estimate.part37", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"),
+                ("estimate.part38", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
                     "estimate.part39",
                     (
-                        "max(1, min(fit(E, config.merge), 4) if B * H * E % 16 == 0 and estimate.part37"
-                        " and E % 16 == 0 and estimate.part38 else 1)"
+                        "max(min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, next_power_of_2(split.j)),"
+                        " min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part38 < 16 else estimate.part38, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
@@ -325,11 +344,35 @@ DESCRIPTION = runtime.Description(
                     "estimate.part44",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(2 * cdiv(1, estimate.part21 * gpu.warp_size) + 9 * estimate.part36 + 14 *"
-                        " estimate.part31 + 3 * estimate.part32) + fitted.nest_access *"
-                        " float(estimate.part31 + estimate.part31 + cdiv(estimate.part32, estimate.part39) +"
-                        " cdiv(estimate.part36, max(1, min(fit(E, config.merge), 8) if estimate.part37"
-                        " and E % 16 == 0 and estimate.part38 else 1))) + fitted.nest_shuffle *"
+                        " (float(cdiv(1, estimate.part21 * gpu.warp_size) * 2 + estimate.part34 * 9 + estimate.part29"
+                        " * 14 + estimate.part30 * 3) + fitted.nest_access *"
+                        " float(cdiv(estimate.part29, max(min(min(1"
+                        " if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
+                        " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
+                        " if stride3.partial_max == 1 else 1, next_power_of_2(split.j)),"
+                        " min(min(1 if gcd(16, stride3.partial_max, stride1.partial_max, B) < 16"
+                        " else gcd(16, stride3.partial_max, stride1.partial_max, B), 16, 4)"
+                        " if stride2.partial_max == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.partial_max, stride2.partial_max, H) < 16"
+                        " else gcd(16, stride3.partial_max, stride2.partial_max, H), 16, 4)"
+                        " if stride1.partial_max == 1 else 1, 1))) +"
+                        " cdiv(estimate.part29, max(min(min(1"
+                        " if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
+                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.j)),"
+                        " min(min(1 if gcd(16, stride3.partial_sum, stride1.partial_sum, B) < 16"
+                        " else gcd(16, stride3.partial_sum, stride1.partial_sum, B), 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, H) < 16"
+                        " else gcd(16, stride3.partial_sum, stride2.partial_sum, H), 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part30, estimate.part39) +"
+                        " cdiv(estimate.part34, max(min(min(1 if gcd(16, stride2.o, stride1.o, B) < 16"
+                        " else gcd(16, stride2.o, stride1.o, B), 16, 8) if stride3.o == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.o, stride1.o, H) < 16"
+                        " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
+                        " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
                         " (0.0 + estimate.part42 + estimate.part42 +"
                         " float(cdiv(fit(E, config.merge) * estimate.part43, estimate.part21 * gpu.warp_size)) *"
                         " log2(float(estimate.part43)))))"
@@ -658,7 +701,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="30b65f3d9bde",
+            digest="fa4b18ad50e3",
             applies="not (D <= 1024 and E <= 512)",
             preferred="True",
             knobs=(
@@ -696,16 +739,16 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (estimate.part3 if abs(estimate.part3) >= 4.611686018427388e+18"
                 " else float(B * H * D * 2 + estimate.part0 + estimate.part1 + estimate.part2)) / rate.memory,"
                 " float(cdiv(estimate.part4, gpu.sms)) * estimate.part18 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 *"
+                " float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part4, gpu.sms)) /"
                 " max(min(min(rate.registers // (estimate.part17 * float(config.warps * gpu.warp_size)), rate.threads"
                 " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + float(estimate.part5) * (estimate.part27 + fitted.nest_shuffle_latency * 0.0) +"
-                " float(cdiv(128, tile.j)) * (estimate.part27 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part22)))) + 1.0 *"
+                " (0.0 + float(estimate.part5) * (estimate.part28 + fitted.nest_shuffle_latency * 0.0) +"
+                " float(cdiv(128, tile.j)) * (estimate.part28 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part23)))) + 1.0 *"
                 " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part24)) + log2(float(estimate.part25)))) + estimate.part26 *"
+                " (0.0 + log2(float(estimate.part25)) + log2(float(estimate.part26)))) + estimate.part27 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part4) * fitted.nest_dispatch / rate.clock))"
             ),
@@ -760,61 +803,73 @@ DESCRIPTION = runtime.Description(
                         " max(32.0 / ((estimate.part9 if stride1.cache == 1 else 1.0) * 2.0), 1.0) + 1.0 *"
                         " estimate.part8 * 4.0 * 8.0) + 1.0 *"
                         " (0.0 + 1.0 * estimate.part9 * estimate.part7 * 2.0 *"
-                        " max(32.0 / (max(estimate.part7 if E == 1"
-                        " else 1.0, estimate.part9 * (estimate.part7 if estimate.part9 >= float(E) else 1.0)) * 2.0),"
-                        " 1.0)) + fitted.nest_spill_bytes *"
+                        " max(32.0 / (max(estimate.part7 if stride2.o == 1"
+                        " else 1.0, estimate.part9 * (estimate.part7 if estimate.part9 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
                         " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part5, cdiv(128, tile.j), 1)))"
                     ),
                 ),
                 (
                     "estimate.part19",
-                    (
-                        "max(min(tile.h, 8) if stride2.q == 1 and stride3.q % 16 == 0 and stride1.q % 16 == 0"
-                        " and divides(min(tile.h, 16), H) else 1, min(tile.d, 8) if stride1.q == 1"
-                        " and stride3.q % 16 == 0 and stride2.q % 16 == 0 and divides(min(tile.d, 16), D) else 1)"
-                    ),
+                    "gcd(16, D, E, stride3.q, stride2.q, stride3.cache, stride2.cache, stride3.o, stride2.o)",
                 ),
-                ("estimate.part20", "stride3.cache % 16 == 0 and stride2.cache % 16 == 0"),
+                ("estimate.part20", "estimate.part19 if estimate.part19 < 16 else 1"),
                 (
                     "estimate.part21",
                     (
-                        "max(min(estimate.part19, cdiv(max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e),"
+                        "max(min(min(estimate.part20 if gcd(16, stride3.q, stride1.q, H) < 16"
+                        " else gcd(16, stride3.q, stride1.q, H), 16, 8) if stride2.q == 1 else 1, tile.h),"
+                        " min(min(estimate.part20 if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d))"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "max(min(estimate.part21, cdiv(max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e),"
                         " config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part22", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part21))"),
-                ("estimate.part23", "cdiv(tile.e * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part24", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part21, tile.h))"),
-                (
-                    "estimate.part25",
-                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part21, tile.e * tile.h))",
-                ),
+                ("estimate.part23", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part22))"),
+                ("estimate.part24", "cdiv(tile.e * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part25", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.h))"),
                 (
                     "estimate.part26",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
-                        " (float(2 * estimate.part12 + estimate.part10 + estimate.part11) + fitted.nest_access *"
-                        " float(cdiv(estimate.part10, estimate.part19) +"
-                        " cdiv(estimate.part11, min(tile.d, 8) if stride1.cache == 1 and estimate.part20"
-                        " and divides(min(tile.d, 16), D) else 1)) + fitted.nest_shuffle * 0.0) +"
-                        " float(cdiv(128, tile.j)) * (float(41 * cdiv(tile.j, config.warps * gpu.warp_size) + 13 *"
-                        " estimate.part14 + estimate.part13 + 12 * estimate.part15) + fitted.nest_access *"
-                        " float(cdiv(estimate.part13, min(tile.e, 8) if stride1.cache == 1 and estimate.part20"
-                        " and divides(min(tile.e, 16), E) else 1) + cdiv(tile.j, config.warps * gpu.warp_size)) +"
-                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.h * tile.j * estimate.part22, config.warps *"
-                        " gpu.warp_size)) * log2(float(estimate.part22)))) + 1.0 *"
-                        " (float(cdiv(tile.h, config.warps * gpu.warp_size) + 9 * estimate.part23) +"
-                        " fitted.nest_access * float(cdiv(estimate.part23,"
-                        " max(1, min(tile.e, 8) if H * E % 16 == 0 and E % 16 == 0"
-                        " and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.h * estimate.part24, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part24)) + float(cdiv(tile.e * tile.h * estimate.part25, config.warps *"
-                        " gpu.warp_size)) * log2(float(estimate.part25)))))"
-                    ),
+                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part22, tile.e * tile.h))",
                 ),
                 (
                     "estimate.part27",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
+                        " (float(estimate.part12 * 2 + estimate.part10 + estimate.part11) + fitted.nest_access *"
+                        " float(cdiv(estimate.part10, estimate.part21) +"
+                        " cdiv(estimate.part11, min(min(estimate.part20"
+                        " if gcd(16, stride3.cache, stride2.cache, D) < 16"
+                        " else gcd(16, stride3.cache, stride2.cache, D), 16, 8) if stride1.cache == 1"
+                        " else 1, tile.d))) + fitted.nest_shuffle * 0.0) + float(cdiv(128, tile.j)) *"
+                        " (float(cdiv(tile.j, config.warps * gpu.warp_size) * 41 + estimate.part14 * 13 +"
+                        " estimate.part13 + estimate.part15 * 12) + fitted.nest_access *"
+                        " float(cdiv(estimate.part13, min(min(estimate.part20"
+                        " if gcd(16, stride3.cache, stride2.cache, E) < 16"
+                        " else gcd(16, stride3.cache, stride2.cache, E), 16, 8) if stride1.cache == 1 else 1, tile.e))"
+                        " + cdiv(tile.j, config.warps * gpu.warp_size)) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.h * tile.j * estimate.part23, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part23)))) + 1.0 *"
+                        " (float(cdiv(tile.h, config.warps * gpu.warp_size) + estimate.part24 * 9) +"
+                        " fitted.nest_access * float(cdiv(estimate.part24,"
+                        " max(min(min(estimate.part20 if gcd(16, stride3.o, stride1.o, H) < 16"
+                        " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, tile.h),"
+                        " min(min(estimate.part20 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e)))) +"
+                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.h * estimate.part25, config.warps *"
+                        " gpu.warp_size)) * log2(float(estimate.part25)) +"
+                        " float(cdiv(tile.e * tile.h * estimate.part26, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part26)))))"
+                    ),
+                ),
+                (
+                    "estimate.part28",
                     (
                         "3.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
                         " if config.stages > 1 else 3.0 * fitted.nest_memory_latency"
@@ -880,6 +935,11 @@ DESCRIPTION = runtime.Description(
                         "E",
                         "divides(tile.e, E)",
                         "tile.j",
+                        (
+                            "gcd(16, D, E, stride3.q, stride2.q, stride3.cache, stride2.cache, stride3.o, stride2.o)"
+                            " if gcd(16, D, E, stride3.q, stride2.q, stride3.cache, stride2.cache, stride3.o,"
+                            " stride2.o) < 16 else 1"
+                        ),
                         "tile.d",
                         "config.stages if gpu.capability > 0 else 1",
                         "divides(tile.d, D)",

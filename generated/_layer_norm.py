@@ -37,95 +37,64 @@ def layer_norm(
 
 @triton.jit(do_not_specialize=["M", "split_n"])
 def layer_norm_split_partials(
-    x_ptr, partial_sum_ptr,
-    x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1,
+    x_ptr, partial_sum_ptr, partial_count_ptr, partial_deviations_ptr,
+    x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_count_stride_0, partial_count_stride_1,
+    partial_deviations_stride_0, partial_deviations_stride_1,
     n_part_tiles, N, M, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_N: tl.constexpr,
+    N_SECTORS: tl.constexpr, ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr,
 ):
-    """Several programs share each row, and their partial results are merged. Writes partial_sum."""
+    """Several programs share each row, and their partial results are merged. Writes partial_sum, partial_count,
+    partial_deviations."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_part_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     n_part = pid % n_part_tiles
     if OVERLAP == "prefetch":
-        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
-        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
+        n_sector = n_part * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
-    n_end = n_first + BLOCK_N if ONE_N_TILE else N
+    n_end = n_first + BLOCK_N if ONE_N_TILE else kl.multiple_of(N, ALIGN)
     n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
+    count_acc = tl.zeros((1, BLOCK_N), tl.float32)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    squares_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < N) | EVEN_N
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
 
         # let c = x[m, n] - mean(n: x[m, n])
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        total_acc += tl.where(n_mask, x, 0.0)
+        count_acc, total_acc, squares_acc = kl.add_deviations(count_acc, total_acc, squares_acc, x, n_mask)
+    count = tl.sum(count_acc, 1, keep_dims=True)
     total = tl.sum(total_acc, 1, keep_dims=True)
+    count_acc_about_mean = kl.about_mean(count_acc, total_acc, squares_acc, total / tl.maximum(count, 1))
+    squares = tl.sum(count_acc_about_mean, 1, keep_dims=True)
     partial_sum_ptrs = partial_sum_ptr + n_part * partial_sum_stride_0 + m * partial_sum_stride_1
     tl.store(partial_sum_ptrs, total, m_mask)
-
-
-@triton.jit(do_not_specialize=["M", "split_n"])
-def layer_norm_split_partials_2(
-    x_ptr, partial_sum_ptr, partial_sum_2_ptr,
-    x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1,
-    n_part_tiles, N, M, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N_PARTS: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
-    OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr,
-    EVICT: tl.constexpr,
-):
-    """Several programs share each row, and their partial results are merged. Writes partial_sum_2."""
-    pid = tl.program_id(0).to(INT)
-    pid_m = pid // n_part_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
-    m_mask = m < M
-    n_part = pid % n_part_tiles
-    n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
-    n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
-    if OVERLAP == "prefetch":
-        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
-        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
-    kl.pdl_wait(OVERLAP)
-    n_first = n_part * BLOCK_N
-    n_end = n_first + BLOCK_N if ONE_N_TILE else N
-    n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
-    total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
-    partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
-    total = tl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1, keep_dims=True)
-    for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
-        n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < N) | EVEN_N
-
-        # let c = x[m, n] - mean(n: x[m, n])
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        c = x - total / tl.cast(tl.maximum(N, 1), tl.float32)
-        total_acc += tl.where(n_mask, c * c, 0.0)
-    total = tl.sum(total_acc, 1, keep_dims=True)
-    partial_sum_2_ptrs = partial_sum_2_ptr + n_part * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
-    tl.store(partial_sum_2_ptrs, total, m_mask)
+    partial_count_ptrs = partial_count_ptr + n_part * partial_count_stride_0 + m * partial_count_stride_1
+    tl.store(partial_count_ptrs, count, m_mask)
+    partial_deviations_ptrs = (
+        partial_deviations_ptr + n_part * partial_deviations_stride_0 + m * partial_deviations_stride_1
+    )
+    tl.store(partial_deviations_ptrs, squares, m_mask)
 
 
 @triton.jit(do_not_specialize=["M", "split_n"])
 def layer_norm_split(
-    x_ptr, w_ptr, bias_ptr, y_ptr, partial_sum_ptr, partial_sum_2_ptr,
+    x_ptr, w_ptr, bias_ptr, y_ptr, partial_sum_ptr, partial_deviations_ptr, partial_count_ptr,
     eps: tl.float32,
     x_stride_0, x_stride_1, w_stride_0, bias_stride_0, y_stride_0, y_stride_1, partial_sum_stride_0,
-    partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1,
+    partial_sum_stride_1, partial_deviations_stride_0, partial_deviations_stride_1, partial_count_stride_0,
+    partial_count_stride_1,
     n_tiles, N, M, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
-    EVEN_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_W: tl.constexpr, HAS_BIAS: tl.constexpr, EVICT: tl.constexpr,
-    T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
+    BLOCK_N_PARTS: tl.constexpr, EVEN_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
+    HAS_W: tl.constexpr, HAS_BIAS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes y."""
     pid = tl.program_id(0).to(INT)
@@ -134,27 +103,32 @@ def layer_norm_split(
     m_mask = m < M
     pid_n = pid % n_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < N) | EVEN_N
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        kl.prefetch(x_ptrs, m_mask & n_mask)
+        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
         if HAS_W:
-            mask = n_mask & (pid_m == 0)
-            kl.prefetch(w_ptr + n * w_stride_0, mask)
+            w_mask = n_sector < kl.multiple_of(N, ALIGN)
+            kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
         if HAS_BIAS:
-            mask = n_mask & (pid_m == 0)
-            kl.prefetch(bias_ptr + n * bias_stride_0, mask)
+            bias_ptrs = bias_ptr + n_sector * bias_stride_0
+            kl.prefetch(bias_ptrs, (n_sector < kl.multiple_of(N, ALIGN)) & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
 
     # let c = x[m, n] - mean(n: x[m, n])
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
-    partial_sum_2_ptrs = partial_sum_2_ptr + n_parts * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
-    partial_sum_2 = tl.load(partial_sum_2_ptrs, m_mask & n_parts_mask)
+    partial_deviations_ptrs = (
+        partial_deviations_ptr + n_parts * partial_deviations_stride_0 + m * partial_deviations_stride_1
+    )
+    partial_deviations = tl.load(partial_deviations_ptrs, m_mask & n_parts_mask)
+    partial_count_ptrs = partial_count_ptr + n_parts * partial_count_stride_0 + m * partial_count_stride_1
+    partial_count = tl.load(partial_count_ptrs, m_mask & n_parts_mask)
 
     # y[m, n] = c * rsqrt(mean(n: c * c) + eps) * (w[n] ?? 1) + (bias[n] ?? 0)
     w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
@@ -163,13 +137,20 @@ def layer_norm_split(
     total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 1, keep_dims=True))
 
     # let c = x[m, n] - mean(n: x[m, n])
-    c = x - total / tl.cast(tl.maximum(N, 1), tl.float32)
-    partial_sum_2_term = tl.where(n_parts_mask, partial_sum_2, 0.0)
-    total = kl.as_scalar_if_one(tl.sum(partial_sum_2_term, 1, keep_dims=True))
+    c = x - total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
+    partial_count_term = tl.where(n_parts_mask, partial_count, 0.0)
+    total_2 = kl.as_scalar_if_one(tl.sum(partial_count_term, 1, keep_dims=True))
+    partial_sum_minus_total = partial_sum / kl.maximum(partial_count, 1.0) - total / kl.maximum(total_2, 1.0)
+    partial_deviations_plus_partial_count = (
+        partial_deviations + partial_count * partial_sum_minus_total * partial_sum_minus_total
+    )
+    partial_deviations_term = tl.where(n_parts_mask, partial_deviations_plus_partial_count, 0.0)
+    total = kl.as_scalar_if_one(tl.sum(partial_deviations_term, 1, keep_dims=True))
 
     # y[m, n] = c * rsqrt(mean(n: c * c) + eps) * (w[n] ?? 1) + (bias[n] ?? 0)
-    y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-    y = c * tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
+    y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
+    total_plus_eps = total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps
+    y = c * tl.rsqrt(total_plus_eps)
     if HAS_W:
         y *= w
     tl.store(y_ptrs, (y + bias if HAS_BIAS else y).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
@@ -181,28 +162,30 @@ def layer_norm_row(
     eps: tl.float32,
     x_stride_0, x_stride_1, w_stride_0, bias_stride_0, y_stride_0, y_stride_1,
     N, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
-    HAS_W: tl.constexpr, HAS_BIAS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
+    OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, HAS_W: tl.constexpr, HAS_BIAS: tl.constexpr, EVICT: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < N) | EVEN_N
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     if OVERLAP == "prefetch":
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        kl.prefetch(x_ptrs, m_mask & n_mask)
+        n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
         if HAS_W:
-            mask = n_mask & (pid_m == 0)
-            kl.prefetch(w_ptr + n * w_stride_0, mask)
+            w_mask = n_sector < kl.multiple_of(N, ALIGN)
+            kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
         if HAS_BIAS:
-            mask = n_mask & (pid_m == 0)
-            kl.prefetch(bias_ptr + n * bias_stride_0, mask)
+            bias_ptrs = bias_ptr + n_sector * bias_stride_0
+            kl.prefetch(bias_ptrs, (n_sector < kl.multiple_of(N, ALIGN)) & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
 
     # let c = x[m, n] - mean(n: x[m, n])
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
     # y[m, n] = c * rsqrt(mean(n: c * c) + eps) * (w[n] ?? 1) + (bias[n] ?? 0)
@@ -211,12 +194,13 @@ def layer_norm_row(
     total = tl.sum(tl.where(n_mask, x, 0.0), 1, keep_dims=True)
 
     # let c = x[m, n] - mean(n: x[m, n])
-    c = x - total / tl.cast(tl.maximum(N, 1), tl.float32)
+    c = x - total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
     total = tl.sum(tl.where(n_mask, c * c, 0.0), 1, keep_dims=True)
 
     # y[m, n] = c * rsqrt(mean(n: c * c) + eps) * (w[n] ?? 1) + (bias[n] ?? 0)
-    y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-    y = c * tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
+    y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
+    total_plus_eps = total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps
+    y = c * tl.rsqrt(total_plus_eps)
     if HAS_W:
         y *= w
     tl.store(y_ptrs, (y + bias if HAS_BIAS else y).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
@@ -228,48 +212,41 @@ def layer_norm_looped(
     eps: tl.float32,
     x_stride_0, x_stride_1, w_stride_0, bias_stride_0, y_stride_0, y_stride_1,
     N, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_W: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, N_SECTORS: tl.constexpr,
+    BLOCK_N: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr, HAS_W: tl.constexpr,
+    HAS_BIAS: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
-        n_ahead = tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
-        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
+        n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
+    count_acc = tl.zeros((1, BLOCK_N), tl.float32)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
+    squares_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < N) | EVEN_N
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
 
         # let c = x[m, n] - mean(n: x[m, n])
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask).to(tl.float32)
-        total_acc += tl.where(n_mask, x, 0.0)
+        count_acc, total_acc, squares_acc = kl.add_deviations(count_acc, total_acc, squares_acc, x, n_mask)
+    count = tl.sum(count_acc, 1, keep_dims=True)
     total = tl.sum(total_acc, 1, keep_dims=True)
-    total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    total_term = total / tl.cast(tl.maximum(N, 1), tl.float32)
-    for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
+    count_acc_about_mean = kl.about_mean(count_acc, total_acc, squares_acc, total / tl.maximum(count, 1))
+    squares = tl.sum(count_acc_about_mean, 1, keep_dims=True)
+    squares_plus_eps = squares / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < N) | EVEN_N
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
 
         # let c = x[m, n] - mean(n: x[m, n])
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        x = tl.load(x_ptrs, m_mask & n_mask).to(tl.float32)
-        c = x - total_term
-        total_acc += tl.where(n_mask, c * c, 0.0)
-    total = tl.sum(total_acc, 1, keep_dims=True)
-    for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
-        n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < N) | EVEN_N
-
-        # let c = x[m, n] - mean(n: x[m, n])
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
         # y[m, n] = c * rsqrt(mean(n: c * c) + eps) * (w[n] ?? 1) + (bias[n] ?? 0)
@@ -277,14 +254,14 @@ def layer_norm_looped(
         bias = tl.load(bias_ptr + n * bias_stride_0, n_mask).to(tl.float32) if HAS_BIAS else 0.0
 
         # let c = x[m, n] - mean(n: x[m, n])
-        c = x - total_term
+        c = x - total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
 
         # y[m, n] = c * rsqrt(mean(n: c * c) + eps) * (w[n] ?? 1) + (bias[n] ?? 0)
-        y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-        y = c * tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
+        y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
+        y = c * tl.rsqrt(squares_plus_eps)
         if HAS_W:
             y *= w
         tl.store(y_ptrs, (y + bias if HAS_BIAS else y).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(layer_norm, DESCRIPTION, digest="45b1099fedd2")
+KERNEL = runtime.Kernel(layer_norm, DESCRIPTION, digest="b6ea97520294")

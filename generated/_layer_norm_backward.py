@@ -48,24 +48,26 @@ def layer_norm_backward_columns_partials(
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1, partial_sum_stride_0,
     partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1,
     N, M, split_m,
-    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr,
-    HAS_W: tl.constexpr, ONE_M_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_M: tl.constexpr, N_SECTORS: tl.constexpr, HAS_W: tl.constexpr, ONE_M_TILE: tl.constexpr, STAGES: tl.constexpr,
+    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program works through its share of the rows, keeping column sums that are then merged. Writes dx,
     partial_sum, partial_sum_2."""
     m_part = tl.program_id(0).to(INT)
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < N) | EVEN_N
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     if OVERLAP == "prefetch":
         m_ahead = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_ahead_mask = m_ahead < M
-        dy_ptrs_2 = dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n * dy_stride_1
-        kl.prefetch(dy_ptrs_2, m_ahead_mask & n_mask)
-        x_ptrs_2 = x_ptr + kl.unfold(m_ahead, x_stride_0) + n * x_stride_1
-        kl.prefetch(x_ptrs_2, m_ahead_mask & n_mask)
+        n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_ahead, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m_ahead, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs_2, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
         if HAS_W:
-            kl.prefetch(w_ptr + n * w_stride_0, n_mask & (m_part == 0))
+            w_mask = n_sector < kl.multiple_of(N, ALIGN)
+            kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (m_part == 0))
     kl.pdl_wait(OVERLAP)
     m_first = m_part * BLOCK_M
     m_end = m_first + BLOCK_M if ONE_M_TILE else M
@@ -80,11 +82,11 @@ def layer_norm_backward_columns_partials(
         m_mask = m < M
 
         # let g = dy[m, n] * (w[n] ?? 1)
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let c = x[m, n] - mean(n: x[m, n])
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let g = dy[m, n] * (w[n] ?? 1)
@@ -92,11 +94,11 @@ def layer_norm_backward_columns_partials(
         total, total_2 = kl.sum_both(tl.where(n_mask, x, 0.0), tl.where(n_mask, g, 0.0), 1)
 
         # let c = x[m, n] - mean(n: x[m, n])
-        c = x - total / tl.cast(tl.maximum(N, 1), tl.float32)
+        c = x - total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
         total = tl.sum(tl.where(n_mask, c * c, 0.0), 1, keep_dims=True)
 
         # let r = rsqrt(mean(n: c * c) + eps)
-        r = tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
+        r = tl.rsqrt(total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps)
 
         # let u = c * r
         u = c * r
@@ -109,15 +111,18 @@ def layer_norm_backward_columns_partials(
         total = tl.sum(tl.where(n_mask, g * c, 0.0), 1, keep_dims=True)
 
         # dx[m, n] = r * (g - mean(n: g) - u * mean(n: g * u))
-        dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + n * dx_stride_1
-        dx = u * (tl.where(N > 0, total * r, 0.0) / tl.cast(tl.maximum(N, 1), tl.float32))
-        dx_out = (r * (g - total_2 / tl.cast(tl.maximum(N, 1), tl.float32) - dx)).to(T)
-        tl.store(dx_ptrs, dx_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
+        dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ALIGN) + n * dx_stride_1
+        total_term = tl.where(kl.multiple_of(N, ALIGN) > 0, total * r, 0.0)
+        dx = u * (total_term / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32))
+        dx = r * (g - total_2 / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) - dx)
+        tl.store(dx_ptrs, dx.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
     total = tl.sum(total_acc, 0, keep_dims=True)
     total_2 = tl.sum(total_acc_2, 0, keep_dims=True)
-    partial_sum_ptrs = partial_sum_ptr + m_part * partial_sum_stride_0 + n * partial_sum_stride_1
+    partial_sum_ptrs = partial_sum_ptr + kl.multiple_of(m_part * partial_sum_stride_0, ALIGN) + n * partial_sum_stride_1
     tl.store(partial_sum_ptrs, total, n_mask)
-    partial_sum_2_ptrs = partial_sum_2_ptr + m_part * partial_sum_2_stride_0 + n * partial_sum_2_stride_1
+    partial_sum_2_ptrs = (
+        partial_sum_2_ptr + kl.multiple_of(m_part * partial_sum_2_stride_0, ALIGN) + n * partial_sum_2_stride_1
+    )
     tl.store(partial_sum_2_ptrs, total_2, n_mask)
 
 
@@ -155,53 +160,67 @@ def layer_norm_backward_columns_merge(
 
 @triton.jit(do_not_specialize=["M", "split_n"])
 def layer_norm_backward_split_partials(
-    dy_ptr, x_ptr, w_ptr, partial_sum_ptr, partial_sum_2_ptr,
-    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, partial_sum_stride_0, partial_sum_stride_1,
+    dy_ptr, x_ptr, w_ptr, partial_count_ptr, partial_sum_ptr, partial_deviations_ptr, partial_sum_2_ptr,
+    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, partial_count_stride_0, partial_count_stride_1,
+    partial_sum_stride_0, partial_sum_stride_1, partial_deviations_stride_0, partial_deviations_stride_1,
     partial_sum_2_stride_0, partial_sum_2_stride_1,
     n_part_tiles, N, M, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    HAS_W: tl.constexpr, ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_N: tl.constexpr,
+    N_SECTORS: tl.constexpr, HAS_W: tl.constexpr, ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr,
+    EVICT: tl.constexpr,
 ):
-    """Several programs share each row, and their partial results are merged. Writes partial_sum, partial_sum_2."""
+    """Several programs share each row, and their partial results are merged. Writes partial_count, partial_sum,
+    partial_deviations, partial_sum_2."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_part_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     n_part = pid % n_part_tiles
     if OVERLAP == "prefetch":
-        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
-        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
-        dy_ptrs_2 = dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1
-        kl.prefetch(dy_ptrs_2, m_mask & n_ahead_mask)
+        n_sector = n_part * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
         if HAS_W:
-            kl.prefetch(w_ptr + n_ahead * w_stride_0, n_ahead_mask & (pid_m == 0))
+            w_mask = n_sector < kl.multiple_of(N, ALIGN)
+            kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
-    n_end = n_first + BLOCK_N if ONE_N_TILE else N
+    n_end = n_first + BLOCK_N if ONE_N_TILE else kl.multiple_of(N, ALIGN)
     n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
+    count_acc = tl.zeros((1, BLOCK_N), tl.float32)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    squares_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < N) | EVEN_N
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
 
         # let c = x[m, n] - mean(n: x[m, n])
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let g = dy[m, n] * (w[n] ?? 1)
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
         w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
-        total_acc += tl.where(n_mask, x, 0.0)
+        count_acc, total_acc, squares_acc = kl.add_deviations(count_acc, total_acc, squares_acc, x, n_mask)
         g = dy * w if HAS_W else dy
         total_acc_2 += tl.where(n_mask, g, 0.0)
+    count = tl.sum(count_acc, 1, keep_dims=True)
     total = tl.sum(total_acc, 1, keep_dims=True)
+    count_acc_about_mean = kl.about_mean(count_acc, total_acc, squares_acc, total / tl.maximum(count, 1))
+    squares = tl.sum(count_acc_about_mean, 1, keep_dims=True)
     total_2 = tl.sum(total_acc_2, 1, keep_dims=True)
+    partial_count_ptrs = partial_count_ptr + n_part * partial_count_stride_0 + m * partial_count_stride_1
+    tl.store(partial_count_ptrs, count, m_mask)
     partial_sum_ptrs = partial_sum_ptr + n_part * partial_sum_stride_0 + m * partial_sum_stride_1
     tl.store(partial_sum_ptrs, total, m_mask)
+    partial_deviations_ptrs = (
+        partial_deviations_ptr + n_part * partial_deviations_stride_0 + m * partial_deviations_stride_1
+    )
+    tl.store(partial_deviations_ptrs, squares, m_mask)
     partial_sum_2_ptrs = partial_sum_2_ptr + n_part * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
     tl.store(partial_sum_2_ptrs, total_2, m_mask)
 
@@ -211,20 +230,21 @@ def layer_norm_backward_split_partials_2(
     dy_ptr, partial_sum_3_ptr,
     dy_stride_0, dy_stride_1, partial_sum_3_stride_0, partial_sum_3_stride_1,
     m_part_tiles, N, M, split_m,
-    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr,
-    ONE_M_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+    INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_M: tl.constexpr, N_SECTORS: tl.constexpr, ONE_M_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum_3."""
     pid = tl.program_id(0).to(INT)
     pid_n = pid // m_part_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < N) | EVEN_N
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     m_part = pid % m_part_tiles
     if OVERLAP == "prefetch":
         m_ahead = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_ahead_mask = m_ahead < M
-        dy_ptrs_2 = dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n * dy_stride_1
-        kl.prefetch(dy_ptrs_2, m_ahead_mask & n_mask)
+        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_ahead, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     m_first = m_part * BLOCK_M
     m_end = m_first + BLOCK_M if ONE_M_TILE else M
@@ -235,27 +255,29 @@ def layer_norm_backward_split_partials_2(
         m_mask = m < M
 
         # let g = dy[m, n] * (w[n] ?? 1)
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
         # dbias[n] = sum(m: dy[m, n])
         total_acc += tl.where(m_mask, dy, 0.0)
     total = tl.sum(total_acc, 0, keep_dims=True)
-    partial_sum_3_ptrs = partial_sum_3_ptr + m_part * partial_sum_3_stride_0 + n * partial_sum_3_stride_1
+    partial_sum_3_ptrs = (
+        partial_sum_3_ptr + kl.multiple_of(m_part * partial_sum_3_stride_0, ALIGN) + n * partial_sum_3_stride_1
+    )
     tl.store(partial_sum_3_ptrs, total, n_mask)
 
 
 @triton.jit(do_not_specialize=["M", "split_n"])
 def layer_norm_backward_split_partials_3(
-    dy_ptr, x_ptr, w_ptr, partial_sum_ptr, partial_sum_4_ptr, partial_sum_5_ptr,
+    dy_ptr, x_ptr, w_ptr, partial_sum_ptr, partial_sum_4_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, partial_sum_stride_0, partial_sum_stride_1,
-    partial_sum_4_stride_0, partial_sum_4_stride_1, partial_sum_5_stride_0, partial_sum_5_stride_1,
+    partial_sum_4_stride_0, partial_sum_4_stride_1,
     n_part_tiles, N, M, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N_PARTS: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
-    OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, HAS_W: tl.constexpr, ONE_N_TILE: tl.constexpr,
-    STAGES: tl.constexpr, EVICT: tl.constexpr,
+    OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_N: tl.constexpr, N_SECTORS: tl.constexpr, HAS_W: tl.constexpr,
+    ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr,
 ):
-    """Several programs share each row, and their partial results are merged. Writes partial_sum_4, partial_sum_5."""
+    """Several programs share each row, and their partial results are merged. Writes partial_sum_4."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_part_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
@@ -264,77 +286,74 @@ def layer_norm_backward_split_partials_3(
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
-        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
-        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
-        dy_ptrs_2 = dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1
-        kl.prefetch(dy_ptrs_2, m_mask & n_ahead_mask)
+        n_sector = n_part * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
         if HAS_W:
-            kl.prefetch(w_ptr + n_ahead * w_stride_0, n_ahead_mask & (pid_m == 0))
+            w_mask = n_sector < kl.multiple_of(N, ALIGN)
+            kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
+        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
-    n_end = n_first + BLOCK_N if ONE_N_TILE else N
+    n_end = n_first + BLOCK_N if ONE_N_TILE else kl.multiple_of(N, ALIGN)
     n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
     total = tl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1, keep_dims=True)
     for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < N) | EVEN_N
-
-        # let c = x[m, n] - mean(n: x[m, n])
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
 
         # let g = dy[m, n] * (w[n] ?? 1)
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
         w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
 
         # let c = x[m, n] - mean(n: x[m, n])
-        c = x - total / tl.cast(tl.maximum(N, 1), tl.float32)
-        total_acc += tl.where(n_mask, c * c, 0.0)
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
+        x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let g = dy[m, n] * (w[n] ?? 1)
         g = dy * w if HAS_W else dy
-        total_acc_2 += tl.where(n_mask, g * c, 0.0)
+
+        # let c = x[m, n] - mean(n: x[m, n])
+        c = x - total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
+        total_acc += tl.where(n_mask, g * c, 0.0)
     total = tl.sum(total_acc, 1, keep_dims=True)
-    total_2 = tl.sum(total_acc_2, 1, keep_dims=True)
     partial_sum_4_ptrs = partial_sum_4_ptr + n_part * partial_sum_4_stride_0 + m * partial_sum_4_stride_1
     tl.store(partial_sum_4_ptrs, total, m_mask)
-    partial_sum_5_ptrs = partial_sum_5_ptr + n_part * partial_sum_5_stride_0 + m * partial_sum_5_stride_1
-    tl.store(partial_sum_5_ptrs, total_2, m_mask)
 
 
 @triton.jit(do_not_specialize=["split_n", "M", "split_m"])
 def layer_norm_backward_split_partials_4(
-    dy_ptr, x_ptr, partial_sum_ptr, partial_sum_4_ptr, partial_sum_6_ptr,
+    dy_ptr, x_ptr, partial_sum_ptr, partial_deviations_ptr, partial_count_ptr, partial_sum_5_ptr,
     eps: tl.float32,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1,
-    partial_sum_4_stride_0, partial_sum_4_stride_1, partial_sum_6_stride_0, partial_sum_6_stride_1,
+    partial_deviations_stride_0, partial_deviations_stride_1, partial_count_stride_0, partial_count_stride_1,
+    partial_sum_5_stride_0, partial_sum_5_stride_1,
     m_part_tiles, N, split_n, M, split_m,
-    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
-    EVEN_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, ONE_M_TILE: tl.constexpr,
-    STAGES: tl.constexpr, EVICT: tl.constexpr,
+    INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
+    EVEN_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, N_SECTORS: tl.constexpr,
+    ONE_M_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
 ):
-    """Several programs share each row, and their partial results are merged. Writes partial_sum_6."""
+    """Several programs share each row, and their partial results are merged. Writes partial_sum_5."""
     pid = tl.program_id(0).to(INT)
     pid_n = pid // m_part_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < N) | EVEN_N
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     m_part = pid % m_part_tiles
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
         m_ahead = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_ahead_mask = m_ahead < M
-        dy_ptrs_2 = dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n * dy_stride_1
-        kl.prefetch(dy_ptrs_2, m_ahead_mask & n_mask)
-        x_ptrs_2 = x_ptr + kl.unfold(m_ahead, x_stride_0) + n * x_stride_1
-        kl.prefetch(x_ptrs_2, m_ahead_mask & n_mask)
+        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_ahead, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m_ahead, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs_2, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     m_first = m_part * BLOCK_M
     m_end = m_first + BLOCK_M if ONE_M_TILE else M
@@ -345,24 +364,34 @@ def layer_norm_backward_split_partials_4(
         m_mask = m < M
 
         # let g = dy[m, n] * (w[n] ?? 1)
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let c = x[m, n] - mean(n: x[m, n])
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
         partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
         partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
-        partial_sum_4_ptrs = partial_sum_4_ptr + n_parts * partial_sum_4_stride_0 + m * partial_sum_4_stride_1
-        partial_sum_4 = tl.load(partial_sum_4_ptrs, m_mask & n_parts_mask)
+        partial_deviations_ptrs = (
+            partial_deviations_ptr + n_parts * partial_deviations_stride_0 + m * partial_deviations_stride_1
+        )
+        partial_deviations = tl.load(partial_deviations_ptrs, m_mask & n_parts_mask)
+        partial_count_ptrs = partial_count_ptr + n_parts * partial_count_stride_0 + m * partial_count_stride_1
+        partial_count = tl.load(partial_count_ptrs, m_mask & n_parts_mask)
         partial_sum_term = tl.where(n_parts_mask, partial_sum, 0.0)
         total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 1, keep_dims=True))
-        c = x - total / tl.cast(tl.maximum(N, 1), tl.float32)
-        partial_sum_4_term = tl.where(n_parts_mask, partial_sum_4, 0.0)
-        total = kl.as_scalar_if_one(tl.sum(partial_sum_4_term, 1, keep_dims=True))
+        c = x - total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
+        partial_count_term = tl.where(n_parts_mask, partial_count, 0.0)
+        total_2 = kl.as_scalar_if_one(tl.sum(partial_count_term, 1, keep_dims=True))
+        partial_sum_minus_total = partial_sum / kl.maximum(partial_count, 1.0) - total / kl.maximum(total_2, 1.0)
+        partial_deviations_plus_partial_count = (
+            partial_deviations + partial_count * partial_sum_minus_total * partial_sum_minus_total
+        )
+        partial_deviations_term = tl.where(n_parts_mask, partial_deviations_plus_partial_count, 0.0)
+        total = kl.as_scalar_if_one(tl.sum(partial_deviations_term, 1, keep_dims=True))
 
         # let r = rsqrt(mean(n: c * c) + eps)
-        r = tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
+        r = tl.rsqrt(total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps)
 
         # let u = c * r
         u = c * r
@@ -370,21 +399,25 @@ def layer_norm_backward_split_partials_4(
         # dw[n] = sum(m: dy[m, n] * u)
         total_acc += tl.where(m_mask, dy * u, 0.0)
     total = tl.sum(total_acc, 0, keep_dims=True)
-    partial_sum_6_ptrs = partial_sum_6_ptr + m_part * partial_sum_6_stride_0 + n * partial_sum_6_stride_1
-    tl.store(partial_sum_6_ptrs, total, n_mask)
+    partial_sum_5_ptrs = (
+        partial_sum_5_ptr + kl.multiple_of(m_part * partial_sum_5_stride_0, ALIGN) + n * partial_sum_5_stride_1
+    )
+    tl.store(partial_sum_5_ptrs, total, n_mask)
 
 
 @triton.jit(do_not_specialize=["M", "split_n"])
 def layer_norm_backward_split(
-    dy_ptr, x_ptr, w_ptr, dx_ptr, partial_sum_4_ptr, partial_sum_2_ptr, partial_sum_ptr, partial_sum_5_ptr,
+    dy_ptr, x_ptr, w_ptr, dx_ptr, partial_deviations_ptr, partial_count_ptr, partial_sum_ptr, partial_sum_2_ptr,
+    partial_sum_4_ptr,
     eps: tl.float32,
-    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1, partial_sum_4_stride_0,
-    partial_sum_4_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_stride_0, partial_sum_stride_1,
-    partial_sum_5_stride_0, partial_sum_5_stride_1,
+    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1, partial_deviations_stride_0,
+    partial_deviations_stride_1, partial_count_stride_0, partial_count_stride_1, partial_sum_stride_0,
+    partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_4_stride_0,
+    partial_sum_4_stride_1,
     n_tiles, N, M, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
-    EVEN_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_W: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
+    BLOCK_N_PARTS: tl.constexpr, EVEN_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
+    HAS_W: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes dx."""
     pid = tl.program_id(0).to(INT)
@@ -393,66 +426,79 @@ def layer_norm_backward_split(
     m_mask = m < M
     pid_n = pid % n_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < N) | EVEN_N
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-        kl.prefetch(dy_ptrs, m_mask & n_mask)
+        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
         if HAS_W:
-            kl.prefetch(w_ptr + n * w_stride_0, n_mask & (pid_m == 0))
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        kl.prefetch(x_ptrs, m_mask & n_mask)
+            w_mask = n_sector < kl.multiple_of(N, ALIGN)
+            kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
-    partial_sum_4_ptrs = partial_sum_4_ptr + n_parts * partial_sum_4_stride_0 + m * partial_sum_4_stride_1
-    partial_sum_4 = tl.load(partial_sum_4_ptrs, m_mask & n_parts_mask)
+    partial_deviations_ptrs = (
+        partial_deviations_ptr + n_parts * partial_deviations_stride_0 + m * partial_deviations_stride_1
+    )
+    partial_deviations = tl.load(partial_deviations_ptrs, m_mask & n_parts_mask)
+    partial_count_ptrs = partial_count_ptr + n_parts * partial_count_stride_0 + m * partial_count_stride_1
+    partial_count = tl.load(partial_count_ptrs, m_mask & n_parts_mask)
+    partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
+    partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
 
     # let g = dy[m, n] * (w[n] ?? 1)
-    dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+    dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
     dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
     partial_sum_2_ptrs = partial_sum_2_ptr + n_parts * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
     partial_sum_2 = tl.load(partial_sum_2_ptrs, m_mask & n_parts_mask)
 
     # let c = x[m, n] - mean(n: x[m, n])
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-    partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
-    partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
-    partial_sum_5_ptrs = partial_sum_5_ptr + n_parts * partial_sum_5_stride_0 + m * partial_sum_5_stride_1
-    partial_sum_5 = tl.load(partial_sum_5_ptrs, m_mask & n_parts_mask)
-    partial_sum_4_term = tl.where(n_parts_mask, partial_sum_4, 0.0)
-    total = kl.as_scalar_if_one(tl.sum(partial_sum_4_term, 1, keep_dims=True))
+    partial_sum_4_ptrs = partial_sum_4_ptr + n_parts * partial_sum_4_stride_0 + m * partial_sum_4_stride_1
+    partial_sum_4 = tl.load(partial_sum_4_ptrs, m_mask & n_parts_mask)
+    partial_sum_term = tl.where(n_parts_mask, partial_sum, 0.0)
+    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 1, keep_dims=True))
+    partial_count_term = tl.where(n_parts_mask, partial_count, 0.0)
+    total_2 = kl.as_scalar_if_one(tl.sum(partial_count_term, 1, keep_dims=True))
+    partial_sum_minus_total = partial_sum / kl.maximum(partial_count, 1.0) - total / kl.maximum(total_2, 1.0)
+    partial_deviations_plus_partial_count = (
+        partial_deviations + partial_count * partial_sum_minus_total * partial_sum_minus_total
+    )
+    partial_deviations_term = tl.where(n_parts_mask, partial_deviations_plus_partial_count, 0.0)
+    total_2 = kl.as_scalar_if_one(tl.sum(partial_deviations_term, 1, keep_dims=True))
 
     # let r = rsqrt(mean(n: c * c) + eps)
-    r = tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
+    r = tl.rsqrt(total_2 / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps)
 
     # let g = dy[m, n] * (w[n] ?? 1)
     g = dy * w if HAS_W else dy
     partial_sum_2_term = tl.where(n_parts_mask, partial_sum_2, 0.0)
-    total = kl.as_scalar_if_one(tl.sum(partial_sum_2_term, 1, keep_dims=True))
-    partial_sum_term = tl.where(n_parts_mask, partial_sum, 0.0)
-    total_2 = kl.as_scalar_if_one(tl.sum(partial_sum_term, 1, keep_dims=True))
+    total_2 = kl.as_scalar_if_one(tl.sum(partial_sum_2_term, 1, keep_dims=True))
 
     # let c = x[m, n] - mean(n: x[m, n])
-    c = x - total_2 / tl.cast(tl.maximum(N, 1), tl.float32)
+    c = x - total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
 
     # let u = c * r
     u = c * r
-    partial_sum_5_term = tl.where(n_parts_mask, partial_sum_5, 0.0)
-    total_2 = kl.as_scalar_if_one(tl.sum(partial_sum_5_term, 1, keep_dims=True))
+    partial_sum_4_term = tl.where(n_parts_mask, partial_sum_4, 0.0)
+    total = kl.as_scalar_if_one(tl.sum(partial_sum_4_term, 1, keep_dims=True))
 
     # dx[m, n] = r * (g - mean(n: g) - u * mean(n: g * u))
-    dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + n * dx_stride_1
-    dx = u * (tl.where(N > 0, total_2 * r, 0.0) / tl.cast(tl.maximum(N, 1), tl.float32))
-    dx_out = (r * (g - total / tl.cast(tl.maximum(N, 1), tl.float32) - dx)).to(T)
-    tl.store(dx_ptrs, dx_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
+    dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ALIGN) + n * dx_stride_1
+    total_term = tl.where(kl.multiple_of(N, ALIGN) > 0, total * r, 0.0)
+    dx = u * (total_term / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32))
+    dx = r * (g - total_2 / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) - dx)
+    tl.store(dx_ptrs, dx.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["split_m"])
 def layer_norm_backward_split_merge(
-    dw_ptr, dbias_ptr, partial_sum_6_ptr, partial_sum_3_ptr,
-    dw_stride_0, dbias_stride_0, partial_sum_6_stride_0, partial_sum_6_stride_1, partial_sum_3_stride_0,
+    dw_ptr, dbias_ptr, partial_sum_5_ptr, partial_sum_3_ptr,
+    dw_stride_0, dbias_stride_0, partial_sum_5_stride_0, partial_sum_5_stride_1, partial_sum_3_stride_0,
     partial_sum_3_stride_1,
     N, split_m,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_M_PARTS: tl.constexpr,
@@ -465,14 +511,14 @@ def layer_norm_backward_split_merge(
     m_parts = tl.arange(0, BLOCK_M_PARTS).to(INT)[:, None]
     m_parts_mask = (m_parts < split_m) | EVEN_M_PARTS
     kl.pdl_wait(OVERLAP)
-    partial_sum_6_ptrs = partial_sum_6_ptr + m_parts * partial_sum_6_stride_0 + n * partial_sum_6_stride_1
-    partial_sum_6 = tl.load(partial_sum_6_ptrs, m_parts_mask & n_mask)
+    partial_sum_5_ptrs = partial_sum_5_ptr + m_parts * partial_sum_5_stride_0 + n * partial_sum_5_stride_1
+    partial_sum_5 = tl.load(partial_sum_5_ptrs, m_parts_mask & n_mask)
     partial_sum_3_ptrs = partial_sum_3_ptr + m_parts * partial_sum_3_stride_0 + n * partial_sum_3_stride_1
     partial_sum_3 = tl.load(partial_sum_3_ptrs, m_parts_mask & n_mask)
 
     # dw[n] = sum(m: dy[m, n] * u)
-    partial_sum_6_term = tl.where(m_parts_mask, partial_sum_6, 0.0)
-    total, total_2 = kl.sum_both(partial_sum_6_term, tl.where(m_parts_mask, partial_sum_3, 0.0), 0)
+    partial_sum_5_term = tl.where(m_parts_mask, partial_sum_5, 0.0)
+    total, total_2 = kl.sum_both(partial_sum_5_term, tl.where(m_parts_mask, partial_sum_3, 0.0), 0)
     if HAS_DW:
         # dw[n] = sum(m: dy[m, n] * u)
         tl.store(dw_ptr + n * dw_stride_0, total.to(W), n_mask)
@@ -487,81 +533,85 @@ def layer_norm_backward_looped(
     eps: tl.float32,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1,
     N, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    HAS_W: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, N_SECTORS: tl.constexpr,
+    HAS_W: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dx."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
-        n_ahead = tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
-        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
-        dy_ptrs_2 = dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1
-        kl.prefetch(dy_ptrs_2, m_mask & n_ahead_mask)
+        n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
         if HAS_W:
-            kl.prefetch(w_ptr + n_ahead * w_stride_0, n_ahead_mask & (pid_m == 0))
+            w_mask = n_sector < kl.multiple_of(N, ALIGN)
+            kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
+    count_acc = tl.zeros((1, BLOCK_N), tl.float32)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    squares_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < N) | EVEN_N
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
 
         # let c = x[m, n] - mean(n: x[m, n])
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask).to(tl.float32)
 
         # let g = dy[m, n] * (w[n] ?? 1)
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask).to(tl.float32)
         w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
-        total_acc += tl.where(n_mask, x, 0.0)
+        count_acc, total_acc, squares_acc = kl.add_deviations(count_acc, total_acc, squares_acc, x, n_mask)
         g = dy * w if HAS_W else dy
         total_acc_2 += tl.where(n_mask, g, 0.0)
+    count = tl.sum(count_acc, 1, keep_dims=True)
     total = tl.sum(total_acc, 1, keep_dims=True)
+    count_acc_about_mean = kl.about_mean(count_acc, total_acc, squares_acc, total / tl.maximum(count, 1))
+    squares = tl.sum(count_acc_about_mean, 1, keep_dims=True)
     total_2 = tl.sum(total_acc_2, 1, keep_dims=True)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    total_term = total / tl.cast(tl.maximum(N, 1), tl.float32)
-    for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
+    total_term = total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < N) | EVEN_N
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+
+        # let g = dy[m, n] * (w[n] ?? 1)
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
+        dy = tl.load(dy_ptrs, m_mask & n_mask).to(tl.float32)
+        w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
 
         # let c = x[m, n] - mean(n: x[m, n])
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask).to(tl.float32)
 
         # let g = dy[m, n] * (w[n] ?? 1)
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-        dy = tl.load(dy_ptrs, m_mask & n_mask).to(tl.float32)
-        w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
+        g = dy * w if HAS_W else dy
 
         # let c = x[m, n] - mean(n: x[m, n])
         c = x - total_term
-        total_acc += tl.where(n_mask, c * c, 0.0)
-
-        # let g = dy[m, n] * (w[n] ?? 1)
-        g = dy * w if HAS_W else dy
-        total_acc_2 += tl.where(n_mask, g * c, 0.0)
+        total_acc += tl.where(n_mask, g * c, 0.0)
     total = tl.sum(total_acc, 1, keep_dims=True)
-    total_3 = tl.sum(total_acc_2, 1, keep_dims=True)
 
     # let r = rsqrt(mean(n: c * c) + eps)
-    r = tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
-    for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
+    r = tl.rsqrt(squares / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps)
+    total_term_2 = tl.where(kl.multiple_of(N, ALIGN) > 0, total * r, 0.0)
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < N) | EVEN_N
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
 
         # let g = dy[m, n] * (w[n] ?? 1)
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
         w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
 
         # let c = x[m, n] - mean(n: x[m, n])
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let g = dy[m, n] * (w[n] ?? 1)
@@ -574,10 +624,10 @@ def layer_norm_backward_looped(
         u = c * r
 
         # dx[m, n] = r * (g - mean(n: g) - u * mean(n: g * u))
-        dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + n * dx_stride_1
-        dx = u * (tl.where(N > 0, total_3 * r, 0.0) / tl.cast(tl.maximum(N, 1), tl.float32))
-        dx_out = (r * (g - total_2 / tl.cast(tl.maximum(N, 1), tl.float32) - dx)).to(T)
-        tl.store(dx_ptrs, dx_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
+        dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ALIGN) + n * dx_stride_1
+        dx = u * (total_term_2 / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32))
+        dx = r * (g - total_2 / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) - dx)
+        tl.store(dx_ptrs, dx.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -586,21 +636,22 @@ def layer_norm_backward_looped_2(
     eps: tl.float32,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, dw_stride_0, dbias_stride_0,
     N, M,
-    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr,
-    EVICT: tl.constexpr, STAGES: tl.constexpr, HAS_DW: tl.constexpr, W: tl.constexpr, EVICT_STORES: tl.constexpr,
-    HAS_DBIAS: tl.constexpr,
+    INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_M: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr, HAS_DW: tl.constexpr,
+    W: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DBIAS: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dw, dbias."""
     pid_n = tl.program_id(0).to(INT)
     n_2 = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask_2 = (n_2 < N) | EVEN_N
+    n_mask_2 = (n_2 < kl.multiple_of(N, ALIGN)) | EVEN_N
     if OVERLAP == "prefetch":
         m_ahead = tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_ahead_mask = m_ahead < M
-        dy_ptrs_2 = dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n_2 * dy_stride_1
-        kl.prefetch(dy_ptrs_2, m_ahead_mask & n_mask_2)
-        x_ptrs_3 = x_ptr + kl.unfold(m_ahead, x_stride_0) + n_2 * x_stride_1
-        kl.prefetch(x_ptrs_3, m_ahead_mask & n_mask_2)
+        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_ahead, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        x_ptrs_3 = x_ptr + kl.multiple_of(kl.unfold(m_ahead, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs_3, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     total_acc_3 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -609,38 +660,31 @@ def layer_norm_backward_looped_2(
         m_mask = m < M
 
         # let g = dy[m, n] * (w[n] ?? 1)
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n_2 * dy_stride_1
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_2 * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask_2, eviction_policy=EVICT).to(tl.float32)
 
         # let c = x[m, n] - mean(n: x[m, n])
-        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1
+        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_2 * x_stride_1
         x_2 = tl.load(x_ptrs_2, m_mask & n_mask_2, eviction_policy=EVICT).to(tl.float32)
+        count_acc = tl.zeros((1, BLOCK_N), tl.float32)
         total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
+        squares_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
             n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-            n_mask = (n < N) | EVEN_N
+            n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
 
             # let c = x[m, n] - mean(n: x[m, n])
-            x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-            x = tl.load(x_ptrs, m_mask & n_mask).to(tl.float32)
-            total_acc += tl.where(n_mask, x, 0.0)
-        total = tl.sum(total_acc, 1, keep_dims=True)
-        total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        total_term = total / tl.cast(tl.maximum(N, 1), tl.float32)
-        for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
-            n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-            n_mask = (n < N) | EVEN_N
-
-            # let c = x[m, n] - mean(n: x[m, n])
-            x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+            x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
             x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-            c = x - total_term
-            total_acc += tl.where(n_mask, c * c, 0.0)
+            count_acc, total_acc, squares_acc = kl.add_deviations(count_acc, total_acc, squares_acc, x, n_mask)
+        count = tl.sum(count_acc, 1, keep_dims=True)
         total = tl.sum(total_acc, 1, keep_dims=True)
-        c = x_2 - total_term
+        count_acc_about_mean = kl.about_mean(count_acc, total_acc, squares_acc, total / tl.maximum(count, 1))
+        squares = tl.sum(count_acc_about_mean, 1, keep_dims=True)
+        c = x_2 - total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
 
         # let r = rsqrt(mean(n: c * c) + eps)
-        r = tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
+        r = tl.rsqrt(squares / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps)
 
         # let u = c * r
         u = c * r
@@ -660,4 +704,4 @@ def layer_norm_backward_looped_2(
         tl.store(dbias_ptr + n_2 * dbias_stride_0, total_2.to(W), n_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(layer_norm_backward, DESCRIPTION, digest="d8266d4091fe")
+KERNEL = runtime.Kernel(layer_norm_backward, DESCRIPTION, digest="110793fc3910")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="layer_norm_backward",
-    digest="d8266d4091fe",
+    digest="110793fc3910",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -28,7 +28,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="columns",
-            digest="45bb1fc46a47",
+            digest="e3efd15df404",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -59,37 +59,41 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (float(estimate.part0 + estimate.part0 + estimate.part1 +"
-                " estimate.part0) + estimate.part2 + estimate.part2) / rate.memory, estimate.part3 * estimate.part13 /"
+                " estimate.part0) + estimate.part2 + estimate.part2) / rate.memory, estimate.part3 * estimate.part12 /"
                 " fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(split.m, 1), gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 *"
+                " float(cdiv(tiles(split.m, 1), gpu.sms) * config.warps * gpu.warp_size) * estimate.part23 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(estimate.part3 / max(min(min(rate.registers //"
-                " (estimate.part12 * float(config.warps * gpu.warp_size)), rate.threads //"
+                " (estimate.part11 * float(config.warps * gpu.warp_size)), rate.threads //"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + estimate.part4 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
                 " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
-                " fitted.nest_shuffle_latency * (0.0 + log2(float(estimate.part20)) + log2(float(estimate.part20)) +"
-                " log2(float(estimate.part20)) + log2(float(estimate.part20)))) + 1.0 *"
+                " fitted.nest_shuffle_latency * (0.0 + log2(float(estimate.part17)) + log2(float(estimate.part17)) +"
+                " log2(float(estimate.part17)) + log2(float(estimate.part17)))) + 1.0 *"
                 " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part23)) + log2(float(estimate.part23)))) + estimate.part25 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part13 /"
+                " (0.0 + log2(float(estimate.part21)) + log2(float(estimate.part21)))) + estimate.part23 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part12 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(tiles(split.m, 1)) * fitted.nest_dispatch /"
-                " rate.clock)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27)) / rate.clock"
-                " + overlapped(fitted.nest_dram * (0.0 + estimate.part28 + estimate.part28 + float(estimate.part1) +"
-                " float(N * bytes_of(W) if given.bias else 0)) / rate.memory, estimate.part29 * estimate.part36 /"
+                " rate.clock)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part25)) / rate.clock"
+                " + overlapped(fitted.nest_dram * (0.0 + estimate.part26 + estimate.part26 + float(estimate.part1) +"
+                " float(N * bytes_of(W) if given.bias else 0)) / rate.memory, estimate.part27 * estimate.part34 /"
                 " fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(N, estimate.part26), gpu.sms) * estimate.part27 * gpu.warp_size) * estimate.part41"
+                " float(cdiv(tiles(N, estimate.part24), gpu.sms) * estimate.part25 * gpu.warp_size) * estimate.part39"
                 " * fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(estimate.part29 / max(min(min(rate.registers //"
-                " (estimate.part35 * float(estimate.part27 * gpu.warp_size)), rate.threads //"
-                " float(estimate.part27 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(estimate.part27 / max(min(min(rate.registers //"
+                " (estimate.part33 * float(estimate.part25 * gpu.warp_size)), rate.threads //"
+                " float(estimate.part25 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part39)) + log2(float(estimate.part39)))) + estimate.part41 *"
-                " max(float(estimate.part27) / 4.0, fitted.nest_instruction_latency) + estimate.part36 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(N, estimate.part26)) * fitted.nest_dispatch /"
+                " (0.0 + log2(float(estimate.part37)) + log2(float(estimate.part37)))) + estimate.part39 *"
+                " max(float(estimate.part25) / 4.0, fitted.nest_instruction_latency) + estimate.part34 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(N, estimate.part24)) * fitted.nest_dispatch /"
                 " rate.clock) if given.w or given.bias else 0.0)"
             ),
             terms=(
+                ("stride2.partial_sum", "N"),
+                ("stride1.partial_sum", "1"),
+                ("stride2.partial_sum_2", "N"),
+                ("stride1.partial_sum_2", "1"),
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
                 ("invariance.batch", "M"),
                 ("estimate.part0", "M * N * bytes_of(T)"),
@@ -100,23 +104,22 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part5", "1.0 * float(max(N, 1))"),
                 ("estimate.part6", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
                 ("estimate.part7", "estimate.part5 * estimate.part6 * float(bytes_of(T))"),
-                ("estimate.part8", "estimate.part5 * 4.0 * max(32.0 / (float(max(N, 1)) * 4.0), 1.0)"),
-                ("estimate.part9", "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)"),
-                ("estimate.part10", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part8", "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)"),
+                ("estimate.part9", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part11",
+                    "estimate.part10",
                     (
-                        "16.0 + (fitted.nest_registers * float(estimate.part9 if given.w else 0) + 0.0) +"
-                        " (fitted.nest_registers * float(estimate.part10 + estimate.part10) +"
-                        " float(estimate.part10 + estimate.part10))"
+                        "16.0 + (fitted.nest_registers * float(estimate.part8 if given.w else 0) + 0.0) +"
+                        " (fitted.nest_registers * float(estimate.part9 + estimate.part9) +"
+                        " float(estimate.part9 + estimate.part9))"
                     ),
                 ),
                 (
-                    "estimate.part12",
-                    "min(min(estimate.part11, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part11",
+                    "min(min(estimate.part10, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part13",
+                    "estimate.part12",
                     (
                         "0.0 + estimate.part4 * (0.0 + estimate.part7 *"
                         " max(32.0 / (max(estimate.part6 if folded2.dy == 1"
@@ -125,148 +128,171 @@ DESCRIPTION = runtime.Description(
                         " max(32.0 / (max(estimate.part6 if folded2.x == 1"
                         " else 1.0, float(max(N, 1)) * (estimate.part6 if float(max(N, 1)) >= float(folded2.x)"
                         " else 1.0) if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0) + estimate.part7 *"
-                        " max(32.0 / (max(estimate.part6 if N == 1"
-                        " else 1.0, float(max(N, 1)) * (estimate.part6 if float(max(N, 1)) >= float(N) else 1.0)) *"
-                        " float(bytes_of(T))), 1.0)) + 1.0 *"
+                        " max(32.0 / (max(estimate.part6 if folded2.dx == 1"
+                        " else 1.0, float(max(N, 1)) * (estimate.part6 if float(max(N, 1)) >= float(folded2.dx)"
+                        " else 1.0) if stride1.dx == 1 else 1.0) * float(bytes_of(T))), 1.0)) + 1.0 *"
                         " (0.0 + (estimate.part5 * float(bytes_of(W)) *"
                         " max(32.0 / ((float(max(N, 1)) if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0)"
-                        " if given.w else 0.0) + estimate.part8 + estimate.part8) + fitted.nest_spill_bytes *"
-                        " ((estimate.part11 - estimate.part12) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(M, tile.m), split.m), 1)))"
+                        " if given.w else 0.0) + estimate.part5 * 4.0 *"
+                        " max(32.0 / ((float(max(N, 1)) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
+                        " estimate.part5 * 4.0 * max(32.0 /"
+                        " ((float(max(N, 1)) if stride1.partial_sum_2 == 1 else 1.0) * 4.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part10 - estimate.part11) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(M, tile.m), split.m), 1)))"
                     ),
                 ),
-                ("estimate.part14", "min(tile.m, 16 // bytes_of(T))"),
-                ("estimate.part15", "divides(min(next_power_of_2(N), 16), N)"),
-                ("estimate.part16", "min(next_power_of_2(N), 16 // bytes_of(T))"),
                 (
-                    "estimate.part17",
+                    "estimate.part13",
+                    "gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum, stride2.partial_sum_2)",
+                ),
+                ("estimate.part14", "estimate.part13 if estimate.part13 < 16 else 1"),
+                (
+                    "estimate.part15",
                     (
-                        "max(estimate.part14 if folded2.x == 1 and stride1.x % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part16 if stride1.x == 1"
-                        " and folded2.x % 16 == 0 and estimate.part15 else 1)"
+                        "max(min(min(estimate.part14 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part14 if gcd(16, folded2.x, N) < 16"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
+                        " else 1, next_power_of_2(N)))"
                     ),
                 ),
-                ("estimate.part18", "N % 16 == 0 and estimate.part15"),
                 (
-                    "estimate.part19",
-                    "max(min(estimate.part17, cdiv(tile.m * next_power_of_2(N), config.warps * gpu.warp_size)), 1)",
+                    "estimate.part16",
+                    "max(min(estimate.part15, cdiv(tile.m * next_power_of_2(N), config.warps * gpu.warp_size)), 1)",
                 ),
-                ("estimate.part20", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part19))"),
+                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part16))"),
+                (
+                    "estimate.part18",
+                    (
+                        "float(cdiv(tile.m * estimate.part17, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part17))"
+                    ),
+                ),
+                ("estimate.part19", "gcd(16, stride2.partial_sum, N) < 16"),
+                ("estimate.part20", "gcd(16, stride2.partial_sum_2, N) < 16"),
                 (
                     "estimate.part21",
+                    "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part16, next_power_of_2(N)))",
+                ),
+                (
+                    "estimate.part22",
                     (
-                        "float(cdiv(tile.m * estimate.part20, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part20))"
+                        "float(cdiv(next_power_of_2(N) * estimate.part21, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part21))"
                     ),
                 ),
-                ("estimate.part22", "cdiv(estimate.part9, min(next_power_of_2(N), 4) if estimate.part18 else 1)"),
                 (
                     "estimate.part23",
-                    "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part19, next_power_of_2(N)))",
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "float(cdiv(next_power_of_2(N) * estimate.part23, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part23))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
                     (
                         "fitted.nest_prologue + (0.0 + estimate.part4 *"
-                        " (float(43 * cdiv(tile.m, config.warps * gpu.warp_size) + 19 * estimate.part10) +"
-                        " fitted.nest_access * float(cdiv(estimate.part10,"
-                        " max(estimate.part14 if folded2.dy == 1 and stride1.dy % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part16 if stride1.dy == 1"
-                        " and folded2.dy % 16 == 0 and estimate.part15 else 1)) +"
-                        " cdiv(estimate.part10, estimate.part17) +"
-                        " cdiv(estimate.part10, max(1, estimate.part16 if estimate.part18 else 1))) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part21 + estimate.part21 + estimate.part21 +"
-                        " estimate.part21)) + 1.0 * (float(estimate.part9) + fitted.nest_access *"
-                        " float((cdiv(estimate.part9, min(next_power_of_2(N), 16 // bytes_of(W)) if stride1.w == 1"
-                        " and estimate.part15 else 1) if given.w else 0) + estimate.part22 + estimate.part22) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part24 + estimate.part24)))"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * (42 + (1 if N > 0 else 0)) +"
+                        " estimate.part9 * (17 + (2 if N > 0 else 0))) + fitted.nest_access *"
+                        " float(cdiv(estimate.part9, max(min(min(estimate.part14 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part14 if gcd(16, folded2.dy, N) < 16"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1"
+                        " else 1, next_power_of_2(N)))) + cdiv(estimate.part9, estimate.part15) +"
+                        " cdiv(estimate.part9, max(min(min(estimate.part14 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+                        " min(min(estimate.part14 if gcd(16, folded2.dx, N) < 16"
+                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1"
+                        " else 1, next_power_of_2(N))))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part18 + estimate.part18 + estimate.part18 + estimate.part18)) + 1.0 *"
+                        " (float(estimate.part8) + fitted.nest_access *"
+                        " float((cdiv(estimate.part8, min(min(estimate.part14 if gcd(16, N) < 16"
+                        " else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.w == 1 else 1, next_power_of_2(N)))"
+                        " if given.w else 0) + cdiv(estimate.part8,"
+                        " min(min(estimate.part14 if estimate.part19 else gcd(16, stride2.partial_sum, N), 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, next_power_of_2(N))) +"
+                        " cdiv(estimate.part8, min(min(estimate.part14 if estimate.part20"
+                        " else gcd(16, stride2.partial_sum_2, N), 16, 4) if stride1.partial_sum_2 == 1"
+                        " else 1, next_power_of_2(N)))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part22 + estimate.part22)))"
                     ),
                 ),
-                ("estimate.part26", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
-                ("estimate.part27", "fit(8, next_power_of_2(split.m) * estimate.part26 // 512)"),
+                ("estimate.part24", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
+                ("estimate.part25", "fit(8, next_power_of_2(split.m) * estimate.part24 // 512)"),
                 (
-                    "estimate.part28",
+                    "estimate.part26",
                     "max(float(min(N * split.m, split.m * N) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
                 ),
-                ("estimate.part29", "float(cdiv(tiles(N, estimate.part26), gpu.sms))"),
-                ("estimate.part30", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part26))"),
+                ("estimate.part27", "float(cdiv(tiles(N, estimate.part24), gpu.sms))"),
+                ("estimate.part28", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part24))"),
+                ("estimate.part29", "1.0 * estimate.part28 * float(max(split.m, 1)) * 4.0"),
+                ("estimate.part30", "1.0 * estimate.part28 * float(bytes_of(W))"),
                 (
                     "estimate.part31",
-                    (
-                        "1.0 * estimate.part30 * float(max(split.m, 1)) * 4.0 *"
-                        " max(32.0 / (max(float(max(split.m, 1)) if N == 1"
-                        " else 1.0, estimate.part30 * (float(max(split.m, 1)) if estimate.part30 >= float(N)"
-                        " else 1.0)) * 4.0), 1.0)"
-                    ),
+                    "cdiv(estimate.part24 * next_power_of_2(split.m), estimate.part25 * gpu.warp_size)",
                 ),
                 (
                     "estimate.part32",
-                    (
-                        "1.0 * estimate.part30 * float(bytes_of(W)) *"
-                        " max(32.0 / (estimate.part30 * float(bytes_of(W))), 1.0)"
-                    ),
+                    "16.0 + (fitted.nest_registers * float(estimate.part31 + estimate.part31) + 0.0) + 1.0",
                 ),
                 (
                     "estimate.part33",
-                    "cdiv(estimate.part26 * next_power_of_2(split.m), estimate.part27 * gpu.warp_size)",
+                    "min(min(estimate.part32, 255.0), rate.registers / float(estimate.part25 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part34",
-                    "16.0 + (fitted.nest_registers * float(estimate.part33 + estimate.part33) + 0.0) + 1.0",
-                ),
-                (
-                    "estimate.part35",
-                    "min(min(estimate.part34, 255.0), rate.registers / float(estimate.part27 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part36",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part31 + estimate.part31 + (estimate.part32 if given.w else 0.0)"
-                        " + (estimate.part32 if given.bias else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part34 - estimate.part35) * float(estimate.part27 * gpu.warp_size) * 1.0)"
+                        "0.0 + 1.0 * (0.0 + estimate.part29 *"
+                        " max(32.0 / (max(float(max(split.m, 1)) if stride2.partial_sum == 1"
+                        " else 1.0, estimate.part28 * (float(max(split.m, 1))"
+                        " if estimate.part28 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part29 *"
+                        " max(32.0 / (max(float(max(split.m, 1)) if stride2.partial_sum_2 == 1"
+                        " else 1.0, estimate.part28 * (float(max(split.m, 1))"
+                        " if estimate.part28 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0), 1.0) +"
+                        " (estimate.part30 * max(32.0 / ((estimate.part28 if stride1.dw == 1 else 1.0) *"
+                        " float(bytes_of(W))), 1.0) if given.w else 0.0) +"
+                        " (estimate.part30 * max(32.0 / ((estimate.part28 if stride1.dbias == 1 else 1.0) *"
+                        " float(bytes_of(W))), 1.0) if given.bias else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part32 - estimate.part33) * float(estimate.part25 * gpu.warp_size) * 1.0)"
                     ),
                 ),
                 (
+                    "estimate.part35",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.m) < 16"
+                        " else gcd(16, stride1.partial_sum, split.m), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.m)),"
+                        " min(min(1 if estimate.part19 else gcd(16, stride2.partial_sum, N), 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part24))"
+                    ),
+                ),
+                ("estimate.part36", "min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
+                (
                     "estimate.part37",
-                    "max(1, min(estimate.part26, 4) if N % 16 == 0 and divides(min(estimate.part26, 16), N) else 1)",
+                    (
+                        "min(next_power_of_2(split.m), cdiv(estimate.part25 * gpu.warp_size *"
+                        " max(min(estimate.part35, cdiv(next_power_of_2(split.m) * estimate.part24, estimate.part25 *"
+                        " gpu.warp_size)), 1), estimate.part24))"
+                    ),
                 ),
                 (
                     "estimate.part38",
                     (
-                        "cdiv(cdiv(estimate.part26, estimate.part27 * gpu.warp_size),"
-                        " min(estimate.part26, 16 // bytes_of(W)) if divides(min(estimate.part26, 16), N) else 1)"
+                        "float(cdiv(estimate.part24 * estimate.part37, estimate.part25 * gpu.warp_size)) *"
+                        " log2(float(estimate.part37))"
                     ),
                 ),
                 (
                     "estimate.part39",
                     (
-                        "min(next_power_of_2(split.m), cdiv(estimate.part27 * gpu.warp_size *"
-                        " max(min(estimate.part37, cdiv(next_power_of_2(split.m) * estimate.part26, estimate.part27 *"
-                        " gpu.warp_size)), 1), estimate.part26))"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "float(cdiv(estimate.part26 * estimate.part39, estimate.part27 * gpu.warp_size)) *"
-                        " log2(float(estimate.part39))"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(4 * estimate.part33) + fitted.nest_access *"
-                        " float(cdiv(estimate.part33, estimate.part37) + cdiv(estimate.part33, estimate.part37) +"
-                        " (estimate.part38 if given.w else 0) + (estimate.part38 if given.bias else 0)) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part40 + estimate.part40)))"
+                        " (float(estimate.part31 * 4) + fitted.nest_access *"
+                        " float(cdiv(estimate.part31, estimate.part35) +"
+                        " cdiv(estimate.part31, max(min(min(1 if gcd(16, stride1.partial_sum_2, split.m) < 16"
+                        " else gcd(16, stride1.partial_sum_2, split.m), 16, 4) if stride2.partial_sum_2 == 1"
+                        " else 1, next_power_of_2(split.m)),"
+                        " min(min(1 if estimate.part20 else gcd(16, stride2.partial_sum_2, N), 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, estimate.part24))) +"
+                        " (cdiv(cdiv(estimate.part24, estimate.part25 * gpu.warp_size),"
+                        " min(estimate.part36 if stride1.dw == 1 else 1, estimate.part24)) if given.w else 0) +"
+                        " (cdiv(cdiv(estimate.part24, estimate.part25 * gpu.warp_size),"
+                        " min(estimate.part36 if stride1.dbias == 1 else 1, estimate.part24)) if given.bias else 0)) +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part38 + estimate.part38)))"
                     ),
                 ),
                 ("fitted.nest_launch", "500.0"),
@@ -316,9 +342,15 @@ DESCRIPTION = runtime.Description(
                         "split.m",
                         "dtype(call.int)",
                         "next_power_of_2(N)",
+                        (
+                            "gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum, stride2.partial_sum_2)"
+                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum,"
+                            " stride2.partial_sum_2) < 16 else 1"
+                        ),
                         "divides(next_power_of_2(N), N)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "tile.m",
+                        "cdiv(next_power_of_2(N), 16)",
                         "given.w",
                         "tiles(M, tile.m) == split.m",
                         "config.stages",
@@ -358,7 +390,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="9ee729b97af8",
+            digest="70c068aa206f",
             preferred="M < 4 * gpu.sms and N > 16384",
             knobs=(
                 runtime.Knob(
@@ -387,7 +419,7 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 1365 else 1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 1170 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
@@ -397,499 +429,677 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (estimate.part3 + estimate.part4 + estimate.part4) / rate.memory,"
-                " float(cdiv(estimate.part5, gpu.sms)) * estimate.part22 / fitted.nest_cache_bytes / rate.clock,"
-                " estimate.part23 * estimate.part35 * fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part5, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part20 * float(config.warps * gpu.warp_size)),"
-                " estimate.part36), 32.0), 1.0), 1.0) *"
-                " (estimate.part38 + 1.0 * (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part33)) + log2(float(estimate.part33)))) + estimate.part35 *"
-                " estimate.part39 + estimate.part22 / fitted.nest_cache_bytes) / rate.clock, estimate.part40)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram * (float(estimate.part41) + estimate.part42) /"
-                " rate.memory, float(cdiv(estimate.part43, gpu.sms)) * estimate.part48 / fitted.nest_cache_bytes /"
-                " rate.clock, estimate.part49 * estimate.part53 * fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part43, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part46, 255.0), estimate.part19) *"
-                " float(config.warps * gpu.warp_size)), estimate.part36), 32.0), 1.0), 1.0) *"
-                " (0.0 + estimate.part44 * (estimate.part37 + fitted.nest_shuffle_latency * 0.0) + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part52)))) + estimate.part53 * estimate.part39 + estimate.part48 /"
-                " fitted.nest_cache_bytes) / rate.clock, estimate.part54)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (estimate.part3 + estimate.part55 + estimate.part4 + estimate.part4) / rate.memory,"
-                " float(cdiv(estimate.part5, gpu.sms)) * estimate.part59 / fitted.nest_cache_bytes / rate.clock,"
-                " estimate.part23 * estimate.part64 * fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part5, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part58, 255.0), estimate.part19) *"
-                " float(config.warps * gpu.warp_size)), estimate.part36), 32.0), 1.0), 1.0) *"
-                " (estimate.part38 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part61)) + log2(float(estimate.part61)) + log2(float(estimate.part63))))"
-                " + estimate.part64 * estimate.part39 + estimate.part59 / fitted.nest_cache_bytes) / rate.clock,"
-                " estimate.part40)) + (estimate.part0 +"
-                " overlapped(fitted.nest_dram * (float(estimate.part41 + estimate.part41) + estimate.part55 +"
-                " estimate.part55 + estimate.part42) / rate.memory, float(cdiv(estimate.part43, gpu.sms)) *"
-                " estimate.part66 / fitted.nest_cache_bytes / rate.clock, estimate.part49 * estimate.part70 *"
+                " (float(estimate.part1 + estimate.part1 + estimate.part2) + estimate.part3 + estimate.part3 +"
+                " estimate.part3 + estimate.part3) / rate.memory, float(cdiv(estimate.part4, gpu.sms)) *"
+                " estimate.part18 / fitted.nest_cache_bytes / rate.clock, estimate.part19 * estimate.part33 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part43, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part65, 255.0), estimate.part19) *"
-                " float(config.warps * gpu.warp_size)), estimate.part36), 32.0), 1.0), 1.0) *"
-                " (0.0 + estimate.part44 * (estimate.part37 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part67)) + log2(float(estimate.part67)))) + 1.0 *"
+                " max(float(cdiv(estimate.part4, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part15, 255.0), estimate.part16) *"
+                " float(config.warps * gpu.warp_size)), estimate.part34), 32.0), 1.0), 1.0) *"
+                " (estimate.part36 + 1.0 * (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part31)) + log2(float(estimate.part31)) + log2(float(estimate.part31)) +"
+                " log2(float(estimate.part31)))) + estimate.part33 * estimate.part37 + estimate.part18 /"
+                " fitted.nest_cache_bytes) / rate.clock, estimate.part38)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram * (float(estimate.part39) + estimate.part40) /"
+                " rate.memory, float(cdiv(estimate.part41, gpu.sms)) * estimate.part45 / fitted.nest_cache_bytes /"
+                " rate.clock, estimate.part46 * estimate.part51 * fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part41, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part43, 255.0), estimate.part16) *"
+                " float(config.warps * gpu.warp_size)), estimate.part34), 32.0), 1.0), 1.0) *"
+                " (0.0 + estimate.part42 * (estimate.part35 + fitted.nest_shuffle_latency * 0.0) + 1.0 *"
                 " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part69)))) + estimate.part70 * estimate.part39 + estimate.part66 /"
-                " fitted.nest_cache_bytes) / rate.clock, estimate.part54)) +"
+                " (0.0 + log2(float(estimate.part50)))) + estimate.part51 * estimate.part37 + estimate.part45 /"
+                " fitted.nest_cache_bytes) / rate.clock, estimate.part52)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part55 + float(estimate.part1) + float(estimate.part2) + estimate.part55 +"
-                " float(estimate.part1) + estimate.part55 + estimate.part55 + float(estimate.part1)) / rate.memory,"
-                " float(cdiv(estimate.part71, gpu.sms)) * estimate.part73 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part71, gpu.sms) * config.warps * gpu.warp_size) * estimate.part76 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part71, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part72, 255.0), estimate.part19) *"
-                " float(config.warps * gpu.warp_size)), estimate.part36), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part74)) + log2(float(estimate.part74)) + log2(float(estimate.part74)) +"
-                " log2(float(estimate.part74)))) + estimate.part76 * estimate.part39 + estimate.part73 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part71) * fitted.nest_dispatch / rate.clock))"
-                " + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part78)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part79 + estimate.part79 + float(estimate.part2) +"
-                " float(N * bytes_of(W) if given.bias else 0)) / rate.memory, estimate.part80 * estimate.part87 /"
+                " (float(estimate.part1 + estimate.part2 + estimate.part1) + estimate.part53 + estimate.part3) /"
+                " rate.memory, float(cdiv(estimate.part4, gpu.sms)) * estimate.part58 / fitted.nest_cache_bytes /"
+                " rate.clock, estimate.part19 * estimate.part66 * fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part4, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part57, 255.0), estimate.part16) *"
+                " float(config.warps * gpu.warp_size)), estimate.part34), 32.0), 1.0), 1.0) *"
+                " (estimate.part36 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part64)) + log2(float(estimate.part65)))) + estimate.part66 *"
+                " estimate.part37 + estimate.part58 / fitted.nest_cache_bytes) / rate.clock, estimate.part38)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (float(estimate.part39 + estimate.part39) + estimate.part53 + estimate.part53 + estimate.part53 +"
+                " estimate.part40) / rate.memory, float(cdiv(estimate.part41, gpu.sms)) * estimate.part70 /"
+                " fitted.nest_cache_bytes / rate.clock, estimate.part46 * estimate.part80 * fitted.nest_issue /"
+                " rate.lanes / rate.clock, max(float(cdiv(estimate.part41, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part69, 255.0), estimate.part16) *"
+                " float(config.warps * gpu.warp_size)), estimate.part34), 32.0), 1.0), 1.0) *"
+                " (0.0 + estimate.part42 * (estimate.part35 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part76)) + log2(float(estimate.part76)) + log2(float(estimate.part76))))"
+                " + 1.0 * (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part79)))) + estimate.part80 * estimate.part37 + estimate.part70 /"
+                " fitted.nest_cache_bytes) / rate.clock, estimate.part52)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part53 + estimate.part53 + estimate.part53 + float(estimate.part1) +"
+                " float(estimate.part2) + estimate.part53 + float(estimate.part1) + estimate.part53 +"
+                " float(estimate.part1)) / rate.memory, float(cdiv(estimate.part81, gpu.sms)) * estimate.part83 /"
                 " fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(N, estimate.part77), gpu.sms) * estimate.part78 * gpu.warp_size) * estimate.part92"
-                " * fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(estimate.part80 / max(min(min(rate.registers //"
-                " (estimate.part86 * float(estimate.part78 * gpu.warp_size)), rate.threads //"
-                " float(estimate.part78 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " float(cdiv(estimate.part81, gpu.sms) * config.warps * gpu.warp_size) * estimate.part88 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part81, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part82, 255.0), estimate.part16) *"
+                " float(config.warps * gpu.warp_size)), estimate.part34), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part90)) + log2(float(estimate.part90)))) + estimate.part92 *"
-                " max(float(estimate.part78) / 4.0, fitted.nest_instruction_latency) + estimate.part87 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(N, estimate.part77)) * fitted.nest_dispatch /"
+                " (0.0 + log2(float(estimate.part86)) + log2(float(estimate.part86)) + log2(float(estimate.part86)) +"
+                " log2(float(estimate.part86)) + log2(float(estimate.part86)))) + estimate.part88 * estimate.part37 +"
+                " estimate.part83 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part81) *"
+                " fitted.nest_dispatch / rate.clock)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part90)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part91 + estimate.part91 + float(estimate.part2) +"
+                " float(N * bytes_of(W) if given.bias else 0)) / rate.memory, estimate.part92 * estimate.part99 /"
+                " fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(tiles(N, estimate.part89), gpu.sms) * estimate.part90 * gpu.warp_size) * estimate.part104"
+                " * fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(estimate.part92 / max(min(min(rate.registers //"
+                " (estimate.part98 * float(estimate.part90 * gpu.warp_size)), rate.threads //"
+                " float(estimate.part90 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part102)) + log2(float(estimate.part102)))) + estimate.part104 *"
+                " max(float(estimate.part90) / 4.0, fitted.nest_instruction_latency) + estimate.part99 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(N, estimate.part89)) * fitted.nest_dispatch /"
                 " rate.clock) if given.w or given.bias else 0.0)"
             ),
             terms=(
+                ("stride2.partial_count", "M"),
+                ("stride1.partial_count", "1"),
+                ("stride2.partial_sum", "M"),
+                ("stride1.partial_sum", "1"),
+                ("stride2.partial_deviations", "M"),
+                ("stride1.partial_deviations", "1"),
+                ("stride2.partial_sum_2", "M"),
+                ("stride1.partial_sum_2", "1"),
+                ("stride2.partial_sum_3", "N"),
+                ("stride1.partial_sum_3", "1"),
+                ("stride2.partial_sum_4", "M"),
+                ("stride1.partial_sum_4", "1"),
+                ("stride2.partial_sum_5", "N"),
+                ("stride1.partial_sum_5", "1"),
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
                 ("invariance.batch", "M"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "M * N * bytes_of(T)"),
                 ("estimate.part2", "N * bytes_of(W) if given.w else 0"),
-                ("estimate.part3", "float(estimate.part1 + estimate.part1 + estimate.part2)"),
-                ("estimate.part4", "max(float(split.n * M * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)"),
-                ("estimate.part5", "tiles(M, tile.m) * tiles(split.n, 1)"),
-                ("estimate.part6", "float(cdiv(cdiv(N, tile.n), split.n))"),
-                ("estimate.part7", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part8", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part9", "1.0 * estimate.part7 * estimate.part8 * float(bytes_of(T))"),
+                ("estimate.part3", "max(float(split.n * M * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)"),
+                ("estimate.part4", "tiles(M, tile.m) * tiles(split.n, 1)"),
+                ("estimate.part5", "float(cdiv(cdiv(N, tile.n), split.n))"),
+                ("estimate.part6", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part7", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part8", "1.0 * estimate.part6 * estimate.part7 * float(bytes_of(T))"),
+                (
+                    "estimate.part9",
+                    (
+                        "estimate.part8 * max(32.0 / (max(estimate.part7 if folded2.x == 1"
+                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(folded2.x) else 1.0)"
+                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                    ),
+                ),
                 (
                     "estimate.part10",
                     (
-                        "estimate.part9 * max(32.0 / (max(estimate.part8 if folded2.x == 1"
-                        " else 1.0, estimate.part7 * (estimate.part8 if estimate.part7 >= float(folded2.x) else 1.0)"
-                        " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                        "estimate.part8 * max(32.0 / (max(estimate.part7 if folded2.dy == 1"
+                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(folded2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part11",
                     (
-                        "estimate.part9 * max(32.0 / (max(estimate.part8 if folded2.dy == 1"
-                        " else 1.0, estimate.part7 * (estimate.part8 if estimate.part7 >= float(folded2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "1.0 * estimate.part7 * float(bytes_of(W)) *"
-                        " max(32.0 / ((estimate.part7 if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0)"
+                        "1.0 * estimate.part6 * float(bytes_of(W)) *"
+                        " max(32.0 / ((estimate.part6 if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0)"
                         " if given.w else 0.0"
                     ),
                 ),
+                ("estimate.part12", "16.0 + (fitted.nest_registers * 0.0 + 0.0)"),
+                ("estimate.part13", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part14", "cdiv(tile.n, config.warps * gpu.warp_size) if given.w else 0"),
                 (
-                    "estimate.part13",
-                    "0.0 + estimate.part6 * (0.0 + estimate.part10 + estimate.part11 + estimate.part12)",
+                    "estimate.part15",
+                    (
+                        "estimate.part12 + (fitted.nest_registers *"
+                        " float(estimate.part13 + estimate.part13 + estimate.part14) +"
+                        " float(estimate.part13 + estimate.part13 + estimate.part13 + estimate.part13))"
+                    ),
                 ),
-                ("estimate.part14", "1.0 * estimate.part8 * 4.0 * max(32.0 / (estimate.part8 * 4.0), 1.0)"),
-                ("estimate.part15", "16.0 + (fitted.nest_registers * 0.0 + 0.0)"),
-                ("estimate.part16", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part17", "cdiv(tile.n, config.warps * gpu.warp_size) if given.w else 0"),
+                ("estimate.part16", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part17", "float(max(cdiv(cdiv(N, tile.n), split.n), 1))"),
                 (
                     "estimate.part18",
                     (
-                        "fitted.nest_registers * float(estimate.part16 + estimate.part16 + estimate.part17) +"
-                        " float(estimate.part16 + estimate.part16)"
+                        "0.0 + estimate.part5 * (0.0 + estimate.part9 + estimate.part10 + estimate.part11) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part7 * 4.0 *"
+                        " max(32.0 / ((estimate.part7 if stride1.partial_count == 1 else 1.0) * 4.0), 1.0) + 1.0 *"
+                        " estimate.part7 * 4.0 * max(32.0 /"
+                        " ((estimate.part7 if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + 1.0 * estimate.part7 *"
+                        " 4.0 * max(32.0 / ((estimate.part7 if stride1.partial_deviations == 1 else 1.0) * 4.0), 1.0)"
+                        " + 1.0 * estimate.part7 * 4.0 * max(32.0 /"
+                        " ((estimate.part7 if stride1.partial_sum_2 == 1 else 1.0) * 4.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part15 -"
+                        " min(min(estimate.part15, 255.0), estimate.part16)) * float(config.warps * gpu.warp_size) *"
+                        " estimate.part17)"
                     ),
                 ),
-                ("estimate.part19", "rate.registers / float(config.warps * gpu.warp_size)"),
-                ("estimate.part20", "min(min(estimate.part15 + estimate.part18, 255.0), estimate.part19)"),
-                ("estimate.part21", "float(max(cdiv(cdiv(N, tile.n), split.n), 1))"),
+                ("estimate.part19", "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size)"),
+                ("estimate.part20", "gcd(16, stride1.x, M) < 16"),
                 (
-                    "estimate.part22",
+                    "estimate.part21",
+                    "gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16 else 1",
+                ),
+                ("estimate.part22", "gcd(16, folded2.x, N) < 16"),
+                (
+                    "estimate.part23",
                     (
-                        "estimate.part13 + 1.0 * (0.0 + estimate.part14 + estimate.part14) + fitted.nest_spill_bytes *"
-                        " ((estimate.part15 + estimate.part18 - estimate.part20) * float(config.warps * gpu.warp_size)"
-                        " * estimate.part21)"
+                        "max(min(min(estimate.part21 if estimate.part20"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part21 if estimate.part22"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
                     ),
                 ),
-                ("estimate.part23", "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size)"),
-                ("estimate.part24", "min(tile.m, 16 // bytes_of(T))"),
-                ("estimate.part25", "min(tile.n, 16 // bytes_of(T))"),
+                ("estimate.part24", "gcd(16, stride1.dy, M) < 16"),
+                ("estimate.part25", "gcd(16, folded2.dy, N) < 16"),
                 (
                     "estimate.part26",
                     (
-                        "max(estimate.part24 if folded2.x == 1 and stride1.x % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part25 if stride1.x == 1"
-                        " and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                        "min(min(1 if gcd(16, stride2.partial_count, M) < 16"
+                        " else gcd(16, stride2.partial_count, M), 16, 4) if stride1.partial_count == 1 else 1, tile.m)"
                     ),
                 ),
                 (
                     "estimate.part27",
                     (
-                        "max(estimate.part24 if folded2.dy == 1 and stride1.dy % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part25 if stride1.dy == 1"
-                        " and folded2.dy % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
+                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
                     ),
                 ),
                 (
                     "estimate.part28",
                     (
-                        "cdiv(cdiv(tile.n, config.warps * gpu.warp_size), min(tile.n, 16 // bytes_of(W))"
-                        " if stride1.w == 1 and divides(min(tile.n, 16), N) else 1) if given.w else 0"
+                        "min(min(1 if gcd(16, stride2.partial_deviations, M) < 16"
+                        " else gcd(16, stride2.partial_deviations, M), 16, 4) if stride1.partial_deviations == 1"
+                        " else 1, tile.m)"
                     ),
                 ),
                 (
                     "estimate.part29",
                     (
-                        "fitted.nest_access * float(cdiv(estimate.part16, estimate.part26) +"
-                        " cdiv(estimate.part16, estimate.part27) + estimate.part28)"
+                        "min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
+                        " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part30", "min(tile.m, 4) if M % 16 == 0 and divides(min(tile.m, 16), M) else 1"),
-                ("estimate.part31", "cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part30)"),
-                ("estimate.part32", "cdiv(tile.m * tile.n, config.warps * gpu.warp_size)"),
+                ("estimate.part30", "cdiv(tile.m * tile.n, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part31",
+                    "min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part23, estimate.part30), 1)))",
+                ),
+                (
+                    "estimate.part32",
+                    (
+                        "float(cdiv(tile.m * estimate.part31, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part31))"
+                    ),
+                ),
                 (
                     "estimate.part33",
-                    "min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part26, estimate.part32), 1)))",
-                ),
-                (
-                    "estimate.part34",
                     (
-                        "float(cdiv(tile.m * estimate.part33, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part33))"
+                        "fitted.nest_prologue + (0.0 + estimate.part5 *"
+                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + estimate.part13 * 13) +"
+                        " fitted.nest_access * float(cdiv(estimate.part13, estimate.part23) +"
+                        " cdiv(estimate.part13, max(min(min(estimate.part21 if estimate.part24"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part21 if estimate.part25"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))) +"
+                        " (cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
+                        " min(min(estimate.part21 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)) if given.w else 0)) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
+                        " estimate.part26) + cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part27) +"
+                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part28) +"
+                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part29)) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part32 + estimate.part32 + estimate.part32 + estimate.part32)))"
                     ),
                 ),
+                ("estimate.part34", "rate.threads // float(config.warps * gpu.warp_size)"),
                 (
                     "estimate.part35",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part6 *"
-                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + 6 * estimate.part16) + estimate.part29 +"
-                        " fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (0.0 + fitted.nest_access * float(estimate.part31 + estimate.part31) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part34 + estimate.part34)))"
-                    ),
-                ),
-                ("estimate.part36", "rate.threads // float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part37",
                     (
                         "1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
                         " if config.stages > 1 else 1.0 * fitted.nest_memory_latency"
                     ),
                 ),
-                ("estimate.part38", "0.0 + estimate.part6 * (estimate.part37 + fitted.nest_shuffle_latency * 0.0)"),
-                ("estimate.part39", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part40", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part41", "min(N * M, M * N) * bytes_of(T)"),
-                ("estimate.part42", "max(float(split.m * N * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)"),
-                ("estimate.part43", "tiles(N, tile.n) * tiles(split.m, 1)"),
-                ("estimate.part44", "float(cdiv(cdiv(M, tile.m), split.m))"),
+                ("estimate.part36", "0.0 + estimate.part5 * (estimate.part35 + fitted.nest_shuffle_latency * 0.0)"),
+                ("estimate.part37", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part38", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part39", "min(N * M, M * N) * bytes_of(T)"),
+                ("estimate.part40", "max(float(split.m * N * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)"),
+                ("estimate.part41", "tiles(N, tile.n) * tiles(split.m, 1)"),
+                ("estimate.part42", "float(cdiv(cdiv(M, tile.m), split.m))"),
+                (
+                    "estimate.part43",
+                    "estimate.part12 + (fitted.nest_registers * float(estimate.part13) + float(estimate.part13))",
+                ),
+                ("estimate.part44", "float(max(cdiv(cdiv(M, tile.m), split.m), 1))"),
                 (
                     "estimate.part45",
-                    "1.0 * (0.0 + 1.0 * estimate.part7 * 4.0 * max(32.0 / (estimate.part7 * 4.0), 1.0))",
+                    (
+                        "0.0 + estimate.part42 * (0.0 + estimate.part10) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part6 * 4.0 *"
+                        " max(32.0 / ((estimate.part6 if stride1.partial_sum_3 == 1 else 1.0) * 4.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part43 -"
+                        " min(min(estimate.part43, 255.0), estimate.part16)) * float(config.warps * gpu.warp_size) *"
+                        " estimate.part44)"
+                    ),
                 ),
+                ("estimate.part46", "float(cdiv(estimate.part41, gpu.sms) * config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part46",
-                    "estimate.part15 + (fitted.nest_registers * float(estimate.part16) + float(estimate.part16))",
+                    "estimate.part47",
+                    (
+                        "gcd(16, N, folded2.dy, stride2.partial_sum_3)"
+                        " if gcd(16, N, folded2.dy, stride2.partial_sum_3) < 16 else 1"
+                    ),
                 ),
-                ("estimate.part47", "float(max(cdiv(cdiv(M, tile.m), split.m), 1))"),
                 (
                     "estimate.part48",
                     (
-                        "0.0 + estimate.part44 * (0.0 + estimate.part11) + estimate.part45 + fitted.nest_spill_bytes *"
-                        " ((estimate.part46 - min(min(estimate.part46, 255.0), estimate.part19)) *"
-                        " float(config.warps * gpu.warp_size) * estimate.part47)"
+                        "max(min(min(estimate.part47 if estimate.part24"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part47 if estimate.part25"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
                     ),
                 ),
-                ("estimate.part49", "float(cdiv(estimate.part43, gpu.sms) * config.warps * gpu.warp_size)"),
-                ("estimate.part50", "N % 16 == 0 and divides(min(tile.n, 16), N)"),
+                ("estimate.part49", "gcd(16, stride2.partial_sum_3, N) < 16"),
+                (
+                    "estimate.part50",
+                    (
+                        "min(tile.m, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part48, estimate.part30), 1), tile.n))"
+                    ),
+                ),
                 (
                     "estimate.part51",
                     (
-                        "0.0 + fitted.nest_access * float(cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
-                        " min(tile.n, 4) if estimate.part50 else 1))"
+                        "fitted.nest_prologue + (0.0 + estimate.part42 *"
+                        " (float(estimate.part13 * 2) + fitted.nest_access *"
+                        " float(cdiv(estimate.part13, estimate.part48)) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
+                        " min(min(estimate.part47 if estimate.part49 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
+                        " if stride1.partial_sum_3 == 1 else 1, tile.n))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.n * estimate.part50, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part50)))))"
                     ),
                 ),
-                (
-                    "estimate.part52",
-                    (
-                        "min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part27, estimate.part32), 1), tile.n))"
-                    ),
-                ),
+                ("estimate.part52", "float(estimate.part41) * fitted.nest_dispatch / rate.clock"),
                 (
                     "estimate.part53",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part44 *"
-                        " (float(2 * estimate.part16) + fitted.nest_access *"
-                        " float(cdiv(estimate.part16, estimate.part27)) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (estimate.part51 + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.n * estimate.part52, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part52)))))"
-                    ),
-                ),
-                ("estimate.part54", "float(estimate.part43) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part55",
                     "max(float(min(M * split.n, split.n * M) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
                 ),
+                ("estimate.part54", "1.0 * float(max(split.n, 1)) * estimate.part7 * 4.0"),
                 (
-                    "estimate.part56",
+                    "estimate.part55",
                     (
-                        "1.0 * float(max(split.n, 1)) * estimate.part8 * 4.0 *"
-                        " max(32.0 / (max(float(max(split.n, 1)) if M == 1"
-                        " else 1.0, estimate.part8 * (float(max(split.n, 1)) if estimate.part8 >= float(M) else 1.0))"
-                        " * 4.0), 1.0)"
+                        "estimate.part54 * max(32.0 / (max(float(max(split.n, 1)) if stride2.partial_sum == 1"
+                        " else 1.0, estimate.part7 * (float(max(split.n, 1))"
+                        " if estimate.part7 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0)"
                     ),
                 ),
-                ("estimate.part57", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part58", "16.0 + (fitted.nest_registers * float(estimate.part57) + 0.0) + estimate.part18"),
+                ("estimate.part56", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part57",
+                    (
+                        "16.0 + (fitted.nest_registers * float(estimate.part56) + 0.0) +"
+                        " (fitted.nest_registers * float(estimate.part13 + estimate.part14 + estimate.part13) +"
+                        " float(estimate.part13))"
+                    ),
+                ),
+                (
+                    "estimate.part58",
+                    (
+                        "0.0 + estimate.part5 * (0.0 + estimate.part10 + estimate.part11 + estimate.part9) + 1.0 *"
+                        " (0.0 + estimate.part55 + 1.0 * estimate.part7 * 4.0 *"
+                        " max(32.0 / ((estimate.part7 if stride1.partial_sum_4 == 1 else 1.0) * 4.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part57 -"
+                        " min(min(estimate.part57, 255.0), estimate.part16)) * float(config.warps * gpu.warp_size) *"
+                        " estimate.part17)"
+                    ),
+                ),
                 (
                     "estimate.part59",
-                    (
-                        "estimate.part13 + 1.0 * (0.0 + estimate.part56 + estimate.part14 + estimate.part14) +"
-                        " fitted.nest_spill_bytes * ((estimate.part58 -"
-                        " min(min(estimate.part58, 255.0), estimate.part19)) * float(config.warps * gpu.warp_size) *"
-                        " estimate.part21)"
-                    ),
+                    "gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1",
                 ),
                 (
                     "estimate.part60",
-                    "cdiv(max(tile.m * next_power_of_2(split.n), tile.m * tile.n), config.warps * gpu.warp_size)",
+                    (
+                        "max(min(min(estimate.part59 if estimate.part24"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part59 if estimate.part25"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+                    ),
                 ),
                 (
                     "estimate.part61",
-                    "min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part26, estimate.part60), 1)))",
+                    (
+                        "cdiv(estimate.part56, max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part27))"
+                    ),
                 ),
                 (
                     "estimate.part62",
                     (
-                        "float(cdiv(tile.m * estimate.part61, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part61))"
+                        "min(min(1 if gcd(16, stride2.partial_sum_4, M) < 16"
+                        " else gcd(16, stride2.partial_sum_4, M), 16, 4) if stride1.partial_sum_4 == 1 else 1, tile.m)"
                     ),
                 ),
                 (
                     "estimate.part63",
-                    (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(split.n), max(min(estimate.part26, estimate.part60), 1)))"
-                    ),
+                    "cdiv(max(tile.m * next_power_of_2(split.n), tile.m * tile.n), config.warps * gpu.warp_size)",
                 ),
                 (
                     "estimate.part64",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part6 *"
-                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + 9 * estimate.part16) + estimate.part29 +"
-                        " fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (float(8 * cdiv(tile.m, config.warps * gpu.warp_size) + 2 * estimate.part57) +"
-                        " fitted.nest_access * float(cdiv(estimate.part57, max(1, estimate.part30)) + estimate.part31"
-                        " + estimate.part31) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part62 + estimate.part62 +"
-                        " float(cdiv(tile.m * estimate.part63, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part63)))))"
-                    ),
+                    "min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part60, estimate.part63), 1)))",
                 ),
                 (
                     "estimate.part65",
                     (
-                        "estimate.part15 + (fitted.nest_registers *"
-                        " float(estimate.part16 + estimate.part16 + estimate.part57 + estimate.part57) +"
-                        " float(estimate.part16))"
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(split.n), max(min(estimate.part60, estimate.part63), 1)))"
                     ),
                 ),
                 (
                     "estimate.part66",
                     (
-                        "0.0 + estimate.part44 * (0.0 + estimate.part11 + estimate.part10 + estimate.part56 +"
-                        " estimate.part56) + estimate.part45 + fitted.nest_spill_bytes *"
-                        " ((estimate.part65 - min(min(estimate.part65, 255.0), estimate.part19)) *"
-                        " float(config.warps * gpu.warp_size) * estimate.part47)"
+                        "fitted.nest_prologue + (0.0 + estimate.part5 *"
+                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + estimate.part13 * 7) +"
+                        " fitted.nest_access * float(cdiv(estimate.part13, estimate.part60) +"
+                        " (cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
+                        " min(min(estimate.part59 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)) if given.w else 0) +"
+                        " cdiv(estimate.part13, max(min(min(estimate.part59 if estimate.part20"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part59 if estimate.part22"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n)))) +"
+                        " fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 8 + estimate.part56 * 2) +"
+                        " fitted.nest_access * float(estimate.part61 +"
+                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part62)) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.m * estimate.part64, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part64)) + float(cdiv(tile.m * estimate.part65, config.warps *"
+                        " gpu.warp_size)) * log2(float(estimate.part65)))))"
                     ),
                 ),
                 (
                     "estimate.part67",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(split.n), max(min(estimate.part27, estimate.part60), 1)))"
+                        "estimate.part54 * max(32.0 / (max(float(max(split.n, 1))"
+                        " if stride2.partial_deviations == 1"
+                        " else 1.0, estimate.part7 * (float(max(split.n, 1))"
+                        " if estimate.part7 >= float(stride2.partial_deviations) else 1.0)"
+                        " if stride1.partial_deviations == 1 else 1.0) * 4.0), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part68",
                     (
-                        "float(cdiv(tile.m * estimate.part67, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part67))"
+                        "estimate.part54 * max(32.0 / (max(float(max(split.n, 1)) if stride2.partial_count == 1"
+                        " else 1.0, estimate.part7 * (float(max(split.n, 1))"
+                        " if estimate.part7 >= float(stride2.partial_count) else 1.0)"
+                        " if stride1.partial_count == 1 else 1.0) * 4.0), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part69",
                     (
-                        "min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part27, estimate.part60), 1), tile.n))"
+                        "estimate.part12 + (fitted.nest_registers *"
+                        " float(estimate.part13 + estimate.part13 + estimate.part56 + estimate.part56 +"
+                        " estimate.part56) + float(estimate.part13))"
                     ),
                 ),
                 (
                     "estimate.part70",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part44 *"
-                        " (float(25 * cdiv(tile.m, config.warps * gpu.warp_size) + 6 * estimate.part16 + 4 *"
-                        " estimate.part57) + fitted.nest_access *"
-                        " float(cdiv(estimate.part16, estimate.part27) + cdiv(estimate.part16, estimate.part26) +"
-                        " cdiv(estimate.part57, max(1, estimate.part30)) +"
-                        " cdiv(estimate.part57, max(1, estimate.part30))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part68 + estimate.part68)) + 1.0 *"
-                        " (estimate.part51 + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.n * estimate.part69, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part69)))))"
+                        "0.0 + estimate.part42 * (0.0 + estimate.part10 + estimate.part9 + estimate.part55 +"
+                        " estimate.part67 + estimate.part68) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part6 * 4.0 *"
+                        " max(32.0 / ((estimate.part6 if stride1.partial_sum_5 == 1 else 1.0) * 4.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part69 -"
+                        " min(min(estimate.part69, 255.0), estimate.part16)) * float(config.warps * gpu.warp_size) *"
+                        " estimate.part44)"
                     ),
                 ),
-                ("estimate.part71", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                (
-                    "estimate.part72",
-                    (
-                        "16.0 + (fitted.nest_registers * float(estimate.part57 + estimate.part16 + estimate.part17 +"
-                        " estimate.part57 + estimate.part16 + estimate.part57 + estimate.part57) + 0.0) + 1.0"
-                    ),
-                ),
+                ("estimate.part71", "gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_5)"),
+                ("estimate.part72", "estimate.part71 if estimate.part71 < 16 else 1"),
                 (
                     "estimate.part73",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part56 + estimate.part11 + estimate.part12 + estimate.part56 +"
-                        " estimate.part10 + estimate.part56 + estimate.part56 + estimate.part9 *"
-                        " max(32.0 / (max(estimate.part8 if N == 1"
-                        " else 1.0, estimate.part7 * (estimate.part8 if estimate.part7 >= float(N) else 1.0)) *"
-                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part72 - min(min(estimate.part72, 255.0), estimate.part19)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)"
+                        "max(min(min(estimate.part72 if estimate.part24"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part72 if estimate.part25"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
                     ),
                 ),
                 (
                     "estimate.part74",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(split.n), max(min(max(1, estimate.part30),"
-                        " cdiv(max(tile.m * tile.n, tile.m * next_power_of_2(split.n)), config.warps *"
-                        " gpu.warp_size)), 1)))"
+                        "max(min(min(1 if gcd(16, stride1.partial_deviations, split.n) < 16"
+                        " else gcd(16, stride1.partial_deviations, split.n), 16, 4)"
+                        " if stride2.partial_deviations == 1 else 1, next_power_of_2(split.n)), estimate.part28)"
                     ),
                 ),
                 (
                     "estimate.part75",
                     (
-                        "float(cdiv(tile.m * estimate.part74, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part74))"
+                        "cdiv(estimate.part56, max(min(min(1 if gcd(16, stride1.partial_count, split.n) < 16"
+                        " else gcd(16, stride1.partial_count, split.n), 16, 4) if stride2.partial_count == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part26))"
                     ),
                 ),
                 (
                     "estimate.part76",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(43 * cdiv(tile.m, config.warps * gpu.warp_size) +"
-                        " cdiv(tile.n, config.warps * gpu.warp_size) + 10 * estimate.part16 + 8 * estimate.part57) +"
-                        " fitted.nest_access * float(cdiv(estimate.part57, max(1, estimate.part30)) +"
-                        " cdiv(estimate.part16, estimate.part27) + estimate.part28 +"
-                        " cdiv(estimate.part57, max(1, estimate.part30)) + cdiv(estimate.part16, estimate.part26) +"
-                        " cdiv(estimate.part57, max(1, estimate.part30)) +"
-                        " cdiv(estimate.part57, max(1, estimate.part30)) +"
-                        " cdiv(estimate.part16, max(1, estimate.part25 if estimate.part50 else 1))) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part75 + estimate.part75 + estimate.part75 +"
-                        " estimate.part75)))"
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(split.n), max(min(estimate.part73, estimate.part63), 1)))"
                     ),
                 ),
-                ("estimate.part77", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
-                ("estimate.part78", "fit(8, next_power_of_2(split.m) * estimate.part77 // 512)"),
+                (
+                    "estimate.part77",
+                    (
+                        "float(cdiv(tile.m * estimate.part76, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part76))"
+                    ),
+                ),
+                ("estimate.part78", "gcd(16, stride2.partial_sum_5, N) < 16"),
                 (
                     "estimate.part79",
-                    "max(float(min(N * split.m, split.m * N) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
+                    (
+                        "min(tile.m, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part73, estimate.part63), 1), tile.n))"
+                    ),
                 ),
-                ("estimate.part80", "float(cdiv(tiles(N, estimate.part77), gpu.sms))"),
-                ("estimate.part81", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part77))"),
+                (
+                    "estimate.part80",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part42 *"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 34 + estimate.part13 * 6 +"
+                        " estimate.part56 * 19) + fitted.nest_access *"
+                        " float(cdiv(estimate.part13, estimate.part73) +"
+                        " cdiv(estimate.part13, max(min(min(estimate.part72 if estimate.part20"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part72 if estimate.part22"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))) +"
+                        " estimate.part61 + cdiv(estimate.part56, estimate.part74) + estimate.part75) +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part77 + estimate.part77 + estimate.part77)) + 1.0 *"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
+                        " min(min(estimate.part72 if estimate.part78 else gcd(16, stride2.partial_sum_5, N), 16, 4)"
+                        " if stride1.partial_sum_5 == 1 else 1, tile.n))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.n * estimate.part79, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part79)))))"
+                    ),
+                ),
+                ("estimate.part81", "tiles(M, tile.m) * tiles(N, tile.n)"),
                 (
                     "estimate.part82",
                     (
-                        "1.0 * estimate.part81 * float(max(split.m, 1)) * 4.0 *"
-                        " max(32.0 / (max(float(max(split.m, 1)) if N == 1"
-                        " else 1.0, estimate.part81 * (float(max(split.m, 1)) if estimate.part81 >= float(N)"
-                        " else 1.0)) * 4.0), 1.0)"
+                        "16.0 + (fitted.nest_registers * float(estimate.part56 + estimate.part56 + estimate.part56 +"
+                        " estimate.part13 + estimate.part14 + estimate.part56 + estimate.part13 + estimate.part56) +"
+                        " 0.0) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part83",
                     (
-                        "1.0 * estimate.part81 * float(bytes_of(W)) *"
-                        " max(32.0 / (estimate.part81 * float(bytes_of(W))), 1.0)"
+                        "0.0 + 1.0 * (0.0 + estimate.part67 + estimate.part68 + estimate.part55 + estimate.part10 +"
+                        " estimate.part11 + estimate.part54 *"
+                        " max(32.0 / (max(float(max(split.n, 1)) if stride2.partial_sum_2 == 1"
+                        " else 1.0, estimate.part7 * (float(max(split.n, 1))"
+                        " if estimate.part7 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0), 1.0) + estimate.part9 + estimate.part54 *"
+                        " max(32.0 / (max(float(max(split.n, 1)) if stride2.partial_sum_4 == 1"
+                        " else 1.0, estimate.part7 * (float(max(split.n, 1))"
+                        " if estimate.part7 >= float(stride2.partial_sum_4) else 1.0)"
+                        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0), 1.0) + estimate.part8 *"
+                        " max(32.0 / (max(estimate.part7 if folded2.dx == 1"
+                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(folded2.dx) else 1.0)"
+                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part82 - min(min(estimate.part82, 255.0), estimate.part16)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part84",
-                    "cdiv(estimate.part77 * next_power_of_2(split.m), estimate.part78 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part85",
-                    "16.0 + (fitted.nest_registers * float(estimate.part84 + estimate.part84) + 0.0) + 1.0",
-                ),
+                ("estimate.part84", "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"),
+                ("estimate.part85", "estimate.part84 if estimate.part84 < 16 else 1"),
                 (
                     "estimate.part86",
-                    "min(min(estimate.part85, 255.0), rate.registers / float(estimate.part78 * gpu.warp_size))",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(split.n), max(min(estimate.part74,"
+                        " cdiv(max(tile.m * tile.n, tile.m * next_power_of_2(split.n)), config.warps *"
+                        " gpu.warp_size)), 1)))"
+                    ),
                 ),
                 (
                     "estimate.part87",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part82 + estimate.part82 + (estimate.part83 if given.w else 0.0)"
-                        " + (estimate.part83 if given.bias else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part85 - estimate.part86) * float(estimate.part78 * gpu.warp_size) * 1.0)"
+                        "float(cdiv(tile.m * estimate.part86, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part86))"
                     ),
                 ),
                 (
                     "estimate.part88",
-                    "max(1, min(estimate.part77, 4) if N % 16 == 0 and divides(min(estimate.part77, 16), N) else 1)",
-                ),
-                (
-                    "estimate.part89",
-                    (
-                        "cdiv(cdiv(estimate.part77, estimate.part78 * gpu.warp_size),"
-                        " min(estimate.part77, 16 // bytes_of(W)) if divides(min(estimate.part77, 16), N) else 1)"
-                    ),
-                ),
-                (
-                    "estimate.part90",
-                    (
-                        "min(next_power_of_2(split.m), cdiv(estimate.part78 * gpu.warp_size *"
-                        " max(min(estimate.part88, cdiv(next_power_of_2(split.m) * estimate.part77, estimate.part78 *"
-                        " gpu.warp_size)), 1), estimate.part77))"
-                    ),
-                ),
-                (
-                    "estimate.part91",
-                    (
-                        "float(cdiv(estimate.part77 * estimate.part90, estimate.part78 * gpu.warp_size)) *"
-                        " log2(float(estimate.part90))"
-                    ),
-                ),
-                (
-                    "estimate.part92",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(4 * estimate.part84) + fitted.nest_access *"
-                        " float(cdiv(estimate.part84, estimate.part88) + cdiv(estimate.part84, estimate.part88) +"
-                        " (estimate.part89 if given.w else 0) + (estimate.part89 if given.bias else 0)) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part91 + estimate.part91)))"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * (51 + (1 if N > 0 else 0)) +"
+                        " cdiv(tile.n, config.warps * gpu.warp_size) + estimate.part13 * 10 + estimate.part56 * 23) +"
+                        " fitted.nest_access * float(cdiv(estimate.part56, estimate.part74) + estimate.part75 +"
+                        " estimate.part61 + cdiv(estimate.part13,"
+                        " max(min(min(estimate.part85 if estimate.part24"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part85 if estimate.part25"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))) +"
+                        " (cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
+                        " min(min(estimate.part85 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)) if given.w else 0) +"
+                        " cdiv(estimate.part56, max(min(min(1 if gcd(16, stride1.partial_sum_2, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum_2, split.n), 16, 4) if stride2.partial_sum_2 == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part29)) +"
+                        " cdiv(estimate.part13, max(min(min(estimate.part85 if estimate.part20"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part85 if estimate.part22"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))) +"
+                        " cdiv(estimate.part56, max(min(min(1 if gcd(16, stride1.partial_sum_4, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum_4, split.n), 16, 4) if stride2.partial_sum_4 == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part62)) +"
+                        " cdiv(estimate.part13, max(min(min(estimate.part85 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+                        " min(min(estimate.part85 if gcd(16, folded2.dx, N) < 16"
+                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n)))) +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part87 + estimate.part87 + estimate.part87 +"
+                        " estimate.part87 + estimate.part87)))"
+                    ),
+                ),
+                ("estimate.part89", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
+                ("estimate.part90", "fit(8, next_power_of_2(split.m) * estimate.part89 // 512)"),
+                (
+                    "estimate.part91",
+                    "max(float(min(N * split.m, split.m * N) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
+                ),
+                ("estimate.part92", "float(cdiv(tiles(N, estimate.part89), gpu.sms))"),
+                ("estimate.part93", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part89))"),
+                ("estimate.part94", "1.0 * estimate.part93 * float(max(split.m, 1)) * 4.0"),
+                ("estimate.part95", "1.0 * estimate.part93 * float(bytes_of(W))"),
+                (
+                    "estimate.part96",
+                    "cdiv(estimate.part89 * next_power_of_2(split.m), estimate.part90 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part97",
+                    "16.0 + (fitted.nest_registers * float(estimate.part96 + estimate.part96) + 0.0) + 1.0",
+                ),
+                (
+                    "estimate.part98",
+                    "min(min(estimate.part97, 255.0), rate.registers / float(estimate.part90 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part99",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part94 *"
+                        " max(32.0 / (max(float(max(split.m, 1)) if stride2.partial_sum_5 == 1"
+                        " else 1.0, estimate.part93 * (float(max(split.m, 1))"
+                        " if estimate.part93 >= float(stride2.partial_sum_5) else 1.0)"
+                        " if stride1.partial_sum_5 == 1 else 1.0) * 4.0), 1.0) + estimate.part94 *"
+                        " max(32.0 / (max(float(max(split.m, 1)) if stride2.partial_sum_3 == 1"
+                        " else 1.0, estimate.part93 * (float(max(split.m, 1))"
+                        " if estimate.part93 >= float(stride2.partial_sum_3) else 1.0)"
+                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0), 1.0) +"
+                        " (estimate.part95 * max(32.0 / ((estimate.part93 if stride1.dw == 1 else 1.0) *"
+                        " float(bytes_of(W))), 1.0) if given.w else 0.0) +"
+                        " (estimate.part95 * max(32.0 / ((estimate.part93 if stride1.dbias == 1 else 1.0) *"
+                        " float(bytes_of(W))), 1.0) if given.bias else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part97 - estimate.part98) * float(estimate.part90 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part100",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_5, split.m) < 16"
+                        " else gcd(16, stride1.partial_sum_5, split.m), 16, 4) if stride2.partial_sum_5 == 1"
+                        " else 1, next_power_of_2(split.m)),"
+                        " min(min(1 if estimate.part78 else gcd(16, stride2.partial_sum_5, N), 16, 4)"
+                        " if stride1.partial_sum_5 == 1 else 1, estimate.part89))"
+                    ),
+                ),
+                ("estimate.part101", "min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
+                (
+                    "estimate.part102",
+                    (
+                        "min(next_power_of_2(split.m), cdiv(estimate.part90 * gpu.warp_size *"
+                        " max(min(estimate.part100, cdiv(next_power_of_2(split.m) * estimate.part89, estimate.part90 *"
+                        " gpu.warp_size)), 1), estimate.part89))"
+                    ),
+                ),
+                (
+                    "estimate.part103",
+                    (
+                        "float(cdiv(estimate.part89 * estimate.part102, estimate.part90 * gpu.warp_size)) *"
+                        " log2(float(estimate.part102))"
+                    ),
+                ),
+                (
+                    "estimate.part104",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(estimate.part96 * 4) + fitted.nest_access *"
+                        " float(cdiv(estimate.part96, estimate.part100) +"
+                        " cdiv(estimate.part96, max(min(min(1 if gcd(16, stride1.partial_sum_3, split.m) < 16"
+                        " else gcd(16, stride1.partial_sum_3, split.m), 16, 4) if stride2.partial_sum_3 == 1"
+                        " else 1, next_power_of_2(split.m)),"
+                        " min(min(1 if estimate.part49 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
+                        " if stride1.partial_sum_3 == 1 else 1, estimate.part89))) +"
+                        " (cdiv(cdiv(estimate.part89, estimate.part90 * gpu.warp_size),"
+                        " min(estimate.part101 if stride1.dw == 1 else 1, estimate.part89)) if given.w else 0) +"
+                        " (cdiv(cdiv(estimate.part89, estimate.part90 * gpu.warp_size),"
+                        " min(estimate.part101 if stride1.dbias == 1 else 1, estimate.part89)) if given.bias else 0))"
+                        " + fitted.nest_shuffle * (0.0 + estimate.part103 + estimate.part103)))"
                     ),
                 ),
                 ("fitted.nest_dram", "1.0"),
@@ -904,8 +1114,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_l2_share", "0.6"),
                 ("fitted.nest_registers", "1.0"),
                 ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_access", "4.0"),
                 ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
                 ("fitted.nest_pipelined", "0.8"),
             ),
@@ -924,12 +1134,13 @@ DESCRIPTION = runtime.Description(
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             scratch=(
+                runtime.Tensor("partial_count", "f32", ("split.n", "M"), role="scratch"),
                 runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
+                runtime.Tensor("partial_deviations", "f32", ("split.n", "M"), role="scratch"),
                 runtime.Tensor("partial_sum_2", "f32", ("split.n", "M"), role="scratch"),
                 runtime.Tensor("partial_sum_3", "f32", ("split.m", "N"), role="scratch"),
                 runtime.Tensor("partial_sum_4", "f32", ("split.n", "M"), role="scratch"),
-                runtime.Tensor("partial_sum_5", "f32", ("split.n", "M"), role="scratch"),
-                runtime.Tensor("partial_sum_6", "f32", ("split.m", "N"), role="scratch"),
+                runtime.Tensor("partial_sum_5", "f32", ("split.m", "N"), role="scratch"),
             ),
             launches=(
                 runtime.Launch(
@@ -937,11 +1148,23 @@ DESCRIPTION = runtime.Description(
                     programs="tiles(M, tile.m) * tiles(split.n, 1)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "partial_sum", "partial_sum_2"),
+                    tensors=("dy", "x", "w", "partial_count", "partial_sum", "partial_deviations", "partial_sum_2"),
                     scalars=(),
                     values=(
-                        "tiles(split.n, 1)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "config.overlap",
-                        "tile.n", "divides(tile.n, N)", "given.w", "tiles(N, tile.n) == split.n", "config.stages",
+                        "tiles(split.n, 1)",
+                        "N",
+                        "M",
+                        "split.n",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "config.overlap",
+                        "gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16 else 1",
+                        "tile.n",
+                        "cdiv(tile.n, 16)",
+                        "given.w",
+                        "tiles(N, tile.n) == split.n",
+                        "config.stages",
+                        "divides(tile.n, N)",
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
@@ -953,8 +1176,22 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "partial_sum_3"),
                     scalars=(),
                     values=(
-                        "tiles(split.m, 1)", "N", "M", "split.m", "dtype(call.int)", "tile.n", "divides(tile.n, N)",
-                        "config.overlap", "tile.m", "tiles(M, tile.m) == split.m", "config.stages",
+                        "tiles(split.m, 1)",
+                        "N",
+                        "M",
+                        "split.m",
+                        "dtype(call.int)",
+                        "tile.n",
+                        (
+                            "gcd(16, N, folded2.dy, stride2.partial_sum_3)"
+                            " if gcd(16, N, folded2.dy, stride2.partial_sum_3) < 16 else 1"
+                        ),
+                        "divides(tile.n, N)",
+                        "config.overlap",
+                        "tile.m",
+                        "cdiv(tile.n, 16)",
+                        "tiles(M, tile.m) == split.m",
+                        "config.stages",
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
@@ -963,12 +1200,25 @@ DESCRIPTION = runtime.Description(
                     programs="tiles(M, tile.m) * tiles(split.n, 1)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "partial_sum", "partial_sum_4", "partial_sum_5"),
+                    tensors=("dy", "x", "w", "partial_sum", "partial_sum_4"),
                     scalars=(),
                     values=(
-                        "tiles(split.n, 1)", "N", "M", "split.n", "dtype(call.int)", "tile.m",
-                        "next_power_of_2(split.n)", "divides(next_power_of_2(split.n), split.n)", "config.overlap",
-                        "tile.n", "divides(tile.n, N)", "given.w", "tiles(N, tile.n) == split.n", "config.stages",
+                        "tiles(split.n, 1)",
+                        "N",
+                        "M",
+                        "split.n",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "next_power_of_2(split.n)",
+                        "divides(next_power_of_2(split.n), split.n)",
+                        "config.overlap",
+                        "gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1",
+                        "tile.n",
+                        "cdiv(tile.n, 16)",
+                        "given.w",
+                        "tiles(N, tile.n) == split.n",
+                        "config.stages",
+                        "divides(tile.n, N)",
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
@@ -977,12 +1227,28 @@ DESCRIPTION = runtime.Description(
                     programs="tiles(N, tile.n) * tiles(split.m, 1)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "partial_sum", "partial_sum_4", "partial_sum_6"),
+                    tensors=("dy", "x", "partial_sum", "partial_deviations", "partial_count", "partial_sum_5"),
                     scalars=("eps",),
                     values=(
-                        "tiles(split.m, 1)", "N", "split.n", "M", "split.m", "dtype(call.int)", "tile.n",
-                        "divides(tile.n, N)", "next_power_of_2(split.n)", "divides(next_power_of_2(split.n), split.n)",
-                        "config.overlap", "tile.m", "tiles(M, tile.m) == split.m", "config.stages",
+                        "tiles(split.m, 1)",
+                        "N",
+                        "split.n",
+                        "M",
+                        "split.m",
+                        "dtype(call.int)",
+                        "tile.n",
+                        (
+                            "gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_5)"
+                            " if gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_5) < 16 else 1"
+                        ),
+                        "divides(tile.n, N)",
+                        "next_power_of_2(split.n)",
+                        "divides(next_power_of_2(split.n), split.n)",
+                        "config.overlap",
+                        "tile.m",
+                        "cdiv(tile.n, 16)",
+                        "tiles(M, tile.m) == split.m",
+                        "config.stages",
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
@@ -991,7 +1257,10 @@ DESCRIPTION = runtime.Description(
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "dx", "partial_sum_4", "partial_sum_2", "partial_sum", "partial_sum_5"),
+                    tensors=(
+                        "dy", "x", "w", "dx", "partial_deviations", "partial_count", "partial_sum", "partial_sum_2",
+                        "partial_sum_4",
+                    ),
                     scalars=("eps",),
                     values=(
                         "tiles(N, tile.n)",
@@ -1001,10 +1270,15 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.m",
                         "tile.n",
+                        (
+                            "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"
+                            " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16 else 1"
+                        ),
                         "divides(tile.n, N)",
                         "next_power_of_2(split.n)",
                         "divides(next_power_of_2(split.n), split.n)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "cdiv(tile.n, 16)",
                         "given.w",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
@@ -1022,7 +1296,7 @@ DESCRIPTION = runtime.Description(
                         " // 512)"
                     ),
                     pdl="config.overlap != 'none'",
-                    tensors=("dw", "dbias", "partial_sum_6", "partial_sum_3"),
+                    tensors=("dw", "dbias", "partial_sum_5", "partial_sum_3"),
                     scalars=(),
                     values=(
                         "N",
@@ -1042,7 +1316,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="bacce7140b25",
+            digest="04416bb08901",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -1066,33 +1340,32 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part10 + estimate.part10 +"
+                " (0.0 + estimate.part11 + estimate.part11 +"
                 " (float(N * bytes_of(W)) + float(2 * N * bytes_of(W)) *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " (float(N * bytes_of(W)) * min(estimate.part8 / estimate.part9, 1.0)), 0.0) if given.w else 0.0) +"
-                " float(estimate.part1)) / rate.memory, estimate.part9 * estimate.part19 / fitted.nest_cache_bytes /"
-                " rate.clock, float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part30"
-                " * fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part9 / estimate.part8, 1.0) *"
-                " (0.0 + estimate.part32 + estimate.part32 + estimate.part32 + 1.0 *"
+                " (float(N * bytes_of(W)) * min(estimate.part9 / estimate.part10, 1.0)), 0.0) if given.w else 0.0) +"
+                " float(estimate.part1)) / rate.memory, estimate.part10 * estimate.part20 / fitted.nest_cache_bytes /"
+                " rate.clock, float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part34"
+                " * fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part10 / estimate.part9, 1.0) *"
+                " (0.0 + estimate.part36 + estimate.part36 + estimate.part36 + 1.0 *"
                 " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part28)) + log2(float(estimate.part28)) + log2(float(estimate.part28)) +"
-                " log2(float(estimate.part28)))) + estimate.part30 * estimate.part33 + estimate.part19 /"
+                " (0.0 + log2(float(estimate.part32)) + log2(float(estimate.part32)) + log2(float(estimate.part32)) +"
+                " log2(float(estimate.part32)))) + estimate.part34 * estimate.part37 + estimate.part20 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
                 " + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + (float(estimate.part34) + float(2 * estimate.part34) *"
+                " (0.0 + (estimate.part38 + estimate.part38 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " (float(estimate.part34) * min(estimate.part36 / estimate.part37, 1.0)), 0.0)) +"
-                " float(estimate.part34) + float(N * bytes_of(W) if given.w else 0) +"
-                " float(N * bytes_of(W) if given.bias else 0)) / rate.memory, estimate.part37 * estimate.part41 /"
-                " fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(N, tile.n), gpu.sms) * config.warps * gpu.warp_size) * estimate.part48 *"
-                " fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part37 / estimate.part36, 1.0) *"
-                " (0.0 + estimate.part49 + estimate.part49 + float(cdiv(M, tile.m)) *"
-                " (estimate.part31 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part43)) + log2(float(estimate.part43)))) + 1.0 *"
+                " (estimate.part38 * min(estimate.part40 / estimate.part41, 1.0)), 0.0)) + estimate.part38 +"
+                " float(N * bytes_of(W) if given.w else 0) + float(N * bytes_of(W) if given.bias else 0)) /"
+                " rate.memory, estimate.part41 * estimate.part43 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(tiles(N, tile.n), gpu.sms) * config.warps * gpu.warp_size) * estimate.part52 *"
+                " fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part41 / estimate.part40, 1.0) *"
+                " (0.0 + float(estimate.part42) * (estimate.part35 + fitted.nest_shuffle_latency * 0.0) +"
+                " float(cdiv(M, tile.m)) * (estimate.part35 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part47)) + log2(float(estimate.part47)))) + 1.0 *"
                 " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part46)) + log2(float(estimate.part46)))) + estimate.part48 *"
-                " estimate.part33 + estimate.part41 / fitted.nest_cache_bytes) / rate.clock, float(tiles(N, tile.n)) *"
+                " (0.0 + log2(float(estimate.part50)) + log2(float(estimate.part50)))) + estimate.part52 *"
+                " estimate.part37 + estimate.part43 / fitted.nest_cache_bytes) / rate.clock, float(tiles(N, tile.n)) *"
                 " fitted.nest_dispatch / rate.clock) if given.w or given.bias else 0.0)"
             ),
             terms=(
@@ -1103,229 +1376,249 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part2", "16.0 + (fitted.nest_registers * 0.0 + 0.0)"),
                 ("estimate.part3", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
                 ("estimate.part4", "cdiv(tile.n, config.warps * gpu.warp_size) if given.w else 0"),
+                ("estimate.part5", "fitted.nest_registers * float(estimate.part3 + estimate.part4 + estimate.part3)"),
                 (
-                    "estimate.part5",
+                    "estimate.part6",
                     (
-                        "estimate.part2 + max(fitted.nest_registers *"
+                        "estimate.part2 + max(max(fitted.nest_registers *"
                         " float(estimate.part3 + estimate.part3 + estimate.part4) +"
-                        " float(estimate.part3 + estimate.part3), fitted.nest_registers *"
-                        " float(estimate.part3 + estimate.part4 + estimate.part3) + 0.0)"
+                        " float(estimate.part3 + estimate.part3 + estimate.part3), estimate.part5 +"
+                        " float(estimate.part3)), estimate.part5 + 0.0)"
                     ),
                 ),
-                ("estimate.part6", "rate.registers / float(config.warps * gpu.warp_size)"),
-                ("estimate.part7", "rate.threads // float(config.warps * gpu.warp_size)"),
+                ("estimate.part7", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part8", "rate.threads // float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part8",
+                    "estimate.part9",
                     (
-                        "max(min(min(rate.registers // (min(min(estimate.part5, 255.0), estimate.part6) *"
-                        " float(config.warps * gpu.warp_size)), estimate.part7), 32.0), 1.0)"
+                        "max(min(min(rate.registers // (min(min(estimate.part6, 255.0), estimate.part7) *"
+                        " float(config.warps * gpu.warp_size)), estimate.part8), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part9", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part10", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 (
-                    "estimate.part10",
+                    "estimate.part11",
                     (
                         "float(estimate.part1) + float(2 * estimate.part1) *"
                         " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " (float(estimate.part1) * min(estimate.part8 / estimate.part9, 1.0)), 0.0)"
+                        " (float(estimate.part1) * min(estimate.part9 / estimate.part10, 1.0)), 0.0)"
                     ),
                 ),
-                ("estimate.part11", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part12", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part13", "1.0 * estimate.part11 * estimate.part12 * float(bytes_of(T))"),
+                ("estimate.part12", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part13", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part14", "1.0 * estimate.part12 * estimate.part13 * float(bytes_of(T))"),
                 (
-                    "estimate.part14",
+                    "estimate.part15",
                     (
-                        "estimate.part13 * max(32.0 / (max(estimate.part12 if folded2.x == 1"
-                        " else 1.0, estimate.part11 * (estimate.part12 if estimate.part11 >= float(folded2.x)"
+                        "estimate.part14 * max(32.0 / (max(estimate.part13 if folded2.x == 1"
+                        " else 1.0, estimate.part12 * (estimate.part13 if estimate.part12 >= float(folded2.x)"
                         " else 1.0) if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part15",
+                    "estimate.part16",
                     (
-                        "estimate.part13 * max(32.0 / (max(estimate.part12 if folded2.dy == 1"
-                        " else 1.0, estimate.part11 * (estimate.part12 if estimate.part11 >= float(folded2.dy)"
+                        "estimate.part14 * max(32.0 / (max(estimate.part13 if folded2.dy == 1"
+                        " else 1.0, estimate.part12 * (estimate.part13 if estimate.part12 >= float(folded2.dy)"
                         " else 1.0) if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0)"
                     ),
                 ),
-                ("estimate.part16", "1.0 * estimate.part11 * float(bytes_of(W))"),
+                ("estimate.part17", "1.0 * estimate.part12 * float(bytes_of(W))"),
                 (
-                    "estimate.part17",
+                    "estimate.part18",
                     (
-                        "estimate.part16 * max(32.0 / ((estimate.part11 if stride1.w == 1 else 1.0) *"
+                        "estimate.part17 * max(32.0 / ((estimate.part12 if stride1.w == 1 else 1.0) *"
                         " float(bytes_of(W))), 1.0) if given.w else 0.0"
                     ),
                 ),
+                ("estimate.part19", "0.0 + estimate.part16 + estimate.part18 + estimate.part15"),
                 (
-                    "estimate.part18",
-                    "float(cdiv(N, tile.n)) * (0.0 + estimate.part14 + estimate.part15 + estimate.part17)",
-                ),
-                (
-                    "estimate.part19",
+                    "estimate.part20",
                     (
-                        "0.0 + estimate.part18 + estimate.part18 + float(cdiv(N, tile.n)) *"
-                        " (0.0 + estimate.part15 + estimate.part17 + estimate.part14 + estimate.part13 *"
-                        " max(32.0 / (max(estimate.part12 if N == 1"
-                        " else 1.0, estimate.part11 * (estimate.part12 if estimate.part11 >= float(N) else 1.0)) *"
-                        " float(bytes_of(T))), 1.0)) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part5 - min(min(estimate.part5, 255.0), estimate.part6)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(N, tile.n), 1)))"
+                        "0.0 + float(cdiv(N, tile.n)) * (0.0 + estimate.part15 + estimate.part16 + estimate.part18) +"
+                        " float(cdiv(N, tile.n)) * estimate.part19 + float(cdiv(N, tile.n)) *"
+                        " (estimate.part19 + estimate.part14 *"
+                        " max(32.0 / (max(estimate.part13 if folded2.dx == 1"
+                        " else 1.0, estimate.part12 * (estimate.part13 if estimate.part12 >= float(folded2.dx)"
+                        " else 1.0) if stride1.dx == 1 else 1.0) * float(bytes_of(T))), 1.0)) + 0.0 +"
+                        " fitted.nest_spill_bytes * ((estimate.part6 -"
+                        " min(min(estimate.part6, 255.0), estimate.part7)) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(N, tile.n), 1)))"
                     ),
                 ),
-                ("estimate.part20", "min(tile.m, 16 // bytes_of(T))"),
-                ("estimate.part21", "min(tile.n, 16 // bytes_of(T))"),
-                (
-                    "estimate.part22",
-                    (
-                        "max(estimate.part20 if folded2.x == 1 and stride1.x % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part21 if stride1.x == 1"
-                        " and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "max(estimate.part20 if folded2.dy == 1 and stride1.dy % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part21 if stride1.dy == 1"
-                        " and folded2.dy % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
-                    ),
-                ),
-                ("estimate.part24", "min(tile.n, 16 // bytes_of(W))"),
+                ("estimate.part21", "gcd(16, stride1.x, M) < 16"),
+                ("estimate.part22", "gcd(16, N, folded2.x, folded2.dy, folded2.dx)"),
+                ("estimate.part23", "estimate.part22 if estimate.part22 < 16 else 1"),
+                ("estimate.part24", "gcd(16, folded2.x, N) < 16"),
                 (
                     "estimate.part25",
                     (
-                        "cdiv(cdiv(tile.n, config.warps * gpu.warp_size), estimate.part24 if stride1.w == 1"
-                        " and divides(min(tile.n, 16), N) else 1) if given.w else 0"
+                        "max(min(min(estimate.part23 if estimate.part21"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part23 if estimate.part24"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
                     ),
                 ),
-                (
-                    "estimate.part26",
-                    (
-                        "fitted.nest_access * float(cdiv(estimate.part3, estimate.part22) +"
-                        " cdiv(estimate.part3, estimate.part23) + estimate.part25)"
-                    ),
-                ),
-                ("estimate.part27", "cdiv(tile.m * tile.n, config.warps * gpu.warp_size)"),
+                ("estimate.part26", "gcd(16, stride1.dy, M) < 16"),
+                ("estimate.part27", "gcd(16, folded2.dy, N) < 16"),
                 (
                     "estimate.part28",
-                    "min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part22, estimate.part27), 1)))",
+                    (
+                        "cdiv(estimate.part3, max(min(min(estimate.part23 if estimate.part26"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part23 if estimate.part27"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n)))"
+                    ),
                 ),
                 (
                     "estimate.part29",
                     (
-                        "float(cdiv(tile.m * estimate.part28, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part28))"
+                        "cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
+                        " min(min(estimate.part23 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)) if given.w else 0"
+                    ),
+                ),
+                ("estimate.part30", "estimate.part28 + estimate.part29 + cdiv(estimate.part3, estimate.part25)"),
+                ("estimate.part31", "cdiv(tile.m * tile.n, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part32",
+                    "min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part25, estimate.part31), 1)))",
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "float(cdiv(tile.m * estimate.part32, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part32))"
                     ),
                 ),
                 (
-                    "estimate.part30",
+                    "estimate.part34",
                     (
                         "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
-                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + 6 * estimate.part3) + estimate.part26 +"
+                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + estimate.part3 * 12) +"
+                        " fitted.nest_access * float(cdiv(estimate.part3, estimate.part25) + estimate.part28 +"
+                        " estimate.part29) + fitted.nest_shuffle * 0.0) + float(cdiv(N, tile.n)) *"
+                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + estimate.part3 *"
+                        " ((2 if N > 0 else 0) + 5)) + fitted.nest_access * float(estimate.part30) +"
                         " fitted.nest_shuffle * 0.0) + float(cdiv(N, tile.n)) *"
-                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + 9 * estimate.part3) + estimate.part26 +"
-                        " fitted.nest_shuffle * 0.0) + float(cdiv(N, tile.n)) *"
-                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + 10 * estimate.part3) +"
-                        " fitted.nest_access * float(cdiv(estimate.part3, estimate.part23) + estimate.part25 +"
-                        " cdiv(estimate.part3, estimate.part22) +"
-                        " cdiv(estimate.part3, max(1, estimate.part21 if N % 16 == 0"
-                        " and divides(min(tile.n, 16), N) else 1))) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (float(43 * cdiv(tile.m, config.warps * gpu.warp_size)) + fitted.nest_access * 0.0 +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part29 + estimate.part29 + estimate.part29 +"
-                        " estimate.part29)))"
+                        " (float(cdiv(tile.n, config.warps * gpu.warp_size) + estimate.part3 * 10) +"
+                        " fitted.nest_access * float(estimate.part30 +"
+                        " cdiv(estimate.part3, max(min(min(estimate.part23 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+                        " min(min(estimate.part23 if gcd(16, folded2.dx, N) < 16"
+                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n)))) +"
+                        " fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * (42 + (1 if N > 0 else 0))) +"
+                        " fitted.nest_access * 0.0 + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part33 + estimate.part33 + estimate.part33 + estimate.part33)))"
                     ),
                 ),
                 (
-                    "estimate.part31",
+                    "estimate.part35",
                     (
                         "1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
                         " if config.stages > 1 else 1.0 * fitted.nest_memory_latency"
                     ),
                 ),
-                ("estimate.part32", "float(cdiv(N, tile.n)) * (estimate.part31 + fitted.nest_shuffle_latency * 0.0)"),
-                ("estimate.part33", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part34", "min(N * M, M * N) * bytes_of(T)"),
+                ("estimate.part36", "float(cdiv(N, tile.n)) * (estimate.part35 + fitted.nest_shuffle_latency * 0.0)"),
+                ("estimate.part37", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part38", "float(min(N * M, M * N) * bytes_of(T))"),
                 (
-                    "estimate.part35",
+                    "estimate.part39",
                     (
-                        "estimate.part2 + max(fitted.nest_registers * float(estimate.part3) + float(estimate.part3),"
-                        " fitted.nest_registers * float(estimate.part3 + estimate.part3) +"
-                        " float(estimate.part3 + estimate.part3))"
+                        "estimate.part2 + max(fitted.nest_registers * float(estimate.part3) +"
+                        " float(estimate.part3 + estimate.part3), fitted.nest_registers *"
+                        " float(estimate.part3 + estimate.part3) + float(estimate.part3 + estimate.part3))"
                     ),
                 ),
                 (
-                    "estimate.part36",
+                    "estimate.part40",
                     (
-                        "max(min(min(rate.registers // (min(min(estimate.part35, 255.0), estimate.part6) *"
-                        " float(config.warps * gpu.warp_size)), estimate.part7), 32.0), 1.0)"
+                        "max(min(min(rate.registers // (min(min(estimate.part39, 255.0), estimate.part7) *"
+                        " float(config.warps * gpu.warp_size)), estimate.part8), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part37", "float(cdiv(tiles(N, tile.n), gpu.sms))"),
-                ("estimate.part38", "cdiv(M, tile.m) * cdiv(N, tile.n)"),
-                ("estimate.part39", "float(estimate.part38) * (0.0 + estimate.part14)"),
-                ("estimate.part40", "estimate.part16 * max(32.0 / (estimate.part11 * float(bytes_of(W))), 1.0)"),
-                (
-                    "estimate.part41",
-                    (
-                        "0.0 + estimate.part39 + estimate.part39 + float(cdiv(M, tile.m)) *"
-                        " (0.0 + estimate.part15 + estimate.part14) + 1.0 *"
-                        " (0.0 + (estimate.part40 if given.w else 0.0) + (estimate.part40 if given.bias else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part35 -"
-                        " min(min(estimate.part35, 255.0), estimate.part6)) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part38, cdiv(M, tile.m), 1)))"
-                    ),
-                ),
-                ("estimate.part42", "fitted.nest_access * float(cdiv(estimate.part3, estimate.part22))"),
+                ("estimate.part41", "float(cdiv(tiles(N, tile.n), gpu.sms))"),
+                ("estimate.part42", "cdiv(M, tile.m) * cdiv(N, tile.n)"),
                 (
                     "estimate.part43",
-                    "min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part23, estimate.part27), 1)))",
+                    (
+                        "0.0 + float(estimate.part42) * (0.0 + estimate.part15) + float(cdiv(M, tile.m)) *"
+                        " (0.0 + estimate.part16 + estimate.part15) + 1.0 *"
+                        " (0.0 + (estimate.part17 * max(32.0 /"
+                        " ((estimate.part12 if stride1.dw == 1 else 1.0) * float(bytes_of(W))), 1.0) if given.w"
+                        " else 0.0) + (estimate.part17 * max(32.0 /"
+                        " ((estimate.part12 if stride1.dbias == 1 else 1.0) * float(bytes_of(W))), 1.0)"
+                        " if given.bias else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part39 - min(min(estimate.part39, 255.0), estimate.part7)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part42, cdiv(M, tile.m), 1)))"
+                    ),
                 ),
                 (
                     "estimate.part44",
-                    (
-                        "float(cdiv(tile.m * estimate.part43, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part43))"
-                    ),
+                    "gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1",
                 ),
                 (
                     "estimate.part45",
                     (
-                        "cdiv(cdiv(tile.n, config.warps * gpu.warp_size), estimate.part24"
-                        " if divides(min(tile.n, 16), N) else 1)"
+                        "cdiv(estimate.part3, max(min(min(estimate.part44 if estimate.part21"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part44 if estimate.part24"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n)))"
                     ),
                 ),
                 (
                     "estimate.part46",
                     (
-                        "min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part23, estimate.part27), 1), tile.n))"
+                        "max(min(min(estimate.part44 if estimate.part26"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part44 if estimate.part27"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
                     ),
                 ),
                 (
                     "estimate.part47",
-                    (
-                        "float(cdiv(tile.n * estimate.part46, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part46))"
-                    ),
+                    "min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part46, estimate.part31), 1)))",
                 ),
                 (
                     "estimate.part48",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part38) *"
-                        " (float(2 * estimate.part3) + estimate.part42 + fitted.nest_shuffle * 0.0) +"
-                        " float(estimate.part38) * (float(4 * estimate.part3) + estimate.part42 + fitted.nest_shuffle"
-                        " * 0.0) + float(cdiv(M, tile.m)) *"
-                        " (float(25 * cdiv(tile.m, config.warps * gpu.warp_size) + 7 * estimate.part3) +"
-                        " fitted.nest_access * float(cdiv(estimate.part3, estimate.part23) +"
-                        " cdiv(estimate.part3, estimate.part22)) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part44 + estimate.part44)) + 1.0 *"
-                        " (0.0 + fitted.nest_access * float((estimate.part45 if given.w else 0) +"
-                        " (estimate.part45 if given.bias else 0)) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part47 + estimate.part47)))"
+                        "float(cdiv(tile.m * estimate.part47, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part47))"
                     ),
                 ),
-                ("estimate.part49", "float(estimate.part38) * (estimate.part31 + fitted.nest_shuffle_latency * 0.0)"),
+                ("estimate.part49", "min(estimate.part44 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
+                (
+                    "estimate.part50",
+                    (
+                        "min(tile.m, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part46, estimate.part31), 1), tile.n))"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "float(cdiv(tile.n * estimate.part50, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part50))"
+                    ),
+                ),
+                (
+                    "estimate.part52",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part42) *"
+                        " (float(estimate.part3 * 8) + fitted.nest_access * float(estimate.part45) +"
+                        " fitted.nest_shuffle * 0.0) + float(cdiv(M, tile.m)) *"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * (25 if given.w else 0) + estimate.part3"
+                        " * ((4 if given.w else 0) + 3)) + fitted.nest_access *"
+                        " float(cdiv(estimate.part3, estimate.part46) + estimate.part45) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part48 + estimate.part48)) + 1.0 *"
+                        " (0.0 + fitted.nest_access * float((cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
+                        " min(estimate.part49 if stride1.dw == 1 else 1, tile.n)) if given.w else 0) +"
+                        " (cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
+                        " min(estimate.part49 if stride1.dbias == 1 else 1, tile.n)) if given.bias else 0)) +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part51 + estimate.part51)))"
+                    ),
+                ),
                 ("fitted.nest_dram", "1.0"),
                 ("fitted.nest_l2_share", "0.6"),
                 ("fitted.nest_cache_bytes", "56.0"),
@@ -1337,8 +1630,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_registers", "1.0"),
                 ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_access", "4.0"),
                 ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
                 ("fitted.nest_pipelined", "0.8"),
                 ("fitted.nest_instruction_latency", "2.0"),
@@ -1364,8 +1657,22 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "x", "w", "dx"),
                     scalars=("eps",),
                     values=(
-                        "N", "M", "dtype(call.int)", "tile.m", "config.overlap", "tile.n", "divides(tile.n, N)",
-                        "given.w", "config.stages", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "config.overlap",
+                        (
+                            "gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
+                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16 else 1"
+                        ),
+                        "cdiv(tile.n, 16)",
+                        "given.w",
+                        "tile.n",
+                        "config.stages",
+                        "divides(tile.n, N)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -1377,9 +1684,21 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "x", "dw", "dbias"),
                     scalars=("eps",),
                     values=(
-                        "N", "M", "dtype(call.int)", "tile.n", "divides(tile.n, N)", "config.overlap", "tile.m",
-                        "'' if config.cache == 'default' else 'evict_first'", "config.stages", "given.w", "dtype(W)",
-                        "'evict_first' if config.cache == 'bypass' else ''", "given.bias",
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.n",
+                        "gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1",
+                        "divides(tile.n, N)",
+                        "config.overlap",
+                        "tile.m",
+                        "cdiv(tile.n, 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "config.stages",
+                        "given.w",
+                        "dtype(W)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                        "given.bias",
                     ),
                 ),
             ),

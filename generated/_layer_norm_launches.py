@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="layer_norm",
-    digest="45b1099fedd2",
+    digest="b6ea97520294",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -33,7 +33,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="beb575f80da3",
+            digest="eb7d46764d0d",
             preferred=(
                 "M < 4 * gpu.sms and N > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
             ),
@@ -58,50 +58,54 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram * (estimate.part1 + estimate.part2) /"
-                " rate.memory, float(cdiv(estimate.part3, gpu.sms)) * estimate.part15 / fitted.nest_cache_bytes /"
-                " rate.clock, estimate.part16 * estimate.part23 * fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part3, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part12, 255.0), estimate.part13) *"
-                " float(config.warps * gpu.warp_size)), estimate.part24), 32.0), 1.0), 1.0) *"
-                " (estimate.part25 + 1.0 * (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part22)))) + estimate.part23 * estimate.part26 + estimate.part15 /"
-                " fitted.nest_cache_bytes) / rate.clock, estimate.part27)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram * (estimate.part1 + estimate.part28 + estimate.part2)"
-                " / rate.memory, float(cdiv(estimate.part3, gpu.sms)) * estimate.part32 / fitted.nest_cache_bytes /"
-                " rate.clock, estimate.part16 * estimate.part36 * fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part3, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part31, 255.0), estimate.part13) *"
-                " float(config.warps * gpu.warp_size)), estimate.part24), 32.0), 1.0), 1.0) *"
-                " (estimate.part25 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part34)) + log2(float(estimate.part35)))) + estimate.part36 *"
-                " estimate.part26 + estimate.part32 / fitted.nest_cache_bytes) / rate.clock, estimate.part27)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (estimate.part1 + estimate.part28 + estimate.part28 + float(N * bytes_of(W) if given.w else 0) +"
-                " float(N * bytes_of(W) if given.bias else 0) + estimate.part1) / rate.memory,"
-                " float(cdiv(estimate.part37, gpu.sms)) * estimate.part40 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part37, gpu.sms) * config.warps * gpu.warp_size) * estimate.part44 *"
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (estimate.part1 + estimate.part2 + estimate.part2 + estimate.part2) / rate.memory,"
+                " float(cdiv(estimate.part3, gpu.sms)) * estimate.part12 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part22 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part37, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part39, 255.0), estimate.part13) *"
-                " float(config.warps * gpu.warp_size)), estimate.part24), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part3, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part10, 255.0), estimate.part11) *"
+                " float(config.warps * gpu.warp_size)), estimate.part23), 32.0), 1.0), 1.0) *"
+                " (0.0 + estimate.part4 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
+                " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
+                " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
+                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part20)) + log2(float(estimate.part20)) + log2(float(estimate.part20))))"
+                " + estimate.part22 * estimate.part24 + estimate.part12 / fitted.nest_cache_bytes) / rate.clock,"
+                " float(estimate.part3) * fitted.nest_dispatch / rate.clock)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (estimate.part1 + estimate.part25 + estimate.part25 + estimate.part25 +"
+                " float(N * bytes_of(W) if given.w else 0) + float(N * bytes_of(W) if given.bias else 0) +"
+                " estimate.part1) / rate.memory, float(cdiv(estimate.part26, gpu.sms)) * estimate.part31 /"
+                " fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part26, gpu.sms) * config.warps * gpu.warp_size) * estimate.part37 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part26, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part30, 255.0), estimate.part11) *"
+                " float(config.warps * gpu.warp_size)), estimate.part23), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part42)) + log2(float(estimate.part42)))) + estimate.part44 *"
-                " estimate.part26 + estimate.part40 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part37) *"
-                " fitted.nest_dispatch / rate.clock))"
+                " (0.0 + log2(float(estimate.part35)) + log2(float(estimate.part35)) + log2(float(estimate.part35))))"
+                " + estimate.part37 * estimate.part24 + estimate.part31 / fitted.nest_cache_bytes) / rate.clock,"
+                " float(estimate.part26) * fitted.nest_dispatch / rate.clock))"
             ),
             terms=(
+                ("stride2.partial_sum", "M"),
+                ("stride1.partial_sum", "1"),
+                ("stride2.partial_count", "M"),
+                ("stride1.partial_count", "1"),
+                ("stride2.partial_deviations", "M"),
+                ("stride1.partial_deviations", "1"),
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
                 (
                     "launch.l2_tile",
                     (
-                        "(32768 if max(bytes_of(T), bytes_of(W), 2) <= 2 else 16384) if gpu.capability"
-                        " and max(bytes_of(T), bytes_of(W), 2) <= 4 and divides(16, N) and N > 24576"
+                        "(32768 if max(bytes_of(T), bytes_of(W), 4) <= 2 else 16384) if gpu.capability"
+                        " and max(bytes_of(T), bytes_of(W), 4) <= 4 and divides(16, N) and N > 24576"
                         " and N * bytes_of(T) <= 524288 else 0"
                     ),
                 ),
@@ -123,176 +127,197 @@ DESCRIPTION = runtime.Description(
                         " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
                     ),
                 ),
-                ("estimate.part9", "1.0 * estimate.part6 * 4.0 * max(32.0 / (estimate.part6 * 4.0), 1.0)"),
-                ("estimate.part10", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part11", "fitted.nest_registers * float(estimate.part10) + float(estimate.part10)"),
-                ("estimate.part12", "16.0 + (fitted.nest_registers * 0.0 + 0.0) + estimate.part11"),
-                ("estimate.part13", "rate.registers / float(config.warps * gpu.warp_size)"),
-                ("estimate.part14", "float(max(cdiv(cdiv(N, tile.n), split.n), 1))"),
+                ("estimate.part9", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part15",
+                    "estimate.part10",
                     (
-                        "0.0 + estimate.part4 * estimate.part8 + 1.0 * (0.0 + estimate.part9) +"
-                        " fitted.nest_spill_bytes * ((estimate.part12 -"
-                        " min(min(estimate.part12, 255.0), estimate.part13)) * float(config.warps * gpu.warp_size) *"
-                        " estimate.part14)"
+                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
+                        " (fitted.nest_registers * float(estimate.part9) +"
+                        " float(estimate.part9 + estimate.part9 + estimate.part9))"
                     ),
                 ),
-                ("estimate.part16", "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size)"),
-                ("estimate.part17", "min(tile.n, 16 // bytes_of(T))"),
+                ("estimate.part11", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part12",
+                    (
+                        "0.0 + estimate.part4 * estimate.part8 + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part6 * 4.0 *"
+                        " max(32.0 / ((estimate.part6 if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + 1.0 *"
+                        " estimate.part6 * 4.0 * max(32.0 /"
+                        " ((estimate.part6 if stride1.partial_count == 1 else 1.0) * 4.0), 1.0) + 1.0 * estimate.part6"
+                        " * 4.0 * max(32.0 / ((estimate.part6 if stride1.partial_deviations == 1 else 1.0) * 4.0),"
+                        " 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part10 - min(min(estimate.part10, 255.0), estimate.part11)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(N, tile.n), split.n), 1)))"
+                    ),
+                ),
+                ("estimate.part13", "gcd(16, stride1.x, M) < 16"),
+                ("estimate.part14", "gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1"),
+                ("estimate.part15", "gcd(16, folded2.x, N) < 16"),
+                (
+                    "estimate.part16",
+                    (
+                        "max(min(min(estimate.part14 if estimate.part13"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part14 if estimate.part15"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
+                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
+                    ),
+                ),
                 (
                     "estimate.part18",
                     (
-                        "max(min(tile.m, 16 // bytes_of(T)) if folded2.x == 1 and stride1.x % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part17 if stride1.x == 1"
-                        " and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                        "min(min(1 if gcd(16, stride2.partial_count, M) < 16"
+                        " else gcd(16, stride2.partial_count, M), 16, 4) if stride1.partial_count == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part19", "fitted.nest_access * float(cdiv(estimate.part10, estimate.part18))"),
-                ("estimate.part20", "min(tile.m, 4) if M % 16 == 0 and divides(min(tile.m, 16), M) else 1"),
-                ("estimate.part21", "cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part20)"),
                 (
-                    "estimate.part22",
+                    "estimate.part19",
+                    (
+                        "min(min(1 if gcd(16, stride2.partial_deviations, M) < 16"
+                        " else gcd(16, stride2.partial_deviations, M), 16, 4) if stride1.partial_deviations == 1"
+                        " else 1, tile.m)"
+                    ),
+                ),
+                (
+                    "estimate.part20",
                     (
                         "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.n, max(min(estimate.part18, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
+                        " cdiv(tile.n, max(min(estimate.part16, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
                         " 1)))"
                     ),
                 ),
                 (
-                    "estimate.part23",
+                    "estimate.part21",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part4 *"
-                        " (float(2 * estimate.part10) + estimate.part19 + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (0.0 + fitted.nest_access * float(estimate.part21) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.m * estimate.part22, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part22)))))"
+                        "float(cdiv(tile.m * estimate.part20, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part20))"
                     ),
                 ),
-                ("estimate.part24", "rate.threads // float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part22",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part4 *"
+                        " (float(estimate.part9 * 9) + fitted.nest_access *"
+                        " float(cdiv(estimate.part9, estimate.part16)) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
+                        " estimate.part17) + cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part18) +"
+                        " cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part19)) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part21 + estimate.part21 + estimate.part21)))"
+                    ),
+                ),
+                ("estimate.part23", "rate.threads // float(config.warps * gpu.warp_size)"),
+                ("estimate.part24", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
                 (
                     "estimate.part25",
-                    (
-                        "0.0 + estimate.part4 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
-                        " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
-                        " fitted.nest_shuffle_latency * 0.0)"
-                    ),
-                ),
-                ("estimate.part26", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part27", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part28",
                     "max(float(min(M * split.n, split.n * M) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
                 ),
+                ("estimate.part26", "tiles(M, tile.m) * tiles(N, tile.n)"),
+                ("estimate.part27", "1.0 * float(max(split.n, 1)) * estimate.part6 * 4.0"),
+                ("estimate.part28", "1.0 * estimate.part5 * float(bytes_of(W))"),
+                ("estimate.part29", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part29",
+                    "estimate.part30",
                     (
-                        "1.0 * float(max(split.n, 1)) * estimate.part6 * 4.0 *"
-                        " max(32.0 / (max(float(max(split.n, 1)) if M == 1"
-                        " else 1.0, estimate.part6 * (float(max(split.n, 1)) if estimate.part6 >= float(M) else 1.0))"
-                        " * 4.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part30", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part31", "16.0 + (fitted.nest_registers * float(estimate.part30) + 0.0) + estimate.part11"),
-                (
-                    "estimate.part32",
-                    (
-                        "0.0 + estimate.part4 * estimate.part8 + 1.0 * (0.0 + estimate.part29 + estimate.part9) +"
-                        " fitted.nest_spill_bytes * ((estimate.part31 -"
-                        " min(min(estimate.part31, 255.0), estimate.part13)) * float(config.warps * gpu.warp_size) *"
-                        " estimate.part14)"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "max(min(estimate.part18, cdiv(max(tile.m * next_power_of_2(split.n), tile.m * tile.n),"
-                        " config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part34", "min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part33))"),
-                (
-                    "estimate.part35",
-                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part33))",
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part4 *"
-                        " (float(4 * estimate.part10) + estimate.part19 + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (float(8 * cdiv(tile.m, config.warps * gpu.warp_size) + 2 * estimate.part30) +"
-                        " fitted.nest_access * float(cdiv(estimate.part30, max(1, estimate.part20)) + estimate.part21)"
-                        " + fitted.nest_shuffle * (0.0 + float(cdiv(tile.m * estimate.part34, config.warps *"
-                        " gpu.warp_size)) * log2(float(estimate.part34)) +"
-                        " float(cdiv(tile.m * estimate.part35, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part35)))))"
-                    ),
-                ),
-                ("estimate.part37", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("estimate.part38", "1.0 * estimate.part5 * float(bytes_of(W))"),
-                (
-                    "estimate.part39",
-                    (
-                        "16.0 + (fitted.nest_registers * float(estimate.part10 + estimate.part30 + estimate.part30 +"
-                        " (cdiv(tile.n, config.warps * gpu.warp_size) if given.w else 0) +"
+                        "16.0 + (fitted.nest_registers * float(estimate.part9 + estimate.part29 + estimate.part29 +"
+                        " estimate.part29 + (cdiv(tile.n, config.warps * gpu.warp_size) if given.w else 0) +"
                         " (cdiv(tile.n, config.warps * gpu.warp_size) if given.bias else 0)) + 0.0) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part40",
+                    "estimate.part31",
                     (
-                        "0.0 + 1.0 * (estimate.part8 + estimate.part29 + estimate.part29 +"
-                        " (estimate.part38 * max(32.0 / ((estimate.part5 if stride1.w == 1 else 1.0) *"
+                        "0.0 + 1.0 * (estimate.part8 + estimate.part27 *"
+                        " max(32.0 / (max(float(max(split.n, 1)) if stride2.partial_sum == 1"
+                        " else 1.0, estimate.part6 * (float(max(split.n, 1))"
+                        " if estimate.part6 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part27 *"
+                        " max(32.0 / (max(float(max(split.n, 1)) if stride2.partial_deviations == 1"
+                        " else 1.0, estimate.part6 * (float(max(split.n, 1))"
+                        " if estimate.part6 >= float(stride2.partial_deviations) else 1.0)"
+                        " if stride1.partial_deviations == 1 else 1.0) * 4.0), 1.0) + estimate.part27 *"
+                        " max(32.0 / (max(float(max(split.n, 1)) if stride2.partial_count == 1"
+                        " else 1.0, estimate.part6 * (float(max(split.n, 1))"
+                        " if estimate.part6 >= float(stride2.partial_count) else 1.0)"
+                        " if stride1.partial_count == 1 else 1.0) * 4.0), 1.0) +"
+                        " (estimate.part28 * max(32.0 / ((estimate.part5 if stride1.w == 1 else 1.0) *"
                         " float(bytes_of(W))), 1.0) if given.w else 0.0) +"
-                        " (estimate.part38 * max(32.0 / ((estimate.part5 if stride1.bias == 1 else 1.0) *"
+                        " (estimate.part28 * max(32.0 / ((estimate.part5 if stride1.bias == 1 else 1.0) *"
                         " float(bytes_of(W))), 1.0) if given.bias else 0.0) + estimate.part7 *"
-                        " max(32.0 / (max(estimate.part6 if N == 1"
-                        " else 1.0, estimate.part5 * (estimate.part6 if estimate.part5 >= float(N) else 1.0)) *"
-                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part39 - min(min(estimate.part39, 255.0), estimate.part13)) *"
+                        " max(32.0 / (max(estimate.part6 if folded2.y == 1"
+                        " else 1.0, estimate.part5 * (estimate.part6 if estimate.part5 >= float(folded2.y) else 1.0)"
+                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part30 - min(min(estimate.part30, 255.0), estimate.part11)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part41", "min(tile.n, 16 // bytes_of(W))"),
+                ("estimate.part32", "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"),
                 (
-                    "estimate.part42",
+                    "estimate.part33",
+                    (
+                        "max(min(min(estimate.part32 if estimate.part13"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part32 if estimate.part15"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+                    ),
+                ),
+                ("estimate.part34", "min(estimate.part32 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
+                (
+                    "estimate.part35",
                     (
                         "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(split.n), max(min(estimate.part18,"
+                        " cdiv(next_power_of_2(split.n), max(min(estimate.part33,"
                         " cdiv(max(tile.m * tile.n, tile.m * next_power_of_2(split.n)), config.warps *"
                         " gpu.warp_size)), 1)))"
                     ),
                 ),
                 (
-                    "estimate.part43",
+                    "estimate.part36",
                     (
-                        "float(cdiv(tile.m * estimate.part42, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part42))"
+                        "float(cdiv(tile.m * estimate.part35, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part35))"
                     ),
                 ),
                 (
-                    "estimate.part44",
+                    "estimate.part37",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(25 * cdiv(tile.m, config.warps * gpu.warp_size) + 2 *"
-                        " cdiv(tile.n, config.warps * gpu.warp_size) + 7 * estimate.part10 + 4 * estimate.part30) +"
-                        " fitted.nest_access * float(cdiv(estimate.part10, estimate.part18) +"
-                        " cdiv(estimate.part30, max(1, estimate.part20)) +"
-                        " cdiv(estimate.part30, max(1, estimate.part20)) +"
-                        " (cdiv(cdiv(tile.n, config.warps * gpu.warp_size), estimate.part41 if stride1.w == 1"
-                        " and divides(min(tile.n, 16), N) else 1) if given.w else 0) +"
-                        " (cdiv(cdiv(tile.n, config.warps * gpu.warp_size), estimate.part41 if stride1.bias == 1"
-                        " and divides(min(tile.n, 16), N) else 1) if given.bias else 0) +"
-                        " cdiv(estimate.part10, max(1, estimate.part17 if N % 16 == 0"
-                        " and divides(min(tile.n, 16), N) else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part43 + estimate.part43)))"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 34 +"
+                        " cdiv(tile.n, config.warps * gpu.warp_size) * 2 + estimate.part9 *"
+                        " (5 + (1 if given.bias else 0) + (1 if given.w else 0)) + estimate.part29 * 19) +"
+                        " fitted.nest_access * float(cdiv(estimate.part9, estimate.part33) +"
+                        " cdiv(estimate.part29, max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part17)) +"
+                        " cdiv(estimate.part29, max(min(min(1"
+                        " if gcd(16, stride1.partial_deviations, split.n) < 16"
+                        " else gcd(16, stride1.partial_deviations, split.n), 16, 4)"
+                        " if stride2.partial_deviations == 1 else 1, next_power_of_2(split.n)), estimate.part19)) +"
+                        " cdiv(estimate.part29, max(min(min(1 if gcd(16, stride1.partial_count, split.n) < 16"
+                        " else gcd(16, stride1.partial_count, split.n), 16, 4) if stride2.partial_count == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part18)) +"
+                        " (cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
+                        " min(estimate.part34 if stride1.w == 1 else 1, tile.n)) if given.w else 0) +"
+                        " (cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
+                        " min(estimate.part34 if stride1.bias == 1 else 1, tile.n)) if given.bias else 0) +"
+                        " cdiv(estimate.part9, max(min(min(estimate.part32 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part32 if gcd(16, folded2.y, N) < 16"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n)))) +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part36 + estimate.part36 + estimate.part36)))"
                     ),
                 ),
                 ("fitted.nest_dram", "1.0"),
                 ("fitted.nest_cache_bytes", "56.0"),
                 ("fitted.nest_issue", "0.8"),
                 ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_pipelined", "0.8"),
                 ("fitted.nest_shuffle_latency", "40.0"),
                 ("fitted.nest_dispatch", "1.0"),
                 ("fitted.nest_launch", "500.0"),
@@ -300,10 +325,9 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_l2_share", "0.6"),
                 ("fitted.nest_registers", "1.0"),
                 ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_access", "4.0"),
                 ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
-                ("fitted.nest_pipelined", "0.8"),
                 ("fitted.nest_instruction_latency", "2.0"),
             ),
             legal=(
@@ -321,7 +345,8 @@ DESCRIPTION = runtime.Description(
             ),
             scratch=(
                 runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
-                runtime.Tensor("partial_sum_2", "f32", ("split.n", "M"), role="scratch"),
+                runtime.Tensor("partial_count", "f32", ("split.n", "M"), role="scratch"),
+                runtime.Tensor("partial_deviations", "f32", ("split.n", "M"), role="scratch"),
             ),
             launches=(
                 runtime.Launch(
@@ -329,25 +354,12 @@ DESCRIPTION = runtime.Description(
                     programs="tiles(M, tile.m) * tiles(split.n, 1)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "partial_sum"),
+                    tensors=("x", "partial_sum", "partial_count", "partial_deviations"),
                     scalars=(),
                     values=(
                         "tiles(split.n, 1)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "config.overlap",
-                        "tile.n", "divides(tile.n, N)", "tiles(N, tile.n) == split.n", "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "layer_norm_split_partials_2",
-                    programs="tiles(M, tile.m) * tiles(split.n, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "partial_sum", "partial_sum_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.n, 1)", "N", "M", "split.n", "dtype(call.int)", "tile.m",
-                        "next_power_of_2(split.n)", "divides(next_power_of_2(split.n), split.n)", "config.overlap",
-                        "tile.n", "divides(tile.n, N)", "tiles(N, tile.n) == split.n", "config.stages",
+                        "gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1", "tile.n", "cdiv(tile.n, 16)",
+                        "tiles(N, tile.n) == split.n", "config.stages", "divides(tile.n, N)",
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
@@ -356,20 +368,34 @@ DESCRIPTION = runtime.Description(
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "bias", "y", "partial_sum", "partial_sum_2"),
+                    tensors=("x", "w", "bias", "y", "partial_sum", "partial_deviations", "partial_count"),
                     scalars=("eps",),
                     values=(
-                        "tiles(N, tile.n)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "next_power_of_2(split.n)", "divides(next_power_of_2(split.n), split.n)",
-                        "config.overlap", "given.w", "given.bias", "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
+                        "tiles(N, tile.n)",
+                        "N",
+                        "M",
+                        "split.n",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.n",
+                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1",
+                        "divides(tile.n, N)",
+                        "next_power_of_2(split.n)",
+                        "divides(next_power_of_2(split.n), split.n)",
+                        "config.overlap",
+                        "cdiv(tile.n, 16)",
+                        "given.w",
+                        "given.bias",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="row",
-            digest="85809829e1f4",
+            digest="733c139e1a42",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -394,13 +420,13 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * float(estimate.part0 + (N * bytes_of(W) if given.w else 0) +"
                 " (N * bytes_of(W) if given.bias else 0) + estimate.part0) / rate.memory, estimate.part1 *"
                 " estimate.part9 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part16 *"
+                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part15 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(estimate.part1 / max(min(min(rate.registers //"
                 " (estimate.part8 * float(config.warps * gpu.warp_size)), rate.threads //"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part14)) + log2(float(estimate.part14)))) + estimate.part16 *"
+                " (0.0 + log2(float(estimate.part13)) + log2(float(estimate.part13)))) + estimate.part15 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part9 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
             ),
@@ -448,50 +474,55 @@ DESCRIPTION = runtime.Description(
                         " if given.w else 0.0) + (estimate.part2 * float(bytes_of(W)) *"
                         " max(32.0 / ((float(max(N, 1)) if stride1.bias == 1 else 1.0) * float(bytes_of(W))), 1.0)"
                         " if given.bias else 0.0) + estimate.part4 *"
-                        " max(32.0 / (max(estimate.part3 if N == 1"
-                        " else 1.0, float(max(N, 1)) * (estimate.part3 if float(max(N, 1)) >= float(N) else 1.0)) *"
-                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part7 - estimate.part8) * float(config.warps * gpu.warp_size) * 1.0)"
+                        " max(32.0 / (max(estimate.part3 if folded2.y == 1"
+                        " else 1.0, float(max(N, 1)) * (estimate.part3 if float(max(N, 1)) >= float(folded2.y)"
+                        " else 1.0) if stride1.y == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes"
+                        " * ((estimate.part7 - estimate.part8) * float(config.warps * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part10", "divides(min(next_power_of_2(N), 16), N)"),
-                ("estimate.part11", "min(next_power_of_2(N), 16 // bytes_of(T))"),
+                ("estimate.part10", "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"),
                 (
-                    "estimate.part12",
+                    "estimate.part11",
                     (
-                        "max(min(tile.m, 16 // bytes_of(T)) if folded2.x == 1 and stride1.x % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part11 if stride1.x == 1"
-                        " and folded2.x % 16 == 0 and estimate.part10 else 1)"
+                        "max(min(min(estimate.part10 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part10 if gcd(16, folded2.x, N) < 16"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
+                        " else 1, next_power_of_2(N)))"
                     ),
                 ),
-                ("estimate.part13", "min(next_power_of_2(N), 16 // bytes_of(W))"),
+                ("estimate.part12", "min(estimate.part10 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
+                (
+                    "estimate.part13",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(N), max(min(estimate.part11,"
+                        " cdiv(tile.m * next_power_of_2(N), config.warps * gpu.warp_size)), 1)))"
+                    ),
+                ),
                 (
                     "estimate.part14",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(N), max(min(estimate.part12,"
-                        " cdiv(tile.m * next_power_of_2(N), config.warps * gpu.warp_size)), 1)))"
+                        "float(cdiv(tile.m * estimate.part13, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part13))"
                     ),
                 ),
                 (
                     "estimate.part15",
                     (
-                        "float(cdiv(tile.m * estimate.part14, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part14))"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(25 * cdiv(tile.m, config.warps * gpu.warp_size) + 2 * estimate.part6 + 10 *"
-                        " estimate.part5) + fitted.nest_access *"
-                        " float(cdiv(estimate.part5, estimate.part12) +"
-                        " (cdiv(estimate.part6, estimate.part13 if stride1.w == 1 and estimate.part10 else 1)"
-                        " if given.w else 0) + (cdiv(estimate.part6, estimate.part13 if stride1.bias == 1"
-                        " and estimate.part10 else 1) if given.bias else 0) +"
-                        " cdiv(estimate.part5, max(1, estimate.part11 if N % 16 == 0 and estimate.part10 else 1))) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part15 + estimate.part15)))"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 25 + estimate.part6 * 2 + estimate.part5"
+                        " * (8 + (1 if given.bias else 0) + (1 if given.w else 0))) + fitted.nest_access *"
+                        " float(cdiv(estimate.part5, estimate.part11) +"
+                        " (cdiv(estimate.part6, min(estimate.part12 if stride1.w == 1 else 1, next_power_of_2(N)))"
+                        " if given.w else 0) + (cdiv(estimate.part6,"
+                        " min(estimate.part12 if stride1.bias == 1 else 1, next_power_of_2(N))) if given.bias else 0)"
+                        " + cdiv(estimate.part5, max(min(min(estimate.part10 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part10 if gcd(16, folded2.y, N) < 16"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
+                        " else 1, next_power_of_2(N))))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part14 + estimate.part14)))"
                     ),
                 ),
                 ("fitted.nest_launch", "500.0"),
@@ -529,16 +560,27 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "w", "bias", "y"),
                     scalars=("eps",),
                     values=(
-                        "N", "M", "dtype(call.int)", "tile.m", "next_power_of_2(N)", "divides(next_power_of_2(N), N)",
-                        "config.overlap", "given.w", "given.bias", "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "next_power_of_2(N)",
+                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1",
+                        "divides(next_power_of_2(N), N)",
+                        "config.overlap",
+                        "cdiv(next_power_of_2(N), 16)",
+                        "given.w",
+                        "given.bias",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="looped",
-            digest="8cdace58affc",
+            digest="49a55606bdf5",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -574,17 +616,17 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
-                " (float(estimate.part0) + float(2 * estimate.part0) *"
+                " (estimate.part0 + estimate.part0 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " (float(estimate.part0) * min(estimate.part4 / estimate.part5, 1.0)), 0.0)) +"
+                " (estimate.part0 * min(estimate.part4 / estimate.part5, 1.0)), 0.0)) +"
                 " float(N * bytes_of(W) if given.w else 0) + float(N * bytes_of(W) if given.bias else 0) +"
-                " float(estimate.part0)) / rate.memory, estimate.part5 * estimate.part12 / fitted.nest_cache_bytes /"
-                " rate.clock, float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part19"
+                " estimate.part0) / rate.memory, estimate.part5 * estimate.part11 / fitted.nest_cache_bytes /"
+                " rate.clock, float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part17"
                 " * fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part5 / estimate.part4, 1.0) *"
-                " (0.0 + estimate.part20 + estimate.part20 + estimate.part20 + 1.0 *"
+                " (0.0 + estimate.part18 + estimate.part18 + 1.0 *"
                 " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part17)) + log2(float(estimate.part17)))) + estimate.part19 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part12 /"
+                " (0.0 + log2(float(estimate.part15)) + log2(float(estimate.part15)))) + estimate.part17 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part11 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
             ),
             terms=(
@@ -592,19 +634,19 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch.l2_tile",
                     (
-                        "(32768 if max(bytes_of(T), bytes_of(W), 2) <= 2 else 16384) if gpu.capability"
-                        " and max(bytes_of(T), bytes_of(W), 2) <= 4 and divides(16, N) and N > 24576"
+                        "(32768 if max(bytes_of(T), bytes_of(W), 4) <= 2 else 16384) if gpu.capability"
+                        " and max(bytes_of(T), bytes_of(W), 4) <= 4 and divides(16, N) and N > 24576"
                         " and N * bytes_of(T) <= 524288 else 0"
                     ),
                 ),
                 ("invariance.batch", "M"),
-                ("estimate.part0", "M * N * bytes_of(T)"),
+                ("estimate.part0", "float(M * N * bytes_of(T))"),
                 ("estimate.part1", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
                 (
                     "estimate.part2",
                     (
                         "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
-                        " max(fitted.nest_registers * float(estimate.part1) + float(estimate.part1),"
+                        " max(fitted.nest_registers * float(estimate.part1) + float(estimate.part1 + estimate.part1),"
                         " fitted.nest_registers * float(estimate.part1 +"
                         " (cdiv(tile.n, config.warps * gpu.warp_size) if given.w else 0) +"
                         " (cdiv(tile.n, config.warps * gpu.warp_size) if given.bias else 0)) + 0.0)"
@@ -634,71 +676,73 @@ DESCRIPTION = runtime.Description(
                         " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
                     ),
                 ),
-                ("estimate.part10", "float(cdiv(N, tile.n)) * estimate.part9"),
-                ("estimate.part11", "1.0 * estimate.part6 * float(bytes_of(W))"),
+                ("estimate.part10", "1.0 * estimate.part6 * float(bytes_of(W))"),
                 (
-                    "estimate.part12",
+                    "estimate.part11",
                     (
-                        "0.0 + estimate.part10 + estimate.part10 + float(cdiv(N, tile.n)) *"
-                        " (estimate.part9 + (estimate.part11 *"
+                        "0.0 + float(cdiv(N, tile.n)) * estimate.part9 + float(cdiv(N, tile.n)) *"
+                        " (estimate.part9 + (estimate.part10 *"
                         " max(32.0 / ((estimate.part6 if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0)"
-                        " if given.w else 0.0) + (estimate.part11 *"
+                        " if given.w else 0.0) + (estimate.part10 *"
                         " max(32.0 / ((estimate.part6 if stride1.bias == 1 else 1.0) * float(bytes_of(W))), 1.0)"
                         " if given.bias else 0.0) + estimate.part8 *"
-                        " max(32.0 / (max(estimate.part7 if N == 1"
-                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(N) else 1.0)) *"
-                        " float(bytes_of(T))), 1.0)) + 0.0 + fitted.nest_spill_bytes *"
+                        " max(32.0 / (max(estimate.part7 if folded2.y == 1"
+                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(folded2.y) else 1.0)"
+                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))), 1.0)) + 0.0 + fitted.nest_spill_bytes *"
                         " ((estimate.part2 - estimate.part3) * float(config.warps * gpu.warp_size) *"
                         " float(max(cdiv(N, tile.n), 1)))"
                     ),
                 ),
-                ("estimate.part13", "min(tile.n, 16 // bytes_of(T))"),
+                ("estimate.part12", "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"),
                 (
-                    "estimate.part14",
+                    "estimate.part13",
                     (
-                        "max(min(tile.m, 16 // bytes_of(T)) if folded2.x == 1 and stride1.x % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part13 if stride1.x == 1"
-                        " and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                        "max(min(min(estimate.part12 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part12 if gcd(16, folded2.x, N) < 16"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
                     ),
                 ),
-                ("estimate.part15", "fitted.nest_access * float(cdiv(estimate.part1, estimate.part14))"),
-                ("estimate.part16", "min(tile.n, 16 // bytes_of(W))"),
+                ("estimate.part14", "min(estimate.part12 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
                 (
-                    "estimate.part17",
+                    "estimate.part15",
                     (
                         "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.n, max(min(estimate.part14, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
+                        " cdiv(tile.n, max(min(estimate.part13, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
                         " 1)))"
                     ),
                 ),
                 (
-                    "estimate.part18",
+                    "estimate.part16",
                     (
-                        "float(cdiv(tile.m * estimate.part17, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part17))"
+                        "float(cdiv(tile.m * estimate.part15, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part15))"
                     ),
                 ),
                 (
-                    "estimate.part19",
+                    "estimate.part17",
                     (
                         "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
-                        " (float(2 * estimate.part1) + estimate.part15 + fitted.nest_shuffle * 0.0) +"
-                        " float(cdiv(N, tile.n)) * (float(4 * estimate.part1) + estimate.part15 + fitted.nest_shuffle"
-                        " * 0.0) + float(cdiv(N, tile.n)) *"
-                        " (float(2 * cdiv(tile.n, config.warps * gpu.warp_size) + 7 * estimate.part1) +"
-                        " fitted.nest_access * float(cdiv(estimate.part1, estimate.part14) +"
-                        " (cdiv(cdiv(tile.n, config.warps * gpu.warp_size), estimate.part16 if stride1.w == 1"
-                        " and divides(min(tile.n, 16), N) else 1) if given.w else 0) +"
-                        " (cdiv(cdiv(tile.n, config.warps * gpu.warp_size), estimate.part16 if stride1.bias == 1"
-                        " and divides(min(tile.n, 16), N) else 1) if given.bias else 0) +"
-                        " cdiv(estimate.part1, max(1, estimate.part13 if N % 16 == 0"
-                        " and divides(min(tile.n, 16), N) else 1))) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (float(25 * cdiv(tile.m, config.warps * gpu.warp_size)) + fitted.nest_access * 0.0 +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part18 + estimate.part18)))"
+                        " (float(estimate.part1 * 8) + fitted.nest_access *"
+                        " float(cdiv(estimate.part1, estimate.part13)) + fitted.nest_shuffle * 0.0) +"
+                        " float(cdiv(N, tile.n)) * (float(cdiv(tile.n, config.warps * gpu.warp_size) * 2 +"
+                        " estimate.part1 * (5 + (1 if given.bias else 0) + (1 if given.w else 0))) +"
+                        " fitted.nest_access * float(cdiv(estimate.part1, estimate.part13) +"
+                        " (cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
+                        " min(estimate.part14 if stride1.w == 1 else 1, tile.n)) if given.w else 0) +"
+                        " (cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
+                        " min(estimate.part14 if stride1.bias == 1 else 1, tile.n)) if given.bias else 0) +"
+                        " cdiv(estimate.part1, max(min(min(estimate.part12 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part12 if gcd(16, folded2.y, N) < 16"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n)))) +"
+                        " fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 25) + fitted.nest_access * 0.0 +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part16 + estimate.part16)))"
                     ),
                 ),
                 (
-                    "estimate.part20",
+                    "estimate.part18",
                     (
                         "float(cdiv(N, tile.n)) * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
                         " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
@@ -717,8 +761,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_dispatch", "1.0"),
                 ("fitted.nest_registers", "1.0"),
                 ("fitted.nest_spill_bytes", "16.0"),
-                ("fitted.nest_access", "4.0"),
                 ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
                 ("fitted.nest_pipelined", "0.8"),
             ),
@@ -743,9 +787,21 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "w", "bias", "y"),
                     scalars=("eps",),
                     values=(
-                        "N", "M", "dtype(call.int)", "tile.m", "config.overlap", "tile.n", "divides(tile.n, N)",
-                        "config.stages", "'' if config.cache == 'default' else 'evict_first'", "given.w", "given.bias",
-                        "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "config.overlap",
+                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1",
+                        "cdiv(tile.n, 16)",
+                        "tile.n",
+                        "config.stages",
+                        "divides(tile.n, N)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "given.w",
+                        "given.bias",
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

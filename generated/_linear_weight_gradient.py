@@ -302,39 +302,42 @@ def linear_weight_gradient_product_2(
     dy_ptr, dbias_ptr, early_ptr,
     dy_stride_0, dy_stride_1, dbias_stride_0, early_stride_0, early_stride_1,
     N, M,
-    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr,
-    HAS_EARLY: tl.constexpr, act: tl.constexpr, HAS_DBIAS: tl.constexpr, T: tl.constexpr,
+    INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_M: tl.constexpr, EVEN_M: tl.constexpr, N_SECTORS: tl.constexpr, HAS_EARLY: tl.constexpr, act: tl.constexpr,
+    HAS_DBIAS: tl.constexpr, T: tl.constexpr,
 ):
     """Writes dbias."""
     pid_n = tl.program_id(0).to(INT)
-    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < N) | EVEN_N
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[:, None]
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     if OVERLAP == "prefetch":
-        m_ahead = tl.arange(0, BLOCK_M).to(INT)[:, None]
-        m_ahead_mask = m_ahead < M
-        dy_ptrs_2 = dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n * dy_stride_1
-        kl.prefetch(dy_ptrs_2, m_ahead_mask & n_mask)
+        m_ahead = tl.arange(0, BLOCK_M).to(INT)[None, :]
+        m_ahead_mask = (m_ahead < kl.multiple_of(M, ALIGN)) | EVEN_M
+        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[:, None] * 16
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_ahead, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs_2, (n_sector < kl.multiple_of(N, ALIGN)) & m_ahead_mask)
     kl.pdl_wait(OVERLAP)
-    total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for m_start in range(0, M, BLOCK_M):
-        m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
-        m_mask = m < M
+    total_acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    n_multiple_of = kl.multiple_of(n * early_stride_0, ALIGN)
+    for m_start in range(0, kl.multiple_of(M, ALIGN), BLOCK_M):
+        m = m_start + tl.arange(0, BLOCK_M).to(INT)[None, :]
+        m_mask = (m < kl.multiple_of(M, ALIGN)) | EVEN_M
 
         # let dz = dy[m, n] if act == identity else T(dy[m, n] * slope)
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-        dy = tl.load(dy_ptrs, m_mask & n_mask).to(tl.float32)
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
+        dy = tl.load(dy_ptrs, n_mask & m_mask).to(tl.float32)
         if HAS_EARLY:
-            early = tl.load(early_ptr + n * early_stride_0 + m * early_stride_1, m_mask & n_mask).to(tl.float32)
+            early = tl.load(early_ptr + n_multiple_of + m * early_stride_1, n_mask & m_mask).to(tl.float32)
         else:
             early = 0.0
         dz = dy if act == "identity" else early
 
         # dbias[n] = sum(m: dz)
         total_acc += tl.where(m_mask, dz, 0.0)
-    total = tl.sum(total_acc, 0, keep_dims=True)
+    total = tl.sum(total_acc, 1, keep_dims=True)
     if HAS_DBIAS:
         # dbias[n] = sum(m: dz)
         tl.store(dbias_ptr + n * dbias_stride_0, total.to(T), n_mask)
 
 
-KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="07cb0a766e1e")
+KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="aceee18f27f4")

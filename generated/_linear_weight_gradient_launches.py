@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_weight_gradient",
-    digest="07cb0a766e1e",
+    digest="aceee18f27f4",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,7 +27,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="6afc3028e1b1",
+            digest="04620155ea99",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -212,28 +212,28 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part5)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (float(estimate.part0) +"
                 " (max(float(estimate.part2) - fitted.nest_l2_share * rate.l2_bytes, 0.0) if act != 'identity'"
-                " else 0.0) + float(N * bytes_of(T) if given.bias else 0)) / rate.memory, float(estimate.part6) *"
-                " estimate.part13 / fitted.nest_cache_bytes / rate.clock,"
-                " float(estimate.part6 * estimate.part5 * gpu.warp_size) * estimate.part19 * fitted.nest_issue /"
-                " rate.lanes / rate.clock, max(float(estimate.part6) /"
-                " max(min(min(rate.registers // (estimate.part12 * float(estimate.part5 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part5 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + float(cdiv(M, estimate.part4)) *"
-                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + 1.0 *"
-                " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part18)))) + estimate.part19 *"
-                " max(float(estimate.part5) / 4.0, fitted.nest_instruction_latency) + estimate.part13 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(N, fit(N, 32))) * fitted.nest_dispatch /"
+                " else 0.0) + float(N * bytes_of(T) if given.bias else 0)) / rate.memory, estimate.part6 *"
+                " estimate.part14 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(tiles(N, estimate.part4), gpu.sms) * estimate.part5 * gpu.warp_size) * estimate.part21 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(estimate.part6 / max(min(min(rate.registers //"
+                " (estimate.part13 * float(estimate.part5 * gpu.warp_size)), rate.threads //"
+                " float(estimate.part5 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + estimate.part7 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + 1.0"
+                " * (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part20)))) + estimate.part21 *"
+                " max(float(estimate.part5) / 4.0, fitted.nest_instruction_latency) + estimate.part14 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(N, estimate.part4)) * fitted.nest_dispatch /"
                 " rate.clock) if given.bias else 0.0)"
             ),
             terms=(
+                ("stride2.early", "M"),
+                ("stride1.early", "1"),
                 ("launch.tma", "config.loads == 'tma'"),
                 ("launch.swap", "config.swap == 'yes'"),
                 ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
                 ("aligned.early", "True"),
                 ("bytes.early", "bytes_of(T)"),
-                ("stride2.early", "M"),
-                ("stride1.early", "1"),
                 ("launch1.height", "N"),
                 ("launch1.width", "M"),
                 ("launch1.length", "K"),
@@ -770,74 +770,82 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part1", "N * K * bytes_of(T)"),
                 ("estimate.part2", "N * M * bytes_of(T)"),
                 ("estimate.part3", "estimate.part2 if act != 'identity' else 0"),
-                ("estimate.part4", "fit(M, 4096 // fit(N, 32))"),
-                ("estimate.part5", "fit(8, estimate.part4 * fit(N, 32) // 512)"),
-                ("estimate.part6", "cdiv(tiles(N, fit(N, 32)), gpu.sms)"),
-                ("estimate.part7", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, 32)))"),
-                ("estimate.part8", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part4))"),
-                ("estimate.part9", "1.0 * estimate.part7 * estimate.part8 * float(bytes_of(T))"),
-                ("estimate.part10", "cdiv(fit(N, 32) * estimate.part4, estimate.part5 * gpu.warp_size)"),
-                (
-                    "estimate.part11",
-                    (
-                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
-                        " (fitted.nest_registers * float(estimate.part10 +"
-                        " (estimate.part10 if act != 'identity' else 0)) + float(estimate.part10))"
-                    ),
-                ),
+                ("estimate.part4", "fit(N, min(4096 // fit(M, 4096), 4096))"),
+                ("estimate.part5", "fit(8, estimate.part4 * fit(M, 4096) // 512)"),
+                ("estimate.part6", "float(cdiv(tiles(N, estimate.part4), gpu.sms))"),
+                ("estimate.part7", "float(cdiv(M, fit(M, 4096)))"),
+                ("estimate.part8", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, 4096)))"),
+                ("estimate.part9", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part4))"),
+                ("estimate.part10", "1.0 * estimate.part8 * estimate.part9 * float(bytes_of(T))"),
+                ("estimate.part11", "cdiv(fit(M, 4096) * estimate.part4, estimate.part5 * gpu.warp_size)"),
                 (
                     "estimate.part12",
-                    "min(min(estimate.part11, 255.0), rate.registers / float(estimate.part5 * gpu.warp_size))",
+                    (
+                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
+                        " (fitted.nest_registers * float(estimate.part11 +"
+                        " (estimate.part11 if act != 'identity' else 0)) + float(estimate.part11))"
+                    ),
                 ),
                 (
                     "estimate.part13",
-                    (
-                        "0.0 + float(cdiv(M, estimate.part4)) *"
-                        " (0.0 + estimate.part9 * max(32.0 /"
-                        " (max(estimate.part8 if folded2.dy == 1"
-                        " else 1.0, estimate.part7 * (estimate.part8 if estimate.part7 >= float(folded2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0) +"
-                        " (estimate.part9 * max(32.0 / (max(estimate.part7 if M == 1"
-                        " else 1.0, estimate.part8 * (estimate.part7 if estimate.part8 >= float(M) else 1.0)) *"
-                        " float(bytes_of(T))), 1.0) if act != 'identity' else 0.0)) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part7 * float(bytes_of(T)) *"
-                        " max(32.0 / (estimate.part7 * float(bytes_of(T))), 1.0) if given.bias else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part11 - estimate.part12) *"
-                        " float(estimate.part5 * gpu.warp_size) * float(max(cdiv(M, estimate.part4), 1)))"
-                    ),
+                    "min(min(estimate.part12, 255.0), rate.registers / float(estimate.part5 * gpu.warp_size))",
                 ),
-                ("estimate.part14", "min(estimate.part4, 16 // bytes_of(T))"),
-                ("estimate.part15", "divides(min(fit(N, 32), 16), N)"),
-                ("estimate.part16", "min(fit(N, 32), 16 // bytes_of(T))"),
                 (
-                    "estimate.part17",
+                    "estimate.part14",
                     (
-                        "max(estimate.part14 if folded2.dy == 1 and stride1.dy % 16 == 0"
-                        " and divides(min(estimate.part4, 16), M) else 1, estimate.part16 if stride1.dy == 1"
-                        " and folded2.dy % 16 == 0 and estimate.part15 else 1)"
+                        "0.0 + estimate.part7 * (0.0 + estimate.part10 *"
+                        " max(32.0 / (max(estimate.part8 if folded2.dy == 1"
+                        " else 1.0, estimate.part9 * (estimate.part8 if estimate.part9 >= float(folded2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0) +"
+                        " (estimate.part10 * max(32.0 / (max(estimate.part9 if stride2.early == 1"
+                        " else 1.0, estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride2.early)"
+                        " else 1.0) if stride1.early == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                        " if act != 'identity' else 0.0)) + 1.0 *"
+                        " (0.0 + (1.0 * estimate.part9 * float(bytes_of(T)) *"
+                        " max(32.0 / ((estimate.part9 if stride1.dbias == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                        " if given.bias else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part12 - estimate.part13) * float(estimate.part5 * gpu.warp_size) *"
+                        " float(max(cdiv(M, fit(M, 4096)), 1)))"
                     ),
                 ),
+                ("estimate.part15", "stride2.early if act != 'identity' else 0"),
+                ("estimate.part16", "gcd(16, N, M, folded2.dy, estimate.part15)"),
+                ("estimate.part17", "estimate.part16 if estimate.part16 < 16 else 1"),
                 (
                     "estimate.part18",
                     (
-                        "min(estimate.part4, cdiv(estimate.part5 * gpu.warp_size *"
-                        " max(min(estimate.part17, cdiv(estimate.part4 * fit(N, 32), estimate.part5 * gpu.warp_size)),"
-                        " 1), fit(N, 32)))"
+                        "max(min(min(estimate.part17 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1"
+                        " else 1, fit(M, 4096)), min(min(estimate.part17 if gcd(16, folded2.dy, N) < 16"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1"
+                        " else 1, estimate.part4))"
+                    ),
+                ),
+                ("estimate.part19", "gcd(16, stride1.early if act != 'identity' else 0, N)"),
+                (
+                    "estimate.part20",
+                    (
+                        "min(estimate.part5 * gpu.warp_size,"
+                        " cdiv(fit(M, 4096), max(min(estimate.part18,"
+                        " cdiv(estimate.part4 * fit(M, 4096), estimate.part5 * gpu.warp_size)), 1)))"
                     ),
                 ),
                 (
-                    "estimate.part19",
+                    "estimate.part21",
                     (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(M, estimate.part4)) *"
-                        " (float(4 * estimate.part10) + fitted.nest_access *"
-                        " float(cdiv(estimate.part10, estimate.part17) +"
-                        " (cdiv(estimate.part10, max(1, estimate.part14 if M % 16 == 0"
-                        " and divides(min(estimate.part4, 16), M) else 1)) if act != 'identity' else 0)) +"
-                        " fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(fit(N, 32), estimate.part5 * gpu.warp_size),"
-                        " estimate.part16 if estimate.part15 else 1) if given.bias else 0) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(fit(N, 32) * estimate.part18, estimate.part5 * gpu.warp_size)) *"
-                        " log2(float(estimate.part18)))))"
+                        "fitted.nest_prologue + (0.0 + estimate.part7 *"
+                        " (float(estimate.part11 * 4) + fitted.nest_access *"
+                        " float(cdiv(estimate.part11, estimate.part18) +"
+                        " (cdiv(estimate.part11, max(min(min(estimate.part17 if estimate.part19 < 16"
+                        " else estimate.part19, 16, 16 // bytes_of(T)) if stride2.early == 1 else 1, estimate.part4),"
+                        " min(min(estimate.part17 if gcd(16, estimate.part15, M) < 16"
+                        " else gcd(16, estimate.part15, M), 16, 16 // bytes_of(T)) if stride1.early == 1"
+                        " else 1, fit(M, 4096)))) if act != 'identity' else 0)) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(estimate.part4, estimate.part5 * gpu.warp_size),"
+                        " min(min(estimate.part17 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(T))"
+                        " if stride1.dbias == 1 else 1, estimate.part4)) if given.bias else 0) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(estimate.part4 * estimate.part20, estimate.part5 * gpu.warp_size)) *"
+                        " log2(float(estimate.part20)))))"
                     ),
                 ),
                 ("fitted.gemm_launch_cycles", "2500.0"),
@@ -1301,14 +1309,29 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "linear_weight_gradient_product_2",
-                    programs="tiles(N, fit(N, 32)) if given.bias else 0",
-                    warps="fit(8, fit(M, 4096 // fit(N, 32)) * fit(N, 32) // 512)",
+                    programs="tiles(N, fit(N, min(4096 // fit(M, 4096), 4096))) if given.bias else 0",
+                    warps="fit(8, fit(N, min(4096 // fit(M, 4096), 4096)) * fit(M, 4096) // 512)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("dy", "dbias", "early"),
                     scalars=(),
                     values=(
-                        "N", "M", "dtype(call.int)", "fit(N, 32)", "divides(fit(N, 32), N)", "config.overlap",
-                        "fit(M, 4096 // fit(N, 32))", "act != 'identity'", "act", "given.bias", "dtype(T)",
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(N, min(4096 // fit(M, 4096), 4096))",
+                        (
+                            "gcd(16, N, M, folded2.dy, stride2.early if act != 'identity' else 0)"
+                            " if gcd(16, N, M, folded2.dy, stride2.early if act != 'identity' else 0) < 16 else 1"
+                        ),
+                        "divides(fit(N, min(4096 // fit(M, 4096), 4096)), N)",
+                        "config.overlap",
+                        "fit(M, 4096)",
+                        "divides(fit(M, 4096), M)",
+                        "cdiv(fit(N, min(4096 // fit(M, 4096), 4096)), 16)",
+                        "act != 'identity'",
+                        "act",
+                        "given.bias",
+                        "dtype(T)",
                     ),
                 ),
             ),

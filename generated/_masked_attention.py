@@ -539,9 +539,9 @@ def masked_attention_looped(
     o_stride_0, o_stride_1, o_stride_2, o_stride_3,
     e_tiles, i_tiles, h_tiles, E, J, D, G, I,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, EVEN_J: tl.constexpr, HAS_BIAS: tl.constexpr,
-    BLOCK_D: tl.constexpr, STAGES: tl.constexpr, EVEN_D: tl.constexpr, HAS_CAP: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, EVEN_J: tl.constexpr,
+    J_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr, E_SECTORS: tl.constexpr, BLOCK_D: tl.constexpr,
+    STAGES: tl.constexpr, EVEN_D: tl.constexpr, HAS_CAP: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o."""
     pid = tl.program_id(0).to(INT)
@@ -554,50 +554,57 @@ def masked_attention_looped(
     i_mask = i < I
     pid_e = pid % e_tiles
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
-    e_mask = (e < E) | EVEN_E
+    e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
     if OVERLAP == "prefetch":
         j_ahead = tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
-        j_ahead_mask = (j_ahead < J) | EVEN_J
-        mask_ptrs_2 = mask_ptr + b * mask_stride_0 + i * mask_stride_1 + j_ahead * mask_stride_2
-        kl.prefetch(mask_ptrs_2, i_mask & j_ahead_mask)
+        j_ahead_mask = (j_ahead < kl.multiple_of(J, ALIGN)) | EVEN_J
+        j_sector = tl.arange(0, J_SECTORS).to(INT)[None, None, :, None] * 16
+        mask_ptrs_2 = mask_ptr + kl.multiple_of(b * mask_stride_0 + i * mask_stride_1, ALIGN) + j_sector * mask_stride_2
+        j_sector_test = j_sector < kl.multiple_of(J, ALIGN)
+        kl.prefetch(mask_ptrs_2, i_mask & j_sector_test)
         if HAS_BIAS:
-            bias_ptrs = bias_ptr + b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j_ahead * bias_stride_3
-            kl.prefetch(bias_ptrs, h_mask & i_mask & j_ahead_mask)
-        v_ptrs_2 = v_ptr + b * v_stride_0 + h // R * v_stride_1 + j_ahead * v_stride_2 + e * v_stride_3
-        kl.prefetch(v_ptrs_2, h_mask & j_ahead_mask & e_mask)
+            i_multiple_of = kl.multiple_of(b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2, ALIGN)
+            bias_ptrs = bias_ptr + i_multiple_of + j_sector * bias_stride_3
+            kl.prefetch(bias_ptrs, h_mask & i_mask & j_sector_test)
+        e_sector = pid_e * BLOCK_E + tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
+        v_ptrs_2 = (
+            v_ptr + kl.multiple_of(b * v_stride_0 + h // R * v_stride_1 + j_ahead * v_stride_2, ALIGN)
+            + e_sector * v_stride_3
+        )
+        kl.prefetch(v_ptrs_2, h_mask & j_ahead_mask & (e_sector < kl.multiple_of(E, ALIGN)))
     kl.pdl_wait(OVERLAP)
     row_sum_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, 1), tl.float32)
     weighted_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
     row_max = tl.full((BLOCK_H, BLOCK_I, 1, 1), float("-inf"), tl.float32)
-    for j_start in range(0, J, BLOCK_J):
+    i_multiple_of = kl.multiple_of(b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2, ALIGN)
+    for j_start in range(0, kl.multiple_of(J, ALIGN), BLOCK_J):
         j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
-        j_mask = (j < J) | EVEN_J
+        j_mask = (j < kl.multiple_of(J, ALIGN)) | EVEN_J
 
         # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
-        mask_ptrs = mask_ptr + b * mask_stride_0 + i * mask_stride_1 + j * mask_stride_2
+        mask_ptrs = mask_ptr + kl.multiple_of(b * mask_stride_0 + i * mask_stride_1, ALIGN) + j * mask_stride_2
         mask = tl.load(mask_ptrs, i_mask & j_mask)
 
         # let s = (-30000 if bias[b, h, i, j] <= -30000 else capped + bias[b, h, i, j]) ?? capped
         if HAS_BIAS:
-            bias = tl.load(
-                bias_ptr + b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3,
-                h_mask & i_mask & j_mask
-            ).to(tl.float32)
+            bias = tl.load(bias_ptr + i_multiple_of + j * bias_stride_3, h_mask & i_mask & j_mask).to(tl.float32)
         else:
             bias = 0.0
 
         # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
-        v_ptrs = v_ptr + b * v_stride_0 + h // R * v_stride_1 + j * v_stride_2 + e * v_stride_3
+        v_ptrs = v_ptr + kl.multiple_of(b * v_stride_0 + h // R * v_stride_1 + j * v_stride_2, ALIGN) + e * v_stride_3
         v = tl.load(v_ptrs, h_mask & j_mask & e_mask).to(tl.float32)
         total_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_D), tl.float32)
-        for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
+        for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
             d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
-            d_mask = (d < D) | EVEN_D
+            d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
 
             # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-            q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3
+            q_ptrs = q_ptr + kl.multiple_of(b * q_stride_0 + h * q_stride_1 + i * q_stride_2, ALIGN) + d * q_stride_3
             q = tl.load(q_ptrs, h_mask & i_mask & d_mask).to(tl.float32)
-            k_ptrs = k_ptr + b * k_stride_0 + h // R * k_stride_1 + j * k_stride_2 + d * k_stride_3
+            k_ptrs = (
+                k_ptr + kl.multiple_of(b * k_stride_0 + h // R * k_stride_1 + j * k_stride_2, ALIGN) + d * k_stride_3
+            )
             k = tl.load(k_ptrs, h_mask & j_mask & d_mask).to(tl.float32)
             total_acc += tl.where(d_mask, q * k, 0.0)
         total = tl.sum(total_acc, 3, keep_dims=True)
@@ -618,9 +625,9 @@ def masked_attention_looped(
     weighted = tl.sum(weighted_acc, 2, keep_dims=True)
 
     # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
-    o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3
+    o_ptrs = o_ptr + kl.multiple_of(b * o_stride_0 + h * o_stride_1 + i * o_stride_2, ALIGN) + e * o_stride_3
     o_out = tl.where(row_sum == 0.0, 0.0, weighted / row_sum).to(T)
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="37e82dd18504")
+KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="017571ff7d70")

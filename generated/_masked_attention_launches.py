@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="masked_attention",
-    digest="37e82dd18504",
+    digest="017571ff7d70",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -102,19 +102,32 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part31 + estimate.part31 +"
                 " max(float(min(estimate.part29 * E * split.j, estimate.part30 * E) * 4) - fitted.nest_l2_share *"
                 " rate.l2_bytes, 0.0) + float(estimate.part29 * E * bytes_of(T))) / rate.memory,"
-                " float(cdiv(estimate.part32, gpu.sms)) * estimate.part45 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part32, gpu.sms) * estimate.part28 * gpu.warp_size) * estimate.part55 *"
+                " float(cdiv(estimate.part32, gpu.sms)) * estimate.part42 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part32, gpu.sms) * estimate.part28 * gpu.warp_size) * estimate.part62 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part32, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part44 * float(estimate.part28 * gpu.warp_size)),"
+                " max(min(min(rate.registers // (estimate.part41 * float(estimate.part28 * gpu.warp_size)),"
                 " rate.threads // float(estimate.part28 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + estimate.part52 + estimate.part52 + log2(float(estimate.part54)))) + estimate.part55 *"
-                " max(float(estimate.part28) / 4.0, fitted.nest_instruction_latency) + estimate.part45 /"
+                " (0.0 + estimate.part59 + estimate.part59 + log2(float(estimate.part61)))) + estimate.part62 *"
+                " max(float(estimate.part28) / 4.0, fitted.nest_instruction_latency) + estimate.part42 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part32) * fitted.nest_dispatch / rate.clock)"
                 " if split.j > 1 else 0.0)"
             ),
             terms=(
+                ("stride4.partial_max", "B * G * R * I"),
+                ("stride3.partial_max", "G * R * I"),
+                ("stride2.partial_max", "I"),
+                ("stride1.partial_max", "1"),
+                ("stride4.partial_sum", "B * G * R * I"),
+                ("stride3.partial_sum", "G * R * I"),
+                ("stride2.partial_sum", "I"),
+                ("stride1.partial_sum", "1"),
+                ("stride5.partial_acc", "B * G * R * I * E"),
+                ("stride4.partial_acc", "G * R * I * E"),
+                ("stride3.partial_acc", "I * E"),
+                ("stride2.partial_acc", "E"),
+                ("stride1.partial_acc", "1"),
                 ("stream.rows", "max(I * R, 1)"),
                 ("stream.columns", "max(J, 1)"),
                 ("stream.width", "max(next_power_of_2(E), 16)"),
@@ -299,92 +312,144 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part34", "float(max(G * R, 1))"),
                 (
                     "estimate.part35",
-                    (
-                        "1.0 * estimate.part33 * (estimate.part34 / estimate.part34) * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if estimate.part29 == 1"
-                        " else 1.0, estimate.part34 / estimate.part34 if I == 1 else 1.0), estimate.part33 *"
-                        " (estimate.part34 / estimate.part34 if estimate.part33 >= float(I) else 1.0)) * 4.0), 1.0)"
-                    ),
+                    "1.0 * estimate.part33 * (estimate.part34 / estimate.part34) * float(max(split.j, 1)) * 4.0",
                 ),
                 ("estimate.part36", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
                 ("estimate.part37", "1.0 * estimate.part36 * estimate.part33 * (estimate.part34 / estimate.part34)"),
-                ("estimate.part38", "estimate.part34 / estimate.part34 if I * E == 1 else 1.0"),
+                ("estimate.part38", "cdiv(next_power_of_2(split.j), estimate.part28 * gpu.warp_size)"),
                 (
                     "estimate.part39",
-                    (
-                        "estimate.part33 * (estimate.part34 / estimate.part34 if estimate.part33 >= float(I * E)"
-                        " else 1.0) if E == 1 else 1.0"
-                    ),
-                ),
-                ("estimate.part40", "estimate.part36 * (estimate.part33 if estimate.part36 >= float(E) else 1.0)"),
-                ("estimate.part41", "cdiv(next_power_of_2(split.j), estimate.part28 * gpu.warp_size)"),
-                (
-                    "estimate.part42",
                     "cdiv(fit(E, config.merge) * next_power_of_2(split.j), estimate.part28 * gpu.warp_size)",
                 ),
                 (
-                    "estimate.part43",
+                    "estimate.part40",
                     (
-                        "16.0 + (fitted.nest_registers * float(estimate.part41 + estimate.part41 + estimate.part42) +"
+                        "16.0 + (fitted.nest_registers * float(estimate.part38 + estimate.part38 + estimate.part39) +"
                         " 0.0) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part44",
-                    "min(min(estimate.part43, 255.0), rate.registers / float(estimate.part28 * gpu.warp_size))",
+                    "estimate.part41",
+                    "min(min(estimate.part40, 255.0), rate.registers / float(estimate.part28 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part45",
+                    "estimate.part42",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part35 + estimate.part35 + estimate.part37 *"
-                        " float(max(split.j, 1)) * 4.0 * max(32.0 /"
-                        " (max(max(max(float(max(split.j, 1)) if estimate.part29 * E == 1 else 1.0, estimate.part38),"
-                        " estimate.part39), estimate.part40) * 4.0), 1.0) + estimate.part37 * float(bytes_of(T)) *"
-                        " max(32.0 / (max(max(estimate.part38, estimate.part39), estimate.part40) *"
-                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part43 - estimate.part44) * float(estimate.part28 * gpu.warp_size) * 1.0)"
+                        "0.0 + 1.0 * (0.0 + estimate.part35 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_max == 1"
+                        " else 1.0, estimate.part34 / estimate.part34 if stride2.partial_max == 1 else 1.0),"
+                        " estimate.part33 * (estimate.part34 / estimate.part34"
+                        " if estimate.part33 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part35 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_sum == 1"
+                        " else 1.0, estimate.part34 / estimate.part34 if stride2.partial_sum == 1 else 1.0),"
+                        " estimate.part33 * (estimate.part34 / estimate.part34"
+                        " if estimate.part33 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part37 * float(max(split.j, 1)) * 4.0 *"
+                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride5.partial_acc == 1"
+                        " else 1.0, estimate.part34 / estimate.part34 if stride3.partial_acc == 1 else 1.0),"
+                        " estimate.part33 * (estimate.part34 / estimate.part34"
+                        " if estimate.part33 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
+                        " else 1.0), estimate.part36 * (estimate.part33"
+                        " if estimate.part36 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part37 * float(bytes_of(T)) *"
+                        " max(32.0 / (max(max(estimate.part34 / estimate.part34 if stride3.o == 1"
+                        " else 1.0, estimate.part33 * (estimate.part34 / estimate.part34"
+                        " if estimate.part33 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+                        " estimate.part36 * (estimate.part33 if estimate.part36 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part40 - estimate.part41) * float(estimate.part28 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part46", "cdiv(fit(E, config.merge), estimate.part28 * gpu.warp_size)"),
-                ("estimate.part47", "G * R * I * E % 16 == 0"),
-                ("estimate.part48", "I * E % 16 == 0"),
-                ("estimate.part49", "divides(min(fit(E, config.merge), 16), E)"),
+                ("estimate.part43", "cdiv(fit(E, config.merge), estimate.part28 * gpu.warp_size)"),
+                ("estimate.part44", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
+                ("estimate.part45", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part46", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
+                ("estimate.part47", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part48", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part49", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
                 (
                     "estimate.part50",
                     (
-                        "max(1, min(fit(E, config.merge), 4) if estimate.part29 * E % 16 == 0 and estimate.part47"
-                        " and estimate.part48 and E % 16 == 0 and estimate.part49 else 1)"
+                        "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
+                        " split.j)"
                     ),
                 ),
                 (
                     "estimate.part51",
                     (
+                        "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
+                        " * R)"
+                    ),
+                ),
+                (
+                    "estimate.part52",
+                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
+                ),
+                (
+                    "estimate.part53",
+                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
+                ),
+                (
+                    "estimate.part54",
+                    (
+                        "max(min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
+                        " if stride5.partial_acc == 1 else 1, next_power_of_2(split.j)),"
+                        " min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                    ),
+                ),
+                ("estimate.part55", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part56", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part57", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                (
+                    "estimate.part58",
+                    (
                         "estimate.part28 * gpu.warp_size *"
-                        " max(min(estimate.part50, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
+                        " max(min(estimate.part54, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
                         " estimate.part28 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part52", "log2(float(min(next_power_of_2(split.j), estimate.part51)))"),
+                ("estimate.part59", "log2(float(min(next_power_of_2(split.j), estimate.part58)))"),
                 (
-                    "estimate.part53",
+                    "estimate.part60",
                     (
-                        "float(cdiv(min(next_power_of_2(split.j), estimate.part51), estimate.part28 * gpu.warp_size))"
-                        " * estimate.part52"
+                        "float(cdiv(min(next_power_of_2(split.j), estimate.part58), estimate.part28 * gpu.warp_size))"
+                        " * estimate.part59"
                     ),
                 ),
-                ("estimate.part54", "min(next_power_of_2(split.j), cdiv(estimate.part51, fit(E, config.merge)))"),
+                ("estimate.part61", "min(next_power_of_2(split.j), cdiv(estimate.part58, fit(E, config.merge)))"),
                 (
-                    "estimate.part55",
+                    "estimate.part62",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(2 * cdiv(1, estimate.part28 * gpu.warp_size) + 9 * estimate.part46 + 14 *"
-                        " estimate.part41 + 3 * estimate.part42) + fitted.nest_access *"
-                        " float(estimate.part41 + estimate.part41 + cdiv(estimate.part42, estimate.part50) +"
-                        " cdiv(estimate.part46, max(1, min(fit(E, config.merge), 16 // bytes_of(T))"
-                        " if estimate.part47 and estimate.part48 and E % 16 == 0 and estimate.part49 else 1))) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part53 + estimate.part53 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part54, estimate.part28 * gpu.warp_size)) *"
-                        " log2(float(estimate.part54)))))"
+                        " (float(cdiv(1, estimate.part28 * gpu.warp_size) * 2 + estimate.part43 * 9 + estimate.part38"
+                        " * 14 + estimate.part39 * 3) + fitted.nest_access *"
+                        " float(cdiv(estimate.part38, max(min(min(1 if estimate.part44 < 16"
+                        " else estimate.part44, 16, 4) if stride4.partial_max == 1 else 1, next_power_of_2(split.j)),"
+                        " min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
+                        " if stride2.partial_max == 1 else 1, 1),"
+                        " min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
+                        " if stride1.partial_max == 1 else 1, 1))) +"
+                        " cdiv(estimate.part38, max(min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, next_power_of_2(split.j)),"
+                        " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part39, estimate.part54) +"
+                        " cdiv(estimate.part43, max(min(min(1 if estimate.part55 < 16"
+                        " else estimate.part55, 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 16 // bytes_of(T))"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part57 < 16"
+                        " else estimate.part57, 16, 16 // bytes_of(T)) if stride1.o == 1"
+                        " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part60 + estimate.part60 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part61, estimate.part28 * gpu.warp_size)) *"
+                        " log2(float(estimate.part61)))))"
                     ),
                 ),
                 ("fitted.stream_launch", "3000.0"),
@@ -612,7 +677,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="b8359947db84",
+            digest="8482a29a07c9",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -663,16 +728,16 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part0 * J * bytes_of(T) if given.bias else 0) + min(B * G * R * E * J, B * G * J * E) *"
                 " bytes_of(T) + estimate.part0 * E * bytes_of(T)) / rate.memory, float(cdiv(estimate.part1, gpu.sms))"
                 " * estimate.part17 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part34 *"
+                " float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part39 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part1, gpu.sms)) /"
                 " max(min(min(rate.registers // (estimate.part16 * float(config.warps * gpu.warp_size)), rate.threads"
                 " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + float(estimate.part2) * (estimate.part35 + fitted.nest_shuffle_latency * 0.0) +"
-                " float(cdiv(J, tile.j)) * (estimate.part35 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part30)))) + 1.0 *"
+                " (0.0 + float(estimate.part2) * (estimate.part40 + fitted.nest_shuffle_latency * 0.0) +"
+                " float(cdiv(J, tile.j)) * (estimate.part40 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part32)))) + 1.0 *"
                 " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part32)) + log2(float(estimate.part33)))) + estimate.part34 *"
+                " (0.0 + log2(float(estimate.part37)) + log2(float(estimate.part38)))) + estimate.part39 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part1) * fitted.nest_dispatch / rate.clock))"
             ),
@@ -737,86 +802,124 @@ DESCRIPTION = runtime.Description(
                         " else 1.0, estimate.part7 * (estimate.part6 if estimate.part7 >= float(stride2.v) else 1.0)"
                         " if stride1.v == 1 else 1.0) * float(bytes_of(T))), 1.0)) + 1.0 *"
                         " (0.0 + 1.0 * estimate.part7 * estimate.part4 * estimate.part5 * float(bytes_of(T)) *"
-                        " max(32.0 / (max(max(estimate.part5 if I * E == 1"
-                        " else 1.0, estimate.part4 * (estimate.part5 if estimate.part4 >= float(I * E) else 1.0)"
-                        " if E == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part4 if estimate.part7 >= float(E) else 1.0)) * float(bytes_of(T))), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part15 - estimate.part16) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part2, cdiv(J, tile.j), 1)))"
+                        " max(32.0 / (max(max(estimate.part5 if stride3.o == 1"
+                        " else 1.0, estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part7 *"
+                        " (estimate.part4 if estimate.part7 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0)"
+                        " * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part2, cdiv(J, tile.j), 1)))"
                     ),
                 ),
-                ("estimate.part18", "divides(min(tile.h, 16), G * R)"),
-                ("estimate.part19", "min(tile.h, 16 // bytes_of(T))"),
-                ("estimate.part20", "stride4.q % 16 == 0 and stride3.q % 16 == 0"),
-                ("estimate.part21", "min(tile.i, 16 // bytes_of(T))"),
-                ("estimate.part22", "min(tile.d, 16 // bytes_of(T))"),
-                ("estimate.part23", "stride4.k % 16 == 0 and stride3.k % 16 == 0"),
-                ("estimate.part24", "min(tile.j, 16 // bytes_of(T))"),
-                ("estimate.part25", "stride4.bias % 16 == 0 and stride3.bias % 16 == 0"),
+                ("estimate.part18", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
+                (
+                    "estimate.part19",
+                    (
+                        "gcd(16, J, D, E, stride3.mask, stride2.mask, stride4.bias if given.bias"
+                        " else 0, stride3.bias if given.bias else 0, stride2.bias if given.bias"
+                        " else 0, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.v,"
+                        " stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
+                    ),
+                ),
+                ("estimate.part20", "estimate.part19 if estimate.part19 < 16 else 1"),
+                ("estimate.part21", "gcd(16, stride4.q, stride3.q, stride1.q, I)"),
+                ("estimate.part22", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
+                ("estimate.part23", "gcd(16, stride4.k, stride3.k, stride1.k, J)"),
+                ("estimate.part24", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
+                (
+                    "estimate.part25",
+                    (
+                        "gcd(16, stride4.bias if given.bias else 0, stride2.bias if given.bias else 0, stride1.bias"
+                        " if given.bias else 0, G * R)"
+                    ),
+                ),
                 (
                     "estimate.part26",
                     (
-                        "max(estimate.part19 if stride3.bias == 1 and stride4.bias % 16 == 0"
-                        " and stride2.bias % 16 == 0 and stride1.bias % 16 == 0 and estimate.part18"
-                        " else 1, estimate.part21 if stride2.bias == 1 and estimate.part25"
-                        " and stride1.bias % 16 == 0 and divides(min(tile.i, 16), I) else 1, estimate.part24"
-                        " if stride1.bias == 1 and estimate.part25 and stride2.bias % 16 == 0"
-                        " and divides(min(tile.j, 16), J) else 1)"
+                        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride1.bias"
+                        " if given.bias else 0, I)"
                     ),
                 ),
-                ("estimate.part27", "stride4.v % 16 == 0 and stride3.v % 16 == 0"),
-                ("estimate.part28", "min(tile.e, 16 // bytes_of(T))"),
                 (
-                    "estimate.part29",
+                    "estimate.part27",
                     (
-                        "max(min(estimate.part26 if given.bias"
+                        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride2.bias"
+                        " if given.bias else 0, J)"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "max(min(min(estimate.part20 if estimate.part25 < 16"
+                        " else estimate.part25, 16, 16 // bytes_of(T)) if stride3.bias == 1 else 1, tile.h),"
+                        " min(min(estimate.part20 if estimate.part26 < 16 else estimate.part26, 16, 16 // bytes_of(T))"
+                        " if stride2.bias == 1 else 1, tile.i),"
+                        " min(min(estimate.part20 if estimate.part27 < 16 else estimate.part27, 16, 16 // bytes_of(T))"
+                        " if stride1.bias == 1 else 1, tile.j))"
+                    ),
+                ),
+                ("estimate.part29", "gcd(16, stride4.v, stride3.v, stride1.v, J)"),
+                ("estimate.part30", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
+                (
+                    "estimate.part31",
+                    (
+                        "max(min(estimate.part28 if given.bias"
                         " else 0, cdiv(max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.e * tile.j),"
                         " config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part30", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part29))"),
-                ("estimate.part31", "cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size)"),
-                ("estimate.part32", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part29))"),
-                ("estimate.part33", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part29, tile.e))"),
+                ("estimate.part32", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part31))"),
+                ("estimate.part33", "cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size)"),
+                ("estimate.part34", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part35", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part36", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                ("estimate.part37", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part31))"),
+                ("estimate.part38", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part31, tile.e))"),
                 (
-                    "estimate.part34",
+                    "estimate.part39",
                     (
                         "fitted.nest_prologue + (0.0 + float(estimate.part2) *"
-                        " (float(2 * estimate.part10 + estimate.part8 + estimate.part9) + fitted.nest_access *"
-                        " float(cdiv(estimate.part8, max(estimate.part19 if stride3.q == 1 and stride4.q % 16 == 0"
-                        " and stride2.q % 16 == 0 and stride1.q % 16 == 0 and estimate.part18"
-                        " else 1, estimate.part21 if stride2.q == 1 and estimate.part20 and stride1.q % 16 == 0"
-                        " and divides(min(tile.i, 16), I) else 1, estimate.part22 if stride1.q == 1"
-                        " and estimate.part20 and stride2.q % 16 == 0 and divides(min(tile.d, 16), D) else 1)) +"
-                        " cdiv(estimate.part9, max(estimate.part24 if stride2.k == 1 and estimate.part23"
-                        " and stride1.k % 16 == 0 and divides(min(tile.j, 16), J) else 1, estimate.part22"
-                        " if stride1.k == 1 and estimate.part23 and stride2.k % 16 == 0"
-                        " and divides(min(tile.d, 16), D) else 1))) + fitted.nest_shuffle * 0.0) +"
-                        " float(cdiv(J, tile.j)) * (float(estimate.part11 + 48 * estimate.part12 + estimate.part13 +"
-                        " 12 * estimate.part14) + fitted.nest_access *"
-                        " float(cdiv(estimate.part11, max(min(tile.i, 16) if stride2.mask == 1"
-                        " and stride3.mask % 16 == 0 and stride1.mask % 16 == 0 and divides(min(tile.i, 16), I)"
-                        " else 1, min(tile.j, 16) if stride1.mask == 1 and stride3.mask % 16 == 0"
-                        " and stride2.mask % 16 == 0 and divides(min(tile.j, 16), J) else 1)) +"
-                        " (cdiv(estimate.part12, estimate.part26) if given.bias else 0) +"
-                        " cdiv(estimate.part13, max(estimate.part24 if stride2.v == 1 and estimate.part27"
-                        " and stride1.v % 16 == 0 and divides(min(tile.j, 16), J) else 1, estimate.part28"
-                        " if stride1.v == 1 and estimate.part27 and stride2.v % 16 == 0"
-                        " and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.j * tile.i * tile.h * estimate.part30, config.warps * gpu.warp_size))"
-                        " * log2(float(estimate.part30)))) + 1.0 *"
-                        " (float(20 * cdiv(tile.h, config.warps * gpu.warp_size) + 9 * estimate.part31 +"
+                        " (float(estimate.part10 * 2 + estimate.part8 + estimate.part9) + fitted.nest_access *"
+                        " float(cdiv(estimate.part8, max(min(min(estimate.part20 if estimate.part18 < 16"
+                        " else estimate.part18, 16, 16 // bytes_of(T)) if stride3.q == 1 else 1, tile.h),"
+                        " min(min(estimate.part20 if estimate.part21 < 16 else estimate.part21, 16, 16 // bytes_of(T))"
+                        " if stride2.q == 1 else 1, tile.i),"
+                        " min(min(estimate.part20 if estimate.part22 < 16 else estimate.part22, 16, 16 // bytes_of(T))"
+                        " if stride1.q == 1 else 1, tile.d))) +"
+                        " cdiv(estimate.part9, max(min(min(estimate.part20 if estimate.part23 < 16"
+                        " else estimate.part23, 16, 16 // bytes_of(T)) if stride2.k == 1 else 1, tile.j),"
+                        " min(min(estimate.part20 if estimate.part24 < 16 else estimate.part24, 16, 16 // bytes_of(T))"
+                        " if stride1.k == 1 else 1, tile.d)))) + fitted.nest_shuffle * 0.0) + float(cdiv(J, tile.j)) *"
+                        " (float(estimate.part11 + estimate.part12 *"
+                        " (17 + (2 if given.bias else 0) + (29 if given.cap else 0)) + estimate.part13 +"
+                        " estimate.part14 * 12) + fitted.nest_access *"
+                        " float(cdiv(estimate.part11, max(min(min(estimate.part20"
+                        " if gcd(16, stride3.mask, stride1.mask, I) < 16"
+                        " else gcd(16, stride3.mask, stride1.mask, I), 16) if stride2.mask == 1 else 1, tile.i),"
+                        " min(min(estimate.part20 if gcd(16, stride3.mask, stride2.mask, J) < 16"
+                        " else gcd(16, stride3.mask, stride2.mask, J), 16) if stride1.mask == 1 else 1, tile.j))) +"
+                        " (cdiv(estimate.part12, estimate.part28) if given.bias else 0) +"
+                        " cdiv(estimate.part13, max(min(min(estimate.part20 if estimate.part29 < 16"
+                        " else estimate.part29, 16, 16 // bytes_of(T)) if stride2.v == 1 else 1, tile.j),"
+                        " min(min(estimate.part20 if estimate.part30 < 16 else estimate.part30, 16, 16 // bytes_of(T))"
+                        " if stride1.v == 1 else 1, tile.e)))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.j * tile.i * tile.h * estimate.part32, config.warps * gpu.warp_size))"
+                        " * log2(float(estimate.part32)))) + 1.0 *"
+                        " (float(cdiv(tile.h, config.warps * gpu.warp_size) * 20 + estimate.part33 * 9 +"
                         " cdiv(tile.i * tile.h, config.warps * gpu.warp_size)) + fitted.nest_access *"
-                        " float(cdiv(estimate.part31, max(1, estimate.part28 if G * R * I * E % 16 == 0"
-                        " and I * E % 16 == 0 and E % 16 == 0 and divides(min(tile.e, 16), E) else 1))) +"
-                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.i * tile.h * estimate.part32, config.warps *"
-                        " gpu.warp_size)) * log2(float(estimate.part32)) +"
-                        " float(cdiv(tile.e * tile.i * tile.h * estimate.part33, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part33)))))"
+                        " float(cdiv(estimate.part33, max(min(min(estimate.part20 if estimate.part34 < 16"
+                        " else estimate.part34, 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, tile.h),"
+                        " min(min(estimate.part20 if estimate.part35 < 16 else estimate.part35, 16, 16 // bytes_of(T))"
+                        " if stride2.o == 1 else 1, tile.i),"
+                        " min(min(estimate.part20 if estimate.part36 < 16 else estimate.part36, 16, 16 // bytes_of(T))"
+                        " if stride1.o == 1 else 1, tile.e)))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.i * tile.h * estimate.part37, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part37)) + float(cdiv(tile.e * tile.i * tile.h * estimate.part38,"
+                        " config.warps * gpu.warp_size)) * log2(float(estimate.part38)))))"
                     ),
                 ),
                 (
-                    "estimate.part35",
+                    "estimate.part40",
                     (
                         "1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
                         " if config.stages > 1 else 1.0 * fitted.nest_memory_latency"
@@ -865,10 +968,42 @@ DESCRIPTION = runtime.Description(
                     tensors=("q", "k", "v", "mask", "bias", "o"),
                     scalars=("cap", "scale"),
                     values=(
-                        "tiles(E, tile.e)", "tiles(I, tile.i)", "tiles(G * R, tile.h)", "E", "J", "D", "G", "I",
-                        "dtype(call.int)", "tile.h", "R", "tile.i", "tile.e", "divides(tile.e, E)", "config.overlap",
-                        "tile.j", "divides(tile.j, J)", "given.bias", "tile.d", "config.stages", "divides(tile.d, D)",
-                        "given.cap", "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
+                        "tiles(E, tile.e)",
+                        "tiles(I, tile.i)",
+                        "tiles(G * R, tile.h)",
+                        "E",
+                        "J",
+                        "D",
+                        "G",
+                        "I",
+                        "dtype(call.int)",
+                        "tile.h",
+                        "R",
+                        "tile.i",
+                        "tile.e",
+                        (
+                            "gcd(16, J, D, E, stride3.mask, stride2.mask, stride4.bias if given.bias"
+                            " else 0, stride3.bias if given.bias else 0, stride2.bias if given.bias"
+                            " else 0, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.v,"
+                            " stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
+                            " if gcd(16, J, D, E, stride3.mask, stride2.mask, stride4.bias if given.bias"
+                            " else 0, stride3.bias if given.bias else 0, stride2.bias if given.bias"
+                            " else 0, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.v,"
+                            " stride3.v, stride2.v, stride4.o, stride3.o, stride2.o) < 16 else 1"
+                        ),
+                        "divides(tile.e, E)",
+                        "config.overlap",
+                        "tile.j",
+                        "divides(tile.j, J)",
+                        "cdiv(tile.j, 16)",
+                        "given.bias",
+                        "cdiv(tile.e, 16)",
+                        "tile.d",
+                        "config.stages",
+                        "divides(tile.d, D)",
+                        "given.cap",
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

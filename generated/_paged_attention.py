@@ -1320,10 +1320,10 @@ def paged_attention_looped(
     W, t_part_tiles, e_tiles, h_tiles, E, D, checkers, checks_end, points, N, checks_end_2, points_2, points_3, b_count,
     P, G, B, split_t,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, HAS_WINDOW: tl.constexpr, S: tl.constexpr,
-    BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr,
-    HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr, BLOCK_J: tl.constexpr, HAS_K_SCALE: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr, EVEN_D: tl.constexpr,
-    T: tl.constexpr, HAS_CAP: tl.constexpr, EVICT_STORES: tl.constexpr,
+    BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
+    BLOCK_T: tl.constexpr, HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr, BLOCK_J: tl.constexpr,
+    HAS_K_SCALE: tl.constexpr, HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr, BLOCK_D: tl.constexpr,
+    STAGES: tl.constexpr, EVEN_D: tl.constexpr, T: tl.constexpr, HAS_CAP: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o."""
     checker = tl.program_id(0).to(INT)
@@ -1400,7 +1400,7 @@ def paged_attention_looped(
     h_mask = h < G * R
     pid_e = pid // t_part_tiles % e_tiles
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
-    e_mask = (e < E) | EVEN_E
+    e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
     t_part = pid % t_part_tiles
     kl.pdl_wait(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
@@ -1445,18 +1445,24 @@ def paged_attention_looped(
             page = tl.load(table_ptrs, j_mask & (b < B) & (table_index < W) & (S != 0), other=0).to(INT)
 
             # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-            vc_ptrs = vc_ptr + page * vc_stride_0 + j % S * vc_stride_1 + h // R * vc_stride_2 + e * vc_stride_3
+            vc_ptrs = (
+                vc_ptr + kl.multiple_of(page * vc_stride_0 + j % S * vc_stride_1 + h // R * vc_stride_2, ALIGN)
+                + e * vc_stride_3
+            )
             vc_mask = j_mask & h_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
             vc = tl.load(vc_ptrs, vc_mask, eviction_policy=EVICT).to(tl.float32)
             total_acc = tl.zeros((BLOCK_J, BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
-            for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
+            for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
                 d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
-                d_mask = (d < D) | EVEN_D
+                d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
 
                 # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d * q_stride_2
                 q = tl.load(q_ptrs, t_mask & h_mask & d_mask).to(tl.float32)
-                kc_ptrs = kc_ptr + page * kc_stride_0 + j % S * kc_stride_1 + h // R * kc_stride_2 + d * kc_stride_3
+                kc_ptrs = (
+                    kc_ptr + kl.multiple_of(page * kc_stride_0 + j % S * kc_stride_1 + h // R * kc_stride_2, ALIGN)
+                    + d * kc_stride_3
+                )
                 kc_mask = j_mask & h_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
                 kc = tl.load(kc_ptrs, kc_mask).to(tl.float32)
                 total_acc += tl.where(d_mask, q * kc.to(T).to(tl.float32), 0.0)
@@ -1481,10 +1487,10 @@ def paged_attention_looped(
         mixed = tl.where(row_sum == 0.0, 0.0, weighted / row_sum)
 
         # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-        o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
+        o_ptrs = o_ptr + kl.multiple_of(t * o_stride_0 + h * o_stride_1, ALIGN) + e * o_stride_2
         o = mixed * tl.sigmoid(kl.finite_or_zero(row_max) - sink + tl.log(row_sum)) if HAS_SINK else mixed
         o_out = tl.where(b < B, o * v_scale if HAS_V_SCALE else o, 0.0).to(T)
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="6c76402912d7")
+KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="71b676c34b7e")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention",
-    digest="6c76402912d7",
+    digest="71b676c34b7e",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -111,21 +111,31 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (float(min(1, B + 1) * 4) + estimate.part38 + estimate.part38 +"
                 " max(float(min(estimate.part39 * split.j, estimate.part37 * E) * 4) - fitted.nest_l2_share *"
                 " rate.l2_bytes, 0.0) + float(G * R * 4 if given.sink else 0) + (4.0 if given.v_scale else 0.0) +"
-                " (estimate.part41 if abs(estimate.part41) >= 4.611686018427388e+18"
+                " (estimate.part40 if abs(estimate.part40) >= 4.611686018427388e+18"
                 " else float(min(estimate.part39, N * G * R * E) * 2))) / rate.memory,"
-                " float(cdiv(estimate.part42, gpu.sms)) * estimate.part57 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part42, gpu.sms) * estimate.part36 * gpu.warp_size) * estimate.part65 *"
+                " float(cdiv(estimate.part41, gpu.sms)) * estimate.part52 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part41, gpu.sms) * estimate.part36 * gpu.warp_size) * estimate.part66 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part42, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part56 * float(estimate.part36 * gpu.warp_size)),"
+                " max(float(cdiv(estimate.part41, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part51 * float(estimate.part36 * gpu.warp_size)),"
                 " rate.threads // float(estimate.part36 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + estimate.part62 + estimate.part62 + log2(float(estimate.part64)))) + estimate.part65 *"
-                " max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part57 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part42) * fitted.nest_dispatch / rate.clock)"
+                " (0.0 + estimate.part63 + estimate.part63 + log2(float(estimate.part65)))) + estimate.part66 *"
+                " max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part52 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part41) * fitted.nest_dispatch / rate.clock)"
                 " if split.j > 1 else 0.0)"
             ),
             terms=(
+                ("stride3.partial_max", "G * R * N"),
+                ("stride2.partial_max", "N"),
+                ("stride1.partial_max", "1"),
+                ("stride3.partial_sum", "G * R * N"),
+                ("stride2.partial_sum", "N"),
+                ("stride1.partial_sum", "1"),
+                ("stride4.partial_acc", "G * R * N * E"),
+                ("stride3.partial_acc", "N * E"),
+                ("stride2.partial_acc", "E"),
+                ("stride1.partial_acc", "1"),
                 ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
                 ("stream.columns", "max(W * S, 1)"),
                 ("stream.width", "max(next_power_of_2(E), 16)"),
@@ -341,111 +351,151 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part39", "G * R * E * N"),
-                ("estimate.part40", "float(G * R) * float(E)"),
-                ("estimate.part41", "min(estimate.part40 * float(N), float(N) * float(G * R) * float(E)) * 2.0"),
-                ("estimate.part42", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part43", "float(max(G * R, 1))"),
-                ("estimate.part44", "float(max(N, 1)) / float(max(N, 1))"),
-                ("estimate.part45", "float(G * R) * float(N)"),
                 (
-                    "estimate.part46",
-                    (
-                        "1.0 * (estimate.part43 / estimate.part43) * estimate.part44 * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if G * R * N == 1"
-                        " else 1.0, estimate.part43 / estimate.part43 *"
-                        " (float(max(split.j, 1)) if estimate.part43 / estimate.part43 >="
-                        " (estimate.part45 if abs(estimate.part45) >= 4.611686018427388e+18 else float(G * R * N))"
-                        " else 1.0) if N == 1 else 1.0), estimate.part44 *"
-                        " (estimate.part43 / estimate.part43 if estimate.part44 >= float(N) else 1.0)) * 4.0), 1.0)"
-                    ),
+                    "estimate.part40",
+                    "min(float(G * R) * float(E) * float(N), float(N) * float(G * R) * float(E)) * 2.0",
                 ),
-                ("estimate.part47", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part48", "1.0 * estimate.part47 * (estimate.part43 / estimate.part43) * estimate.part44"),
-                ("estimate.part49", "G * R * N * E"),
-                ("estimate.part50", "cdiv(next_power_of_2(split.j), estimate.part36 * gpu.warp_size)"),
-                ("estimate.part51", "cdiv(1, estimate.part36 * gpu.warp_size) + estimate.part50 + estimate.part50"),
+                ("estimate.part41", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part42", "float(max(G * R, 1))"),
+                ("estimate.part43", "float(max(N, 1)) / float(max(N, 1))"),
                 (
-                    "estimate.part52",
+                    "estimate.part44",
+                    "1.0 * (estimate.part42 / estimate.part42) * estimate.part43 * float(max(split.j, 1)) * 4.0",
+                ),
+                ("estimate.part45", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part46", "1.0 * estimate.part45 * (estimate.part42 / estimate.part42) * estimate.part43"),
+                ("estimate.part47", "cdiv(next_power_of_2(split.j), estimate.part36 * gpu.warp_size)"),
+                (
+                    "estimate.part48",
                     "cdiv(fit(E, config.merge) * next_power_of_2(split.j), estimate.part36 * gpu.warp_size)",
                 ),
-                ("estimate.part53", "cdiv(1, estimate.part36 * gpu.warp_size) if given.sink else 0"),
-                ("estimate.part54", "cdiv(1, estimate.part36 * gpu.warp_size) if given.v_scale else 0"),
+                ("estimate.part49", "cdiv(1, estimate.part36 * gpu.warp_size) if given.v_scale else 0"),
                 (
-                    "estimate.part55",
+                    "estimate.part50",
                     (
-                        "16.0 + (fitted.nest_registers * float(estimate.part51 + estimate.part52 + estimate.part53 +"
-                        " estimate.part54) + 0.0) + 1.0"
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part36 * gpu.warp_size) +"
+                        " estimate.part47 + estimate.part47 + estimate.part48 +"
+                        " (cdiv(1, estimate.part36 * gpu.warp_size) if given.sink else 0) + estimate.part49) + 0.0) +"
+                        " 1.0"
                     ),
                 ),
                 (
-                    "estimate.part56",
-                    "min(min(estimate.part55, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
+                    "estimate.part51",
+                    "min(min(estimate.part50, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part57",
+                    "estimate.part52",
                     (
-                        "0.0 + 1.0 * (32.0 + estimate.part46 + estimate.part46 + estimate.part48 *"
+                        "0.0 + 1.0 * (32.0 + estimate.part44 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_max == 1"
+                        " else 1.0, estimate.part42 / estimate.part42 *"
+                        " (float(max(split.j, 1)) if estimate.part42 / estimate.part42 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part43 *"
+                        " (estimate.part42 / estimate.part42 if estimate.part43 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part44 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_sum == 1"
+                        " else 1.0, estimate.part42 / estimate.part42 *"
+                        " (float(max(split.j, 1)) if estimate.part42 / estimate.part42 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part43 *"
+                        " (estimate.part42 / estimate.part42 if estimate.part43 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part46 *"
                         " float(max(split.j, 1)) * 4.0 * max(32.0 /"
-                        " (max(max(max(float(max(split.j, 1)) if estimate.part49 == 1"
-                        " else 1.0, estimate.part43 / estimate.part43 *"
-                        " (float(max(split.j, 1)) if estimate.part43 / estimate.part43 >="
-                        " (estimate.part45 * float(E) if abs(estimate.part45 * float(E)) >= 4.611686018427388e+18"
-                        " else float(estimate.part49)) else 1.0) if N * E == 1 else 1.0), estimate.part44 *"
-                        " (estimate.part43 / estimate.part43 if estimate.part44 >= float(N * E) else 1.0)"
-                        " if E == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part44 if estimate.part47 >= float(E) else 1.0)) * 4.0), 1.0) +"
-                        " (1.0 * (estimate.part43 / estimate.part43) * 4.0 *"
-                        " max(32.0 / ((estimate.part43 / estimate.part43 if stride1.sink == 1 else 1.0) * 4.0), 1.0)"
-                        " if given.sink else 0.0) + (32.0 if given.v_scale else 0.0) + estimate.part48 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part44 if G * R * E == 1"
-                        " else 1.0, estimate.part43 / estimate.part43 *"
-                        " (estimate.part44 if estimate.part43 / estimate.part43 >="
-                        " (estimate.part40 if abs(estimate.part40) >= 4.611686018427388e+18 else float(G * R * E))"
-                        " else 1.0) if E == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part43 / estimate.part43 if estimate.part47 >= float(E) else 1.0)) * 2.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part55 - estimate.part56) *"
-                        " float(estimate.part36 * gpu.warp_size) * 1.0)"
+                        " (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
+                        " else 1.0, estimate.part42 / estimate.part42 *"
+                        " (float(max(split.j, 1)) if estimate.part42 / estimate.part42 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part43 *"
+                        " (estimate.part42 / estimate.part42 if estimate.part43 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part45 *"
+                        " (estimate.part43 if estimate.part45 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0), 1.0) +"
+                        " (1.0 * (estimate.part42 / estimate.part42) * 4.0 *"
+                        " max(32.0 / ((estimate.part42 / estimate.part42 if stride1.sink == 1 else 1.0) * 4.0), 1.0)"
+                        " if given.sink else 0.0) + (32.0 if given.v_scale else 0.0) + estimate.part46 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part43 if stride3.o == 1"
+                        " else 1.0, estimate.part42 / estimate.part42 *"
+                        " (estimate.part43 if estimate.part42 / estimate.part42 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part45 *"
+                        " (estimate.part42 / estimate.part42 if estimate.part45 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part50 - estimate.part51) * float(estimate.part36 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part58", "cdiv(fit(E, config.merge), estimate.part36 * gpu.warp_size)"),
-                ("estimate.part59", "divides(min(fit(E, config.merge), 16), E)"),
+                ("estimate.part53", "cdiv(fit(E, config.merge), estimate.part36 * gpu.warp_size)"),
+                ("estimate.part54", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part55", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part56", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part57", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
+                ("estimate.part58", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
+                ("estimate.part59", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
                     "estimate.part60",
                     (
-                        "max(1, min(fit(E, config.merge), 4) if estimate.part49 % 16 == 0 and N * E % 16 == 0"
-                        " and E % 16 == 0 and estimate.part59 else 1)"
+                        "max(min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, next_power_of_2(split.j)),"
+                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
+                ("estimate.part61", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
-                    "estimate.part61",
+                    "estimate.part62",
                     (
                         "estimate.part36 * gpu.warp_size *"
                         " max(min(estimate.part60, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
                         " estimate.part36 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part62", "log2(float(min(next_power_of_2(split.j), estimate.part61)))"),
+                ("estimate.part63", "log2(float(min(next_power_of_2(split.j), estimate.part62)))"),
                 (
-                    "estimate.part63",
+                    "estimate.part64",
                     (
-                        "float(cdiv(min(next_power_of_2(split.j), estimate.part61), estimate.part36 * gpu.warp_size))"
-                        " * estimate.part62"
+                        "float(cdiv(min(next_power_of_2(split.j), estimate.part62), estimate.part36 * gpu.warp_size))"
+                        " * estimate.part63"
                     ),
                 ),
-                ("estimate.part64", "min(next_power_of_2(split.j), cdiv(estimate.part61, fit(E, config.merge)))"),
+                ("estimate.part65", "min(next_power_of_2(split.j), cdiv(estimate.part62, fit(E, config.merge)))"),
                 (
-                    "estimate.part65",
+                    "estimate.part66",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(44 * cdiv(1, estimate.part36 * gpu.warp_size) + 14 * estimate.part58 + 14 *"
-                        " estimate.part50 + 3 * estimate.part52) + fitted.nest_access *"
-                        " float(estimate.part51 + cdiv(estimate.part52, estimate.part60) + estimate.part53 +"
-                        " estimate.part54 + cdiv(estimate.part58,"
-                        " max(1, min(fit(E, config.merge), 8) if G * R * E % 16 == 0 and E % 16 == 0"
-                        " and estimate.part59 else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part63 + estimate.part63 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part64, estimate.part36 * gpu.warp_size)) *"
-                        " log2(float(estimate.part64)))))"
+                        " (float(cdiv(1, estimate.part36 * gpu.warp_size) * (7 + (37 if given.sink else 0)) +"
+                        " estimate.part53 * (12 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) +"
+                        " estimate.part47 * 14 + estimate.part48 * 3) + fitted.nest_access *"
+                        " float(cdiv(1, estimate.part36 * gpu.warp_size) +"
+                        " cdiv(estimate.part47, max(min(min(1"
+                        " if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
+                        " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
+                        " if stride3.partial_max == 1 else 1, next_power_of_2(split.j)),"
+                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
+                        " if stride2.partial_max == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
+                        " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
+                        " if stride1.partial_max == 1 else 1, 1))) +"
+                        " cdiv(estimate.part47, max(min(min(1"
+                        " if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
+                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.j)),"
+                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
+                        " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part48, estimate.part60) +"
+                        " (cdiv(cdiv(1, estimate.part36 * gpu.warp_size),"
+                        " min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1"
+                        " else 1, 1)) if given.sink else 0) + estimate.part49 +"
+                        " cdiv(estimate.part53, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
+                        " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 8) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
+                        " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part64 + estimate.part64 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part65, estimate.part36 * gpu.warp_size)) *"
+                        " log2(float(estimate.part65)))))"
                     ),
                 ),
                 ("fitted.stream_launch", "3000.0"),
@@ -931,7 +981,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="63dad733c915",
+            digest="8e35e3d83a64",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -984,20 +1034,20 @@ DESCRIPTION = runtime.Description(
                 " min(G * R * E * (B + 1) * 128, P * S * G * E) * bytes_of(C) + min((B + 1) * 128, B * W) * 4 +"
                 " (G * R * 4 if given.sink else 0) + (4 if given.v_scale else 0) + min(B + 1, B) * 4 + (B + 1) * 4 +"
                 " (4 if given.k_scale else 0) + (G * R * 4 if given.slope else 0) + min(G * R * E * N, N * G * R * E)"
-                " * 2) / rate.memory, float(cdiv(estimate.part0, gpu.sms)) * estimate.part21 / fitted.nest_cache_bytes"
-                " / rate.clock, float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part30"
+                " * 2) / rate.memory, float(cdiv(estimate.part0, gpu.sms)) * estimate.part20 / fitted.nest_cache_bytes"
+                " / rate.clock, float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part35"
                 " * fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part0, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part20 * float(config.warps * gpu.warp_size)), rate.threads"
+                " max(min(min(rate.registers // (estimate.part19 * float(config.warps * gpu.warp_size)), rate.threads"
                 " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + float(estimate.part2) * (estimate.part31 + fitted.nest_shuffle_latency * 0.0) +"
-                " estimate.part8 * (estimate.part31 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part25)))) + float(estimate.part1) *"
+                " (0.0 + float(estimate.part2) * (estimate.part36 + fitted.nest_shuffle_latency * 0.0) +"
+                " estimate.part8 * (estimate.part36 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part28)))) + float(estimate.part1) *"
                 " ((0.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
                 " if config.stages > 1 else 0.0 * fitted.nest_memory_latency) + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part27)) + log2(float(estimate.part29)) + log2(float(estimate.part27))))"
-                " + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + estimate.part30 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21 /"
+                " (0.0 + log2(float(estimate.part31)) + log2(float(estimate.part33)) + log2(float(estimate.part31))))"
+                " + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + estimate.part35 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part0) * fitted.nest_dispatch / rate.clock))"
             ),
             terms=(
@@ -1014,35 +1064,34 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part7", "128.0 / float(cdiv(128, tile.j))"),
                 ("estimate.part8", "float(estimate.part1 * cdiv(128, tile.j))"),
                 ("estimate.part9", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part10", "float(G * R) * float(E)"),
-                ("estimate.part11", "cdiv(1, config.warps * gpu.warp_size) if given.v_scale else 0"),
-                ("estimate.part12", "cdiv(1, config.warps * gpu.warp_size) if given.k_scale else 0"),
-                ("estimate.part13", "cdiv(tile.d * tile.h * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part14", "cdiv(tile.d * tile.h * tile.j, config.warps * gpu.warp_size)"),
-                ("estimate.part15", "cdiv(tile.d * tile.h * tile.t * tile.j, config.warps * gpu.warp_size)"),
-                ("estimate.part16", "cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size)"),
-                ("estimate.part17", "cdiv(tile.h * tile.t * tile.j, config.warps * gpu.warp_size)"),
-                ("estimate.part18", "cdiv(tile.e * tile.h * tile.t * tile.j, config.warps * gpu.warp_size)"),
+                ("estimate.part10", "cdiv(1, config.warps * gpu.warp_size) if given.v_scale else 0"),
+                ("estimate.part11", "cdiv(1, config.warps * gpu.warp_size) if given.k_scale else 0"),
+                ("estimate.part12", "cdiv(tile.d * tile.h * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part13", "cdiv(tile.d * tile.h * tile.j, config.warps * gpu.warp_size)"),
+                ("estimate.part14", "cdiv(tile.d * tile.h * tile.t * tile.j, config.warps * gpu.warp_size)"),
+                ("estimate.part15", "cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size)"),
+                ("estimate.part16", "cdiv(tile.h * tile.t * tile.j, config.warps * gpu.warp_size)"),
+                ("estimate.part17", "cdiv(tile.e * tile.h * tile.t * tile.j, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part19",
+                    "estimate.part18",
                     (
                         "16.0 + (fitted.nest_registers * float((cdiv(tile.h, config.warps * gpu.warp_size)"
-                        " if given.sink else 0) + estimate.part11 + cdiv(1, config.warps * gpu.warp_size) +"
-                        " cdiv(1, config.warps * gpu.warp_size) + estimate.part12 +"
+                        " if given.sink else 0) + estimate.part10 + cdiv(1, config.warps * gpu.warp_size) +"
+                        " cdiv(1, config.warps * gpu.warp_size) + estimate.part11 +"
                         " (cdiv(tile.h, config.warps * gpu.warp_size) if given.slope else 0)) + 0.0) +"
-                        " max(max(fitted.nest_registers * float(estimate.part13 + estimate.part14) +"
-                        " float(estimate.part15), fitted.nest_registers *"
-                        " float(estimate.part16 + cdiv(tile.j, config.warps * gpu.warp_size)) +"
-                        " float(estimate.part17 + estimate.part18 + estimate.part17)), fitted.nest_registers * 0.0 +"
+                        " max(max(fitted.nest_registers * float(estimate.part12 + estimate.part13) +"
+                        " float(estimate.part14), fitted.nest_registers *"
+                        " float(estimate.part15 + cdiv(tile.j, config.warps * gpu.warp_size)) +"
+                        " float(estimate.part16 + estimate.part17 + estimate.part16)), fitted.nest_registers * 0.0 +"
                         " 0.0)"
                     ),
                 ),
                 (
-                    "estimate.part20",
-                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part19",
+                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part21",
+                    "estimate.part20",
                     (
                         "0.0 + float(estimate.part2) * (0.0 + 1.0 * estimate.part3 * estimate.part4 * estimate.part6 *"
                         " 2.0 * max(32.0 / (max(max(estimate.part6 if stride3.q == 1"
@@ -1056,91 +1105,113 @@ DESCRIPTION = runtime.Description(
                         " ((estimate.part9 if stride1.vc == 1 else 1.0) * float(bytes_of(C))), 1.0) + 1.0 *"
                         " estimate.part7 * 4.0 * 8.0) + float(estimate.part1) *"
                         " (0.0 + 1.0 * estimate.part9 * estimate.part4 * estimate.part6 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part6 if G * R * E == 1"
-                        " else 1.0, estimate.part4 * (estimate.part6"
-                        " if estimate.part4 >= (estimate.part10 if abs(estimate.part10) >= 4.611686018427388e+18"
-                        " else float(G * R * E)) else 1.0) if E == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part4 if estimate.part9 >= float(E) else 1.0)) * 2.0), 1.0)) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part4 * 4.0 *"
+                        " max(32.0 / (max(max(estimate.part6 if stride3.o == 1"
+                        " else 1.0, estimate.part4 * (estimate.part6 if estimate.part4 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part9 *"
+                        " (estimate.part4 if estimate.part9 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0)"
+                        " * 2.0), 1.0)) + 1.0 * (0.0 + (1.0 * estimate.part4 * 4.0 *"
                         " max(32.0 / ((estimate.part4 if stride1.sink == 1 else 1.0) * 4.0), 1.0) if given.sink"
                         " else 0.0) + (32.0 if given.v_scale else 0.0) + 32.0 + 32.0 +"
                         " (32.0 if given.k_scale else 0.0) +"
                         " (1.0 * estimate.part4 * 4.0 * max(32.0 /"
                         " ((estimate.part4 if stride1.slope == 1 else 1.0) * 4.0), 1.0) if given.slope else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part19 - estimate.part20) *"
+                        " fitted.nest_spill_bytes * ((estimate.part18 - estimate.part19) *"
                         " float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part2, estimate.part1 * cdiv(128, tile.j), estimate.part1, 1)))"
                     ),
                 ),
-                ("estimate.part22", "divides(min(tile.h, 16), G * R)"),
                 (
-                    "estimate.part23",
+                    "estimate.part21",
                     (
-                        "max(min(tile.t, 8) if stride3.q == 1 and stride2.q % 16 == 0 and stride1.q % 16 == 0"
-                        " else 1, min(tile.h, 8) if stride2.q == 1 and stride3.q % 16 == 0 and stride1.q % 16 == 0"
-                        " and estimate.part22 else 1, min(tile.d, 8) if stride1.q == 1 and stride3.q % 16 == 0"
-                        " and stride2.q % 16 == 0 and divides(min(tile.d, 16), D) else 1)"
+                        "gcd(16, D, E, stride3.q, stride2.q, stride4.kc, stride3.kc, stride2.kc, stride4.vc,"
+                        " stride3.vc, stride2.vc, stride3.o, stride2.o)"
                     ),
                 ),
+                ("estimate.part22", "estimate.part21 if estimate.part21 < 16 else 1"),
+                ("estimate.part23", "gcd(16, stride3.q, stride1.q, G * R)"),
                 (
                     "estimate.part24",
                     (
-                        "max(min(estimate.part23, cdiv(max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h"
+                        "max(min(min(estimate.part22 if gcd(16, stride2.q, stride1.q) < 16"
+                        " else gcd(16, stride2.q, stride1.q), 16, 8) if stride3.q == 1 else 1, tile.t),"
+                        " min(min(estimate.part22 if estimate.part23 < 16 else estimate.part23, 16, 8)"
+                        " if stride2.q == 1 else 1, tile.h),"
+                        " min(min(estimate.part22 if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d))"
+                    ),
+                ),
+                ("estimate.part25", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
+                ("estimate.part26", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
+                (
+                    "estimate.part27",
+                    (
+                        "max(min(estimate.part24, cdiv(max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h"
                         " * tile.e), config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part25", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part24))"),
-                ("estimate.part26", "cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part28", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part27))"),
+                ("estimate.part29", "cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part30", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
-                    "estimate.part27",
-                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part24, tile.h * tile.t))",
+                    "estimate.part31",
+                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part27, tile.h * tile.t))",
                 ),
                 (
-                    "estimate.part28",
+                    "estimate.part32",
                     (
-                        "float(cdiv(tile.h * tile.t * estimate.part27, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part27))"
+                        "float(cdiv(tile.h * tile.t * estimate.part31, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part31))"
                     ),
                 ),
                 (
-                    "estimate.part29",
-                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part24, tile.e * tile.h * tile.t))",
+                    "estimate.part33",
+                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part27, tile.e * tile.h * tile.t))",
                 ),
+                ("estimate.part34", "min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4)"),
                 (
-                    "estimate.part30",
+                    "estimate.part35",
                     (
                         "fitted.nest_prologue + (0.0 + float(estimate.part2) *"
-                        " (float(2 * estimate.part15 + estimate.part13 + 2 * estimate.part14) + fitted.nest_access *"
-                        " float(cdiv(estimate.part13, estimate.part23) +"
-                        " cdiv(estimate.part14, min(tile.d, 16 // bytes_of(C)) if stride1.kc == 1"
-                        " and stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0"
-                        " and divides(min(tile.d, 16), D) else 1)) + fitted.nest_shuffle * 0.0) + estimate.part8 *"
-                        " (float(41 * cdiv(tile.j, config.warps * gpu.warp_size) + 6 *"
-                        " cdiv(tile.t * tile.j, config.warps * gpu.warp_size) + 47 * estimate.part17 + 2 *"
-                        " estimate.part16 + 12 * estimate.part18) + fitted.nest_access *"
-                        " float(cdiv(estimate.part16, min(tile.e, 16 // bytes_of(C)) if stride1.vc == 1"
-                        " and stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
-                        " and divides(min(tile.e, 16), E) else 1) + cdiv(tile.j, config.warps * gpu.warp_size)) +"
-                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.h * tile.t * tile.j * estimate.part25,"
-                        " config.warps * gpu.warp_size)) * log2(float(estimate.part25)))) + float(estimate.part1) *"
-                        " (float(4 * cdiv(tile.t, config.warps * gpu.warp_size) + 14 * estimate.part26 + 40 *"
-                        " cdiv(tile.h * tile.t, config.warps * gpu.warp_size)) + fitted.nest_access *"
-                        " float(cdiv(estimate.part26, max(1, min(tile.e, 8) if G * R * E % 16 == 0 and E % 16 == 0"
-                        " and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part28 + float(cdiv(tile.e * tile.h * tile.t * estimate.part29, config.warps"
-                        " * gpu.warp_size)) * log2(float(estimate.part29)) + estimate.part28)) + 1.0 *"
-                        " (float(8 * cdiv(1, config.warps * gpu.warp_size) + 22 *"
-                        " cdiv(tile.h, config.warps * gpu.warp_size)) + fitted.nest_access *"
-                        " float((cdiv(cdiv(tile.h, config.warps * gpu.warp_size), min(tile.h, 4)"
-                        " if stride1.sink == 1 and estimate.part22 else 1) if given.sink else 0) + estimate.part11 +"
-                        " cdiv(1, config.warps * gpu.warp_size) + cdiv(1, config.warps * gpu.warp_size) +"
-                        " estimate.part12 + (cdiv(cdiv(tile.h, config.warps * gpu.warp_size), min(tile.h, 4)"
-                        " if stride1.slope == 1 and estimate.part22 else 1) if given.slope else 0)) +"
+                        " (float(estimate.part14 * 2 + estimate.part12 + estimate.part13 * 2) + fitted.nest_access *"
+                        " float(cdiv(estimate.part12, estimate.part24) +"
+                        " cdiv(estimate.part13, min(min(estimate.part22 if estimate.part25 < 16"
+                        " else estimate.part25, 16, 16 // bytes_of(C)) if stride1.kc == 1 else 1, tile.d))) +"
+                        " fitted.nest_shuffle * 0.0) + estimate.part8 *"
+                        " (float(cdiv(tile.j, config.warps * gpu.warp_size) * 41 +"
+                        " cdiv(tile.t * tile.j, config.warps * gpu.warp_size) * 6 + estimate.part16 *"
+                        " (16 + (1 if given.slope else 0) + (29 if given.cap else 0) + (1 if given.sink else 0)) +"
+                        " estimate.part15 * 2 + estimate.part17 * 12) + fitted.nest_access *"
+                        " float(cdiv(estimate.part15, min(min(estimate.part22 if estimate.part26 < 16"
+                        " else estimate.part26, 16, 16 // bytes_of(C)) if stride1.vc == 1 else 1, tile.e)) +"
+                        " cdiv(tile.j, config.warps * gpu.warp_size)) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.h * tile.t * tile.j * estimate.part28, config.warps * gpu.warp_size))"
+                        " * log2(float(estimate.part28)))) + float(estimate.part1) *"
+                        " (float(cdiv(tile.t, config.warps * gpu.warp_size) * 4 + estimate.part29 *"
+                        " (12 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) +"
+                        " cdiv(tile.h * tile.t, config.warps * gpu.warp_size) * (1 + (39 if given.sink else 0))) +"
+                        " fitted.nest_access * float(cdiv(estimate.part29,"
+                        " max(min(min(estimate.part22 if gcd(16, stride2.o, stride1.o) < 16"
+                        " else gcd(16, stride2.o, stride1.o), 16, 8) if stride3.o == 1 else 1, tile.t),"
+                        " min(min(estimate.part22 if estimate.part30 < 16 else estimate.part30, 16, 8)"
+                        " if stride2.o == 1 else 1, tile.h),"
+                        " min(min(estimate.part22 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e)))) +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part32 +"
+                        " float(cdiv(tile.e * tile.h * tile.t * estimate.part33, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part33)) + estimate.part32)) + 1.0 *"
+                        " (float(cdiv(1, config.warps * gpu.warp_size) * 8 +"
+                        " cdiv(tile.h, config.warps * gpu.warp_size) * 22) + fitted.nest_access *"
+                        " float((cdiv(cdiv(tile.h, config.warps * gpu.warp_size),"
+                        " min(estimate.part34 if stride1.sink == 1 else 1, tile.h)) if given.sink else 0) +"
+                        " estimate.part10 + cdiv(1, config.warps * gpu.warp_size) +"
+                        " cdiv(1, config.warps * gpu.warp_size) + estimate.part11 +"
+                        " (cdiv(cdiv(tile.h, config.warps * gpu.warp_size),"
+                        " min(estimate.part34 if stride1.slope == 1 else 1, tile.h)) if given.slope else 0)) +"
                         " fitted.nest_shuffle * 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part31",
+                    "estimate.part36",
                     (
                         "3.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
                         " if config.stages > 1 else 3.0 * fitted.nest_memory_latency"
@@ -1231,6 +1302,12 @@ DESCRIPTION = runtime.Description(
                         "tile.h",
                         "R",
                         "tile.e",
+                        (
+                            "gcd(16, D, E, stride3.q, stride2.q, stride4.kc, stride3.kc, stride2.kc, stride4.vc,"
+                            " stride3.vc, stride2.vc, stride3.o, stride2.o)"
+                            " if gcd(16, D, E, stride3.q, stride2.q, stride4.kc, stride3.kc, stride2.kc, stride4.vc,"
+                            " stride3.vc, stride2.vc, stride3.o, stride2.o) < 16 else 1"
+                        ),
                         "divides(tile.e, E)",
                         "tile.t",
                         "given.sink",

@@ -40,8 +40,8 @@ def rms_norm_split_partials(
     x_ptr, partial_sum_ptr,
     x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1,
     n_part_tiles, N, M, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_N: tl.constexpr,
+    N_SECTORS: tl.constexpr, ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum."""
     pid = tl.program_id(0).to(INT)
@@ -50,21 +50,20 @@ def rms_norm_split_partials(
     m_mask = m < M
     n_part = pid % n_part_tiles
     if OVERLAP == "prefetch":
-        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
-        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
+        n_sector = n_part * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
-    n_end = n_first + BLOCK_N if ONE_N_TILE else N
+    n_end = n_first + BLOCK_N if ONE_N_TILE else kl.multiple_of(N, ALIGN)
     n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < N) | EVEN_N
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
 
         # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
         total_acc += tl.where(n_mask, x * x, 0.0)
     total = tl.sum(total_acc, 1, keep_dims=True)
@@ -78,9 +77,9 @@ def rms_norm_split(
     eps: tl.float32,
     x_stride_0, x_stride_1, w_stride_0, y_stride_0, y_stride_1, partial_sum_stride_0, partial_sum_stride_1,
     n_tiles, N, M, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
-    EVEN_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
+    BLOCK_N_PARTS: tl.constexpr, EVEN_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
+    EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes y."""
     pid = tl.program_id(0).to(INT)
@@ -89,32 +88,33 @@ def rms_norm_split(
     m_mask = m < M
     pid_n = pid % n_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < N) | EVEN_N
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        kl.prefetch(x_ptrs, m_mask & n_mask)
-        w_ptrs = w_ptr + n * w_stride_0
-        kl.prefetch(w_ptrs, n_mask & (pid_m == 0))
+        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        w_mask = n_sector < kl.multiple_of(N, ALIGN)
+        kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
 
     # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
 
     # y[m, n] = u * (1 + w[n]) if gemma else T(u) * w[n]
-    w_ptrs = w_ptr + n * w_stride_0
-    w = tl.load(w_ptrs, n_mask).to(tl.float32)
+    w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
     total = tl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1, keep_dims=True)
 
     # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
-    u = x * tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
+    total_plus_eps = total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps
+    u = x * tl.rsqrt(total_plus_eps)
 
     # y[m, n] = u * (1 + w[n]) if gemma else T(u) * w[n]
-    y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
+    y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
     y_out = (u * (1.0 + w) if gemma else u.to(T).to(tl.float32) * w).to(T)
     tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
@@ -125,36 +125,38 @@ def rms_norm_row(
     eps: tl.float32,
     x_stride_0, x_stride_1, w_stride_0, y_stride_0, y_stride_1,
     N, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
-    EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
+    OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < N) | EVEN_N
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     if OVERLAP == "prefetch":
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        kl.prefetch(x_ptrs, m_mask & n_mask)
-        w_ptrs = w_ptr + n * w_stride_0
-        kl.prefetch(w_ptrs, n_mask & (pid_m == 0))
+        n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        w_mask = n_sector < kl.multiple_of(N, ALIGN)
+        kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
 
     # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
     # y[m, n] = u * (1 + w[n]) if gemma else T(u) * w[n]
-    w_ptrs = w_ptr + n * w_stride_0
-    w = tl.load(w_ptrs, n_mask).to(tl.float32)
+    w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
     total = tl.sum(tl.where(n_mask, x * x, 0.0), 1, keep_dims=True)
 
     # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
-    u = x * tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
+    total_plus_eps = total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps
+    u = x * tl.rsqrt(total_plus_eps)
 
     # y[m, n] = u * (1 + w[n]) if gemma else T(u) * w[n]
-    y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
+    y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
     y_out = (u * (1.0 + w) if gemma else u.to(T).to(tl.float32) * w).to(T)
     tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
@@ -165,47 +167,48 @@ def rms_norm_looped(
     eps: tl.float32,
     x_stride_0, x_stride_1, w_stride_0, y_stride_0, y_stride_1,
     N, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    STAGES: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, N_SECTORS: tl.constexpr,
+    BLOCK_N: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
-        n_ahead = tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
-        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
+        n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < N) | EVEN_N
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
 
         # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask).to(tl.float32)
         total_acc += tl.where(n_mask, x * x, 0.0)
     total = tl.sum(total_acc, 1, keep_dims=True)
-    for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
+    total_plus_eps = total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < N) | EVEN_N
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
 
         # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
         # y[m, n] = u * (1 + w[n]) if gemma else T(u) * w[n]
         w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
 
         # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
-        u = x * tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
+        u = x * tl.rsqrt(total_plus_eps)
 
         # y[m, n] = u * (1 + w[n]) if gemma else T(u) * w[n]
-        y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
+        y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
         y_out = (u * (1.0 + w) if gemma else u.to(T).to(tl.float32) * w).to(T)
         tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rms_norm, DESCRIPTION, digest="9b4782b924f1")
+KERNEL = runtime.Kernel(rms_norm, DESCRIPTION, digest="31344ee0becc")

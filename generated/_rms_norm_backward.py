@@ -46,24 +46,25 @@ def rms_norm_backward_columns_partials(
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1, partial_sum_stride_0,
     partial_sum_stride_1,
     N, M, split_m,
-    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr,
-    ONE_M_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_M: tl.constexpr, N_SECTORS: tl.constexpr, ONE_M_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+    gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program works through its share of the rows, keeping column sums that are then merged. Writes dx,
     partial_sum."""
     m_part = tl.program_id(0).to(INT)
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < N) | EVEN_N
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     if OVERLAP == "prefetch":
         m_ahead = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_ahead_mask = m_ahead < M
-        dy_ptrs_2 = dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n * dy_stride_1
-        kl.prefetch(dy_ptrs_2, m_ahead_mask & n_mask)
-        x_ptrs_2 = x_ptr + kl.unfold(m_ahead, x_stride_0) + n * x_stride_1
-        kl.prefetch(x_ptrs_2, m_ahead_mask & n_mask)
-        w_ptrs = w_ptr + n * w_stride_0
-        kl.prefetch(w_ptrs, n_mask & (m_part == 0))
+        n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_ahead, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m_ahead, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs_2, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        w_mask = n_sector < kl.multiple_of(N, ALIGN)
+        kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (m_part == 0))
     kl.pdl_wait(OVERLAP)
     m_first = m_part * BLOCK_M
     m_end = m_first + BLOCK_M if ONE_M_TILE else M
@@ -71,18 +72,17 @@ def rms_norm_backward_columns_partials(
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
 
     # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
-    w_ptrs = w_ptr + n * w_stride_0
-    w = tl.load(w_ptrs, n_mask).to(tl.float32)
+    w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
     for m_start in tl.range(m_first, m_end, m_step, num_stages=STAGES):
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
 
         # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
@@ -90,7 +90,7 @@ def rms_norm_backward_columns_partials(
         total, total_2 = kl.sum_both(tl.where(n_mask, x * x, 0.0), tl.where(n_mask, g * x, 0.0), 1)
 
         # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
-        r = tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
+        r = tl.rsqrt(total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps)
 
         # let u = x[m, n] * r
         u = x * r
@@ -99,11 +99,12 @@ def rms_norm_backward_columns_partials(
         total_acc += tl.where(m_mask, dy * u, 0.0)
 
         # dx[m, n] = r * (g - u * mean(n: g * u))
-        dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + n * dx_stride_1
-        total_term = tl.where(N > 0, total_2 * r, 0.0) / tl.cast(tl.maximum(N, 1), tl.float32)
+        dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ALIGN) + n * dx_stride_1
+        total_term = tl.where(kl.multiple_of(N, ALIGN) > 0, total_2 * r, 0.0)
+        total_term = total_term / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
         tl.store(dx_ptrs, (r * (g - u * total_term)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
     total = tl.sum(total_acc, 0, keep_dims=True)
-    partial_sum_ptrs = partial_sum_ptr + m_part * partial_sum_stride_0 + n * partial_sum_stride_1
+    partial_sum_ptrs = partial_sum_ptr + kl.multiple_of(m_part * partial_sum_stride_0, ALIGN) + n * partial_sum_stride_1
     tl.store(partial_sum_ptrs, total, n_mask)
 
 
@@ -136,8 +137,9 @@ def rms_norm_backward_split_partials(
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, partial_sum_stride_0, partial_sum_stride_1,
     partial_sum_2_stride_0, partial_sum_2_stride_1,
     n_part_tiles, N, M, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_N: tl.constexpr,
+    N_SECTORS: tl.constexpr, ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr,
+    gemma: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum, partial_sum_2."""
     pid = tl.program_id(0).to(INT)
@@ -146,29 +148,29 @@ def rms_norm_backward_split_partials(
     m_mask = m < M
     n_part = pid % n_part_tiles
     if OVERLAP == "prefetch":
-        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
-        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
-        dy_ptrs_2 = dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1
-        kl.prefetch(dy_ptrs_2, m_mask & n_ahead_mask)
-        kl.prefetch(w_ptr + n_ahead * w_stride_0, n_ahead_mask & (pid_m == 0))
+        n_sector = n_part * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        w_mask = n_sector < kl.multiple_of(N, ALIGN)
+        kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
-    n_end = n_first + BLOCK_N if ONE_N_TILE else N
+    n_end = n_first + BLOCK_N if ONE_N_TILE else kl.multiple_of(N, ALIGN)
     n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < N) | EVEN_N
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
 
         # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
         w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
         total_acc += tl.where(n_mask, x * x, 0.0)
@@ -189,25 +191,26 @@ def rms_norm_backward_split_partials_2(
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1,
     partial_sum_3_stride_0, partial_sum_3_stride_1,
     m_part_tiles, N, split_n, M, split_m,
-    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
-    EVEN_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, ONE_M_TILE: tl.constexpr,
-    STAGES: tl.constexpr, EVICT: tl.constexpr,
+    INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
+    EVEN_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, N_SECTORS: tl.constexpr,
+    ONE_M_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum_3."""
     pid = tl.program_id(0).to(INT)
     pid_n = pid // m_part_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < N) | EVEN_N
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     m_part = pid % m_part_tiles
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
         m_ahead = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_ahead_mask = m_ahead < M
-        dy_ptrs_2 = dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n * dy_stride_1
-        kl.prefetch(dy_ptrs_2, m_ahead_mask & n_mask)
-        x_ptrs_2 = x_ptr + kl.unfold(m_ahead, x_stride_0) + n * x_stride_1
-        kl.prefetch(x_ptrs_2, m_ahead_mask & n_mask)
+        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_ahead, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m_ahead, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs_2, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     m_first = m_part * BLOCK_M
     m_end = m_first + BLOCK_M if ONE_M_TILE else M
@@ -218,16 +221,16 @@ def rms_norm_backward_split_partials_2(
         m_mask = m < M
 
         # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
         partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
         partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
         total = tl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1, keep_dims=True)
-        r = tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
+        r = tl.rsqrt(total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps)
 
         # let u = x[m, n] * r
         u = x * r
@@ -235,7 +238,9 @@ def rms_norm_backward_split_partials_2(
         # dw[n] = sum(m: dy[m, n] * u)
         total_acc += tl.where(m_mask, dy * u, 0.0)
     total = tl.sum(total_acc, 0, keep_dims=True)
-    partial_sum_3_ptrs = partial_sum_3_ptr + m_part * partial_sum_3_stride_0 + n * partial_sum_3_stride_1
+    partial_sum_3_ptrs = (
+        partial_sum_3_ptr + kl.multiple_of(m_part * partial_sum_3_stride_0, ALIGN) + n * partial_sum_3_stride_1
+    )
     tl.store(partial_sum_3_ptrs, total, n_mask)
 
 
@@ -246,9 +251,9 @@ def rms_norm_backward_split(
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1, partial_sum_stride_0,
     partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1,
     n_tiles, N, M, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
-    EVEN_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
+    BLOCK_N_PARTS: tl.constexpr, EVEN_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
+    EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes dx."""
     pid = tl.program_id(0).to(INT)
@@ -257,34 +262,34 @@ def rms_norm_backward_split(
     m_mask = m < M
     pid_n = pid % n_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < N) | EVEN_N
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-        kl.prefetch(dy_ptrs, m_mask & n_mask)
-        w_ptrs = w_ptr + n * w_stride_0
-        kl.prefetch(w_ptrs, n_mask & (pid_m == 0))
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        kl.prefetch(x_ptrs, m_mask & n_mask)
+        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        w_mask = n_sector < kl.multiple_of(N, ALIGN)
+        kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
 
     # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
-    dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+    dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
     dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-    w_ptrs = w_ptr + n * w_stride_0
-    w = tl.load(w_ptrs, n_mask).to(tl.float32)
+    w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
 
     # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     partial_sum_2_ptrs = partial_sum_2_ptr + n_parts * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
     partial_sum_2 = tl.load(partial_sum_2_ptrs, m_mask & n_parts_mask)
     partial_sum_term = tl.where(n_parts_mask, partial_sum, 0.0)
     total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 1, keep_dims=True))
-    r = tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
+    r = tl.rsqrt(total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps)
 
     # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
     g = dy * (1.0 + w if gemma else w)
@@ -295,8 +300,9 @@ def rms_norm_backward_split(
     total = kl.as_scalar_if_one(tl.sum(partial_sum_2_term, 1, keep_dims=True))
 
     # dx[m, n] = r * (g - u * mean(n: g * u))
-    dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + n * dx_stride_1
-    total_term = tl.where(N > 0, total * r, 0.0) / tl.cast(tl.maximum(N, 1), tl.float32)
+    dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ALIGN) + n * dx_stride_1
+    total_term = tl.where(kl.multiple_of(N, ALIGN) > 0, total * r, 0.0)
+    total_term = total_term / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
     tl.store(dx_ptrs, (r * (g - u * total_term)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
@@ -329,34 +335,35 @@ def rms_norm_backward_looped(
     eps: tl.float32,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1,
     N, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    STAGES: tl.constexpr, gemma: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, N_SECTORS: tl.constexpr,
+    BLOCK_N: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, gemma: tl.constexpr, EVICT: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dx."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
-        n_ahead = tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
-        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
-        dy_ptrs_2 = dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1
-        kl.prefetch(dy_ptrs_2, m_mask & n_ahead_mask)
-        kl.prefetch(w_ptr + n_ahead * w_stride_0, n_ahead_mask & (pid_m == 0))
+        n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        w_mask = n_sector < kl.multiple_of(N, ALIGN)
+        kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < N) | EVEN_N
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
 
         # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask).to(tl.float32)
 
         # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask).to(tl.float32)
         w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
         total_acc += tl.where(n_mask, x * x, 0.0)
@@ -366,19 +373,20 @@ def rms_norm_backward_looped(
     total_2 = tl.sum(total_acc_2, 1, keep_dims=True)
 
     # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
-    r = tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
-    total_term = tl.where(N > 0, total_2 * r, 0.0) / tl.cast(tl.maximum(N, 1), tl.float32)
-    for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
+    r = tl.rsqrt(total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps)
+    total_term = tl.where(kl.multiple_of(N, ALIGN) > 0, total_2 * r, 0.0)
+    total_term = total_term / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32)
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < N) | EVEN_N
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
 
         # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
         w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
 
         # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
@@ -388,7 +396,7 @@ def rms_norm_backward_looped(
         u = x * r
 
         # dx[m, n] = r * (g - u * mean(n: g * u))
-        dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + n * dx_stride_1
+        dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ALIGN) + n * dx_stride_1
         tl.store(dx_ptrs, (r * (g - u * total_term)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
@@ -398,20 +406,22 @@ def rms_norm_backward_looped_2(
     eps: tl.float32,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, dw_stride_0,
     N, M,
-    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr,
-    EVICT: tl.constexpr, STAGES: tl.constexpr, W: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_M: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr, W: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dw."""
     pid_n = tl.program_id(0).to(INT)
     n_2 = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask_2 = (n_2 < N) | EVEN_N
+    n_mask_2 = (n_2 < kl.multiple_of(N, ALIGN)) | EVEN_N
     if OVERLAP == "prefetch":
         m_ahead = tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_ahead_mask = m_ahead < M
-        dy_ptrs_2 = dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n_2 * dy_stride_1
-        kl.prefetch(dy_ptrs_2, m_ahead_mask & n_mask_2)
-        x_ptrs_3 = x_ptr + kl.unfold(m_ahead, x_stride_0) + n_2 * x_stride_1
-        kl.prefetch(x_ptrs_3, m_ahead_mask & n_mask_2)
+        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_ahead, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        x_ptrs_3 = x_ptr + kl.multiple_of(kl.unfold(m_ahead, x_stride_0), ALIGN) + n_sector * x_stride_1
+        kl.prefetch(x_ptrs_3, m_ahead_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for m_start in range(0, M, BLOCK_M):
@@ -419,23 +429,23 @@ def rms_norm_backward_looped_2(
         m_mask = m < M
 
         # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n_2 * dy_stride_1
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_2 * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask_2, eviction_policy=EVICT).to(tl.float32)
 
         # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
-        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1
+        x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_2 * x_stride_1
         x_2 = tl.load(x_ptrs_2, m_mask & n_mask_2, eviction_policy=EVICT).to(tl.float32)
         total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
+        for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
             n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-            n_mask = (n < N) | EVEN_N
+            n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
 
             # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
-            x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+            x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
             x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
             total_acc += tl.where(n_mask, x * x, 0.0)
         total = tl.sum(total_acc, 1, keep_dims=True)
-        r = tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
+        r = tl.rsqrt(total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps)
 
         # let u = x[m, n] * r
         u = x_2 * r
@@ -448,4 +458,4 @@ def rms_norm_backward_looped_2(
     tl.store(dw_ptr + n_2 * dw_stride_0, total.to(W), n_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rms_norm_backward, DESCRIPTION, digest="1afcd8a442bb")
+KERNEL = runtime.Kernel(rms_norm_backward, DESCRIPTION, digest="5588a9531084")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rms_norm_backward",
-    digest="1afcd8a442bb",
+    digest="5588a9531084",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -29,7 +29,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="columns",
-            digest="f4ef14ac397e",
+            digest="c4cfc2aaa4e9",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -62,34 +62,36 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (float(estimate.part0 + estimate.part0 + N * bytes_of(W) +"
                 " estimate.part0) + max(float(split.m * N * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)) /"
                 " rate.memory, estimate.part1 * estimate.part10 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(split.m, 1), gpu.sms) * config.warps * gpu.warp_size) * estimate.part20 *"
+                " float(cdiv(tiles(split.m, 1), gpu.sms) * config.warps * gpu.warp_size) * estimate.part19 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(estimate.part1 / max(min(min(rate.registers //"
                 " (estimate.part9 * float(config.warps * gpu.warp_size)), rate.threads //"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + estimate.part2 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
                 " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
-                " fitted.nest_shuffle_latency * (0.0 + log2(float(estimate.part17)) + log2(float(estimate.part17)))) +"
+                " fitted.nest_shuffle_latency * (0.0 + log2(float(estimate.part15)) + log2(float(estimate.part15)))) +"
                 " 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part19)))) + estimate.part20 *"
+                " (0.0 + log2(float(estimate.part18)))) + estimate.part19 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part10 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(tiles(split.m, 1)) * fitted.nest_dispatch /"
-                " rate.clock)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part22)) / rate.clock"
+                " rate.clock)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part21)) / rate.clock"
                 " + overlapped(fitted.nest_dram * (0.0 +"
                 " max(float(min(N * split.m, split.m * N) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0) +"
-                " float(N * bytes_of(W))) / rate.memory, estimate.part23 * estimate.part28 / fitted.nest_cache_bytes /"
-                " rate.clock, float(cdiv(tiles(N, estimate.part21), gpu.sms) * estimate.part22 * gpu.warp_size) *"
-                " estimate.part31 * fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(estimate.part23 / max(min(min(rate.registers //"
-                " (estimate.part27 * float(estimate.part22 * gpu.warp_size)), rate.threads //"
-                " float(estimate.part22 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " float(N * bytes_of(W))) / rate.memory, estimate.part22 * estimate.part27 / fitted.nest_cache_bytes /"
+                " rate.clock, float(cdiv(tiles(N, estimate.part20), gpu.sms) * estimate.part21 * gpu.warp_size) *"
+                " estimate.part30 * fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(estimate.part22 / max(min(min(rate.registers //"
+                " (estimate.part26 * float(estimate.part21 * gpu.warp_size)), rate.threads //"
+                " float(estimate.part21 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part30)))) + estimate.part31 *"
-                " max(float(estimate.part22) / 4.0, fitted.nest_instruction_latency) + estimate.part28 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(N, estimate.part21)) * fitted.nest_dispatch /"
+                " (0.0 + log2(float(estimate.part29)))) + estimate.part30 *"
+                " max(float(estimate.part21) / 4.0, fitted.nest_instruction_latency) + estimate.part27 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(N, estimate.part20)) * fitted.nest_dispatch /"
                 " rate.clock))"
             ),
             terms=(
+                ("stride2.partial_sum", "N"),
+                ("stride1.partial_sum", "1"),
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
                 ("invariance.batch", "M"),
                 ("estimate.part0", "M * N * bytes_of(T)"),
@@ -121,110 +123,128 @@ DESCRIPTION = runtime.Description(
                         " max(32.0 / (max(estimate.part4 if folded2.x == 1"
                         " else 1.0, float(max(N, 1)) * (estimate.part4 if float(max(N, 1)) >= float(folded2.x)"
                         " else 1.0) if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0) + estimate.part5 *"
-                        " max(32.0 / (max(estimate.part4 if N == 1"
-                        " else 1.0, float(max(N, 1)) * (estimate.part4 if float(max(N, 1)) >= float(N) else 1.0)) *"
-                        " float(bytes_of(T))), 1.0)) + 1.0 *"
+                        " max(32.0 / (max(estimate.part4 if folded2.dx == 1"
+                        " else 1.0, float(max(N, 1)) * (estimate.part4 if float(max(N, 1)) >= float(folded2.dx)"
+                        " else 1.0) if stride1.dx == 1 else 1.0) * float(bytes_of(T))), 1.0)) + 1.0 *"
                         " (0.0 + estimate.part3 * float(bytes_of(W)) *"
                         " max(32.0 / ((float(max(N, 1)) if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0) +"
-                        " estimate.part3 * 4.0 * max(32.0 / (float(max(N, 1)) * 4.0), 1.0)) + fitted.nest_spill_bytes"
-                        " * ((estimate.part8 - estimate.part9) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(M, tile.m), split.m), 1)))"
+                        " estimate.part3 * 4.0 * max(32.0 /"
+                        " ((float(max(N, 1)) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part8 - estimate.part9) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(M, tile.m), split.m), 1)))"
                     ),
                 ),
-                ("estimate.part11", "min(tile.m, 16 // bytes_of(T))"),
-                ("estimate.part12", "divides(min(next_power_of_2(N), 16), N)"),
-                ("estimate.part13", "min(next_power_of_2(N), 16 // bytes_of(T))"),
+                ("estimate.part11", "gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum)"),
+                ("estimate.part12", "estimate.part11 if estimate.part11 < 16 else 1"),
+                (
+                    "estimate.part13",
+                    (
+                        "max(min(min(estimate.part12 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part12 if gcd(16, folded2.x, N) < 16"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
+                        " else 1, next_power_of_2(N)))"
+                    ),
+                ),
                 (
                     "estimate.part14",
-                    (
-                        "max(estimate.part11 if folded2.x == 1 and stride1.x % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part13 if stride1.x == 1"
-                        " and folded2.x % 16 == 0 and estimate.part12 else 1)"
-                    ),
+                    "max(min(estimate.part13, cdiv(tile.m * next_power_of_2(N), config.warps * gpu.warp_size)), 1)",
                 ),
-                ("estimate.part15", "N % 16 == 0 and estimate.part12"),
+                ("estimate.part15", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part14))"),
                 (
                     "estimate.part16",
-                    "max(min(estimate.part14, cdiv(tile.m * next_power_of_2(N), config.warps * gpu.warp_size)), 1)",
+                    (
+                        "float(cdiv(tile.m * estimate.part15, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part15))"
+                    ),
                 ),
-                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part16))"),
+                ("estimate.part17", "gcd(16, stride2.partial_sum, N) < 16"),
                 (
                     "estimate.part18",
-                    (
-                        "float(cdiv(tile.m * estimate.part17, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part17))"
-                    ),
+                    "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part14, next_power_of_2(N)))",
                 ),
                 (
                     "estimate.part19",
-                    "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part16, next_power_of_2(N)))",
-                ),
-                (
-                    "estimate.part20",
                     (
                         "fitted.nest_prologue + (0.0 + estimate.part2 *"
-                        " (float(27 * cdiv(tile.m, config.warps * gpu.warp_size) + 14 * estimate.part7) +"
-                        " fitted.nest_access * float(cdiv(estimate.part7,"
-                        " max(estimate.part11 if folded2.dy == 1 and stride1.dy % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part13 if stride1.dy == 1"
-                        " and folded2.dy % 16 == 0 and estimate.part12 else 1)) +"
-                        " cdiv(estimate.part7, estimate.part14) +"
-                        " cdiv(estimate.part7, max(1, estimate.part13 if estimate.part15 else 1))) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part18 + estimate.part18)) + 1.0 *"
-                        " (float(3 * estimate.part6) + fitted.nest_access *"
-                        " float(cdiv(estimate.part6, min(next_power_of_2(N), 16 // bytes_of(W)) if stride1.w == 1"
-                        " and estimate.part12 else 1) + cdiv(estimate.part6, min(next_power_of_2(N), 4)"
-                        " if estimate.part15 else 1)) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(next_power_of_2(N) * estimate.part19, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part19)))))"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * (26 + (1 if N > 0 else 0)) +"
+                        " estimate.part7 * 14) + fitted.nest_access *"
+                        " float(cdiv(estimate.part7, max(min(min(estimate.part12 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part12 if gcd(16, folded2.dy, N) < 16"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1"
+                        " else 1, next_power_of_2(N)))) + cdiv(estimate.part7, estimate.part13) +"
+                        " cdiv(estimate.part7, max(min(min(estimate.part12 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+                        " min(min(estimate.part12 if gcd(16, folded2.dx, N) < 16"
+                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1"
+                        " else 1, next_power_of_2(N))))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part16 + estimate.part16)) + 1.0 *"
+                        " (float(estimate.part6 * 3) + fitted.nest_access *"
+                        " float(cdiv(estimate.part6, min(min(estimate.part12 if gcd(16, N) < 16"
+                        " else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.w == 1 else 1, next_power_of_2(N))) +"
+                        " cdiv(estimate.part6, min(min(estimate.part12 if estimate.part17"
+                        " else gcd(16, stride2.partial_sum, N), 16, 4) if stride1.partial_sum == 1"
+                        " else 1, next_power_of_2(N)))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(next_power_of_2(N) * estimate.part18, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part18)))))"
                     ),
                 ),
-                ("estimate.part21", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
-                ("estimate.part22", "fit(8, next_power_of_2(split.m) * estimate.part21 // 512)"),
-                ("estimate.part23", "float(cdiv(tiles(N, estimate.part21), gpu.sms))"),
-                ("estimate.part24", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part21))"),
+                ("estimate.part20", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
+                ("estimate.part21", "fit(8, next_power_of_2(split.m) * estimate.part20 // 512)"),
+                ("estimate.part22", "float(cdiv(tiles(N, estimate.part20), gpu.sms))"),
+                ("estimate.part23", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part20))"),
                 (
-                    "estimate.part25",
-                    "cdiv(estimate.part21 * next_power_of_2(split.m), estimate.part22 * gpu.warp_size)",
+                    "estimate.part24",
+                    "cdiv(estimate.part20 * next_power_of_2(split.m), estimate.part21 * gpu.warp_size)",
                 ),
-                ("estimate.part26", "16.0 + (fitted.nest_registers * float(estimate.part25) + 0.0) + 1.0"),
+                ("estimate.part25", "16.0 + (fitted.nest_registers * float(estimate.part24) + 0.0) + 1.0"),
+                (
+                    "estimate.part26",
+                    "min(min(estimate.part25, 255.0), rate.registers / float(estimate.part21 * gpu.warp_size))",
+                ),
                 (
                     "estimate.part27",
-                    "min(min(estimate.part26, 255.0), rate.registers / float(estimate.part22 * gpu.warp_size))",
+                    (
+                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part23 * float(max(split.m, 1)) * 4.0 *"
+                        " max(32.0 / (max(float(max(split.m, 1)) if stride2.partial_sum == 1"
+                        " else 1.0, estimate.part23 * (float(max(split.m, 1))"
+                        " if estimate.part23 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + 1.0 * estimate.part23 * float(bytes_of(W)) *"
+                        " max(32.0 / ((estimate.part23 if stride1.dw == 1 else 1.0) * float(bytes_of(W))), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part25 - estimate.part26) *"
+                        " float(estimate.part21 * gpu.warp_size) * 1.0)"
+                    ),
                 ),
                 (
                     "estimate.part28",
                     (
-                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part24 * float(max(split.m, 1)) * 4.0 *"
-                        " max(32.0 / (max(float(max(split.m, 1)) if N == 1"
-                        " else 1.0, estimate.part24 * (float(max(split.m, 1)) if estimate.part24 >= float(N)"
-                        " else 1.0)) * 4.0), 1.0) + 1.0 * estimate.part24 * float(bytes_of(W)) *"
-                        " max(32.0 / (estimate.part24 * float(bytes_of(W))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part26 - estimate.part27) * float(estimate.part22 * gpu.warp_size) * 1.0)"
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.m) < 16"
+                        " else gcd(16, stride1.partial_sum, split.m), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.m)),"
+                        " min(min(1 if estimate.part17 else gcd(16, stride2.partial_sum, N), 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part20))"
                     ),
                 ),
                 (
                     "estimate.part29",
-                    "max(1, min(estimate.part21, 4) if N % 16 == 0 and divides(min(estimate.part21, 16), N) else 1)",
+                    (
+                        "min(next_power_of_2(split.m), cdiv(estimate.part21 * gpu.warp_size *"
+                        " max(min(estimate.part28, cdiv(next_power_of_2(split.m) * estimate.part20, estimate.part21 *"
+                        " gpu.warp_size)), 1), estimate.part20))"
+                    ),
                 ),
                 (
                     "estimate.part30",
                     (
-                        "min(next_power_of_2(split.m), cdiv(estimate.part22 * gpu.warp_size *"
-                        " max(min(estimate.part29, cdiv(next_power_of_2(split.m) * estimate.part21, estimate.part22 *"
-                        " gpu.warp_size)), 1), estimate.part21))"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(2 * estimate.part25) + fitted.nest_access *"
-                        " float(cdiv(estimate.part25, estimate.part29) +"
-                        " cdiv(cdiv(estimate.part21, estimate.part22 * gpu.warp_size),"
-                        " min(estimate.part21, 16 // bytes_of(W)) if divides(min(estimate.part21, 16), N) else 1)) +"
-                        " fitted.nest_shuffle * (0.0 + float(cdiv(estimate.part21 * estimate.part30, estimate.part22 *"
-                        " gpu.warp_size)) * log2(float(estimate.part30)))))"
+                        " (float(estimate.part24 * 2) + fitted.nest_access *"
+                        " float(cdiv(estimate.part24, estimate.part28) +"
+                        " cdiv(cdiv(estimate.part20, estimate.part21 * gpu.warp_size),"
+                        " min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.dw == 1"
+                        " else 1, estimate.part20))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(estimate.part20 * estimate.part29, estimate.part21 * gpu.warp_size)) *"
+                        " log2(float(estimate.part29)))))"
                     ),
                 ),
                 ("fitted.nest_launch", "500.0"),
@@ -273,9 +293,14 @@ DESCRIPTION = runtime.Description(
                         "split.m",
                         "dtype(call.int)",
                         "next_power_of_2(N)",
+                        (
+                            "gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum)"
+                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx, stride2.partial_sum) < 16 else 1"
+                        ),
                         "divides(next_power_of_2(N), N)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "tile.m",
+                        "cdiv(next_power_of_2(N), 16)",
                         "tiles(M, tile.m) == split.m",
                         "config.stages",
                         "'' if config.cache == 'default' else 'evict_first'",
@@ -310,7 +335,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="6a347db2ab47",
+            digest="b8745fc2eb0d",
             preferred="M < 4 * gpu.sms and N > 16384",
             knobs=(
                 runtime.Knob(
@@ -350,60 +375,66 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (float(estimate.part1 + estimate.part1 + N * bytes_of(W)) + estimate.part2 + estimate.part2) /"
-                " rate.memory, float(cdiv(estimate.part3, gpu.sms)) * estimate.part16 / fitted.nest_cache_bytes /"
+                " rate.memory, float(cdiv(estimate.part3, gpu.sms)) * estimate.part15 / fitted.nest_cache_bytes /"
                 " rate.clock, float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part3, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part14, 255.0), estimate.part15) *"
+                " max(min(min(rate.registers // (min(min(estimate.part13, 255.0), estimate.part14) *"
                 " float(config.warps * gpu.warp_size)), estimate.part28), 32.0), 1.0), 1.0) *"
                 " (0.0 + estimate.part4 * (estimate.part29 + fitted.nest_shuffle_latency * 0.0) + 1.0 *"
                 " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
                 " (0.0 + log2(float(estimate.part25)) + log2(float(estimate.part25)))) + estimate.part27 *"
-                " estimate.part30 + estimate.part16 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part3) *"
+                " estimate.part30 + estimate.part15 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part3) *"
                 " fitted.nest_dispatch / rate.clock)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (float(estimate.part31 + estimate.part31) + estimate.part32 +"
                 " max(float(split.m * N * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)) / rate.memory,"
-                " float(cdiv(estimate.part33, gpu.sms)) * estimate.part38 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part33, gpu.sms) * config.warps * gpu.warp_size) * estimate.part43 *"
+                " float(cdiv(estimate.part33, gpu.sms)) * estimate.part39 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part33, gpu.sms) * config.warps * gpu.warp_size) * estimate.part48 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part33, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part37, 255.0), estimate.part15) *"
+                " max(min(min(rate.registers // (min(min(estimate.part38, 255.0), estimate.part14) *"
                 " float(config.warps * gpu.warp_size)), estimate.part28), 32.0), 1.0), 1.0) *"
                 " (0.0 + estimate.part34 * (estimate.part29 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part40)))) + 1.0 *"
+                " (0.0 + log2(float(estimate.part45)))) + 1.0 *"
                 " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part42)))) + estimate.part43 * estimate.part30 + estimate.part38 /"
+                " (0.0 + log2(float(estimate.part47)))) + estimate.part48 * estimate.part30 + estimate.part39 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part33) * fitted.nest_dispatch / rate.clock))"
                 " + (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + estimate.part32 + float(estimate.part1) + float(N * bytes_of(W)) + float(estimate.part1) +"
-                " estimate.part32 + float(estimate.part1)) / rate.memory, float(cdiv(estimate.part44, gpu.sms)) *"
-                " estimate.part46 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part44, gpu.sms) * config.warps * gpu.warp_size) * estimate.part49 *"
+                " estimate.part32 + float(estimate.part1)) / rate.memory, float(cdiv(estimate.part49, gpu.sms)) *"
+                " estimate.part51 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part49, gpu.sms) * config.warps * gpu.warp_size) * estimate.part56 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part44, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part45, 255.0), estimate.part15) *"
+                " max(float(cdiv(estimate.part49, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part50, 255.0), estimate.part14) *"
                 " float(config.warps * gpu.warp_size)), estimate.part28), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part47)) + log2(float(estimate.part47)))) + estimate.part49 *"
-                " estimate.part30 + estimate.part46 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part44) *"
+                " (0.0 + log2(float(estimate.part54)) + log2(float(estimate.part54)))) + estimate.part56 *"
+                " estimate.part30 + estimate.part51 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part49) *"
                 " fitted.nest_dispatch / rate.clock)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part51)) / rate.clock +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part58)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
                 " max(float(min(N * split.m, split.m * N) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0) +"
-                " float(N * bytes_of(W))) / rate.memory, estimate.part52 * estimate.part57 / fitted.nest_cache_bytes /"
-                " rate.clock, float(cdiv(tiles(N, estimate.part50), gpu.sms) * estimate.part51 * gpu.warp_size) *"
-                " estimate.part60 * fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(estimate.part52 / max(min(min(rate.registers //"
-                " (estimate.part56 * float(estimate.part51 * gpu.warp_size)), rate.threads //"
-                " float(estimate.part51 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " float(N * bytes_of(W))) / rate.memory, estimate.part59 * estimate.part64 / fitted.nest_cache_bytes /"
+                " rate.clock, float(cdiv(tiles(N, estimate.part57), gpu.sms) * estimate.part58 * gpu.warp_size) *"
+                " estimate.part67 * fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(estimate.part59 / max(min(min(rate.registers //"
+                " (estimate.part63 * float(estimate.part58 * gpu.warp_size)), rate.threads //"
+                " float(estimate.part58 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part59)))) + estimate.part60 *"
-                " max(float(estimate.part51) / 4.0, fitted.nest_instruction_latency) + estimate.part57 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(N, estimate.part50)) * fitted.nest_dispatch /"
+                " (0.0 + log2(float(estimate.part66)))) + estimate.part67 *"
+                " max(float(estimate.part58) / 4.0, fitted.nest_instruction_latency) + estimate.part64 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(N, estimate.part57)) * fitted.nest_dispatch /"
                 " rate.clock))"
             ),
             terms=(
+                ("stride2.partial_sum", "M"),
+                ("stride1.partial_sum", "1"),
+                ("stride2.partial_sum_2", "M"),
+                ("stride1.partial_sum_2", "1"),
+                ("stride2.partial_sum_3", "N"),
+                ("stride1.partial_sum_3", "1"),
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
                 ("invariance.batch", "M"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
@@ -437,55 +468,62 @@ DESCRIPTION = runtime.Description(
                         " max(32.0 / ((estimate.part5 if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0)"
                     ),
                 ),
-                ("estimate.part11", "1.0 * estimate.part6 * 4.0 * max(32.0 / (estimate.part6 * 4.0), 1.0)"),
-                ("estimate.part12", "16.0 + (fitted.nest_registers * 0.0 + 0.0)"),
-                ("estimate.part13", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part11", "16.0 + (fitted.nest_registers * 0.0 + 0.0)"),
+                ("estimate.part12", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part14",
+                    "estimate.part13",
                     (
-                        "estimate.part12 + (fitted.nest_registers *"
-                        " float(estimate.part13 + estimate.part13 + cdiv(tile.n, config.warps * gpu.warp_size)) +"
-                        " float(estimate.part13 + estimate.part13))"
+                        "estimate.part11 + (fitted.nest_registers *"
+                        " float(estimate.part12 + estimate.part12 + cdiv(tile.n, config.warps * gpu.warp_size)) +"
+                        " float(estimate.part12 + estimate.part12))"
                     ),
                 ),
-                ("estimate.part15", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part14", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part16",
+                    "estimate.part15",
                     (
                         "0.0 + estimate.part4 * (0.0 + estimate.part8 + estimate.part9 + estimate.part10) + 1.0 *"
-                        " (0.0 + estimate.part11 + estimate.part11) + fitted.nest_spill_bytes *"
-                        " ((estimate.part14 - min(min(estimate.part14, 255.0), estimate.part15)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(N, tile.n), split.n), 1)))"
+                        " (0.0 + 1.0 * estimate.part6 * 4.0 *"
+                        " max(32.0 / ((estimate.part6 if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + 1.0 *"
+                        " estimate.part6 * 4.0 * max(32.0 /"
+                        " ((estimate.part6 if stride1.partial_sum_2 == 1 else 1.0) * 4.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part13 -"
+                        " min(min(estimate.part13, 255.0), estimate.part14)) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(N, tile.n), split.n), 1)))"
                     ),
                 ),
-                ("estimate.part17", "3 * cdiv(tile.n, config.warps * gpu.warp_size)"),
-                ("estimate.part18", "min(tile.m, 16 // bytes_of(T))"),
-                ("estimate.part19", "min(tile.n, 16 // bytes_of(T))"),
+                ("estimate.part16", "cdiv(tile.n, config.warps * gpu.warp_size) * 3"),
+                ("estimate.part17", "gcd(16, stride1.x, M) < 16"),
+                (
+                    "estimate.part18",
+                    "gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16 else 1",
+                ),
+                ("estimate.part19", "gcd(16, folded2.x, N) < 16"),
                 (
                     "estimate.part20",
                     (
-                        "max(estimate.part18 if folded2.x == 1 and stride1.x % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part19 if stride1.x == 1"
-                        " and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                        "max(min(min(estimate.part18 if estimate.part17"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part18 if estimate.part19"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+                    ),
+                ),
+                ("estimate.part21", "gcd(16, stride1.dy, M) < 16"),
+                ("estimate.part22", "gcd(16, folded2.dy, N) < 16"),
+                (
+                    "estimate.part23",
+                    (
+                        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
+                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part21",
+                    "estimate.part24",
                     (
-                        "max(estimate.part18 if folded2.dy == 1 and stride1.dy % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part19 if stride1.dy == 1"
-                        " and folded2.dy % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                        "min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
+                        " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1 else 1, tile.m)"
                     ),
                 ),
-                (
-                    "estimate.part22",
-                    (
-                        "cdiv(cdiv(tile.n, config.warps * gpu.warp_size), min(tile.n, 16 // bytes_of(W))"
-                        " if stride1.w == 1 and divides(min(tile.n, 16), N) else 1)"
-                    ),
-                ),
-                ("estimate.part23", "min(tile.m, 4) if M % 16 == 0 and divides(min(tile.m, 16), M) else 1"),
-                ("estimate.part24", "cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part23)"),
                 (
                     "estimate.part25",
                     (
@@ -505,11 +543,18 @@ DESCRIPTION = runtime.Description(
                     "estimate.part27",
                     (
                         "fitted.nest_prologue + (0.0 + estimate.part4 *"
-                        " (float(estimate.part17 + 8 * estimate.part13) + fitted.nest_access *"
-                        " float(cdiv(estimate.part13, estimate.part20) + cdiv(estimate.part13, estimate.part21) +"
-                        " estimate.part22) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (0.0 + fitted.nest_access * float(estimate.part24 + estimate.part24) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part26 + estimate.part26)))"
+                        " (float(estimate.part16 + estimate.part12 * 8) + fitted.nest_access *"
+                        " float(cdiv(estimate.part12, estimate.part20) +"
+                        " cdiv(estimate.part12, max(min(min(estimate.part18 if estimate.part21"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part18 if estimate.part22"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))) +"
+                        " cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
+                        " min(min(estimate.part18 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n))) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
+                        " estimate.part23) + cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part24)) +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part26 + estimate.part26)))"
                     ),
                 ),
                 ("estimate.part28", "rate.threads // float(config.warps * gpu.warp_size)"),
@@ -528,157 +573,213 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part33", "tiles(N, tile.n) * tiles(split.m, 1)"),
                 ("estimate.part34", "float(cdiv(cdiv(M, tile.m), split.m))"),
+                ("estimate.part35", "1.0 * float(max(split.n, 1)) * estimate.part6 * 4.0"),
                 (
-                    "estimate.part35",
+                    "estimate.part36",
                     (
-                        "1.0 * float(max(split.n, 1)) * estimate.part6 * 4.0 *"
-                        " max(32.0 / (max(float(max(split.n, 1)) if M == 1"
-                        " else 1.0, estimate.part6 * (float(max(split.n, 1)) if estimate.part6 >= float(M) else 1.0))"
-                        " * 4.0), 1.0)"
+                        "estimate.part35 * max(32.0 / (max(float(max(split.n, 1)) if stride2.partial_sum == 1"
+                        " else 1.0, estimate.part6 * (float(max(split.n, 1))"
+                        " if estimate.part6 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0)"
                     ),
                 ),
-                ("estimate.part36", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part37",
-                    (
-                        "estimate.part12 + (fitted.nest_registers *"
-                        " float(estimate.part13 + estimate.part13 + estimate.part36) + float(estimate.part13))"
-                    ),
-                ),
+                ("estimate.part37", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
                 (
                     "estimate.part38",
                     (
-                        "0.0 + estimate.part34 * (0.0 + estimate.part9 + estimate.part8 + estimate.part35) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part5 * 4.0 * max(32.0 / (estimate.part5 * 4.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part37 -"
-                        " min(min(estimate.part37, 255.0), estimate.part15)) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(cdiv(M, tile.m), split.m), 1)))"
+                        "estimate.part11 + (fitted.nest_registers *"
+                        " float(estimate.part12 + estimate.part12 + estimate.part37) + float(estimate.part12))"
                     ),
                 ),
                 (
                     "estimate.part39",
                     (
-                        "max(min(estimate.part21, cdiv(max(tile.m * next_power_of_2(split.n), tile.m * tile.n),"
+                        "0.0 + estimate.part34 * (0.0 + estimate.part9 + estimate.part8 + estimate.part36) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part5 * 4.0 *"
+                        " max(32.0 / ((estimate.part5 if stride1.partial_sum_3 == 1 else 1.0) * 4.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part38 -"
+                        " min(min(estimate.part38, 255.0), estimate.part14)) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(M, tile.m), split.m), 1)))"
+                    ),
+                ),
+                ("estimate.part40", "gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_3)"),
+                ("estimate.part41", "estimate.part40 if estimate.part40 < 16 else 1"),
+                (
+                    "estimate.part42",
+                    (
+                        "max(min(min(estimate.part41 if estimate.part21"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part41 if estimate.part22"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+                    ),
+                ),
+                (
+                    "estimate.part43",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part23)"
+                    ),
+                ),
+                (
+                    "estimate.part44",
+                    (
+                        "max(min(estimate.part42, cdiv(max(tile.m * next_power_of_2(split.n), tile.m * tile.n),"
                         " config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part40",
-                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part39))",
+                    "estimate.part45",
+                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.n), estimate.part44))",
                 ),
-                ("estimate.part41", "N % 16 == 0 and divides(min(tile.n, 16), N)"),
-                ("estimate.part42", "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part39, tile.n))"),
+                ("estimate.part46", "gcd(16, stride2.partial_sum_3, N) < 16"),
+                ("estimate.part47", "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part44, tile.n))"),
                 (
-                    "estimate.part43",
+                    "estimate.part48",
                     (
                         "fitted.nest_prologue + (0.0 + estimate.part34 *"
-                        " (float(17 * cdiv(tile.m, config.warps * gpu.warp_size) + 5 * estimate.part13 + 2 *"
-                        " estimate.part36) + fitted.nest_access *"
-                        " float(cdiv(estimate.part13, estimate.part21) + cdiv(estimate.part13, estimate.part20) +"
-                        " cdiv(estimate.part36, max(1, estimate.part23))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.m * estimate.part40, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part40)))) + 1.0 *"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 17 + estimate.part12 * 5 +"
+                        " estimate.part37 * 2) + fitted.nest_access *"
+                        " float(cdiv(estimate.part12, estimate.part42) +"
+                        " cdiv(estimate.part12, max(min(min(estimate.part41 if estimate.part17"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part41 if estimate.part19"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))) +"
+                        " cdiv(estimate.part37, estimate.part43)) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.m * estimate.part45, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part45)))) + 1.0 *"
                         " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
-                        " min(tile.n, 4) if estimate.part41 else 1)) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.n * estimate.part42, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part42)))))"
+                        " min(min(estimate.part41 if estimate.part46 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
+                        " if stride1.partial_sum_3 == 1 else 1, tile.n))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.n * estimate.part47, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part47)))))"
                     ),
                 ),
-                ("estimate.part44", "tiles(M, tile.m) * tiles(N, tile.n)"),
+                ("estimate.part49", "tiles(M, tile.m) * tiles(N, tile.n)"),
                 (
-                    "estimate.part45",
+                    "estimate.part50",
                     (
-                        "16.0 + (fitted.nest_registers * float(estimate.part36 + estimate.part13 +"
-                        " cdiv(tile.n, config.warps * gpu.warp_size) + estimate.part13 + estimate.part36) + 0.0) + 1.0"
+                        "16.0 + (fitted.nest_registers * float(estimate.part37 + estimate.part12 +"
+                        " cdiv(tile.n, config.warps * gpu.warp_size) + estimate.part12 + estimate.part37) + 0.0) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part46",
+                    "estimate.part51",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part35 + estimate.part9 + estimate.part10 + estimate.part8 +"
-                        " estimate.part35 + estimate.part7 *"
-                        " max(32.0 / (max(estimate.part6 if N == 1"
-                        " else 1.0, estimate.part5 * (estimate.part6 if estimate.part5 >= float(N) else 1.0)) *"
-                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part45 - min(min(estimate.part45, 255.0), estimate.part15)) *"
+                        "0.0 + 1.0 * (0.0 + estimate.part36 + estimate.part9 + estimate.part10 + estimate.part8 +"
+                        " estimate.part35 * max(32.0 / (max(float(max(split.n, 1)) if stride2.partial_sum_2 == 1"
+                        " else 1.0, estimate.part6 * (float(max(split.n, 1))"
+                        " if estimate.part6 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0), 1.0) + estimate.part7 *"
+                        " max(32.0 / (max(estimate.part6 if folded2.dx == 1"
+                        " else 1.0, estimate.part5 * (estimate.part6 if estimate.part5 >= float(folded2.dx) else 1.0)"
+                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part50 - min(min(estimate.part50, 255.0), estimate.part14)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)"
                     ),
                 ),
+                ("estimate.part52", "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"),
+                ("estimate.part53", "estimate.part52 if estimate.part52 < 16 else 1"),
                 (
-                    "estimate.part47",
+                    "estimate.part54",
                     (
                         "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(split.n), max(min(max(1, estimate.part23),"
+                        " cdiv(next_power_of_2(split.n), max(min(estimate.part43,"
                         " cdiv(max(tile.m * tile.n, tile.m * next_power_of_2(split.n)), config.warps *"
                         " gpu.warp_size)), 1)))"
                     ),
                 ),
                 (
-                    "estimate.part48",
+                    "estimate.part55",
                     (
-                        "float(cdiv(tile.m * estimate.part47, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part47))"
+                        "float(cdiv(tile.m * estimate.part54, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part54))"
                     ),
                 ),
-                (
-                    "estimate.part49",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(27 * cdiv(tile.m, config.warps * gpu.warp_size) + estimate.part17 + 7 *"
-                        " estimate.part13 + 4 * estimate.part36) + fitted.nest_access *"
-                        " float(cdiv(estimate.part36, max(1, estimate.part23)) +"
-                        " cdiv(estimate.part13, estimate.part21) + estimate.part22 +"
-                        " cdiv(estimate.part13, estimate.part20) + cdiv(estimate.part36, max(1, estimate.part23)) +"
-                        " cdiv(estimate.part13, max(1, estimate.part19 if estimate.part41 else 1))) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part48 + estimate.part48)))"
-                    ),
-                ),
-                ("estimate.part50", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
-                ("estimate.part51", "fit(8, next_power_of_2(split.m) * estimate.part50 // 512)"),
-                ("estimate.part52", "float(cdiv(tiles(N, estimate.part50), gpu.sms))"),
-                ("estimate.part53", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part50))"),
-                (
-                    "estimate.part54",
-                    "cdiv(estimate.part50 * next_power_of_2(split.m), estimate.part51 * gpu.warp_size)",
-                ),
-                ("estimate.part55", "16.0 + (fitted.nest_registers * float(estimate.part54) + 0.0) + 1.0"),
                 (
                     "estimate.part56",
-                    "min(min(estimate.part55, 255.0), rate.registers / float(estimate.part51 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part53 * float(max(split.m, 1)) * 4.0 *"
-                        " max(32.0 / (max(float(max(split.m, 1)) if N == 1"
-                        " else 1.0, estimate.part53 * (float(max(split.m, 1)) if estimate.part53 >= float(N)"
-                        " else 1.0)) * 4.0), 1.0) + 1.0 * estimate.part53 * float(bytes_of(W)) *"
-                        " max(32.0 / (estimate.part53 * float(bytes_of(W))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part55 - estimate.part56) * float(estimate.part51 * gpu.warp_size) * 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part58",
-                    "max(1, min(estimate.part50, 4) if N % 16 == 0 and divides(min(estimate.part50, 16), N) else 1)",
-                ),
-                (
-                    "estimate.part59",
-                    (
-                        "min(next_power_of_2(split.m), cdiv(estimate.part51 * gpu.warp_size *"
-                        " max(min(estimate.part58, cdiv(next_power_of_2(split.m) * estimate.part50, estimate.part51 *"
-                        " gpu.warp_size)), 1), estimate.part50))"
-                    ),
-                ),
-                (
-                    "estimate.part60",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(2 * estimate.part54) + fitted.nest_access *"
-                        " float(cdiv(estimate.part54, estimate.part58) +"
-                        " cdiv(cdiv(estimate.part50, estimate.part51 * gpu.warp_size),"
-                        " min(estimate.part50, 16 // bytes_of(W)) if divides(min(estimate.part50, 16), N) else 1)) +"
-                        " fitted.nest_shuffle * (0.0 + float(cdiv(estimate.part50 * estimate.part59, estimate.part51 *"
-                        " gpu.warp_size)) * log2(float(estimate.part59)))))"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * (26 + (1 if N > 0 else 0)) +"
+                        " estimate.part16 + estimate.part12 * 7 + estimate.part37 * 4) + fitted.nest_access *"
+                        " float(cdiv(estimate.part37, estimate.part43) +"
+                        " cdiv(estimate.part12, max(min(min(estimate.part53 if estimate.part21"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part53 if estimate.part22"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))) +"
+                        " cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
+                        " min(min(estimate.part53 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)) +"
+                        " cdiv(estimate.part12, max(min(min(estimate.part53 if estimate.part17"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part53 if estimate.part19"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))) +"
+                        " cdiv(estimate.part37, max(min(min(1 if gcd(16, stride1.partial_sum_2, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum_2, split.n), 16, 4) if stride2.partial_sum_2 == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part24)) +"
+                        " cdiv(estimate.part12, max(min(min(estimate.part53 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+                        " min(min(estimate.part53 if gcd(16, folded2.dx, N) < 16"
+                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n)))) +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part55 + estimate.part55)))"
+                    ),
+                ),
+                ("estimate.part57", "fit(N, min(4096 // next_power_of_2(split.m), config.merge))"),
+                ("estimate.part58", "fit(8, next_power_of_2(split.m) * estimate.part57 // 512)"),
+                ("estimate.part59", "float(cdiv(tiles(N, estimate.part57), gpu.sms))"),
+                ("estimate.part60", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part57))"),
+                (
+                    "estimate.part61",
+                    "cdiv(estimate.part57 * next_power_of_2(split.m), estimate.part58 * gpu.warp_size)",
+                ),
+                ("estimate.part62", "16.0 + (fitted.nest_registers * float(estimate.part61) + 0.0) + 1.0"),
+                (
+                    "estimate.part63",
+                    "min(min(estimate.part62, 255.0), rate.registers / float(estimate.part58 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part64",
+                    (
+                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part60 * float(max(split.m, 1)) * 4.0 *"
+                        " max(32.0 / (max(float(max(split.m, 1)) if stride2.partial_sum_3 == 1"
+                        " else 1.0, estimate.part60 * (float(max(split.m, 1))"
+                        " if estimate.part60 >= float(stride2.partial_sum_3) else 1.0)"
+                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0), 1.0) + 1.0 * estimate.part60 *"
+                        " float(bytes_of(W)) * max(32.0 /"
+                        " ((estimate.part60 if stride1.dw == 1 else 1.0) * float(bytes_of(W))), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part62 - estimate.part63) *"
+                        " float(estimate.part58 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part65",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_3, split.m) < 16"
+                        " else gcd(16, stride1.partial_sum_3, split.m), 16, 4) if stride2.partial_sum_3 == 1"
+                        " else 1, next_power_of_2(split.m)),"
+                        " min(min(1 if estimate.part46 else gcd(16, stride2.partial_sum_3, N), 16, 4)"
+                        " if stride1.partial_sum_3 == 1 else 1, estimate.part57))"
+                    ),
+                ),
+                (
+                    "estimate.part66",
+                    (
+                        "min(next_power_of_2(split.m), cdiv(estimate.part58 * gpu.warp_size *"
+                        " max(min(estimate.part65, cdiv(next_power_of_2(split.m) * estimate.part57, estimate.part58 *"
+                        " gpu.warp_size)), 1), estimate.part57))"
+                    ),
+                ),
+                (
+                    "estimate.part67",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(estimate.part61 * 2) + fitted.nest_access *"
+                        " float(cdiv(estimate.part61, estimate.part65) +"
+                        " cdiv(cdiv(estimate.part57, estimate.part58 * gpu.warp_size),"
+                        " min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.dw == 1"
+                        " else 1, estimate.part57))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(estimate.part57 * estimate.part66, estimate.part58 * gpu.warp_size)) *"
+                        " log2(float(estimate.part66)))))"
                     ),
                 ),
                 ("fitted.nest_dram", "1.0"),
@@ -726,9 +827,21 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "x", "w", "partial_sum", "partial_sum_2"),
                     scalars=(),
                     values=(
-                        "tiles(split.n, 1)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "config.overlap",
-                        "tile.n", "divides(tile.n, N)", "tiles(N, tile.n) == split.n", "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'", "gemma",
+                        "tiles(split.n, 1)",
+                        "N",
+                        "M",
+                        "split.n",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "config.overlap",
+                        "gcd(16, N, folded2.x, folded2.dy) if gcd(16, N, folded2.x, folded2.dy) < 16 else 1",
+                        "tile.n",
+                        "cdiv(tile.n, 16)",
+                        "tiles(N, tile.n) == split.n",
+                        "config.stages",
+                        "divides(tile.n, N)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "gemma",
                     ),
                 ),
                 runtime.Launch(
@@ -739,9 +852,25 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "x", "partial_sum", "partial_sum_3"),
                     scalars=("eps",),
                     values=(
-                        "tiles(split.m, 1)", "N", "split.n", "M", "split.m", "dtype(call.int)", "tile.n",
-                        "divides(tile.n, N)", "next_power_of_2(split.n)", "divides(next_power_of_2(split.n), split.n)",
-                        "config.overlap", "tile.m", "tiles(M, tile.m) == split.m", "config.stages",
+                        "tiles(split.m, 1)",
+                        "N",
+                        "split.n",
+                        "M",
+                        "split.m",
+                        "dtype(call.int)",
+                        "tile.n",
+                        (
+                            "gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_3)"
+                            " if gcd(16, N, folded2.dy, folded2.x, stride2.partial_sum_3) < 16 else 1"
+                        ),
+                        "divides(tile.n, N)",
+                        "next_power_of_2(split.n)",
+                        "divides(next_power_of_2(split.n), split.n)",
+                        "config.overlap",
+                        "tile.m",
+                        "cdiv(tile.n, 16)",
+                        "tiles(M, tile.m) == split.m",
+                        "config.stages",
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
@@ -760,10 +889,15 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.m",
                         "tile.n",
+                        (
+                            "gcd(16, N, folded2.dy, folded2.x, folded2.dx)"
+                            " if gcd(16, N, folded2.dy, folded2.x, folded2.dx) < 16 else 1"
+                        ),
                         "divides(tile.n, N)",
                         "next_power_of_2(split.n)",
                         "divides(next_power_of_2(split.n), split.n)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "cdiv(tile.n, 16)",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "gemma",
                         "dtype(T)",
@@ -796,7 +930,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="ec90217f22d7",
+            digest="c91baadfa875",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -825,25 +959,25 @@ DESCRIPTION = runtime.Description(
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
                 " (float(N * bytes_of(W)) * min(estimate.part7 / estimate.part8, 1.0)), 0.0)) + estimate.part1) /"
                 " rate.memory, estimate.part8 * estimate.part17 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part28 *"
+                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 *"
                 " fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part8 / estimate.part7, 1.0) *"
-                " (0.0 + estimate.part30 + estimate.part30 + 1.0 *"
+                " (0.0 + estimate.part33 + estimate.part33 + 1.0 *"
                 " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part26)) + log2(float(estimate.part26)))) + estimate.part28 *"
-                " estimate.part31 + estimate.part17 / fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) *"
+                " (0.0 + log2(float(estimate.part29)) + log2(float(estimate.part29)))) + estimate.part31 *"
+                " estimate.part34 + estimate.part17 / fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) *"
                 " fitted.nest_dispatch / rate.clock)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + (estimate.part32 + estimate.part32 *"
+                " (0.0 + (estimate.part35 + estimate.part35 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " (estimate.part32 * min(estimate.part34 / estimate.part35, 1.0)), 0.0)) + estimate.part32 +"
-                " float(N * bytes_of(W))) / rate.memory, estimate.part35 * estimate.part37 / fitted.nest_cache_bytes /"
-                " rate.clock, float(cdiv(tiles(N, tile.n), gpu.sms) * config.warps * gpu.warp_size) * estimate.part40"
-                " * fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part35 / estimate.part34, 1.0) *"
-                " (0.0 + float(estimate.part36) * (estimate.part29 + fitted.nest_shuffle_latency * 0.0) +"
-                " float(cdiv(M, tile.m)) * (estimate.part29 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part38)))) + 1.0 *"
+                " (estimate.part35 * min(estimate.part37 / estimate.part38, 1.0)), 0.0)) + estimate.part35 +"
+                " float(N * bytes_of(W))) / rate.memory, estimate.part38 * estimate.part40 / fitted.nest_cache_bytes /"
+                " rate.clock, float(cdiv(tiles(N, tile.n), gpu.sms) * config.warps * gpu.warp_size) * estimate.part46"
+                " * fitted.nest_issue / rate.lanes / rate.clock, max(estimate.part38 / estimate.part37, 1.0) *"
+                " (0.0 + float(estimate.part39) * (estimate.part32 + fitted.nest_shuffle_latency * 0.0) +"
+                " float(cdiv(M, tile.m)) * (estimate.part32 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part44)))) + 1.0 *"
                 " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part39)))) + estimate.part40 * estimate.part31 + estimate.part37 /"
+                " (0.0 + log2(float(estimate.part45)))) + estimate.part46 * estimate.part34 + estimate.part40 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(tiles(N, tile.n)) * fitted.nest_dispatch / rate.clock))"
             ),
             terms=(
@@ -912,131 +1046,163 @@ DESCRIPTION = runtime.Description(
                     (
                         "0.0 + float(cdiv(N, tile.n)) * (0.0 + estimate.part13 + estimate.part14 + estimate.part16) +"
                         " float(cdiv(N, tile.n)) * (0.0 + estimate.part14 + estimate.part16 + estimate.part13 +"
-                        " estimate.part12 * max(32.0 / (max(estimate.part11 if N == 1"
-                        " else 1.0, estimate.part10 * (estimate.part11 if estimate.part10 >= float(N) else 1.0)) *"
-                        " float(bytes_of(T))), 1.0)) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part4 - min(min(estimate.part4, 255.0), estimate.part5)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(N, tile.n), 1)))"
+                        " estimate.part12 * max(32.0 / (max(estimate.part11 if folded2.dx == 1"
+                        " else 1.0, estimate.part10 * (estimate.part11 if estimate.part10 >= float(folded2.dx)"
+                        " else 1.0) if stride1.dx == 1 else 1.0) * float(bytes_of(T))), 1.0)) + 0.0 +"
+                        " fitted.nest_spill_bytes * ((estimate.part4 -"
+                        " min(min(estimate.part4, 255.0), estimate.part5)) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(N, tile.n), 1)))"
                     ),
                 ),
-                ("estimate.part18", "3 * cdiv(tile.n, config.warps * gpu.warp_size)"),
-                ("estimate.part19", "min(tile.m, 16 // bytes_of(T))"),
-                ("estimate.part20", "min(tile.n, 16 // bytes_of(T))"),
+                ("estimate.part18", "cdiv(tile.n, config.warps * gpu.warp_size) * 3"),
+                ("estimate.part19", "gcd(16, stride1.x, M) < 16"),
+                ("estimate.part20", "gcd(16, N, folded2.x, folded2.dy, folded2.dx)"),
+                ("estimate.part21", "estimate.part20 if estimate.part20 < 16 else 1"),
+                ("estimate.part22", "gcd(16, folded2.x, N) < 16"),
                 (
-                    "estimate.part21",
+                    "estimate.part23",
                     (
-                        "max(estimate.part19 if folded2.x == 1 and stride1.x % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part20 if stride1.x == 1"
-                        " and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                        "max(min(min(estimate.part21 if estimate.part19"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part21 if estimate.part22"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
                     ),
                 ),
-                (
-                    "estimate.part22",
-                    (
-                        "max(estimate.part19 if folded2.dy == 1 and stride1.dy % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part20 if stride1.dy == 1"
-                        " and folded2.dy % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
-                    ),
-                ),
-                ("estimate.part23", "min(tile.n, 16 // bytes_of(W))"),
-                (
-                    "estimate.part24",
-                    (
-                        "cdiv(cdiv(tile.n, config.warps * gpu.warp_size), estimate.part23 if stride1.w == 1"
-                        " and divides(min(tile.n, 16), N) else 1)"
-                    ),
-                ),
-                ("estimate.part25", "cdiv(tile.m * tile.n, config.warps * gpu.warp_size)"),
+                ("estimate.part24", "gcd(16, stride1.dy, M) < 16"),
+                ("estimate.part25", "gcd(16, folded2.dy, N) < 16"),
                 (
                     "estimate.part26",
-                    "min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part21, estimate.part25), 1)))",
+                    (
+                        "cdiv(estimate.part3, max(min(min(estimate.part21 if estimate.part24"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part21 if estimate.part25"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n)))"
+                    ),
                 ),
                 (
                     "estimate.part27",
                     (
-                        "float(cdiv(tile.m * estimate.part26, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part26))"
+                        "cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
+                        " min(min(estimate.part21 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n))"
                     ),
                 ),
-                (
-                    "estimate.part28",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
-                        " (float(estimate.part18 + 8 * estimate.part3) + fitted.nest_access *"
-                        " float(cdiv(estimate.part3, estimate.part21) + cdiv(estimate.part3, estimate.part22) +"
-                        " estimate.part24) + fitted.nest_shuffle * 0.0) + float(cdiv(N, tile.n)) *"
-                        " (float(estimate.part18 + 7 * estimate.part3) + fitted.nest_access *"
-                        " float(cdiv(estimate.part3, estimate.part22) + estimate.part24 +"
-                        " cdiv(estimate.part3, estimate.part21) +"
-                        " cdiv(estimate.part3, max(1, estimate.part20 if N % 16 == 0"
-                        " and divides(min(tile.n, 16), N) else 1))) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (float(27 * cdiv(tile.m, config.warps * gpu.warp_size)) + fitted.nest_access * 0.0 +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part27 + estimate.part27)))"
-                    ),
-                ),
+                ("estimate.part28", "cdiv(tile.m * tile.n, config.warps * gpu.warp_size)"),
                 (
                     "estimate.part29",
+                    "min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part23, estimate.part28), 1)))",
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "float(cdiv(tile.m * estimate.part29, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part29))"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
+                        " (float(estimate.part18 + estimate.part3 * 8) + fitted.nest_access *"
+                        " float(cdiv(estimate.part3, estimate.part23) + estimate.part26 + estimate.part27) +"
+                        " fitted.nest_shuffle * 0.0) + float(cdiv(N, tile.n)) *"
+                        " (float(estimate.part18 + estimate.part3 * 7) + fitted.nest_access *"
+                        " float(estimate.part26 + estimate.part27 + cdiv(estimate.part3, estimate.part23) +"
+                        " cdiv(estimate.part3, max(min(min(estimate.part21 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+                        " min(min(estimate.part21 if gcd(16, folded2.dx, N) < 16"
+                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n)))) +"
+                        " fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * (26 + (1 if N > 0 else 0))) +"
+                        " fitted.nest_access * 0.0 + fitted.nest_shuffle * (0.0 + estimate.part30 + estimate.part30)))"
+                    ),
+                ),
+                (
+                    "estimate.part32",
                     (
                         "1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
                         " if config.stages > 1 else 1.0 * fitted.nest_memory_latency"
                     ),
                 ),
-                ("estimate.part30", "float(cdiv(N, tile.n)) * (estimate.part29 + fitted.nest_shuffle_latency * 0.0)"),
-                ("estimate.part31", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part32", "float(min(N * M, M * N) * bytes_of(T))"),
+                ("estimate.part33", "float(cdiv(N, tile.n)) * (estimate.part32 + fitted.nest_shuffle_latency * 0.0)"),
+                ("estimate.part34", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part35", "float(min(N * M, M * N) * bytes_of(T))"),
                 (
-                    "estimate.part33",
+                    "estimate.part36",
                     (
                         "estimate.part2 + max(fitted.nest_registers * float(estimate.part3) + float(estimate.part3),"
                         " fitted.nest_registers * float(estimate.part3 + estimate.part3) + float(estimate.part3))"
                     ),
                 ),
                 (
-                    "estimate.part34",
+                    "estimate.part37",
                     (
-                        "max(min(min(rate.registers // (min(min(estimate.part33, 255.0), estimate.part5) *"
+                        "max(min(min(rate.registers // (min(min(estimate.part36, 255.0), estimate.part5) *"
                         " float(config.warps * gpu.warp_size)), estimate.part6), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part35", "float(cdiv(tiles(N, tile.n), gpu.sms))"),
-                ("estimate.part36", "cdiv(M, tile.m) * cdiv(N, tile.n)"),
-                (
-                    "estimate.part37",
-                    (
-                        "0.0 + float(estimate.part36) * (0.0 + estimate.part13) + float(cdiv(M, tile.m)) *"
-                        " (0.0 + estimate.part14 + estimate.part13) + 1.0 *"
-                        " (0.0 + estimate.part15 * max(32.0 / (estimate.part10 * float(bytes_of(W))), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part33 -"
-                        " min(min(estimate.part33, 255.0), estimate.part5)) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part36, cdiv(M, tile.m), 1)))"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    "min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part22, estimate.part25), 1)))",
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "min(tile.m, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part22, estimate.part25), 1), tile.n))"
-                    ),
-                ),
+                ("estimate.part38", "float(cdiv(tiles(N, tile.n), gpu.sms))"),
+                ("estimate.part39", "cdiv(M, tile.m) * cdiv(N, tile.n)"),
                 (
                     "estimate.part40",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part36) *"
-                        " (float(4 * estimate.part3) + fitted.nest_access *"
-                        " float(cdiv(estimate.part3, estimate.part21)) + fitted.nest_shuffle * 0.0) +"
-                        " float(cdiv(M, tile.m)) * (float(17 * cdiv(tile.m, config.warps * gpu.warp_size) + 5 *"
-                        " estimate.part3) + fitted.nest_access *"
-                        " float(cdiv(estimate.part3, estimate.part22) + cdiv(estimate.part3, estimate.part21)) +"
-                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.m * estimate.part38, config.warps *"
-                        " gpu.warp_size)) * log2(float(estimate.part38)))) + 1.0 *"
+                        "0.0 + float(estimate.part39) * (0.0 + estimate.part13) + float(cdiv(M, tile.m)) *"
+                        " (0.0 + estimate.part14 + estimate.part13) + 1.0 *"
+                        " (0.0 + estimate.part15 * max(32.0 /"
+                        " ((estimate.part10 if stride1.dw == 1 else 1.0) * float(bytes_of(W))), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part36 -"
+                        " min(min(estimate.part36, 255.0), estimate.part5)) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part39, cdiv(M, tile.m), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part41",
+                    "gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1",
+                ),
+                (
+                    "estimate.part42",
+                    (
+                        "cdiv(estimate.part3, max(min(min(estimate.part41 if estimate.part19"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part41 if estimate.part22"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n)))"
+                    ),
+                ),
+                (
+                    "estimate.part43",
+                    (
+                        "max(min(min(estimate.part41 if estimate.part24"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part41 if estimate.part25"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+                    ),
+                ),
+                (
+                    "estimate.part44",
+                    "min(config.warps * gpu.warp_size, cdiv(tile.n, max(min(estimate.part43, estimate.part28), 1)))",
+                ),
+                (
+                    "estimate.part45",
+                    (
+                        "min(tile.m, cdiv(config.warps * gpu.warp_size *"
+                        " max(min(estimate.part43, estimate.part28), 1), tile.n))"
+                    ),
+                ),
+                (
+                    "estimate.part46",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part39) *"
+                        " (float(estimate.part3 * 4) + fitted.nest_access * float(estimate.part42) +"
+                        " fitted.nest_shuffle * 0.0) + float(cdiv(M, tile.m)) *"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 17 + estimate.part3 * 5) +"
+                        " fitted.nest_access * float(cdiv(estimate.part3, estimate.part43) + estimate.part42) +"
+                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.m * estimate.part44, config.warps *"
+                        " gpu.warp_size)) * log2(float(estimate.part44)))) + 1.0 *"
                         " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
-                        " estimate.part23 if divides(min(tile.n, 16), N) else 1)) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.n * estimate.part39, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part39)))))"
+                        " min(min(estimate.part41 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.dw == 1 else 1, tile.n))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.n * estimate.part45, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part45)))))"
                     ),
                 ),
                 ("fitted.nest_dram", "1.0"),
@@ -1077,8 +1243,22 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "x", "w", "dx"),
                     scalars=("eps",),
                     values=(
-                        "N", "M", "dtype(call.int)", "tile.m", "config.overlap", "tile.n", "divides(tile.n, N)",
-                        "config.stages", "gemma", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "config.overlap",
+                        (
+                            "gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
+                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16 else 1"
+                        ),
+                        "cdiv(tile.n, 16)",
+                        "tile.n",
+                        "config.stages",
+                        "divides(tile.n, N)",
+                        "gemma",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -1090,8 +1270,18 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "x", "dw"),
                     scalars=("eps",),
                     values=(
-                        "N", "M", "dtype(call.int)", "tile.n", "divides(tile.n, N)", "config.overlap", "tile.m",
-                        "'' if config.cache == 'default' else 'evict_first'", "config.stages", "dtype(W)",
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.n",
+                        "gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1",
+                        "divides(tile.n, N)",
+                        "config.overlap",
+                        "tile.m",
+                        "cdiv(tile.n, 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "config.stages",
+                        "dtype(W)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rms_norm",
-    digest="9b4782b924f1",
+    digest="31344ee0becc",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -35,7 +35,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="5f710e8e71eb",
+            digest="570cac5e7d90",
             preferred=(
                 "M < 4 * gpu.sms and N > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
             ),
@@ -64,31 +64,33 @@ DESCRIPTION = runtime.Description(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (estimate.part1 + max(float(split.n * M * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)) /"
                 " rate.memory, float(cdiv(estimate.part2, gpu.sms)) * estimate.part11 / fitted.nest_cache_bytes /"
-                " rate.clock, float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part16 *"
+                " rate.clock, float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part18 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part2, gpu.sms)) /"
                 " max(min(min(rate.registers // (min(min(estimate.part9, 255.0), estimate.part10) *"
-                " float(config.warps * gpu.warp_size)), estimate.part17), 32.0), 1.0), 1.0) *"
+                " float(config.warps * gpu.warp_size)), estimate.part19), 32.0), 1.0), 1.0) *"
                 " (0.0 + estimate.part3 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
                 " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
                 " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
                 " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part15)))) + estimate.part16 * estimate.part18 + estimate.part11 /"
+                " (0.0 + log2(float(estimate.part17)))) + estimate.part18 * estimate.part20 + estimate.part11 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part2) * fitted.nest_dispatch / rate.clock)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (estimate.part1 + max(float(min(M * split.n, split.n * M) * 4) - fitted.nest_l2_share *"
                 " rate.l2_bytes, 0.0) + float(N * bytes_of(W)) + estimate.part1) / rate.memory,"
-                " float(cdiv(estimate.part19, gpu.sms)) * estimate.part22 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part19, gpu.sms) * config.warps * gpu.warp_size) * estimate.part24 *"
+                " float(cdiv(estimate.part21, gpu.sms)) * estimate.part24 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part21, gpu.sms) * config.warps * gpu.warp_size) * estimate.part28 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part19, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part21, 255.0), estimate.part10) *"
-                " float(config.warps * gpu.warp_size)), estimate.part17), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part21, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part23, 255.0), estimate.part10) *"
+                " float(config.warps * gpu.warp_size)), estimate.part19), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part23)))) + estimate.part24 * estimate.part18 + estimate.part22 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part19) * fitted.nest_dispatch / rate.clock))"
+                " (0.0 + log2(float(estimate.part27)))) + estimate.part28 * estimate.part20 + estimate.part24 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part21) * fitted.nest_dispatch / rate.clock))"
             ),
             terms=(
+                ("stride2.partial_sum", "M"),
+                ("stride1.partial_sum", "1"),
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
                 (
                     "launch.l2_tile",
@@ -128,91 +130,118 @@ DESCRIPTION = runtime.Description(
                     "estimate.part11",
                     (
                         "0.0 + estimate.part3 * estimate.part7 + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part5 * 4.0 * max(32.0 / (estimate.part5 * 4.0), 1.0)) +"
+                        " (0.0 + 1.0 * estimate.part5 * 4.0 *"
+                        " max(32.0 / ((estimate.part5 if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0)) +"
                         " fitted.nest_spill_bytes * ((estimate.part9 -"
                         " min(min(estimate.part9, 255.0), estimate.part10)) * float(config.warps * gpu.warp_size) *"
                         " float(max(cdiv(cdiv(N, tile.n), split.n), 1)))"
                     ),
                 ),
-                ("estimate.part12", "min(tile.n, 16 // bytes_of(T))"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(tile.m, 16 // bytes_of(T)) if folded2.x == 1 and stride1.x % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part12 if stride1.x == 1"
-                        " and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
-                    ),
-                ),
-                ("estimate.part14", "min(tile.m, 4) if M % 16 == 0 and divides(min(tile.m, 16), M) else 1"),
+                ("estimate.part12", "gcd(16, stride1.x, M) < 16"),
+                ("estimate.part13", "gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1"),
+                ("estimate.part14", "gcd(16, folded2.x, N) < 16"),
                 (
                     "estimate.part15",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.n, max(min(estimate.part13, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
-                        " 1)))"
+                        "max(min(min(estimate.part13 if estimate.part12"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part13 if estimate.part14"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
                     ),
                 ),
                 (
                     "estimate.part16",
                     (
+                        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
+                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.n, max(min(estimate.part15, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
+                        " 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    (
                         "fitted.nest_prologue + (0.0 + estimate.part3 *"
-                        " (float(4 * estimate.part8) + fitted.nest_access *"
-                        " float(cdiv(estimate.part8, estimate.part13)) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (float(estimate.part8 * 4) + fitted.nest_access *"
+                        " float(cdiv(estimate.part8, estimate.part15)) + fitted.nest_shuffle * 0.0) + 1.0 *"
                         " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
-                        " estimate.part14)) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.m * estimate.part15, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part15)))))"
+                        " estimate.part16)) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.m * estimate.part17, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part17)))))"
                     ),
                 ),
-                ("estimate.part17", "rate.threads // float(config.warps * gpu.warp_size)"),
-                ("estimate.part18", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part19", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("estimate.part20", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part21",
-                    (
-                        "16.0 + (fitted.nest_registers * float(estimate.part8 + estimate.part20 +"
-                        " cdiv(tile.n, config.warps * gpu.warp_size)) + 0.0) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "0.0 + 1.0 * (estimate.part7 + 1.0 * float(max(split.n, 1)) * estimate.part5 * 4.0 *"
-                        " max(32.0 / (max(float(max(split.n, 1)) if M == 1"
-                        " else 1.0, estimate.part5 * (float(max(split.n, 1)) if estimate.part5 >= float(M) else 1.0))"
-                        " * 4.0), 1.0) + 1.0 * estimate.part4 * float(bytes_of(W)) *"
-                        " max(32.0 / ((estimate.part4 if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0) +"
-                        " estimate.part6 * max(32.0 / (max(estimate.part5 if N == 1"
-                        " else 1.0, estimate.part4 * (estimate.part5 if estimate.part4 >= float(N) else 1.0)) *"
-                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part21 - min(min(estimate.part21, 255.0), estimate.part10)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)"
-                    ),
-                ),
+                ("estimate.part19", "rate.threads // float(config.warps * gpu.warp_size)"),
+                ("estimate.part20", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part21", "tiles(M, tile.m) * tiles(N, tile.n)"),
+                ("estimate.part22", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
                 (
                     "estimate.part23",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(split.n), max(min(estimate.part13,"
-                        " cdiv(max(tile.m * tile.n, tile.m * next_power_of_2(split.n)), config.warps *"
-                        " gpu.warp_size)), 1)))"
+                        "16.0 + (fitted.nest_registers * float(estimate.part8 + estimate.part22 +"
+                        " cdiv(tile.n, config.warps * gpu.warp_size)) + 0.0) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part24",
                     (
+                        "0.0 + 1.0 * (estimate.part7 + 1.0 * float(max(split.n, 1)) * estimate.part5 * 4.0 *"
+                        " max(32.0 / (max(float(max(split.n, 1)) if stride2.partial_sum == 1"
+                        " else 1.0, estimate.part5 * (float(max(split.n, 1))"
+                        " if estimate.part5 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + 1.0 * estimate.part4 * float(bytes_of(W)) *"
+                        " max(32.0 / ((estimate.part4 if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0) +"
+                        " estimate.part6 * max(32.0 / (max(estimate.part5 if folded2.y == 1"
+                        " else 1.0, estimate.part4 * (estimate.part5 if estimate.part4 >= float(folded2.y) else 1.0)"
+                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part23 - min(min(estimate.part23, 255.0), estimate.part10)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part25", "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"),
+                (
+                    "estimate.part26",
+                    (
+                        "max(min(min(estimate.part25 if estimate.part12"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part25 if estimate.part14"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(split.n), max(min(estimate.part26,"
+                        " cdiv(max(tile.m * tile.n, tile.m * next_power_of_2(split.n)), config.warps *"
+                        " gpu.warp_size)), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(17 * cdiv(tile.m, config.warps * gpu.warp_size) + 2 *"
-                        " cdiv(tile.n, config.warps * gpu.warp_size) + 6 * estimate.part8 + 2 * estimate.part20) +"
-                        " fitted.nest_access * float(cdiv(estimate.part8, estimate.part13) +"
-                        " cdiv(estimate.part20, max(1, estimate.part14)) +"
-                        " cdiv(cdiv(tile.n, config.warps * gpu.warp_size), min(tile.n, 16 // bytes_of(W))"
-                        " if stride1.w == 1 and divides(min(tile.n, 16), N) else 1) +"
-                        " cdiv(estimate.part8, max(1, estimate.part12 if N % 16 == 0"
-                        " and divides(min(tile.n, 16), N) else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.m * estimate.part23, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part23)))))"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 17 +"
+                        " cdiv(tile.n, config.warps * gpu.warp_size) * 2 + estimate.part8 *"
+                        " (3 + (1 if gemma else 0) + (2 if not gemma else 0)) + estimate.part22 * 2) +"
+                        " fitted.nest_access * float(cdiv(estimate.part8, estimate.part26) +"
+                        " cdiv(estimate.part22, max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part16)) +"
+                        " cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
+                        " min(min(estimate.part25 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)) +"
+                        " cdiv(estimate.part8, max(min(min(estimate.part25 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part25 if gcd(16, folded2.y, N) < 16"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n)))) +"
+                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.m * estimate.part27, config.warps *"
+                        " gpu.warp_size)) * log2(float(estimate.part27)))))"
                     ),
                 ),
                 ("fitted.nest_dram", "1.0"),
@@ -259,7 +288,8 @@ DESCRIPTION = runtime.Description(
                     scalars=(),
                     values=(
                         "tiles(split.n, 1)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "config.overlap",
-                        "tile.n", "divides(tile.n, N)", "tiles(N, tile.n) == split.n", "config.stages",
+                        "gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1", "tile.n", "cdiv(tile.n, 16)",
+                        "tiles(N, tile.n) == split.n", "config.stages", "divides(tile.n, N)",
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
@@ -271,9 +301,22 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "w", "y", "partial_sum"),
                     scalars=("eps",),
                     values=(
-                        "tiles(N, tile.n)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "next_power_of_2(split.n)", "divides(next_power_of_2(split.n), split.n)",
-                        "config.overlap", "'' if config.cache == 'default' else 'evict_first'", "gemma", "dtype(T)",
+                        "tiles(N, tile.n)",
+                        "N",
+                        "M",
+                        "split.n",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.n",
+                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1",
+                        "divides(tile.n, N)",
+                        "next_power_of_2(split.n)",
+                        "divides(next_power_of_2(split.n), split.n)",
+                        "config.overlap",
+                        "cdiv(tile.n, 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "gemma",
+                        "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -281,7 +324,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="9e01c5e6e1e7",
+            digest="0f7a11a0f1ba",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -305,13 +348,13 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * float(estimate.part0 + N * bytes_of(W) + estimate.part0) /"
                 " rate.memory, estimate.part1 * estimate.part9 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part14 *"
+                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part13 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(estimate.part1 / max(min(min(rate.registers //"
                 " (estimate.part8 * float(config.warps * gpu.warp_size)), rate.threads //"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part13)))) + estimate.part14 *"
+                " (0.0 + log2(float(estimate.part12)))) + estimate.part13 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part9 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
             ),
@@ -353,42 +396,47 @@ DESCRIPTION = runtime.Description(
                         " else 1.0) if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0) + estimate.part2 *"
                         " float(bytes_of(W)) * max(32.0 /"
                         " ((float(max(N, 1)) if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0) + estimate.part4"
-                        " * max(32.0 / (max(estimate.part3 if N == 1"
-                        " else 1.0, float(max(N, 1)) * (estimate.part3 if float(max(N, 1)) >= float(N) else 1.0)) *"
-                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part7 - estimate.part8) * float(config.warps * gpu.warp_size) * 1.0)"
+                        " * max(32.0 / (max(estimate.part3 if folded2.y == 1"
+                        " else 1.0, float(max(N, 1)) * (estimate.part3 if float(max(N, 1)) >= float(folded2.y)"
+                        " else 1.0) if stride1.y == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes"
+                        " * ((estimate.part7 - estimate.part8) * float(config.warps * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part10", "divides(min(next_power_of_2(N), 16), N)"),
-                ("estimate.part11", "min(next_power_of_2(N), 16 // bytes_of(T))"),
+                ("estimate.part10", "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"),
+                (
+                    "estimate.part11",
+                    (
+                        "max(min(min(estimate.part10 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part10 if gcd(16, folded2.x, N) < 16"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
+                        " else 1, next_power_of_2(N)))"
+                    ),
+                ),
                 (
                     "estimate.part12",
                     (
-                        "max(min(tile.m, 16 // bytes_of(T)) if folded2.x == 1 and stride1.x % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part11 if stride1.x == 1"
-                        " and folded2.x % 16 == 0 and estimate.part10 else 1)"
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(N), max(min(estimate.part11,"
+                        " cdiv(tile.m * next_power_of_2(N), config.warps * gpu.warp_size)), 1)))"
                     ),
                 ),
                 (
                     "estimate.part13",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(N), max(min(estimate.part12,"
-                        " cdiv(tile.m * next_power_of_2(N), config.warps * gpu.warp_size)), 1)))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(17 * cdiv(tile.m, config.warps * gpu.warp_size) + 2 * estimate.part6 + 9 *"
-                        " estimate.part5) + fitted.nest_access *"
-                        " float(cdiv(estimate.part5, estimate.part12) +"
-                        " cdiv(estimate.part6, min(next_power_of_2(N), 16 // bytes_of(W)) if stride1.w == 1"
-                        " and estimate.part10 else 1) + cdiv(estimate.part5,"
-                        " max(1, estimate.part11 if N % 16 == 0 and estimate.part10 else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.m * estimate.part13, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part13)))))"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 17 + estimate.part6 * 2 + estimate.part5"
+                        " * (6 + (1 if gemma else 0) + (2 if not gemma else 0))) + fitted.nest_access *"
+                        " float(cdiv(estimate.part5, estimate.part11) +"
+                        " cdiv(estimate.part6, min(min(estimate.part10 if gcd(16, N) < 16"
+                        " else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.w == 1 else 1, next_power_of_2(N))) +"
+                        " cdiv(estimate.part5, max(min(min(estimate.part10 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part10 if gcd(16, folded2.y, N) < 16"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
+                        " else 1, next_power_of_2(N))))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.m * estimate.part12, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part12)))))"
                     ),
                 ),
                 ("fitted.nest_launch", "500.0"),
@@ -427,8 +475,18 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "w", "y"),
                     scalars=("eps",),
                     values=(
-                        "N", "M", "dtype(call.int)", "tile.m", "next_power_of_2(N)", "divides(next_power_of_2(N), N)",
-                        "config.overlap", "'' if config.cache == 'default' else 'evict_first'", "gemma", "dtype(T)",
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "next_power_of_2(N)",
+                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1",
+                        "divides(next_power_of_2(N), N)",
+                        "config.overlap",
+                        "cdiv(next_power_of_2(N), 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "gemma",
+                        "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -436,7 +494,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="af10005a8bc9",
+            digest="e9cc89d108da",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -532,20 +590,21 @@ DESCRIPTION = runtime.Description(
                         "0.0 + float(cdiv(N, tile.n)) * estimate.part9 + float(cdiv(N, tile.n)) *"
                         " (estimate.part9 + 1.0 * estimate.part6 * float(bytes_of(W)) *"
                         " max(32.0 / ((estimate.part6 if stride1.w == 1 else 1.0) * float(bytes_of(W))), 1.0) +"
-                        " estimate.part8 * max(32.0 / (max(estimate.part7 if N == 1"
-                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(N) else 1.0)) *"
-                        " float(bytes_of(T))), 1.0)) + 0.0 + fitted.nest_spill_bytes *"
+                        " estimate.part8 * max(32.0 / (max(estimate.part7 if folded2.y == 1"
+                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(folded2.y) else 1.0)"
+                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))), 1.0)) + 0.0 + fitted.nest_spill_bytes *"
                         " ((estimate.part2 - estimate.part3) * float(config.warps * gpu.warp_size) *"
                         " float(max(cdiv(N, tile.n), 1)))"
                     ),
                 ),
-                ("estimate.part11", "min(tile.n, 16 // bytes_of(T))"),
+                ("estimate.part11", "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"),
                 (
                     "estimate.part12",
                     (
-                        "max(min(tile.m, 16 // bytes_of(T)) if folded2.x == 1 and stride1.x % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part11 if stride1.x == 1"
-                        " and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                        "max(min(min(estimate.part11 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part11 if gcd(16, folded2.x, N) < 16"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
                     ),
                 ),
                 (
@@ -560,16 +619,20 @@ DESCRIPTION = runtime.Description(
                     "estimate.part14",
                     (
                         "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
-                        " (float(4 * estimate.part1) + fitted.nest_access *"
+                        " (float(estimate.part1 * 4) + fitted.nest_access *"
                         " float(cdiv(estimate.part1, estimate.part12)) + fitted.nest_shuffle * 0.0) +"
-                        " float(cdiv(N, tile.n)) * (float(2 * cdiv(tile.n, config.warps * gpu.warp_size) + 6 *"
-                        " estimate.part1) + fitted.nest_access *"
+                        " float(cdiv(N, tile.n)) * (float(cdiv(tile.n, config.warps * gpu.warp_size) * 2 +"
+                        " estimate.part1 * (3 + (1 if gemma else 0) + (2 if not gemma else 0))) + fitted.nest_access *"
                         " float(cdiv(estimate.part1, estimate.part12) +"
-                        " cdiv(cdiv(tile.n, config.warps * gpu.warp_size), min(tile.n, 16 // bytes_of(W))"
-                        " if stride1.w == 1 and divides(min(tile.n, 16), N) else 1) +"
-                        " cdiv(estimate.part1, max(1, estimate.part11 if N % 16 == 0"
-                        " and divides(min(tile.n, 16), N) else 1))) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (float(17 * cdiv(tile.m, config.warps * gpu.warp_size)) + fitted.nest_access * 0.0 +"
+                        " cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
+                        " min(min(estimate.part11 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, tile.n)) +"
+                        " cdiv(estimate.part1, max(min(min(estimate.part11 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part11 if gcd(16, folded2.y, N) < 16"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n)))) +"
+                        " fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 17) + fitted.nest_access * 0.0 +"
                         " fitted.nest_shuffle * (0.0 + float(cdiv(tile.m * estimate.part13, config.warps *"
                         " gpu.warp_size)) * log2(float(estimate.part13)))))"
                     ),
@@ -621,8 +684,19 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "w", "y"),
                     scalars=("eps",),
                     values=(
-                        "N", "M", "dtype(call.int)", "tile.m", "config.overlap", "tile.n", "divides(tile.n, N)",
-                        "config.stages", "'' if config.cache == 'default' else 'evict_first'", "gemma", "dtype(T)",
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "config.overlap",
+                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1",
+                        "cdiv(tile.n, 16)",
+                        "tile.n",
+                        "config.stages",
+                        "divides(tile.n, N)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "gemma",
+                        "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),

@@ -36,9 +36,9 @@ def rope_tiled(
     x_stride_0, x_stride_1, x_stride_2,
     pos_stride_0, table_stride_0, table_stride_1,
     i_tiles, h_tiles, R, N, H, P,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr,
-    OVERLAP: tl.constexpr, neox: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-    HAS_CHECK: tl.constexpr,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_I: tl.constexpr, OVERLAP: tl.constexpr, neox: tl.constexpr, I_SECTORS: tl.constexpr, EVICT: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_CHECK: tl.constexpr,
 ):
     """Each program computes one tile. Writes x."""
     pid = tl.program_id(0).to(INT)
@@ -50,25 +50,25 @@ def rope_tiled(
     h_mask = h < H
     pid_i = pid % i_tiles
     i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
-    i_mask = (i < R) | EVEN_I
+    i_mask = (i < kl.multiple_of(R, ALIGN)) | EVEN_I
     if OVERLAP == "prefetch":
+        i_sector = pid_i * BLOCK_I + tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
+
         # let a = i if neox else 2 * i
-        a = i if neox else 2 * i
-        x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + a * x_stride_2
-        x_mask = t_mask & h_mask & i_mask
-        kl.prefetch(x_ptrs, x_mask)
+        a = i_sector if neox else 2 * i_sector
+        x_ptrs = x_ptr + kl.multiple_of(t * x_stride_0 + h * x_stride_1, ALIGN) + a * x_stride_2
+        kl.prefetch(x_ptrs, t_mask & h_mask & (i_sector < kl.multiple_of(R, ALIGN)))
         pos_ptrs = pos_ptr + t * pos_stride_0
         kl.prefetch(pos_ptrs, t_mask)
 
         # let b = i + R if neox else 2 * i + 1
-        b = i + R if neox else 2 * i + 1
-        x_b_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + b * x_stride_2
-        x_b_mask = t_mask & h_mask & i_mask
-        kl.prefetch(x_b_ptrs, x_b_mask)
+        b = i_sector + kl.multiple_of(R, ALIGN) if neox else 2 * i_sector + 1
+        x_b_ptrs = x_ptr + kl.multiple_of(t * x_stride_0 + h * x_stride_1, ALIGN) + b * x_stride_2
+        kl.prefetch(x_b_ptrs, t_mask & h_mask & (i_sector < kl.multiple_of(R, ALIGN)))
     kl.pdl_wait(OVERLAP)
     i_pairs = 2 * (pid_i * BLOCK_I) + tl.arange(0, 2 * BLOCK_I).to(INT)[None, None, :]
     x_pair_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + i_pairs * x_stride_2
-    i_pairs_mask = i_pairs < 2 * R
+    i_pairs_mask = i_pairs < 2 * kl.multiple_of(R, ALIGN)
     x_pair_mask = t_mask & h_mask & i_pairs_mask
     x_pairs = tl.load(x_pair_ptrs, x_pair_mask & (not neox), eviction_policy=EVICT).to(tl.float32)
     x_even, x_odd = tl.split(tl.reshape(x_pairs, (BLOCK_T, BLOCK_H, BLOCK_I, 2)))
@@ -77,7 +77,7 @@ def rope_tiled(
     a = i if neox else 2 * i
 
     # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
-    x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + a * x_stride_2
+    x_ptrs = x_ptr + kl.multiple_of(t * x_stride_0 + h * x_stride_1, ALIGN) + a * x_stride_2
     x_mask = t_mask & h_mask & i_mask
     x = x_even if not neox else tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
 
@@ -86,20 +86,22 @@ def rope_tiled(
     pos = tl.load(pos_ptrs, t_mask, other=0)
 
     # let b = i + R if neox else 2 * i + 1
-    b = i + R if neox else 2 * i + 1
+    b = i + kl.multiple_of(R, ALIGN) if neox else 2 * i + 1
 
     # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
-    x_b_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + b * x_stride_2
+    x_b_ptrs = x_ptr + kl.multiple_of(t * x_stride_0 + h * x_stride_1, ALIGN) + b * x_stride_2
     x_b_mask = t_mask & h_mask & i_mask
     x_b = x_odd if not neox else tl.load(x_b_ptrs, x_b_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let c = table[pos[t], i]
-    table_ptrs = table_ptr + pos * table_stride_0 + i * table_stride_1
+    table_ptrs = table_ptr + kl.multiple_of(pos * table_stride_0, ALIGN) + i * table_stride_1
     table_mask = t_mask & i_mask & (pos >= 0) & (pos < P)
     c = tl.load(table_ptrs, table_mask).to(tl.float32)
 
     # let s = table[pos[t], R + i]
-    table_ptrs = table_ptr + pos * table_stride_0 + (R + i) * table_stride_1
+    table_ptrs = (
+        table_ptr + kl.multiple_of(pos * table_stride_0, ALIGN) + (kl.multiple_of(R, ALIGN) + i) * table_stride_1
+    )
     s = tl.load(table_ptrs, table_mask).to(tl.float32)
 
     # Every thread has read what is about to be overwritten.
@@ -124,4 +126,4 @@ def rope_tiled(
         tl.store(x_pair_ptrs, tl.interleave(x_out, x_out_2), x_pair_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rope, DESCRIPTION, digest="c22e130302e7")
+KERNEL = runtime.Kernel(rope, DESCRIPTION, digest="7b29454df53b")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rope",
-    digest="c22e130302e7",
+    digest="7b29454df53b",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,7 +27,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="f3f06208083e",
+            digest="bc2cca53a042",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -62,13 +62,13 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * float(estimate.part0 + min(N * R + N * R, P * 2 * R) * bytes_of(C) + N"
                 " * 8 + estimate.part0) / rate.memory, float(cdiv(estimate.part1, gpu.sms)) * estimate.part11 /"
                 " fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part14 *"
+                " float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part16 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part1, gpu.sms)) /"
                 " max(min(min(rate.registers // (estimate.part10 * float(config.warps * gpu.warp_size)), rate.threads"
                 " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (2.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) +"
-                " estimate.part14 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part11"
+                " estimate.part16 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part11"
                 " / fitted.nest_cache_bytes) / rate.clock, float(estimate.part1) * fitted.nest_dispatch / rate.clock))"
             ),
             terms=(
@@ -132,34 +132,36 @@ DESCRIPTION = runtime.Description(
                         " ((estimate.part9 - estimate.part10) * float(config.warps * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part12",
-                    (
-                        "cdiv(estimate.part7, max(min(tile.t, 16 // bytes_of(T)) if stride3.x == 1"
-                        " and stride2.x % 16 == 0 and stride1.x % 16 == 0 and divides(min(tile.t, 16), N)"
-                        " else 1, min(tile.h, 16 // bytes_of(T)) if stride2.x == 1 and stride3.x % 16 == 0"
-                        " and stride1.x % 16 == 0 and divides(min(tile.h, 16), H)"
-                        " else 1, min(tile.i, 16 // bytes_of(T)) if stride1.x == 1 and stride3.x % 16 == 0"
-                        " and stride2.x % 16 == 0 and divides(min(tile.i, 16), R) else 1))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "cdiv(estimate.part8, min(tile.i, 16 // bytes_of(C)) if stride1.table == 1"
-                        " and stride2.table % 16 == 0 and divides(min(tile.i, 16), R) else 1)"
-                    ),
-                ),
+                ("estimate.part12", "gcd(16, R, stride3.x, stride2.x, stride2.table)"),
+                ("estimate.part13", "estimate.part12 if estimate.part12 < 16 else 1"),
                 (
                     "estimate.part14",
                     (
+                        "cdiv(estimate.part7, max(min(min(estimate.part13"
+                        " if gcd(16, stride2.x, stride1.x, N) < 16"
+                        " else gcd(16, stride2.x, stride1.x, N), 16, 16 // bytes_of(T)) if stride3.x == 1"
+                        " else 1, tile.t), min(min(estimate.part13 if gcd(16, stride3.x, stride1.x, H) < 16"
+                        " else gcd(16, stride3.x, stride1.x, H), 16, 16 // bytes_of(T)) if stride2.x == 1"
+                        " else 1, tile.h), min(min(estimate.part13 if gcd(16, stride3.x, stride2.x, R) < 16"
+                        " else gcd(16, stride3.x, stride2.x, R), 16, 16 // bytes_of(T)) if stride1.x == 1"
+                        " else 1, tile.i)))"
+                    ),
+                ),
+                ("estimate.part15", "estimate.part13 if gcd(16, stride2.table, R) < 16 else gcd(16, stride2.table, R)"),
+                (
+                    "estimate.part16",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(tile.t, config.warps * gpu.warp_size) + 6 *"
-                        " cdiv(tile.i, config.warps * gpu.warp_size) + 8 * estimate.part7 + 2 * estimate.part8) +"
-                        " fitted.nest_access * float(estimate.part12 + estimate.part13 +"
-                        " cdiv(cdiv(tile.t, config.warps * gpu.warp_size), min(tile.t, 2) if stride1.pos == 1"
-                        " and divides(min(tile.t, 16), N) else 1) + estimate.part12 + estimate.part13 +"
-                        " estimate.part12 + estimate.part12) + fitted.nest_shuffle * 0.0))"
+                        " (float(cdiv(tile.t, config.warps * gpu.warp_size) +"
+                        " cdiv(tile.i, config.warps * gpu.warp_size) * 6 + estimate.part7 * 8 + estimate.part8 * 2) +"
+                        " fitted.nest_access * float(estimate.part14 +"
+                        " cdiv(estimate.part8, min(min(estimate.part15, 16, 16 // bytes_of(C))"
+                        " if stride1.table == 1 else 1, tile.i)) +"
+                        " cdiv(cdiv(tile.t, config.warps * gpu.warp_size),"
+                        " min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 2) if stride1.pos == 1 else 1, tile.t)) +"
+                        " estimate.part14 + cdiv(estimate.part8,"
+                        " min(min(estimate.part15, gcd(16, R), 16 // bytes_of(C)) if stride1.table == 1"
+                        " else 1, tile.i)) + estimate.part14 + estimate.part14) + fitted.nest_shuffle * 0.0))"
                     ),
                 ),
                 ("fitted.nest_launch", "500.0"),
@@ -199,10 +201,28 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "pos", "table"),
                     scalars=(),
                     values=(
-                        "tiles(R, tile.i)", "tiles(H, tile.h)", "R", "N", "H", "P", "dtype(call.int)", "tile.t",
-                        "tile.h", "tile.i", "divides(tile.i, R)", "config.overlap", "neox",
-                        "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''", "0 < H and 0 < R",
+                        "tiles(R, tile.i)",
+                        "tiles(H, tile.h)",
+                        "R",
+                        "N",
+                        "H",
+                        "P",
+                        "dtype(call.int)",
+                        "tile.t",
+                        "tile.h",
+                        "tile.i",
+                        (
+                            "gcd(16, R, stride3.x, stride2.x, stride2.table)"
+                            " if gcd(16, R, stride3.x, stride2.x, stride2.table) < 16 else 1"
+                        ),
+                        "divides(tile.i, R)",
+                        "config.overlap",
+                        "neox",
+                        "cdiv(tile.i, 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                        "0 < H and 0 < R",
                     ),
                     options=(
                         ("debug", "True"),

@@ -263,9 +263,9 @@ def scaled_linear_looped(
     x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1,
     n_tiles, N, K, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
-    BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, Q: tl.constexpr, STAGES: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
+    OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, K_SECTORS: tl.constexpr, BLOCK_K: tl.constexpr, Q: tl.constexpr,
+    STAGES: tl.constexpr, EVEN_K: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
     pid = tl.program_id(0).to(INT)
@@ -274,39 +274,43 @@ def scaled_linear_looped(
     m_mask = m < M
     pid_n = pid % n_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
-    n_mask = (n < N) | EVEN_N
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     if OVERLAP == "prefetch":
         x_scale_ptrs = x_scale_ptr + m * x_scale_stride_0
         kl.prefetch(x_scale_ptrs, m_mask)
-        w_scale_ptrs = w_scale_ptr + n * w_scale_stride_0
-        kl.prefetch(w_scale_ptrs, n_mask & (pid_m == 0))
-        k_ahead = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
-        k_ahead_mask = (k_ahead < K) | EVEN_K
-        kl.prefetch(x_ptr + m * x_stride_0 + k_ahead * x_stride_1, m_mask & k_ahead_mask)
-        w_ptrs = w_ptr + n * w_stride_0 + k_ahead * w_stride_1
-        kl.prefetch(w_ptrs, n_mask & k_ahead_mask & (pid_m == 0))
+        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :, None] * 16
+        w_scale_ptrs = w_scale_ptr + n_sector * w_scale_stride_0
+        kl.prefetch(w_scale_ptrs, (n_sector < kl.multiple_of(N, ALIGN)) & (pid_m == 0))
+        k_sector = tl.arange(0, K_SECTORS).to(INT)[None, None, :] * 16
+        x_ptrs_2 = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + k_sector * x_stride_1
+        k_sector_test = k_sector < kl.multiple_of(K, ALIGN)
+        kl.prefetch(x_ptrs_2, m_mask & k_sector_test)
+        w_ptrs_2 = w_ptr + kl.multiple_of(n * w_stride_0, ALIGN) + k_sector * w_stride_1
+        kl.prefetch(w_ptrs_2, n_mask & k_sector_test & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
 
     # y[m, n] = (fast_sum(k: p) if fast else sum(k: p)) * x_scale[m] * w_scale[n]
     x_scale_ptrs = x_scale_ptr + m * x_scale_stride_0
     x_scale = tl.load(x_scale_ptrs, m_mask)
-    w_scale_ptrs = w_scale_ptr + n * w_scale_stride_0
-    w_scale = tl.load(w_scale_ptrs, n_mask)
+    w_scale = tl.load(w_scale_ptr + n * w_scale_stride_0, n_mask)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N, BLOCK_K), kl.widest(INT, Q))
-    for k_start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
+    for k_start in tl.range(0, kl.multiple_of(K, ALIGN), BLOCK_K, num_stages=STAGES):
         k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, :]
-        k_mask = (k < K) | EVEN_K
+        k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
 
         # let p = x[m, k] * w[n, k]
-        x = kl.widen(tl.load(x_ptr + m * x_stride_0 + k * x_stride_1, m_mask & k_mask), INT)
-        w = kl.widen(tl.load(w_ptr + n * w_stride_0 + k * w_stride_1, n_mask & k_mask), INT)
+        x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + k * x_stride_1
+        x = kl.widen(tl.load(x_ptrs, m_mask & k_mask), INT)
+        w_ptrs = w_ptr + kl.multiple_of(n * w_stride_0, ALIGN) + k * w_stride_1
+        w = kl.widen(tl.load(w_ptrs, n_mask & k_mask), INT)
         p = x * w
 
         # y[m, n] = (fast_sum(k: p) if fast else sum(k: p)) * x_scale[m] * w_scale[n]
         total_acc += tl.where(k_mask, tl.cast(p, kl.widest(INT, Q)), 0)
     total = tl.sum(total_acc, 2, keep_dims=True)
+    y_ptrs = y_ptr + kl.multiple_of(m * y_stride_0, ALIGN) + n * y_stride_1
     y_out = (total.to(tl.float32) * x_scale * w_scale).to(T)
-    tl.store(y_ptr + m * y_stride_0 + n * y_stride_1, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
+    tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(scaled_linear, DESCRIPTION, digest="790f4a576368")
+KERNEL = runtime.Kernel(scaled_linear, DESCRIPTION, digest="b2794caa863f")

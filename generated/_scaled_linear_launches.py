@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="scaled_linear",
-    digest="790f4a576368",
+    digest="b2794caa863f",
     signature=runtime.Signature(
         types=(
             ("Q", ("e4m3", "e5m2", "i8")),
@@ -759,7 +759,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="ad1526f2cbf9",
+            digest="ca8c20a45df6",
             applies="not (K < 131072 or Q != 'i8')",
             preferred="True",
             knobs=(
@@ -794,7 +794,7 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * float(M * K + N * K + M * 4 + N * 4 + M * N * 2) / rate.memory,"
                 " float(cdiv(estimate.part0, gpu.sms)) * estimate.part10 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part14 *"
+                " float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part16 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part0, gpu.sms)) /"
                 " max(min(min(rate.registers // (estimate.part9 * float(config.warps * gpu.warp_size)), rate.threads"
@@ -803,7 +803,7 @@ DESCRIPTION = runtime.Description(
                 " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
                 " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
                 " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part13)))) + estimate.part14 *"
+                " (0.0 + log2(float(estimate.part15)))) + estimate.part16 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part10 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part0) * fitted.nest_dispatch / rate.clock))"
             ),
@@ -847,48 +847,55 @@ DESCRIPTION = runtime.Description(
                         " max(32.0 / ((estimate.part2 if stride1.x_scale == 1 else 1.0) * 4.0), 1.0) + 1.0 *"
                         " estimate.part3 * 4.0 * max(32.0 / ((estimate.part3 if stride1.w_scale == 1 else 1.0) * 4.0),"
                         " 1.0) + 1.0 * estimate.part3 * estimate.part2 * 2.0 *"
-                        " max(32.0 / (max(estimate.part2 if N == 1"
-                        " else 1.0, estimate.part3 * (estimate.part2 if estimate.part3 >= float(N) else 1.0)) * 2.0),"
-                        " 1.0)) + fitted.nest_spill_bytes *"
+                        " max(32.0 / (max(estimate.part2 if stride2.y == 1"
+                        " else 1.0, estimate.part3 * (estimate.part2 if estimate.part3 >= float(stride2.y) else 1.0)"
+                        " if stride1.y == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
                         " ((estimate.part8 - estimate.part9) * float(config.warps * gpu.warp_size) *"
                         " float(max(cdiv(K, tile.k), 1)))"
                     ),
                 ),
-                (
-                    "estimate.part11",
-                    (
-                        "max(min(tile.m, 16) if stride2.x == 1 and stride1.x % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, min(tile.k, 16) if stride1.x == 1"
-                        " and stride2.x % 16 == 0 and divides(min(tile.k, 16), K) else 1)"
-                    ),
-                ),
-                ("estimate.part12", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part11", "gcd(16, K, N, stride2.x, stride2.w, stride2.y)"),
+                ("estimate.part12", "estimate.part11 if estimate.part11 < 16 else 1"),
                 (
                     "estimate.part13",
                     (
+                        "max(min(min(estimate.part12 if gcd(16, stride1.x, M) < 16 else gcd(16, stride1.x, M), 16)"
+                        " if stride2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part12 if gcd(16, stride2.x, K) < 16 else gcd(16, stride2.x, K), 16)"
+                        " if stride1.x == 1 else 1, tile.k))"
+                    ),
+                ),
+                ("estimate.part14", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part15",
+                    (
                         "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.k, max(min(estimate.part11,"
+                        " cdiv(tile.k, max(min(estimate.part13,"
                         " cdiv(tile.m * tile.n * tile.k, config.warps * gpu.warp_size)), 1)))"
                     ),
                 ),
                 (
-                    "estimate.part14",
+                    "estimate.part16",
                     (
                         "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.k)) *"
-                        " (float(3 * estimate.part7 + estimate.part5 + estimate.part6) + fitted.nest_access *"
-                        " float(cdiv(estimate.part5, estimate.part11) +"
-                        " cdiv(estimate.part6, max(min(tile.n, 16) if stride2.w == 1 and stride1.w % 16 == 0"
-                        " and divides(min(tile.n, 16), N) else 1, min(tile.k, 16) if stride1.w == 1"
-                        " and stride2.w % 16 == 0 and divides(min(tile.k, 16), K) else 1))) + fitted.nest_shuffle *"
-                        " 0.0) + 1.0 * (float(estimate.part4 + 4 * estimate.part12) + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size), min(tile.m, 4)"
-                        " if stride1.x_scale == 1 and divides(min(tile.m, 16), M) else 1) +"
-                        " cdiv(cdiv(tile.n, config.warps * gpu.warp_size), min(tile.n, 4) if stride1.w_scale == 1"
-                        " and divides(min(tile.n, 16), N) else 1) +"
-                        " cdiv(estimate.part12, max(1, min(tile.n, 8) if N % 16 == 0"
-                        " and divides(min(tile.n, 16), N) else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.n * tile.m * estimate.part13, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part13)))))"
+                        " (float(estimate.part7 * 3 + estimate.part5 + estimate.part6) + fitted.nest_access *"
+                        " float(cdiv(estimate.part5, estimate.part13) +"
+                        " cdiv(estimate.part6, max(min(min(estimate.part12 if gcd(16, stride1.w, N) < 16"
+                        " else gcd(16, stride1.w, N), 16) if stride2.w == 1 else 1, tile.n),"
+                        " min(min(estimate.part12 if gcd(16, stride2.w, K) < 16 else gcd(16, stride2.w, K), 16)"
+                        " if stride1.w == 1 else 1, tile.k)))) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (float(estimate.part4 + estimate.part14 * 4) + fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
+                        " min(min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4) if stride1.x_scale == 1"
+                        " else 1, tile.m)) + cdiv(cdiv(tile.n, config.warps * gpu.warp_size),"
+                        " min(min(estimate.part12 if gcd(16, N) < 16 else gcd(16, N), 16, 4)"
+                        " if stride1.w_scale == 1 else 1, tile.n)) +"
+                        " cdiv(estimate.part14, max(min(min(estimate.part12 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16, 8) if stride2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part12 if gcd(16, stride2.y, N) < 16 else gcd(16, stride2.y, N), 16, 8)"
+                        " if stride1.y == 1 else 1, tile.n)))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.n * tile.m * estimate.part15, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part15)))))"
                     ),
                 ),
                 ("fitted.nest_launch", "500.0"),
@@ -929,8 +936,26 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "w", "x_scale", "w_scale", "y"),
                     scalars=(),
                     values=(
-                        "tiles(N, tile.n)", "N", "K", "M", "dtype(call.int)", "tile.m", "tile.n", "divides(tile.n, N)",
-                        "config.overlap", "tile.k", "divides(tile.k, K)", "dtype(Q)", "config.stages", "dtype(T)",
+                        "tiles(N, tile.n)",
+                        "N",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.n",
+                        (
+                            "gcd(16, K, N, stride2.x, stride2.w, stride2.y)"
+                            " if gcd(16, K, N, stride2.x, stride2.w, stride2.y) < 16 else 1"
+                        ),
+                        "divides(tile.n, N)",
+                        "config.overlap",
+                        "cdiv(tile.n, 16)",
+                        "cdiv(tile.k, 16)",
+                        "tile.k",
+                        "dtype(Q)",
+                        "config.stages",
+                        "divides(tile.k, K)",
+                        "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sigmoid_attention",
-    digest="451934cb020f",
+    digest="84a27440f538",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -103,19 +103,24 @@ DESCRIPTION = runtime.Description(
                 " max(float(min(estimate.part30 * split.j, split.j * B * G * R * I * E) * 4) - fitted.nest_l2_share *"
                 " rate.l2_bytes, 0.0) + (estimate.part31 if abs(estimate.part31) >= 4.611686018427388e+18"
                 " else float(estimate.part30 * 2))) / rate.memory, float(cdiv(estimate.part32, gpu.sms)) *"
-                " estimate.part43 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part32, gpu.sms) * estimate.part29 * gpu.warp_size) * estimate.part49 *"
+                " estimate.part40 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part32, gpu.sms) * estimate.part29 * gpu.warp_size) * estimate.part50 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part32, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part42 * float(estimate.part29 * gpu.warp_size)),"
+                " max(min(min(rate.registers // (estimate.part39 * float(estimate.part29 * gpu.warp_size)),"
                 " rate.threads // float(estimate.part29 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part48)))) + estimate.part49 *"
-                " max(float(estimate.part29) / 4.0, fitted.nest_instruction_latency) + estimate.part43 /"
+                " (0.0 + log2(float(estimate.part49)))) + estimate.part50 *"
+                " max(float(estimate.part29) / 4.0, fitted.nest_instruction_latency) + estimate.part40 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part32) * fitted.nest_dispatch / rate.clock)"
                 " if split.j > 1 else 0.0)"
             ),
             terms=(
+                ("stride5.partial_sum", "B * G * R * I * E"),
+                ("stride4.partial_sum", "G * R * I * E"),
+                ("stride3.partial_sum", "I * E"),
+                ("stride2.partial_sum", "E"),
+                ("stride1.partial_sum", "1"),
                 ("stream.rows", "max(I * R, 1)"),
                 ("stream.columns", "max(J, 1)"),
                 ("stream.width", "max(next_power_of_2(E), 16)"),
@@ -282,65 +287,93 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part34", "float(max(I, 1)) / float(max(I, 1))"),
                 ("estimate.part35", "float(max(G * R, 1))"),
                 ("estimate.part36", "1.0 * estimate.part33 * estimate.part34 * (estimate.part35 / estimate.part35)"),
-                ("estimate.part37", "estimate.part35 / estimate.part35 if I * E == 1 else 1.0"),
                 (
-                    "estimate.part38",
-                    (
-                        "estimate.part34 * (estimate.part35 / estimate.part35 if estimate.part34 >= float(I * E)"
-                        " else 1.0) if E == 1 else 1.0"
-                    ),
-                ),
-                ("estimate.part39", "estimate.part33 * (estimate.part34 if estimate.part33 >= float(E) else 1.0)"),
-                (
-                    "estimate.part40",
+                    "estimate.part37",
                     "cdiv(fit(E, config.merge) * next_power_of_2(split.j), estimate.part29 * gpu.warp_size)",
                 ),
-                ("estimate.part41", "16.0 + (fitted.nest_registers * float(estimate.part40) + 0.0) + 1.0"),
+                ("estimate.part38", "16.0 + (fitted.nest_registers * float(estimate.part37) + 0.0) + 1.0"),
+                (
+                    "estimate.part39",
+                    "min(min(estimate.part38, 255.0), rate.registers / float(estimate.part29 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part40",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part36 * float(max(split.j, 1)) * 4.0 *"
+                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride5.partial_sum == 1"
+                        " else 1.0, estimate.part35 / estimate.part35 if stride3.partial_sum == 1 else 1.0),"
+                        " estimate.part34 * (estimate.part35 / estimate.part35"
+                        " if estimate.part34 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part33 * (estimate.part34"
+                        " if estimate.part33 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part36 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part35 / estimate.part35 if stride3.o == 1"
+                        " else 1.0, estimate.part34 * (estimate.part35 / estimate.part35"
+                        " if estimate.part34 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+                        " estimate.part33 * (estimate.part34 if estimate.part33 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part38 - estimate.part39) * float(estimate.part29 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part41",
+                    (
+                        "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
+                        " split.j)"
+                    ),
+                ),
                 (
                     "estimate.part42",
-                    "min(min(estimate.part41, 255.0), rate.registers / float(estimate.part29 * gpu.warp_size))",
+                    (
+                        "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G"
+                        " * R)"
+                    ),
                 ),
                 (
                     "estimate.part43",
-                    (
-                        "0.0 + 1.0 * (0.0 + estimate.part36 * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if estimate.part30 == 1"
-                        " else 1.0, estimate.part37), estimate.part38), estimate.part39) * 4.0), 1.0) +"
-                        " estimate.part36 * 2.0 * max(32.0 /"
-                        " (max(max(estimate.part37, estimate.part38), estimate.part39) * 2.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part41 - estimate.part42) *"
-                        " float(estimate.part29 * gpu.warp_size) * 1.0)"
-                    ),
-                ),
-                ("estimate.part44", "G * R * I * E % 16 == 0"),
-                ("estimate.part45", "I * E % 16 == 0"),
-                ("estimate.part46", "divides(min(fit(E, config.merge), 16), E)"),
-                (
-                    "estimate.part47",
-                    (
-                        "max(1, min(fit(E, config.merge), 4) if estimate.part30 % 16 == 0 and estimate.part44"
-                        " and estimate.part45 and E % 16 == 0 and estimate.part46 else 1)"
-                    ),
+                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, I)",
                 ),
                 (
-                    "estimate.part48",
+                    "estimate.part44",
+                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, E)",
+                ),
+                (
+                    "estimate.part45",
+                    (
+                        "max(min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4)"
+                        " if stride5.partial_sum == 1 else 1, next_power_of_2(split.j)),"
+                        " min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, fit(E, config.merge)))"
+                    ),
+                ),
+                ("estimate.part46", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part47", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part48", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                (
+                    "estimate.part49",
                     (
                         "min(next_power_of_2(split.j), cdiv(estimate.part29 * gpu.warp_size *"
-                        " max(min(estimate.part47, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
+                        " max(min(estimate.part45, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
                         " estimate.part29 * gpu.warp_size)), 1), fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part49",
+                    "estimate.part50",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(2 * estimate.part40) + fitted.nest_access *"
-                        " float(cdiv(estimate.part40, estimate.part47) +"
+                        " (float(estimate.part37 * 2) + fitted.nest_access *"
+                        " float(cdiv(estimate.part37, estimate.part45) +"
                         " cdiv(cdiv(fit(E, config.merge), estimate.part29 * gpu.warp_size),"
-                        " max(1, min(fit(E, config.merge), 8) if estimate.part44 and estimate.part45"
-                        " and E % 16 == 0 and estimate.part46 else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(fit(E, config.merge) * estimate.part48, estimate.part29 * gpu.warp_size))"
-                        " * log2(float(estimate.part48)))))"
+                        " max(min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 8) if stride3.o == 1"
+                        " else 1, 1), min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 8)"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 8)"
+                        " if stride1.o == 1 else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(fit(E, config.merge) * estimate.part49, estimate.part29 * gpu.warp_size))"
+                        " * log2(float(estimate.part49)))))"
                     ),
                 ),
                 ("fitted.stream_launch", "3000.0"),
@@ -709,7 +742,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="a1c530692930",
+            digest="07e4e8a57370",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -759,16 +792,16 @@ DESCRIPTION = runtime.Description(
                 " else float(estimate.part3 * D * 2 + min(B * G * R * J * D, B * G * J * D) * 2 +"
                 " min(B * G * R * E * J, B * G * J * E) * 2 + estimate.part3 * E * 2)) / rate.memory,"
                 " float(cdiv(estimate.part4, gpu.sms)) * estimate.part18 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 *"
+                " float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part35 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part4, gpu.sms)) /"
                 " max(min(min(rate.registers // (estimate.part17 * float(config.warps * gpu.warp_size)), rate.threads"
                 " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + float(estimate.part5) * (estimate.part27 + fitted.nest_shuffle_latency * 0.0) +"
-                " float(cdiv(J, tile.j)) * (estimate.part27 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part24)))) + 1.0 *"
+                " (0.0 + float(estimate.part5) * (estimate.part36 + fitted.nest_shuffle_latency * 0.0) +"
+                " float(cdiv(J, tile.j)) * (estimate.part36 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part30)))) + 1.0 *"
                 " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part25)))) + estimate.part26 *"
+                " (0.0 + log2(float(estimate.part34)))) + estimate.part35 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part4) * fitted.nest_dispatch / rate.clock))"
             ),
@@ -830,66 +863,87 @@ DESCRIPTION = runtime.Description(
                         " else 1.0, estimate.part10 * (estimate.part9 if estimate.part10 >= float(stride2.v) else 1.0)"
                         " if stride1.v == 1 else 1.0) * 2.0), 1.0)) + 1.0 *"
                         " (0.0 + 1.0 * estimate.part10 * estimate.part7 * estimate.part8 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part8 if I * E == 1"
-                        " else 1.0, estimate.part7 * (estimate.part8 if estimate.part7 >= float(I * E) else 1.0)"
-                        " if E == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part7 if estimate.part10 >= float(E) else 1.0)) * 2.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part16 - estimate.part17) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part5, cdiv(J, tile.j), 1)))"
+                        " max(32.0 / (max(max(estimate.part8 if stride3.o == 1"
+                        " else 1.0, estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part10 *"
+                        " (estimate.part7 if estimate.part10 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0)"
+                        " * 2.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part5, cdiv(J, tile.j), 1)))"
                     ),
                 ),
-                ("estimate.part19", "stride4.q % 16 == 0 and stride3.q % 16 == 0"),
+                ("estimate.part19", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
                 (
                     "estimate.part20",
                     (
-                        "max(min(tile.h, 8) if stride3.q == 1 and stride4.q % 16 == 0 and stride2.q % 16 == 0"
-                        " and stride1.q % 16 == 0 and divides(min(tile.h, 16), G * R) else 1, min(tile.i, 8)"
-                        " if stride2.q == 1 and estimate.part19 and stride1.q % 16 == 0"
-                        " and divides(min(tile.i, 16), I) else 1, min(tile.d, 8) if stride1.q == 1"
-                        " and estimate.part19 and stride2.q % 16 == 0 and divides(min(tile.d, 16), D) else 1)"
+                        "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.v,"
+                        " stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
                     ),
                 ),
-                ("estimate.part21", "stride4.k % 16 == 0 and stride3.k % 16 == 0"),
-                ("estimate.part22", "stride4.v % 16 == 0 and stride3.v % 16 == 0"),
+                ("estimate.part21", "estimate.part20 if estimate.part20 < 16 else 1"),
+                ("estimate.part22", "gcd(16, stride4.q, stride3.q, stride1.q, I)"),
+                ("estimate.part23", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
                 (
-                    "estimate.part23",
+                    "estimate.part24",
                     (
-                        "max(min(estimate.part20, cdiv(max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j"
+                        "max(min(min(estimate.part21 if estimate.part19 < 16 else estimate.part19, 16, 8)"
+                        " if stride3.q == 1 else 1, tile.h),"
+                        " min(min(estimate.part21 if estimate.part22 < 16 else estimate.part22, 16, 8)"
+                        " if stride2.q == 1 else 1, tile.i),"
+                        " min(min(estimate.part21 if estimate.part23 < 16 else estimate.part23, 16, 8)"
+                        " if stride1.q == 1 else 1, tile.d))"
+                    ),
+                ),
+                ("estimate.part25", "gcd(16, stride4.k, stride3.k, stride1.k, J)"),
+                ("estimate.part26", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
+                ("estimate.part27", "gcd(16, stride4.v, stride3.v, stride1.v, J)"),
+                ("estimate.part28", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
+                (
+                    "estimate.part29",
+                    (
+                        "max(min(estimate.part24, cdiv(max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j"
                         " * tile.e), config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part24", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part23))"),
-                ("estimate.part25", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part23, tile.e))"),
+                ("estimate.part30", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part29))"),
+                ("estimate.part31", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part32", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part33", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                ("estimate.part34", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part29, tile.e))"),
                 (
-                    "estimate.part26",
+                    "estimate.part35",
                     (
                         "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
-                        " (float(2 * estimate.part13 + estimate.part11 + estimate.part12) + fitted.nest_access *"
-                        " float(cdiv(estimate.part11, estimate.part20) +"
-                        " cdiv(estimate.part12, max(min(tile.j, 8) if stride2.k == 1 and estimate.part21"
-                        " and stride1.k % 16 == 0 and divides(min(tile.j, 16), J) else 1, min(tile.d, 8)"
-                        " if stride1.k == 1 and estimate.part21 and stride2.k % 16 == 0"
-                        " and divides(min(tile.d, 16), D) else 1))) + fitted.nest_shuffle * 0.0) +"
-                        " float(cdiv(J, tile.j)) * (float(2 * cdiv(tile.j * tile.i, config.warps * gpu.warp_size) + 2"
-                        " * estimate.part15 + 19 * cdiv(tile.j * tile.i * tile.h, config.warps * gpu.warp_size) +"
-                        " estimate.part14) + fitted.nest_access *"
-                        " float(cdiv(estimate.part14, max(min(tile.j, 8) if stride2.v == 1 and estimate.part22"
-                        " and stride1.v % 16 == 0 and divides(min(tile.j, 16), J) else 1, min(tile.e, 8)"
-                        " if stride1.v == 1 and estimate.part22 and stride2.v % 16 == 0"
-                        " and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.j * tile.i * tile.h * estimate.part24, config.warps * gpu.warp_size))"
-                        " * log2(float(estimate.part24)))) + 1.0 *"
-                        " (float(20 * cdiv(tile.h, config.warps * gpu.warp_size) + 2 *"
-                        " cdiv(tile.i, config.warps * gpu.warp_size)) + fitted.nest_access *"
+                        " (float(estimate.part13 * 2 + estimate.part11 + estimate.part12) + fitted.nest_access *"
+                        " float(cdiv(estimate.part11, estimate.part24) +"
+                        " cdiv(estimate.part12, max(min(min(estimate.part21 if estimate.part25 < 16"
+                        " else estimate.part25, 16, 8) if stride2.k == 1 else 1, tile.j),"
+                        " min(min(estimate.part21 if estimate.part26 < 16 else estimate.part26, 16, 8)"
+                        " if stride1.k == 1 else 1, tile.d)))) + fitted.nest_shuffle * 0.0) + float(cdiv(J, tile.j)) *"
+                        " (float(cdiv(tile.j * tile.i, config.warps * gpu.warp_size) * 2 + estimate.part15 * 2 +"
+                        " cdiv(tile.j * tile.i * tile.h, config.warps * gpu.warp_size) * 19 + estimate.part14) +"
+                        " fitted.nest_access * float(cdiv(estimate.part14,"
+                        " max(min(min(estimate.part21 if estimate.part27 < 16 else estimate.part27, 16, 8)"
+                        " if stride2.v == 1 else 1, tile.j),"
+                        " min(min(estimate.part21 if estimate.part28 < 16 else estimate.part28, 16, 8)"
+                        " if stride1.v == 1 else 1, tile.e)))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.j * tile.i * tile.h * estimate.part30, config.warps * gpu.warp_size))"
+                        " * log2(float(estimate.part30)))) + 1.0 *"
+                        " (float(cdiv(tile.h, config.warps * gpu.warp_size) * 20 +"
+                        " cdiv(tile.i, config.warps * gpu.warp_size) * 2) + fitted.nest_access *"
                         " float(cdiv(cdiv(tile.e * tile.i * tile.h, config.warps * gpu.warp_size),"
-                        " max(1, min(tile.e, 8) if G * R * I * E % 16 == 0 and I * E % 16 == 0 and E % 16 == 0"
-                        " and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.e * tile.i * tile.h * estimate.part25, config.warps * gpu.warp_size))"
-                        " * log2(float(estimate.part25)))))"
+                        " max(min(min(estimate.part21 if estimate.part31 < 16 else estimate.part31, 16, 8)"
+                        " if stride3.o == 1 else 1, tile.h),"
+                        " min(min(estimate.part21 if estimate.part32 < 16 else estimate.part32, 16, 8)"
+                        " if stride2.o == 1 else 1, tile.i),"
+                        " min(min(estimate.part21 if estimate.part33 < 16 else estimate.part33, 16, 8)"
+                        " if stride1.o == 1 else 1, tile.e)))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.e * tile.i * tile.h * estimate.part34, config.warps * gpu.warp_size))"
+                        " * log2(float(estimate.part34)))))"
                     ),
                 ),
                 (
-                    "estimate.part27",
+                    "estimate.part36",
                     (
                         "1.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
                         " if config.stages > 1 else 1.0 * fitted.nest_memory_latency"
@@ -938,9 +992,34 @@ DESCRIPTION = runtime.Description(
                     tensors=("q", "k", "v", "o"),
                     scalars=("scale", "bias"),
                     values=(
-                        "tiles(E, tile.e)", "tiles(I, tile.i)", "tiles(G * R, tile.h)", "E", "D", "G", "I", "J",
-                        "dtype(call.int)", "tile.h", "R", "tile.i", "tile.e", "divides(tile.e, E)", "config.overlap",
-                        "tile.j", "tile.d", "config.stages", "divides(tile.d, D)", "causal", "dtype(T)",
+                        "tiles(E, tile.e)",
+                        "tiles(I, tile.i)",
+                        "tiles(G * R, tile.h)",
+                        "E",
+                        "D",
+                        "G",
+                        "I",
+                        "J",
+                        "dtype(call.int)",
+                        "tile.h",
+                        "R",
+                        "tile.i",
+                        "tile.e",
+                        (
+                            "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
+                            " stride4.v, stride3.v, stride2.v, stride4.o, stride3.o, stride2.o)"
+                            " if gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
+                            " stride4.v, stride3.v, stride2.v, stride4.o, stride3.o, stride2.o) < 16 else 1"
+                        ),
+                        "divides(tile.e, E)",
+                        "config.overlap",
+                        "tile.j",
+                        "cdiv(tile.e, 16)",
+                        "tile.d",
+                        "config.stages",
+                        "divides(tile.d, D)",
+                        "causal",
+                        "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),

@@ -36,8 +36,8 @@ def softmax_backward_split_partials(
     dy_ptr, y_ptr, partial_sum_ptr,
     dy_stride_0, dy_stride_1, y_stride_0, y_stride_1, partial_sum_stride_0, partial_sum_stride_1,
     n_part_tiles, N, M, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_N: tl.constexpr,
+    N_SECTORS: tl.constexpr, ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum."""
     pid = tl.program_id(0).to(INT)
@@ -46,25 +46,24 @@ def softmax_backward_split_partials(
     m_mask = m < M
     n_part = pid % n_part_tiles
     if OVERLAP == "prefetch":
-        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        dy_ptrs_2 = dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1
-        kl.prefetch(dy_ptrs_2, m_mask & n_ahead_mask)
-        y_ptrs_2 = y_ptr + kl.unfold(m, y_stride_0) + n_ahead * y_stride_1
-        kl.prefetch(y_ptrs_2, m_mask & n_ahead_mask)
+        n_sector = n_part * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        y_ptrs_2 = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n_sector * y_stride_1
+        kl.prefetch(y_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
-    n_end = n_first + BLOCK_N if ONE_N_TILE else N
+    n_end = n_first + BLOCK_N if ONE_N_TILE else kl.multiple_of(N, ALIGN)
     n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < N) | EVEN_N
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
 
         # dx[m, n] = y[m, n] * (dy[m, n] - sum(n: dy[m, n] * y[m, n]))
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
+        y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
         y = tl.load(y_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
         total_acc += tl.where(n_mask, dy * y, 0.0)
     total = tl.sum(total_acc, 1, keep_dims=True)
@@ -78,8 +77,9 @@ def softmax_backward_split(
     dy_stride_0, dy_stride_1, y_stride_0, y_stride_1, dx_stride_0, dx_stride_1, partial_sum_stride_0,
     partial_sum_stride_1,
     n_tiles, N, M, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
-    EVEN_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
+    BLOCK_N_PARTS: tl.constexpr, EVEN_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
+    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes dx."""
     pid = tl.program_id(0).to(INT)
@@ -88,25 +88,26 @@ def softmax_backward_split(
     m_mask = m < M
     pid_n = pid % n_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < N) | EVEN_N
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
-        y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-        kl.prefetch(y_ptrs, m_mask & n_mask)
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-        kl.prefetch(dy_ptrs, m_mask & n_mask)
+        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n_sector * y_stride_1
+        kl.prefetch(y_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
 
     # dx[m, n] = y[m, n] * (dy[m, n] - sum(n: dy[m, n] * y[m, n]))
-    y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
+    y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
     y = tl.load(y_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-    dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+    dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
     dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
     total = tl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1, keep_dims=True)
-    dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + n * dx_stride_1
+    dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ALIGN) + n * dx_stride_1
     tl.store(dx_ptrs, (y * (dy - total)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
@@ -115,29 +116,30 @@ def softmax_backward_row(
     dy_ptr, y_ptr, dx_ptr,
     dy_stride_0, dy_stride_1, y_stride_0, y_stride_1, dx_stride_0, dx_stride_1,
     N, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
-    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
+    OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dx."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < N) | EVEN_N
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     if OVERLAP == "prefetch":
-        y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-        kl.prefetch(y_ptrs, m_mask & n_mask)
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-        kl.prefetch(dy_ptrs, m_mask & n_mask)
+        n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n_sector * y_stride_1
+        kl.prefetch(y_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
 
     # dx[m, n] = y[m, n] * (dy[m, n] - sum(n: dy[m, n] * y[m, n]))
-    y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
+    y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
     y = tl.load(y_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-    dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+    dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
     dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     total = tl.sum(tl.where(n_mask, dy * y, 0.0), 1, keep_dims=True)
-    dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + n * dx_stride_1
+    dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ALIGN) + n * dx_stride_1
     tl.store(dx_ptrs, (y * (dy - total)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
@@ -146,44 +148,44 @@ def softmax_backward_looped(
     dy_ptr, y_ptr, dx_ptr,
     dy_stride_0, dy_stride_1, y_stride_0, y_stride_1, dx_stride_0, dx_stride_1,
     N, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    STAGES: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, N_SECTORS: tl.constexpr,
+    BLOCK_N: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dx."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
-        n_ahead = tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        dy_ptrs_2 = dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1
-        kl.prefetch(dy_ptrs_2, m_mask & n_ahead_mask)
-        y_ptrs_2 = y_ptr + kl.unfold(m, y_stride_0) + n_ahead * y_stride_1
-        kl.prefetch(y_ptrs_2, m_mask & n_ahead_mask)
+        n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        y_ptrs_2 = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n_sector * y_stride_1
+        kl.prefetch(y_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < N) | EVEN_N
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
 
         # dx[m, n] = y[m, n] * (dy[m, n] - sum(n: dy[m, n] * y[m, n]))
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask).to(tl.float32)
-        y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
+        y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
         y = tl.load(y_ptrs, m_mask & n_mask).to(tl.float32)
         total_acc += tl.where(n_mask, dy * y, 0.0)
     total = tl.sum(total_acc, 1, keep_dims=True)
-    for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
+    for n_start in tl.range(0, kl.multiple_of(N, ALIGN), BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < N) | EVEN_N
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
 
         # dx[m, n] = y[m, n] * (dy[m, n] - sum(n: dy[m, n] * y[m, n]))
-        y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
+        y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
         y = tl.load(y_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + n * dx_stride_1
+        dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ALIGN) + n * dx_stride_1
         tl.store(dx_ptrs, (y * (dy - total)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax_backward, DESCRIPTION, digest="1e8ee3de6812")
+KERNEL = runtime.Kernel(softmax_backward, DESCRIPTION, digest="f8e31f7cb62f")

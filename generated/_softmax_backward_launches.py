@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="softmax_backward",
-    digest="1e8ee3de6812",
+    digest="f8e31f7cb62f",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -21,7 +21,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="f3a9bb39afdb",
+            digest="232670997968",
             preferred=(
                 "M < 4 * gpu.sms and N > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
             ),
@@ -55,32 +55,34 @@ DESCRIPTION = runtime.Description(
                 " (float(estimate.part1 + estimate.part1) +"
                 " max(float(split.n * M * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)) / rate.memory,"
                 " float(cdiv(estimate.part2, gpu.sms)) * estimate.part12 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part19 *"
+                " float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part21 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part2, gpu.sms)) /"
                 " max(min(min(rate.registers // (min(min(estimate.part10, 255.0), estimate.part11) *"
-                " float(config.warps * gpu.warp_size)), estimate.part20), 32.0), 1.0), 1.0) *"
+                " float(config.warps * gpu.warp_size)), estimate.part22), 32.0), 1.0), 1.0) *"
                 " (0.0 + estimate.part3 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
                 " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
                 " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
                 " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part18)))) + estimate.part19 * estimate.part21 + estimate.part12 /"
+                " (0.0 + log2(float(estimate.part20)))) + estimate.part21 * estimate.part23 + estimate.part12 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part2) * fitted.nest_dispatch / rate.clock)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (float(estimate.part1 + estimate.part1) +"
                 " max(float(min(M * split.n, split.n * M) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0) +"
-                " float(estimate.part1)) / rate.memory, float(cdiv(estimate.part22, gpu.sms)) * estimate.part25 /"
+                " float(estimate.part1)) / rate.memory, float(cdiv(estimate.part24, gpu.sms)) * estimate.part27 /"
                 " fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part22, gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 *"
+                " float(cdiv(estimate.part24, gpu.sms) * config.warps * gpu.warp_size) * estimate.part32 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part22, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part24, 255.0), estimate.part11) *"
-                " float(config.warps * gpu.warp_size)), estimate.part20), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part24, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part26, 255.0), estimate.part11) *"
+                " float(config.warps * gpu.warp_size)), estimate.part22), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part26)))) + estimate.part27 * estimate.part21 + estimate.part25 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part22) * fitted.nest_dispatch / rate.clock))"
+                " (0.0 + log2(float(estimate.part31)))) + estimate.part32 * estimate.part23 + estimate.part27 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part24) * fitted.nest_dispatch / rate.clock))"
             ),
             terms=(
+                ("stride2.partial_sum", "M"),
+                ("stride1.partial_sum", "1"),
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
                 (
                     "launch.l2_tile",
@@ -127,98 +129,128 @@ DESCRIPTION = runtime.Description(
                     "estimate.part12",
                     (
                         "0.0 + estimate.part3 * (0.0 + estimate.part7 + estimate.part8) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part5 * 4.0 * max(32.0 / (estimate.part5 * 4.0), 1.0)) +"
+                        " (0.0 + 1.0 * estimate.part5 * 4.0 *"
+                        " max(32.0 / ((estimate.part5 if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0)) +"
                         " fitted.nest_spill_bytes * ((estimate.part10 -"
                         " min(min(estimate.part10, 255.0), estimate.part11)) * float(config.warps * gpu.warp_size) *"
                         " float(max(cdiv(cdiv(N, tile.n), split.n), 1)))"
                     ),
                 ),
-                ("estimate.part13", "min(tile.m, 16 // bytes_of(T))"),
-                ("estimate.part14", "min(tile.n, 16 // bytes_of(T))"),
+                ("estimate.part13", "gcd(16, stride1.dy, M) < 16"),
                 (
-                    "estimate.part15",
-                    (
-                        "max(estimate.part13 if folded2.dy == 1 and stride1.dy % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part14 if stride1.dy == 1"
-                        " and folded2.dy % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
-                    ),
+                    "estimate.part14",
+                    "gcd(16, N, folded2.dy, folded2.y) if gcd(16, N, folded2.dy, folded2.y) < 16 else 1",
                 ),
+                ("estimate.part15", "gcd(16, folded2.dy, N) < 16"),
                 (
                     "estimate.part16",
                     (
-                        "max(estimate.part13 if folded2.y == 1 and stride1.y % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part14 if stride1.y == 1"
-                        " and folded2.y % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                        "max(min(min(estimate.part14 if estimate.part13"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part14 if estimate.part15"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
                     ),
                 ),
-                ("estimate.part17", "min(tile.m, 4) if M % 16 == 0 and divides(min(tile.m, 16), M) else 1"),
+                ("estimate.part17", "gcd(16, stride1.y, M) < 16"),
+                ("estimate.part18", "gcd(16, folded2.y, N) < 16"),
                 (
-                    "estimate.part18",
+                    "estimate.part19",
+                    (
+                        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
+                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
+                    ),
+                ),
+                (
+                    "estimate.part20",
                     (
                         "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.n, max(min(estimate.part15, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
+                        " cdiv(tile.n, max(min(estimate.part16, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
                         " 1)))"
                     ),
                 ),
                 (
-                    "estimate.part19",
+                    "estimate.part21",
                     (
                         "fitted.nest_prologue + (0.0 + estimate.part3 *"
-                        " (float(4 * estimate.part9) + fitted.nest_access *"
-                        " float(cdiv(estimate.part9, estimate.part15) + cdiv(estimate.part9, estimate.part16)) +"
+                        " (float(estimate.part9 * 4) + fitted.nest_access *"
+                        " float(cdiv(estimate.part9, estimate.part16) +"
+                        " cdiv(estimate.part9, max(min(min(estimate.part14 if estimate.part17"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part14 if estimate.part18"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n)))) +"
                         " fitted.nest_shuffle * 0.0) + 1.0 *"
                         " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
-                        " estimate.part17)) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.m * estimate.part18, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part18)))))"
+                        " estimate.part19)) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.m * estimate.part20, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part20)))))"
                     ),
                 ),
-                ("estimate.part20", "rate.threads // float(config.warps * gpu.warp_size)"),
-                ("estimate.part21", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part22", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("estimate.part23", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part24",
-                    (
-                        "16.0 + (fitted.nest_registers * float(estimate.part9 + estimate.part9 + estimate.part23) +"
-                        " 0.0) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "0.0 + 1.0 * (0.0 + estimate.part8 + estimate.part7 + 1.0 * float(max(split.n, 1)) *"
-                        " estimate.part5 * 4.0 * max(32.0 /"
-                        " (max(float(max(split.n, 1)) if M == 1"
-                        " else 1.0, estimate.part5 * (float(max(split.n, 1)) if estimate.part5 >= float(M) else 1.0))"
-                        " * 4.0), 1.0) + estimate.part6 *"
-                        " max(32.0 / (max(estimate.part5 if N == 1"
-                        " else 1.0, estimate.part4 * (estimate.part5 if estimate.part4 >= float(N) else 1.0)) *"
-                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part24 - min(min(estimate.part24, 255.0), estimate.part11)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)"
-                    ),
-                ),
+                ("estimate.part22", "rate.threads // float(config.warps * gpu.warp_size)"),
+                ("estimate.part23", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part24", "tiles(M, tile.m) * tiles(N, tile.n)"),
+                ("estimate.part25", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
                 (
                     "estimate.part26",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(split.n), max(min(estimate.part16,"
-                        " cdiv(max(tile.m * tile.n, tile.m * next_power_of_2(split.n)), config.warps *"
-                        " gpu.warp_size)), 1)))"
+                        "16.0 + (fitted.nest_registers * float(estimate.part9 + estimate.part9 + estimate.part25) +"
+                        " 0.0) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part27",
                     (
+                        "0.0 + 1.0 * (0.0 + estimate.part8 + estimate.part7 + 1.0 * float(max(split.n, 1)) *"
+                        " estimate.part5 * 4.0 * max(32.0 /"
+                        " (max(float(max(split.n, 1)) if stride2.partial_sum == 1"
+                        " else 1.0, estimate.part5 * (float(max(split.n, 1))"
+                        " if estimate.part5 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part6 *"
+                        " max(32.0 / (max(estimate.part5 if folded2.dx == 1"
+                        " else 1.0, estimate.part4 * (estimate.part5 if estimate.part4 >= float(folded2.dx) else 1.0)"
+                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part26 - min(min(estimate.part26, 255.0), estimate.part11)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part28", "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"),
+                ("estimate.part29", "estimate.part28 if estimate.part28 < 16 else 1"),
+                (
+                    "estimate.part30",
+                    (
+                        "max(min(min(estimate.part29 if estimate.part17"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part29 if estimate.part18"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n))"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(split.n), max(min(estimate.part30,"
+                        " cdiv(max(tile.m * tile.n, tile.m * next_power_of_2(split.n)), config.warps *"
+                        " gpu.warp_size)), 1)))"
+                    ),
+                ),
+                (
+                    "estimate.part32",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(4 * estimate.part9 + 2 * estimate.part23) + fitted.nest_access *"
-                        " float(cdiv(estimate.part9, estimate.part16) + cdiv(estimate.part9, estimate.part15) +"
-                        " cdiv(estimate.part23, max(1, estimate.part17)) +"
-                        " cdiv(estimate.part9, max(1, estimate.part14 if N % 16 == 0"
-                        " and divides(min(tile.n, 16), N) else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.m * estimate.part26, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part26)))))"
+                        " (float(estimate.part9 * 4 + estimate.part25 * 2) + fitted.nest_access *"
+                        " float(cdiv(estimate.part9, estimate.part30) +"
+                        " cdiv(estimate.part9, max(min(min(estimate.part29 if estimate.part13"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part29 if estimate.part15"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))) +"
+                        " cdiv(estimate.part25, max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part19)) +"
+                        " cdiv(estimate.part9, max(min(min(estimate.part29 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+                        " min(min(estimate.part29 if gcd(16, folded2.dx, N) < 16"
+                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n)))) +"
+                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.m * estimate.part31, config.warps *"
+                        " gpu.warp_size)) * log2(float(estimate.part31)))))"
                     ),
                 ),
                 ("fitted.nest_dram", "1.0"),
@@ -263,8 +295,19 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "y", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(split.n, 1)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "config.overlap",
-                        "tile.n", "divides(tile.n, N)", "tiles(N, tile.n) == split.n", "config.stages",
+                        "tiles(split.n, 1)",
+                        "N",
+                        "M",
+                        "split.n",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "config.overlap",
+                        "gcd(16, N, folded2.dy, folded2.y) if gcd(16, N, folded2.dy, folded2.y) < 16 else 1",
+                        "tile.n",
+                        "cdiv(tile.n, 16)",
+                        "tiles(N, tile.n) == split.n",
+                        "config.stages",
+                        "divides(tile.n, N)",
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
@@ -276,9 +319,24 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "y", "dx", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(N, tile.n)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "next_power_of_2(split.n)", "divides(next_power_of_2(split.n), split.n)",
-                        "config.overlap", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "tiles(N, tile.n)",
+                        "N",
+                        "M",
+                        "split.n",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.n",
+                        (
+                            "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
+                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16 else 1"
+                        ),
+                        "divides(tile.n, N)",
+                        "next_power_of_2(split.n)",
+                        "divides(next_power_of_2(split.n), split.n)",
+                        "config.overlap",
+                        "cdiv(tile.n, 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -286,7 +344,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="f44241d8dd99",
+            digest="b6506e36c2ca",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -310,13 +368,13 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * float(estimate.part0 + estimate.part0 + estimate.part0) / rate.memory,"
                 " estimate.part1 * estimate.part7 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part13 *"
+                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part12 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(estimate.part1 / max(min(min(rate.registers //"
                 " (estimate.part6 * float(config.warps * gpu.warp_size)), rate.threads //"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part12)))) + estimate.part13 *"
+                " (0.0 + log2(float(estimate.part11)))) + estimate.part12 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part7 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
             ),
@@ -357,43 +415,51 @@ DESCRIPTION = runtime.Description(
                         " max(32.0 / (max(estimate.part2 if folded2.dy == 1"
                         " else 1.0, float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.dy)"
                         " else 1.0) if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0) + estimate.part3 *"
-                        " max(32.0 / (max(estimate.part2 if N == 1"
-                        " else 1.0, float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(N) else 1.0)) *"
-                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part5 - estimate.part6) * float(config.warps * gpu.warp_size) * 1.0)"
+                        " max(32.0 / (max(estimate.part2 if folded2.dx == 1"
+                        " else 1.0, float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.dx)"
+                        " else 1.0) if stride1.dx == 1 else 1.0) * float(bytes_of(T))), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part5 - estimate.part6) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part8", "min(tile.m, 16 // bytes_of(T))"),
-                ("estimate.part9", "divides(min(next_power_of_2(N), 16), N)"),
-                ("estimate.part10", "min(next_power_of_2(N), 16 // bytes_of(T))"),
+                ("estimate.part8", "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"),
+                ("estimate.part9", "estimate.part8 if estimate.part8 < 16 else 1"),
+                (
+                    "estimate.part10",
+                    (
+                        "max(min(min(estimate.part9 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part9 if gcd(16, folded2.y, N) < 16"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
+                        " else 1, next_power_of_2(N)))"
+                    ),
+                ),
                 (
                     "estimate.part11",
                     (
-                        "max(estimate.part8 if folded2.y == 1 and stride1.y % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part10 if stride1.y == 1"
-                        " and folded2.y % 16 == 0 and estimate.part9 else 1)"
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(N), max(min(estimate.part10,"
+                        " cdiv(tile.m * next_power_of_2(N), config.warps * gpu.warp_size)), 1)))"
                     ),
                 ),
                 (
                     "estimate.part12",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(N), max(min(estimate.part11,"
-                        " cdiv(tile.m * next_power_of_2(N), config.warps * gpu.warp_size)), 1)))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(6 * estimate.part4) + fitted.nest_access *"
-                        " float(cdiv(estimate.part4, estimate.part11) +"
-                        " cdiv(estimate.part4, max(estimate.part8 if folded2.dy == 1 and stride1.dy % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part10 if stride1.dy == 1"
-                        " and folded2.dy % 16 == 0 and estimate.part9 else 1)) +"
-                        " cdiv(estimate.part4, max(1, estimate.part10 if N % 16 == 0 and estimate.part9 else 1))) +"
-                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.m * estimate.part12, config.warps *"
-                        " gpu.warp_size)) * log2(float(estimate.part12)))))"
+                        " (float(estimate.part4 * 6) + fitted.nest_access *"
+                        " float(cdiv(estimate.part4, estimate.part10) +"
+                        " cdiv(estimate.part4, max(min(min(estimate.part9 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part9 if gcd(16, folded2.dy, N) < 16"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1"
+                        " else 1, next_power_of_2(N)))) +"
+                        " cdiv(estimate.part4, max(min(min(estimate.part9 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+                        " min(min(estimate.part9 if gcd(16, folded2.dx, N) < 16"
+                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1"
+                        " else 1, next_power_of_2(N))))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(tile.m * estimate.part11, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part11)))))"
                     ),
                 ),
                 ("fitted.nest_launch", "500.0"),
@@ -431,8 +497,20 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "y", "dx"),
                     scalars=(),
                     values=(
-                        "N", "M", "dtype(call.int)", "tile.m", "next_power_of_2(N)", "divides(next_power_of_2(N), N)",
-                        "config.overlap", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "next_power_of_2(N)",
+                        (
+                            "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
+                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16 else 1"
+                        ),
+                        "divides(next_power_of_2(N), N)",
+                        "config.overlap",
+                        "cdiv(next_power_of_2(N), 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -440,7 +518,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="4ee62c524db8",
+            digest="e9c07a174095",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -550,29 +628,31 @@ DESCRIPTION = runtime.Description(
                     (
                         "0.0 + float(cdiv(N, tile.n)) * (0.0 + estimate.part11 + estimate.part12) +"
                         " float(cdiv(N, tile.n)) * (0.0 + estimate.part12 + estimate.part11 + estimate.part10 *"
-                        " max(32.0 / (max(estimate.part9 if N == 1"
-                        " else 1.0, estimate.part8 * (estimate.part9 if estimate.part8 >= float(N) else 1.0)) *"
-                        " float(bytes_of(T))), 1.0)) + 0.0 + fitted.nest_spill_bytes *"
+                        " max(32.0 / (max(estimate.part9 if folded2.dx == 1"
+                        " else 1.0, estimate.part8 * (estimate.part9 if estimate.part8 >= float(folded2.dx) else 1.0)"
+                        " if stride1.dx == 1 else 1.0) * float(bytes_of(T))), 1.0)) + 0.0 + fitted.nest_spill_bytes *"
                         " ((estimate.part3 - estimate.part4) * float(config.warps * gpu.warp_size) *"
                         " float(max(cdiv(N, tile.n), 1)))"
                     ),
                 ),
-                ("estimate.part14", "min(tile.m, 16 // bytes_of(T))"),
-                ("estimate.part15", "min(tile.n, 16 // bytes_of(T))"),
+                ("estimate.part14", "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"),
+                ("estimate.part15", "estimate.part14 if estimate.part14 < 16 else 1"),
                 (
                     "estimate.part16",
                     (
-                        "cdiv(estimate.part1, max(estimate.part14 if folded2.dy == 1 and stride1.dy % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part15 if stride1.dy == 1"
-                        " and folded2.dy % 16 == 0 and divides(min(tile.n, 16), N) else 1))"
+                        "cdiv(estimate.part1, max(min(min(estimate.part15 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
+                        " min(min(estimate.part15 if gcd(16, folded2.dy, N) < 16"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n)))"
                     ),
                 ),
                 (
                     "estimate.part17",
                     (
-                        "max(estimate.part14 if folded2.y == 1 and stride1.y % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part15 if stride1.y == 1"
-                        " and folded2.y % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                        "max(min(min(estimate.part15 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part15 if gcd(16, folded2.y, N) < 16"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n))"
                     ),
                 ),
                 (
@@ -587,12 +667,15 @@ DESCRIPTION = runtime.Description(
                     "estimate.part19",
                     (
                         "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
-                        " (float(4 * estimate.part1) + fitted.nest_access *"
+                        " (float(estimate.part1 * 4) + fitted.nest_access *"
                         " float(estimate.part16 + cdiv(estimate.part1, estimate.part17)) + fitted.nest_shuffle * 0.0)"
-                        " + float(cdiv(N, tile.n)) * (float(4 * estimate.part1) + fitted.nest_access *"
+                        " + float(cdiv(N, tile.n)) * (float(estimate.part1 * 4) + fitted.nest_access *"
                         " float(cdiv(estimate.part1, estimate.part17) + estimate.part16 +"
-                        " cdiv(estimate.part1, max(1, estimate.part15 if N % 16 == 0"
-                        " and divides(min(tile.n, 16), N) else 1))) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " cdiv(estimate.part1, max(min(min(estimate.part15 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+                        " min(min(estimate.part15 if gcd(16, folded2.dx, N) < 16"
+                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.n)))) +"
+                        " fitted.nest_shuffle * 0.0) + 1.0 *"
                         " (0.0 + fitted.nest_access * 0.0 + fitted.nest_shuffle *"
                         " (0.0 + float(cdiv(tile.m * estimate.part18, config.warps * gpu.warp_size)) *"
                         " log2(float(estimate.part18)))))"
@@ -644,8 +727,21 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "y", "dx"),
                     scalars=(),
                     values=(
-                        "N", "M", "dtype(call.int)", "tile.m", "config.overlap", "tile.n", "divides(tile.n, N)",
-                        "config.stages", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "config.overlap",
+                        (
+                            "gcd(16, N, folded2.y, folded2.dy, folded2.dx)"
+                            " if gcd(16, N, folded2.y, folded2.dy, folded2.dx) < 16 else 1"
+                        ),
+                        "cdiv(tile.n, 16)",
+                        "tile.n",
+                        "config.stages",
+                        "divides(tile.n, N)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="softmax",
-    digest="0e8a47d93917",
+    digest="01a2ace4c04a",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -23,7 +23,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="803dcce24d5a",
+            digest="993768625d2a",
             preferred=(
                 "M < 4 * gpu.sms and N > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
             ),
@@ -55,33 +55,37 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (estimate.part1 + estimate.part2 + estimate.part2) / rate.memory,"
-                " float(cdiv(estimate.part3, gpu.sms)) * estimate.part13 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part20 *"
+                " float(cdiv(estimate.part3, gpu.sms)) * estimate.part12 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part21 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part3, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part11, 255.0), estimate.part12) *"
-                " float(config.warps * gpu.warp_size)), estimate.part21), 32.0), 1.0), 1.0) *"
+                " max(min(min(rate.registers // (min(min(estimate.part10, 255.0), estimate.part11) *"
+                " float(config.warps * gpu.warp_size)), estimate.part22), 32.0), 1.0), 1.0) *"
                 " (0.0 + estimate.part4 * ((1.0 * fitted.nest_memory_latency * fitted.nest_pipelined /"
                 " float(config.stages - 1) if config.stages > 1 else 1.0 * fitted.nest_memory_latency) +"
                 " fitted.nest_shuffle_latency * 0.0) + 1.0 *"
                 " (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part18)) + log2(float(estimate.part18)))) + estimate.part20 *"
-                " estimate.part22 + estimate.part13 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part3) *"
+                " (0.0 + log2(float(estimate.part19)) + log2(float(estimate.part19)))) + estimate.part21 *"
+                " estimate.part23 + estimate.part12 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part3) *"
                 " fitted.nest_dispatch / rate.clock)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (estimate.part1 + estimate.part23 + estimate.part23 + estimate.part1) / rate.memory,"
-                " float(cdiv(estimate.part24, gpu.sms)) * estimate.part28 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part24, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 *"
+                " (estimate.part1 + estimate.part24 + estimate.part24 + estimate.part1) / rate.memory,"
+                " float(cdiv(estimate.part25, gpu.sms)) * estimate.part29 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part25, gpu.sms) * config.warps * gpu.warp_size) * estimate.part34 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part24, gpu.sms)) /"
-                " max(min(min(rate.registers // (min(min(estimate.part27, 255.0), estimate.part12) *"
-                " float(config.warps * gpu.warp_size)), estimate.part21), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part25, gpu.sms)) /"
+                " max(min(min(rate.registers // (min(min(estimate.part28, 255.0), estimate.part11) *"
+                " float(config.warps * gpu.warp_size)), estimate.part22), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part29)) + log2(float(estimate.part29)))) + estimate.part31 *"
-                " estimate.part22 + estimate.part28 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part24) *"
+                " (0.0 + log2(float(estimate.part32)) + log2(float(estimate.part32)))) + estimate.part34 *"
+                " estimate.part23 + estimate.part29 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part25) *"
                 " fitted.nest_dispatch / rate.clock))"
             ),
             terms=(
+                ("stride2.partial_max", "M"),
+                ("stride1.partial_max", "1"),
+                ("stride2.partial_sum", "M"),
+                ("stride1.partial_sum", "1"),
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
                 (
                     "launch.l2_tile",
@@ -109,124 +113,159 @@ DESCRIPTION = runtime.Description(
                         " if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0)"
                     ),
                 ),
-                ("estimate.part9", "1.0 * estimate.part6 * 4.0 * max(32.0 / (estimate.part6 * 4.0), 1.0)"),
-                ("estimate.part10", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part9", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part11",
+                    "estimate.part10",
                     (
                         "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
-                        " (fitted.nest_registers * float(estimate.part10) + float(estimate.part10 + estimate.part10))"
+                        " (fitted.nest_registers * float(estimate.part9) + float(estimate.part9 + estimate.part9))"
                     ),
                 ),
-                ("estimate.part12", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part11", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part13",
+                    "estimate.part12",
                     (
-                        "0.0 + estimate.part4 * estimate.part8 + 1.0 * (0.0 + estimate.part9 + estimate.part9) +"
-                        " fitted.nest_spill_bytes * ((estimate.part11 -"
-                        " min(min(estimate.part11, 255.0), estimate.part12)) * float(config.warps * gpu.warp_size) *"
+                        "0.0 + estimate.part4 * estimate.part8 + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part6 * 4.0 *"
+                        " max(32.0 / ((estimate.part6 if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + 1.0 *"
+                        " estimate.part6 * 4.0 * max(32.0 /"
+                        " ((estimate.part6 if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part10 -"
+                        " min(min(estimate.part10, 255.0), estimate.part11)) * float(config.warps * gpu.warp_size) *"
                         " float(max(cdiv(cdiv(N, tile.n), split.n), 1)))"
                     ),
                 ),
-                ("estimate.part14", "min(tile.n, 16 // bytes_of(T))"),
+                ("estimate.part13", "gcd(16, stride1.x, M) < 16"),
+                ("estimate.part14", "gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1"),
+                ("estimate.part15", "gcd(16, folded2.x, N) < 16"),
                 (
-                    "estimate.part15",
+                    "estimate.part16",
                     (
-                        "max(min(tile.m, 16 // bytes_of(T)) if folded2.x == 1 and stride1.x % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part14 if stride1.x == 1"
-                        " and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                        "max(min(min(estimate.part14 if estimate.part13"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part14 if estimate.part15"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
                     ),
                 ),
-                ("estimate.part16", "min(tile.m, 4) if M % 16 == 0 and divides(min(tile.m, 16), M) else 1"),
-                ("estimate.part17", "cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part16)"),
+                (
+                    "estimate.part17",
+                    (
+                        "min(min(1 if gcd(16, stride2.partial_max, M) < 16"
+                        " else gcd(16, stride2.partial_max, M), 16, 4) if stride1.partial_max == 1 else 1, tile.m)"
+                    ),
+                ),
                 (
                     "estimate.part18",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.n, max(min(estimate.part15, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
-                        " 1)))"
+                        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
+                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
                     ),
                 ),
                 (
                     "estimate.part19",
                     (
-                        "float(cdiv(tile.m * estimate.part18, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part18))"
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(tile.n, max(min(estimate.part16, cdiv(tile.m * tile.n, config.warps * gpu.warp_size)),"
+                        " 1)))"
                     ),
                 ),
                 (
                     "estimate.part20",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part4 *"
-                        " (float(14 * estimate.part10) + fitted.nest_access *"
-                        " float(cdiv(estimate.part10, estimate.part15)) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (0.0 + fitted.nest_access * float(estimate.part17 + estimate.part17) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part19 + estimate.part19)))"
+                        "float(cdiv(tile.m * estimate.part19, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part19))"
                     ),
                 ),
-                ("estimate.part21", "rate.threads // float(config.warps * gpu.warp_size)"),
-                ("estimate.part22", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
                 (
-                    "estimate.part23",
+                    "estimate.part21",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part4 *"
+                        " (float(estimate.part9 * 14) + fitted.nest_access *"
+                        " float(cdiv(estimate.part9, estimate.part16)) + fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
+                        " estimate.part17) + cdiv(cdiv(tile.m, config.warps * gpu.warp_size), estimate.part18)) +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part20 + estimate.part20)))"
+                    ),
+                ),
+                ("estimate.part22", "rate.threads // float(config.warps * gpu.warp_size)"),
+                ("estimate.part23", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                (
+                    "estimate.part24",
                     "max(float(min(M * split.n, split.n * M) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
                 ),
-                ("estimate.part24", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                (
-                    "estimate.part25",
-                    (
-                        "1.0 * float(max(split.n, 1)) * estimate.part6 * 4.0 *"
-                        " max(32.0 / (max(float(max(split.n, 1)) if M == 1"
-                        " else 1.0, estimate.part6 * (float(max(split.n, 1)) if estimate.part6 >= float(M) else 1.0))"
-                        " * 4.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part26", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part27",
-                    (
-                        "16.0 + (fitted.nest_registers * float(estimate.part10 + estimate.part26 + estimate.part26) +"
-                        " 0.0) + 1.0"
-                    ),
-                ),
+                ("estimate.part25", "tiles(M, tile.m) * tiles(N, tile.n)"),
+                ("estimate.part26", "1.0 * float(max(split.n, 1)) * estimate.part6 * 4.0"),
+                ("estimate.part27", "cdiv(next_power_of_2(split.n) * tile.m, config.warps * gpu.warp_size)"),
                 (
                     "estimate.part28",
                     (
-                        "0.0 + 1.0 * (estimate.part8 + estimate.part25 + estimate.part25 + estimate.part7 *"
-                        " max(32.0 / (max(estimate.part6 if N == 1"
-                        " else 1.0, estimate.part5 * (estimate.part6 if estimate.part5 >= float(N) else 1.0)) *"
-                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part27 - min(min(estimate.part27, 255.0), estimate.part12)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)"
+                        "16.0 + (fitted.nest_registers * float(estimate.part9 + estimate.part27 + estimate.part27) +"
+                        " 0.0) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part29",
                     (
+                        "0.0 + 1.0 * (estimate.part8 + estimate.part26 *"
+                        " max(32.0 / (max(float(max(split.n, 1)) if stride2.partial_max == 1"
+                        " else 1.0, estimate.part6 * (float(max(split.n, 1))"
+                        " if estimate.part6 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part26 *"
+                        " max(32.0 / (max(float(max(split.n, 1)) if stride2.partial_sum == 1"
+                        " else 1.0, estimate.part6 * (float(max(split.n, 1))"
+                        " if estimate.part6 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part7 *"
+                        " max(32.0 / (max(estimate.part6 if folded2.y == 1"
+                        " else 1.0, estimate.part5 * (estimate.part6 if estimate.part5 >= float(folded2.y) else 1.0)"
+                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part28 - min(min(estimate.part28, 255.0), estimate.part11)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part30", "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"),
+                (
+                    "estimate.part31",
+                    (
+                        "max(min(min(estimate.part30 if estimate.part13"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part30 if estimate.part15"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
+                    ),
+                ),
+                (
+                    "estimate.part32",
+                    (
                         "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(split.n), max(min(estimate.part15,"
+                        " cdiv(next_power_of_2(split.n), max(min(estimate.part31,"
                         " cdiv(max(tile.m * tile.n, tile.m * next_power_of_2(split.n)), config.warps *"
                         " gpu.warp_size)), 1)))"
                     ),
                 ),
                 (
-                    "estimate.part30",
+                    "estimate.part33",
                     (
-                        "float(cdiv(tile.m * estimate.part29, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part29))"
+                        "float(cdiv(tile.m * estimate.part32, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part32))"
                     ),
                 ),
                 (
-                    "estimate.part31",
+                    "estimate.part34",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(4 * cdiv(tile.m, config.warps * gpu.warp_size) + 18 * estimate.part10 + 14 *"
-                        " estimate.part26) + fitted.nest_access *"
-                        " float(cdiv(estimate.part10, estimate.part15) +"
-                        " cdiv(estimate.part26, max(1, estimate.part16)) +"
-                        " cdiv(estimate.part26, max(1, estimate.part16)) +"
-                        " cdiv(estimate.part10, max(1, estimate.part14 if N % 16 == 0"
-                        " and divides(min(tile.n, 16), N) else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part30 + estimate.part30)))"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 4 + estimate.part9 * 18 +"
+                        " estimate.part27 * 14) + fitted.nest_access *"
+                        " float(cdiv(estimate.part9, estimate.part31) +"
+                        " cdiv(estimate.part27, max(min(min(1 if gcd(16, stride1.partial_max, split.n) < 16"
+                        " else gcd(16, stride1.partial_max, split.n), 16, 4) if stride2.partial_max == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part17)) +"
+                        " cdiv(estimate.part27, max(min(min(1 if gcd(16, stride1.partial_sum, split.n) < 16"
+                        " else gcd(16, stride1.partial_sum, split.n), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.n)), estimate.part18)) +"
+                        " cdiv(estimate.part9, max(min(min(estimate.part30 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part30 if gcd(16, folded2.y, N) < 16"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n)))) +"
+                        " fitted.nest_shuffle * (0.0 + estimate.part33 + estimate.part33)))"
                     ),
                 ),
                 ("fitted.nest_dram", "1.0"),
@@ -279,14 +318,16 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.m",
                         "config.overlap",
+                        "gcd(16, N, folded2.x) if gcd(16, N, folded2.x) < 16 else 1",
                         "tile.n",
-                        "divides(tile.n, N)",
+                        "cdiv(tile.n, 16)",
                         "tiles(N, tile.n) == split.n",
                         (
                             "2 * config.warps * gpu.warp_size if tile.n >= 32 * config.warps * gpu.warp_size"
                             " and divides(16, N) else 1"
                         ),
                         "config.stages",
+                        "divides(tile.n, N)",
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
@@ -298,9 +339,21 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "y", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(N, tile.n)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "next_power_of_2(split.n)", "divides(next_power_of_2(split.n), split.n)",
-                        "config.overlap", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "tiles(N, tile.n)",
+                        "N",
+                        "M",
+                        "split.n",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.n",
+                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1",
+                        "divides(tile.n, N)",
+                        "next_power_of_2(split.n)",
+                        "divides(next_power_of_2(split.n), split.n)",
+                        "config.overlap",
+                        "cdiv(tile.n, 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -308,7 +361,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="4a8d4eef9ce2",
+            digest="7c3b94ae067f",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -332,13 +385,13 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * float(estimate.part0 + estimate.part0) / rate.memory, estimate.part1 *"
                 " estimate.part7 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part13 *"
+                " float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part12 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(estimate.part1 / max(min(min(rate.registers //"
                 " (estimate.part6 * float(config.warps * gpu.warp_size)), rate.threads //"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part11)) + log2(float(estimate.part11)))) + estimate.part13 *"
+                " (0.0 + log2(float(estimate.part10)) + log2(float(estimate.part10)))) + estimate.part12 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part7 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock))"
             ),
@@ -373,45 +426,50 @@ DESCRIPTION = runtime.Description(
                         " max(32.0 / (max(estimate.part2 if folded2.x == 1"
                         " else 1.0, float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.x)"
                         " else 1.0) if stride1.x == 1 else 1.0) * float(bytes_of(T))), 1.0) + estimate.part3 *"
-                        " max(32.0 / (max(estimate.part2 if N == 1"
-                        " else 1.0, float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(N) else 1.0)) *"
-                        " float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part5 - estimate.part6) * float(config.warps * gpu.warp_size) * 1.0)"
+                        " max(32.0 / (max(estimate.part2 if folded2.y == 1"
+                        " else 1.0, float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.y)"
+                        " else 1.0) if stride1.y == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes"
+                        " * ((estimate.part5 - estimate.part6) * float(config.warps * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part8", "divides(min(next_power_of_2(N), 16), N)"),
-                ("estimate.part9", "min(next_power_of_2(N), 16 // bytes_of(T))"),
+                ("estimate.part8", "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"),
+                (
+                    "estimate.part9",
+                    (
+                        "max(min(min(estimate.part8 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part8 if gcd(16, folded2.x, N) < 16"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
+                        " else 1, next_power_of_2(N)))"
+                    ),
+                ),
                 (
                     "estimate.part10",
                     (
-                        "max(min(tile.m, 16 // bytes_of(T)) if folded2.x == 1 and stride1.x % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part9 if stride1.x == 1"
-                        " and folded2.x % 16 == 0 and estimate.part8 else 1)"
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(N), max(min(estimate.part9,"
+                        " cdiv(tile.m * next_power_of_2(N), config.warps * gpu.warp_size)), 1)))"
                     ),
                 ),
                 (
                     "estimate.part11",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(N), max(min(estimate.part10,"
-                        " cdiv(tile.m * next_power_of_2(N), config.warps * gpu.warp_size)), 1)))"
+                        "float(cdiv(tile.m * estimate.part10, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part10))"
                     ),
                 ),
                 (
                     "estimate.part12",
                     (
-                        "float(cdiv(tile.m * estimate.part11, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part11))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(20 * estimate.part4) + fitted.nest_access *"
-                        " float(cdiv(estimate.part4, estimate.part10) +"
-                        " cdiv(estimate.part4, max(1, estimate.part9 if N % 16 == 0 and estimate.part8 else 1))) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part12 + estimate.part12)))"
+                        " (float(estimate.part4 * 20) + fitted.nest_access *"
+                        " float(cdiv(estimate.part4, estimate.part9) +"
+                        " cdiv(estimate.part4, max(min(min(estimate.part8 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part8 if gcd(16, folded2.y, N) < 16"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
+                        " else 1, next_power_of_2(N))))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part11 + estimate.part11)))"
                     ),
                 ),
                 ("fitted.nest_launch", "500.0"),
@@ -449,8 +507,17 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "y"),
                     scalars=(),
                     values=(
-                        "N", "M", "dtype(call.int)", "tile.m", "next_power_of_2(N)", "divides(next_power_of_2(N), N)",
-                        "config.overlap", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "next_power_of_2(N)",
+                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1",
+                        "divides(next_power_of_2(N), N)",
+                        "config.overlap",
+                        "cdiv(next_power_of_2(N), 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -458,7 +525,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="2824dcc026e9",
+            digest="f97ddb0caa62",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -556,20 +623,21 @@ DESCRIPTION = runtime.Description(
                     (
                         "0.0 + float(cdiv(N, tile.n)) * estimate.part9 + float(cdiv(N, tile.n)) *"
                         " (estimate.part9 + estimate.part8 *"
-                        " max(32.0 / (max(estimate.part7 if N == 1"
-                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(N) else 1.0)) *"
-                        " float(bytes_of(T))), 1.0)) + 0.0 + fitted.nest_spill_bytes *"
+                        " max(32.0 / (max(estimate.part7 if folded2.y == 1"
+                        " else 1.0, estimate.part6 * (estimate.part7 if estimate.part6 >= float(folded2.y) else 1.0)"
+                        " if stride1.y == 1 else 1.0) * float(bytes_of(T))), 1.0)) + 0.0 + fitted.nest_spill_bytes *"
                         " ((estimate.part2 - estimate.part3) * float(config.warps * gpu.warp_size) *"
                         " float(max(cdiv(N, tile.n), 1)))"
                     ),
                 ),
-                ("estimate.part11", "min(tile.n, 16 // bytes_of(T))"),
+                ("estimate.part11", "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"),
                 (
                     "estimate.part12",
                     (
-                        "max(min(tile.m, 16 // bytes_of(T)) if folded2.x == 1 and stride1.x % 16 == 0"
-                        " and divides(min(tile.m, 16), M) else 1, estimate.part11 if stride1.x == 1"
-                        " and folded2.x % 16 == 0 and divides(min(tile.n, 16), N) else 1)"
+                        "max(min(min(estimate.part11 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part11 if gcd(16, folded2.x, N) < 16"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.n))"
                     ),
                 ),
                 (
@@ -591,13 +659,16 @@ DESCRIPTION = runtime.Description(
                     "estimate.part15",
                     (
                         "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
-                        " (float(14 * estimate.part1) + fitted.nest_access *"
+                        " (float(estimate.part1 * 14) + fitted.nest_access *"
                         " float(cdiv(estimate.part1, estimate.part12)) + fitted.nest_shuffle * 0.0) +"
-                        " float(cdiv(N, tile.n)) * (float(18 * estimate.part1) + fitted.nest_access *"
+                        " float(cdiv(N, tile.n)) * (float(estimate.part1 * 18) + fitted.nest_access *"
                         " float(cdiv(estimate.part1, estimate.part12) +"
-                        " cdiv(estimate.part1, max(1, estimate.part11 if N % 16 == 0"
-                        " and divides(min(tile.n, 16), N) else 1))) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (float(3 * cdiv(tile.m, config.warps * gpu.warp_size)) + fitted.nest_access * 0.0 +"
+                        " cdiv(estimate.part1, max(min(min(estimate.part11 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part11 if gcd(16, folded2.y, N) < 16"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1 else 1, tile.n)))) +"
+                        " fitted.nest_shuffle * 0.0) + 1.0 *"
+                        " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 3) + fitted.nest_access * 0.0 +"
                         " fitted.nest_shuffle * (0.0 + estimate.part14 + estimate.part14)))"
                     ),
                 ),
@@ -652,13 +723,15 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.m",
                         "config.overlap",
-                        "tile.n",
-                        "divides(tile.n, N)",
+                        "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1",
+                        "cdiv(tile.n, 16)",
                         (
                             "2 * config.warps * gpu.warp_size if tile.n >= 32 * config.warps * gpu.warp_size"
                             " and divides(16, N) else 1"
                         ),
+                        "tile.n",
                         "config.stages",
+                        "divides(tile.n, N)",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",

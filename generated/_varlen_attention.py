@@ -1160,9 +1160,9 @@ def varlen_attention_looped(
     o_stride_0, o_stride_1, o_stride_2,
     t_part_tiles, b_tiles, e_tiles, E, B, D, checkers, checks_end, points, N, L, G, split_t,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr,
-    EVICT: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr, EVEN_D: tl.constexpr, causal: tl.constexpr,
-    HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_CAP: tl.constexpr, T: tl.constexpr,
+    BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_J: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr, EVEN_D: tl.constexpr,
+    causal: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_CAP: tl.constexpr, T: tl.constexpr,
     EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o."""
@@ -1197,7 +1197,7 @@ def varlen_attention_looped(
     h_mask = h < G * R
     pid_e = pid_e % e_tiles
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
-    e_mask = (e < E) | EVEN_E
+    e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
     b = pid // t_part_tiles % b_tiles
     t_part = pid % t_part_tiles
     kl.pdl_wait(OVERLAP)
@@ -1231,17 +1231,17 @@ def varlen_attention_looped(
             j_mask = j < cu_k_next
 
             # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-            v_ptrs = v_ptr + j * v_stride_0 + h // R * v_stride_1 + e * v_stride_2
+            v_ptrs = v_ptr + kl.multiple_of(j * v_stride_0 + h // R * v_stride_1, ALIGN) + e * v_stride_2
             v = tl.load(v_ptrs, j_mask & h_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
             total_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, BLOCK_D), tl.float32)
-            for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
+            for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
                 d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
-                d_mask = (d < D) | EVEN_D
+                d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
 
                 # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-                q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d * q_stride_2
                 q = tl.load(q_ptrs, t_mask & h_mask & d_mask).to(tl.float32)
-                k_ptrs = k_ptr + j * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+                k_ptrs = k_ptr + kl.multiple_of(j * k_stride_0 + h // R * k_stride_1, ALIGN) + d * k_stride_2
                 k = tl.load(k_ptrs, j_mask & h_mask & d_mask).to(tl.float32)
                 total_acc += tl.where(d_mask, q * k, 0.0)
             total = tl.sum(total_acc, 3, keep_dims=True)
@@ -1264,9 +1264,9 @@ def varlen_attention_looped(
         weighted = tl.sum(weighted_acc, 1, keep_dims=True)
 
         # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-        o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
+        o_ptrs = o_ptr + kl.multiple_of(t * o_stride_0 + h * o_stride_1, ALIGN) + e * o_stride_2
         o_out = tl.where(b < B, tl.where(row_sum == 0.0, 0.0, weighted / row_sum), 0.0).to(T)
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="d7d1cfdd192b")
+KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="5fa2dbc013da")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_attention",
-    digest="d7d1cfdd192b",
+    digest="5fa2dbc013da",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -109,21 +109,31 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part41)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (float(min(1, B + 1) * 4) + estimate.part43 + estimate.part43 +"
                 " max(float(min(estimate.part44 * split.j, estimate.part42 * E) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + (estimate.part46 if abs(estimate.part46) >= 4.611686018427388e+18"
+                " rate.l2_bytes, 0.0) + (estimate.part45 if abs(estimate.part45) >= 4.611686018427388e+18"
                 " else float(min(estimate.part44, N * G * R * E) * 2))) / rate.memory,"
-                " float(cdiv(estimate.part47, gpu.sms)) * estimate.part60 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part47, gpu.sms) * estimate.part41 * gpu.warp_size) * estimate.part68 *"
+                " float(cdiv(estimate.part46, gpu.sms)) * estimate.part56 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part46, gpu.sms) * estimate.part41 * gpu.warp_size) * estimate.part70 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part47, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part59 * float(estimate.part41 * gpu.warp_size)),"
+                " max(float(cdiv(estimate.part46, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part55 * float(estimate.part41 * gpu.warp_size)),"
                 " rate.threads // float(estimate.part41 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + estimate.part65 + estimate.part65 + log2(float(estimate.part67)))) + estimate.part68 *"
-                " max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) + estimate.part60 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part47) * fitted.nest_dispatch / rate.clock)"
+                " (0.0 + estimate.part67 + estimate.part67 + log2(float(estimate.part69)))) + estimate.part70 *"
+                " max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) + estimate.part56 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part46) * fitted.nest_dispatch / rate.clock)"
                 " if split.j > 1 else 0.0)"
             ),
             terms=(
+                ("stride3.partial_max", "G * R * N"),
+                ("stride2.partial_max", "N"),
+                ("stride1.partial_max", "1"),
+                ("stride3.partial_sum", "G * R * N"),
+                ("stride2.partial_sum", "N"),
+                ("stride1.partial_sum", "1"),
+                ("stride4.partial_acc", "G * R * N * E"),
+                ("stride3.partial_acc", "N * E"),
+                ("stride2.partial_acc", "E"),
+                ("stride1.partial_acc", "1"),
                 ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
                 ("stream.columns", "max(L // max(B, 1), 1)"),
                 ("stream.width", "max(next_power_of_2(E), 16)"),
@@ -350,102 +360,141 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part44", "G * R * E * N"),
-                ("estimate.part45", "float(G * R) * float(E)"),
-                ("estimate.part46", "min(estimate.part45 * float(N), float(N) * float(G * R) * float(E)) * 2.0"),
-                ("estimate.part47", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part48", "float(max(G * R, 1))"),
-                ("estimate.part49", "float(max(N, 1)) / float(max(N, 1))"),
-                ("estimate.part50", "float(G * R) * float(N)"),
                 (
-                    "estimate.part51",
-                    (
-                        "1.0 * (estimate.part48 / estimate.part48) * estimate.part49 * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if G * R * N == 1"
-                        " else 1.0, estimate.part48 / estimate.part48 *"
-                        " (float(max(split.j, 1)) if estimate.part48 / estimate.part48 >="
-                        " (estimate.part50 if abs(estimate.part50) >= 4.611686018427388e+18 else float(G * R * N))"
-                        " else 1.0) if N == 1 else 1.0), estimate.part49 *"
-                        " (estimate.part48 / estimate.part48 if estimate.part49 >= float(N) else 1.0)) * 4.0), 1.0)"
-                    ),
+                    "estimate.part45",
+                    "min(float(G * R) * float(E) * float(N), float(N) * float(G * R) * float(E)) * 2.0",
                 ),
-                ("estimate.part52", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part53", "1.0 * estimate.part52 * (estimate.part48 / estimate.part48) * estimate.part49"),
-                ("estimate.part54", "G * R * N * E"),
-                ("estimate.part55", "cdiv(next_power_of_2(split.j), estimate.part41 * gpu.warp_size)"),
-                ("estimate.part56", "cdiv(1, estimate.part41 * gpu.warp_size) + estimate.part55 + estimate.part55"),
+                ("estimate.part46", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part47", "float(max(G * R, 1))"),
+                ("estimate.part48", "float(max(N, 1)) / float(max(N, 1))"),
                 (
-                    "estimate.part57",
+                    "estimate.part49",
+                    "1.0 * (estimate.part47 / estimate.part47) * estimate.part48 * float(max(split.j, 1)) * 4.0",
+                ),
+                ("estimate.part50", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part51", "1.0 * estimate.part50 * (estimate.part47 / estimate.part47) * estimate.part48"),
+                ("estimate.part52", "cdiv(next_power_of_2(split.j), estimate.part41 * gpu.warp_size)"),
+                (
+                    "estimate.part53",
                     "cdiv(fit(E, config.merge) * next_power_of_2(split.j), estimate.part41 * gpu.warp_size)",
                 ),
                 (
-                    "estimate.part58",
-                    "16.0 + (fitted.nest_registers * float(estimate.part56 + estimate.part57) + 0.0) + 1.0",
-                ),
-                (
-                    "estimate.part59",
-                    "min(min(estimate.part58, 255.0), rate.registers / float(estimate.part41 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part60",
+                    "estimate.part54",
                     (
-                        "0.0 + 1.0 * (32.0 + estimate.part51 + estimate.part51 + estimate.part53 *"
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part41 * gpu.warp_size) +"
+                        " estimate.part52 + estimate.part52 + estimate.part53) + 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part55",
+                    "min(min(estimate.part54, 255.0), rate.registers / float(estimate.part41 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part56",
+                    (
+                        "0.0 + 1.0 * (32.0 + estimate.part49 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_max == 1"
+                        " else 1.0, estimate.part47 / estimate.part47 *"
+                        " (float(max(split.j, 1)) if estimate.part47 / estimate.part47 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part48 *"
+                        " (estimate.part47 / estimate.part47 if estimate.part48 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part49 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_sum == 1"
+                        " else 1.0, estimate.part47 / estimate.part47 *"
+                        " (float(max(split.j, 1)) if estimate.part47 / estimate.part47 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part48 *"
+                        " (estimate.part47 / estimate.part47 if estimate.part48 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part51 *"
                         " float(max(split.j, 1)) * 4.0 * max(32.0 /"
-                        " (max(max(max(float(max(split.j, 1)) if estimate.part54 == 1"
-                        " else 1.0, estimate.part48 / estimate.part48 *"
-                        " (float(max(split.j, 1)) if estimate.part48 / estimate.part48 >="
-                        " (estimate.part50 * float(E) if abs(estimate.part50 * float(E)) >= 4.611686018427388e+18"
-                        " else float(estimate.part54)) else 1.0) if N * E == 1 else 1.0), estimate.part49 *"
-                        " (estimate.part48 / estimate.part48 if estimate.part49 >= float(N * E) else 1.0)"
-                        " if E == 1 else 1.0), estimate.part52 *"
-                        " (estimate.part49 if estimate.part52 >= float(E) else 1.0)) * 4.0), 1.0) + estimate.part53 *"
-                        " 2.0 * max(32.0 / (max(max(estimate.part49 if G * R * E == 1"
-                        " else 1.0, estimate.part48 / estimate.part48 *"
-                        " (estimate.part49 if estimate.part48 / estimate.part48 >="
-                        " (estimate.part45 if abs(estimate.part45) >= 4.611686018427388e+18 else float(G * R * E))"
-                        " else 1.0) if E == 1 else 1.0), estimate.part52 *"
-                        " (estimate.part48 / estimate.part48 if estimate.part52 >= float(E) else 1.0)) * 2.0), 1.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part58 - estimate.part59) *"
-                        " float(estimate.part41 * gpu.warp_size) * 1.0)"
+                        " (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
+                        " else 1.0, estimate.part47 / estimate.part47 *"
+                        " (float(max(split.j, 1)) if estimate.part47 / estimate.part47 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part48 *"
+                        " (estimate.part47 / estimate.part47 if estimate.part48 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part50 *"
+                        " (estimate.part48 if estimate.part50 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0), 1.0) + estimate.part51 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part48 if stride3.o == 1"
+                        " else 1.0, estimate.part47 / estimate.part47 *"
+                        " (estimate.part48 if estimate.part47 / estimate.part47 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part50 *"
+                        " (estimate.part47 / estimate.part47 if estimate.part50 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part54 - estimate.part55) * float(estimate.part41 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part61", "cdiv(fit(E, config.merge), estimate.part41 * gpu.warp_size)"),
-                ("estimate.part62", "divides(min(fit(E, config.merge), 16), E)"),
-                (
-                    "estimate.part63",
-                    (
-                        "max(1, min(fit(E, config.merge), 4) if estimate.part54 % 16 == 0 and N * E % 16 == 0"
-                        " and E % 16 == 0 and estimate.part62 else 1)"
-                    ),
-                ),
+                ("estimate.part57", "cdiv(fit(E, config.merge), estimate.part41 * gpu.warp_size)"),
+                ("estimate.part58", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part59", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part60", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part61", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
+                ("estimate.part62", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
+                ("estimate.part63", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
                     "estimate.part64",
                     (
-                        "estimate.part41 * gpu.warp_size *"
-                        " max(min(estimate.part63, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
-                        " estimate.part41 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, next_power_of_2(split.j)),"
+                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
-                ("estimate.part65", "log2(float(min(next_power_of_2(split.j), estimate.part64)))"),
+                ("estimate.part65", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
                     "estimate.part66",
                     (
-                        "float(cdiv(min(next_power_of_2(split.j), estimate.part64), estimate.part41 * gpu.warp_size))"
-                        " * estimate.part65"
+                        "estimate.part41 * gpu.warp_size *"
+                        " max(min(estimate.part64, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
+                        " estimate.part41 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part67", "min(next_power_of_2(split.j), cdiv(estimate.part64, fit(E, config.merge)))"),
+                ("estimate.part67", "log2(float(min(next_power_of_2(split.j), estimate.part66)))"),
                 (
                     "estimate.part68",
                     (
+                        "float(cdiv(min(next_power_of_2(split.j), estimate.part66), estimate.part41 * gpu.warp_size))"
+                        " * estimate.part67"
+                    ),
+                ),
+                ("estimate.part69", "min(next_power_of_2(split.j), cdiv(estimate.part66, fit(E, config.merge)))"),
+                (
+                    "estimate.part70",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(4 * cdiv(1, estimate.part41 * gpu.warp_size) + 10 * estimate.part61 + 14 *"
-                        " estimate.part55 + 3 * estimate.part57) + fitted.nest_access *"
-                        " float(estimate.part56 + cdiv(estimate.part57, estimate.part63) +"
-                        " cdiv(estimate.part61, max(1, min(fit(E, config.merge), 8) if G * R * E % 16 == 0"
-                        " and E % 16 == 0 and estimate.part62 else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part66 + estimate.part66 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part67, estimate.part41 * gpu.warp_size)) *"
-                        " log2(float(estimate.part67)))))"
+                        " (float(cdiv(1, estimate.part41 * gpu.warp_size) * 4 + estimate.part57 * 10 + estimate.part52"
+                        " * 14 + estimate.part53 * 3) + fitted.nest_access *"
+                        " float(cdiv(1, estimate.part41 * gpu.warp_size) +"
+                        " cdiv(estimate.part52, max(min(min(1"
+                        " if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
+                        " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
+                        " if stride3.partial_max == 1 else 1, next_power_of_2(split.j)),"
+                        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
+                        " if stride2.partial_max == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
+                        " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
+                        " if stride1.partial_max == 1 else 1, 1))) +"
+                        " cdiv(estimate.part52, max(min(min(1"
+                        " if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
+                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.j)),"
+                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
+                        " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part53, estimate.part64) +"
+                        " cdiv(estimate.part57, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
+                        " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 8) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
+                        " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part68 + estimate.part68 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part69, estimate.part41 * gpu.warp_size)) *"
+                        " log2(float(estimate.part69)))))"
                     ),
                 ),
                 ("fitted.stream_launch", "3000.0"),
@@ -967,7 +1016,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="9c3d3acb58b3",
+            digest="6be8f2497e46",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -1020,18 +1069,18 @@ DESCRIPTION = runtime.Description(
                 " min(G * R * E * L, L * G * E) * 2 + (B + 1) * 4 + (B + 1) * 4 + estimate.part3 +"
                 " min(G * R * E * N, N * G * R * E) * 2)) / rate.memory, float(cdiv(estimate.part5, gpu.sms)) *"
                 " estimate.part24 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part32 *"
+                " float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part35 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part5, gpu.sms)) /"
                 " max(min(min(rate.registers // (estimate.part23 * float(config.warps * gpu.warp_size)), rate.threads"
                 " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + float(estimate.part7) * (estimate.part33 + fitted.nest_shuffle_latency * 0.0) +"
-                " estimate.part13 * (estimate.part33 + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part28)))) + float(estimate.part6) *"
+                " (0.0 + float(estimate.part7) * (estimate.part36 + fitted.nest_shuffle_latency * 0.0) +"
+                " estimate.part13 * (estimate.part36 + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part30)))) + float(estimate.part6) *"
                 " ((0.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
                 " if config.stages > 1 else 0.0 * fitted.nest_memory_latency) + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part30)) + log2(float(estimate.part31)))) + 1.0 *"
-                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + estimate.part32 *"
+                " (0.0 + log2(float(estimate.part33)) + log2(float(estimate.part34)))) + 1.0 *"
+                " (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + estimate.part35 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part24 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part5) * fitted.nest_dispatch / rate.clock))"
             ),
@@ -1099,74 +1148,95 @@ DESCRIPTION = runtime.Description(
                         " max(32.0 / (max(estimate.part12 if stride3.v == 1 else 1.0, estimate.part14"
                         " if stride1.v == 1 else 1.0) * 2.0), 1.0)) + float(estimate.part6) *"
                         " (0.0 + 1.0 * estimate.part14 * estimate.part9 * estimate.part11 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part11 if G * R * E == 1"
-                        " else 1.0, estimate.part9 * (estimate.part11"
-                        " if estimate.part9 >= (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18"
-                        " else float(G * R * E)) else 1.0) if E == 1 else 1.0), estimate.part14 *"
-                        " (estimate.part9 if estimate.part14 >= float(E) else 1.0)) * 2.0), 1.0)) + 1.0 *"
-                        " (64.0 + (1.0 * estimate.part9 * 4.0 *"
+                        " max(32.0 / (max(max(estimate.part11 if stride3.o == 1"
+                        " else 1.0, estimate.part9 * (estimate.part11 if estimate.part9 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part14 *"
+                        " (estimate.part9 if estimate.part14 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0)"
+                        " * 2.0), 1.0)) + 1.0 * (64.0 + (1.0 * estimate.part9 * 4.0 *"
                         " max(32.0 / ((estimate.part9 if stride1.slope == 1 else 1.0) * 4.0), 1.0) if given.slope"
                         " else 0.0)) + fitted.nest_spill_bytes *"
                         " ((estimate.part22 - estimate.part23) * float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part7, estimate.part6 * cdiv(L, tile.j), estimate.part6, 1)))"
                     ),
                 ),
-                ("estimate.part25", "divides(min(tile.h, 16), G * R)"),
                 (
-                    "estimate.part26",
+                    "estimate.part25",
                     (
-                        "max(min(tile.t, 8) if stride3.q == 1 and stride2.q % 16 == 0 and stride1.q % 16 == 0"
-                        " else 1, min(tile.h, 8) if stride2.q == 1 and stride3.q % 16 == 0 and stride1.q % 16 == 0"
-                        " and estimate.part25 else 1, min(tile.d, 8) if stride1.q == 1 and stride3.q % 16 == 0"
-                        " and stride2.q % 16 == 0 and divides(min(tile.d, 16), D) else 1)"
+                        "gcd(16, D, E, stride3.q, stride2.q, stride3.k, stride2.k, stride3.v, stride2.v, stride3.o,"
+                        " stride2.o)"
+                    ),
+                ),
+                ("estimate.part26", "estimate.part25 if estimate.part25 < 16 else 1"),
+                ("estimate.part27", "gcd(16, stride3.q, stride1.q, G * R)"),
+                (
+                    "estimate.part28",
+                    (
+                        "max(min(min(estimate.part26 if gcd(16, stride2.q, stride1.q) < 16"
+                        " else gcd(16, stride2.q, stride1.q), 16, 8) if stride3.q == 1 else 1, tile.t),"
+                        " min(min(estimate.part26 if estimate.part27 < 16 else estimate.part27, 16, 8)"
+                        " if stride2.q == 1 else 1, tile.h),"
+                        " min(min(estimate.part26 if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d))"
                     ),
                 ),
                 (
-                    "estimate.part27",
+                    "estimate.part29",
                     (
-                        "max(min(estimate.part26, cdiv(max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h"
+                        "max(min(estimate.part28, cdiv(max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h"
                         " * tile.e), config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part28", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part27))"),
-                ("estimate.part29", "cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part30", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part27, tile.h))"),
+                ("estimate.part30", "min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part29))"),
+                ("estimate.part31", "cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part32", "gcd(16, stride3.o, stride1.o, G * R)"),
+                ("estimate.part33", "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part29, tile.h))"),
                 (
-                    "estimate.part31",
-                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part27, tile.e * tile.h))",
+                    "estimate.part34",
+                    "min(tile.j, cdiv(config.warps * gpu.warp_size * estimate.part29, tile.e * tile.h))",
                 ),
                 (
-                    "estimate.part32",
+                    "estimate.part35",
                     (
                         "fitted.nest_prologue + (0.0 + float(estimate.part7) *"
-                        " (float(2 * estimate.part18 + estimate.part16 + estimate.part17) + fitted.nest_access *"
-                        " float(cdiv(estimate.part16, estimate.part26) +"
-                        " cdiv(estimate.part17, max(min(tile.j, 8) if stride3.k == 1 and stride2.k % 16 == 0"
-                        " and stride1.k % 16 == 0 else 1, min(tile.d, 8) if stride1.k == 1 and stride3.k % 16 == 0"
-                        " and stride2.k % 16 == 0 and divides(min(tile.d, 16), D) else 1))) + fitted.nest_shuffle *"
-                        " 0.0) + estimate.part13 * (float(11 * cdiv(tile.j * tile.t, config.warps * gpu.warp_size) +"
-                        " 46 * estimate.part20 + estimate.part19 + 12 * estimate.part21) + fitted.nest_access *"
-                        " float(cdiv(estimate.part19, max(min(tile.j, 8) if stride3.v == 1 and stride2.v % 16 == 0"
-                        " and stride1.v % 16 == 0 else 1, min(tile.e, 8) if stride1.v == 1 and stride3.v % 16 == 0"
-                        " and stride2.v % 16 == 0 and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.h * tile.j * tile.t * estimate.part28, config.warps * gpu.warp_size))"
-                        " * log2(float(estimate.part28)))) + float(estimate.part6) *"
-                        " (float(4 * cdiv(tile.t, config.warps * gpu.warp_size) + 10 * estimate.part29 +"
+                        " (float(estimate.part18 * 2 + estimate.part16 + estimate.part17) + fitted.nest_access *"
+                        " float(cdiv(estimate.part16, estimate.part28) +"
+                        " cdiv(estimate.part17, max(min(min(estimate.part26 if gcd(16, stride2.k, stride1.k) < 16"
+                        " else gcd(16, stride2.k, stride1.k), 16, 8) if stride3.k == 1 else 1, tile.j),"
+                        " min(min(estimate.part26 if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d)))) +"
+                        " fitted.nest_shuffle * 0.0) + estimate.part13 *"
+                        " (float(cdiv(tile.j * tile.t, config.warps * gpu.warp_size) * 11 + estimate.part20 *"
+                        " (16 + (1 if given.slope else 0) + (29 if given.cap else 0)) + estimate.part19 +"
+                        " estimate.part21 * 12) + fitted.nest_access *"
+                        " float(cdiv(estimate.part19, max(min(min(estimate.part26"
+                        " if gcd(16, stride2.v, stride1.v) < 16 else gcd(16, stride2.v, stride1.v), 16, 8)"
+                        " if stride3.v == 1 else 1, tile.j),"
+                        " min(min(estimate.part26 if gcd(16, stride3.v, stride2.v, E) < 16"
+                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e)))) +"
+                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.h * tile.j * tile.t * estimate.part30,"
+                        " config.warps * gpu.warp_size)) * log2(float(estimate.part30)))) + float(estimate.part6) *"
+                        " (float(cdiv(tile.t, config.warps * gpu.warp_size) * 4 + estimate.part31 * 10 +"
                         " cdiv(tile.h * tile.t, config.warps * gpu.warp_size)) + fitted.nest_access *"
-                        " float(cdiv(estimate.part29, max(1, min(tile.e, 8) if G * R * E % 16 == 0 and E % 16 == 0"
-                        " and divides(min(tile.e, 16), E) else 1))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(tile.h * tile.t * estimate.part30, config.warps * gpu.warp_size)) *"
-                        " log2(float(estimate.part30)) + float(cdiv(tile.e * tile.h * tile.t * estimate.part31,"
-                        " config.warps * gpu.warp_size)) * log2(float(estimate.part31)))) + 1.0 *"
-                        " (float(6 * cdiv(1, config.warps * gpu.warp_size) + 21 *"
-                        " cdiv(tile.h, config.warps * gpu.warp_size)) + fitted.nest_access *"
-                        " float(estimate.part15 + (cdiv(cdiv(tile.h, config.warps * gpu.warp_size), min(tile.h, 4)"
-                        " if stride1.slope == 1 and estimate.part25 else 1) if given.slope else 0)) +"
-                        " fitted.nest_shuffle * 0.0))"
+                        " float(cdiv(estimate.part31, max(min(min(estimate.part26"
+                        " if gcd(16, stride2.o, stride1.o) < 16 else gcd(16, stride2.o, stride1.o), 16, 8)"
+                        " if stride3.o == 1 else 1, tile.t),"
+                        " min(min(estimate.part26 if estimate.part32 < 16 else estimate.part32, 16, 8)"
+                        " if stride2.o == 1 else 1, tile.h),"
+                        " min(min(estimate.part26 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e)))) +"
+                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.h * tile.t * estimate.part33, config.warps *"
+                        " gpu.warp_size)) * log2(float(estimate.part33)) +"
+                        " float(cdiv(tile.e * tile.h * tile.t * estimate.part34, config.warps * gpu.warp_size)) *"
+                        " log2(float(estimate.part34)))) + 1.0 *"
+                        " (float(cdiv(1, config.warps * gpu.warp_size) * 6 +"
+                        " cdiv(tile.h, config.warps * gpu.warp_size) * 21) + fitted.nest_access *"
+                        " float(estimate.part15 + (cdiv(cdiv(tile.h, config.warps * gpu.warp_size),"
+                        " min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.slope == 1"
+                        " else 1, tile.h)) if given.slope else 0)) + fitted.nest_shuffle * 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part33",
+                    "estimate.part36",
                     (
                         "2.0 * fitted.nest_memory_latency * fitted.nest_pipelined / float(config.stages - 1)"
                         " if config.stages > 1 else 2.0 * fitted.nest_memory_latency"
@@ -1242,6 +1312,11 @@ DESCRIPTION = runtime.Description(
                         "tile.h",
                         "R",
                         "tile.e",
+                        (
+                            "gcd(16, D, E, stride3.q, stride2.q, stride3.k, stride2.k, stride3.v, stride2.v,"
+                            " stride3.o, stride2.o) if gcd(16, D, E, stride3.q, stride2.q, stride3.k, stride2.k,"
+                            " stride3.v, stride2.v, stride3.o, stride2.o) < 16 else 1"
+                        ),
                         "divides(tile.e, E)",
                         "tile.t",
                         "tile.j",

@@ -41,6 +41,15 @@ def unfold(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def multiple_of(x: tl.tensor, MULTIPLE: tl.constexpr) -> tl.tensor:
+    """Shows Triton what `x` is a multiple of. Its own `tl.multiple_of` is lost on an argument, or when it folds."""
+    if MULTIPLE == 1:
+        return x
+    else:
+        return (x & -MULTIPLE) // MULTIPLE * MULTIPLE
+
+
+@triton.jit
 def clamp_offset(offset: tl.tensor, total: tl.tensor) -> tl.tensor:
     """Broken offsets fail a bounds check. Until they do, this keeps every access inside its tensor."""
     return tl.minimum(tl.maximum(offset, 0), total)
