@@ -110,10 +110,13 @@ class _Printer:
                 self.block(body, inner)
             case ir.Return(values):
                 self._add(indent, "return", texts.join(values))
-            case ir.Pipeline(_, roles, _, registers):
+            case ir.Multiples(parameters, of):
+                names = texts.join(parameters)
+                self._add(indent, "multiples", names, texts[of])
+            case ir.Pipeline(_, roles, _, registers, running):
                 calls = (each for role in roles for each in role.operands if isinstance(each, Call))
                 partitions = [(each.function, texts.join(each.args)) for each in calls]
-                self._add(indent, "pipeline", partitions, texts[registers])
+                self._add(indent, "pipeline", partitions, (texts[registers], running and texts[running]))
 
     def _assignment(self, statement: ir.Let | ir.Assign, indent: str) -> None:
         """One line, or a line for each side of a compile-time choice that reads better as an `if`."""

@@ -141,7 +141,16 @@ class Pipeline(Statement):
     roles: Block  # the producer's region and the consumers', and once they are functions, a call for each warp group
     consumers: int
     registers: Value  # for each thread of each consumer
-    operands = _derived(lambda self: (*self.rings, self.registers))
+    running: Value | None = None  # how many of the consumers, if a configuration decides that
+    operands = _derived(lambda self: (*self.rings, self.registers, *filter(None, [self.running])))
+
+
+class Multiples(Statement):
+    """Tells Triton that some of the kernel's parameters are multiples of a number. Their values stay the same."""
+
+    parameters: tuple[Value, ...]
+    of: Value
+    operands = _derived(lambda self: (*self.parameters, self.of))
 
 
 @dataclass(frozen=True)

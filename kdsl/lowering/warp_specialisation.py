@@ -1,6 +1,7 @@
 """What Hopper's warp-specialised kernels are built from: mbarrier rings and asynchronous wgmma."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from kdsl.ir import ops
 from kdsl.ir.builder import Builder
@@ -25,26 +26,36 @@ class Ring:
         name: str,
         slots: Value,
         tiles: Iterable[tuple[Value, Operand, Operand]],
-        consumers: int,
+        consumers: Operand,
         by_tma: Value = TRUE,
+        has_last: Value = TRUE,
     ) -> None:
-        """Each slot has these tiles, each given by its type, rows and width."""
-        self._builder, self._by_tma = builder, by_tma
-        buffers = tuple(allocate(slots, *each) for each in tiles)
+        """Each slot has these tiles, each given by its type, rows and width. Some calls may lack the last."""
+        self._builder, self._by_tma, self._has_last = builder, by_tma, has_last
+        buffers = self._present(tuple(allocate(slots, *each) for each in tiles))
         self.variable = builder.variable(name, ops.effect("hopper.make_ring", buffers, by_tma, consumers))
 
     def tma_load(self, number: Operand, descriptors: tuple[Value, ...], coordinates: tuple[Value, ...]) -> None:
-        self._builder.call("hopper.tma_load", self.variable, number, descriptors, coordinates)
+        self._builder.call("hopper.tma_load", self.variable, number, *map(self._present, (descriptors, coordinates)))
 
-    def gather(self, number: Operand, pointers: Value, mask: Value, by_tma: Value) -> None:
-        """`by_tma` says whether the ring was made for that."""
-        self._builder.call("hopper.gather", self.variable, number, pointers, mask, by_tma)
+    def _present(self, for_each_tile: tuple[Value, ...]) -> Value:
+        return ops.choose(self._has_last, for_each_tile, for_each_tile[:-1])
+
+    @contextmanager
+    def gathering(self, number: Operand, by_tma: Value) -> Iterator[None]:
+        """Around the gathers that fill a slot. `by_tma` says whether the ring was made for that."""
+        self._builder.call("hopper.wait_free", self.variable, number)
+        yield
+        self._builder.call("hopper.commit", self.variable, number, by_tma)
 
     def wait(self, number: Operand, exists: Operand = True) -> None:
         self._builder.call("hopper.wait_full", self.variable, number, self._by_tma, *[exists] * (exists is not True))
 
     def tile(self, number: Operand, which: int = 0) -> Value:
         return ops.call(Type(), "hopper.slot", self.variable, number, *[which] * bool(which))
+
+    def tiles(self, number: Operand) -> Value:
+        return ops.call(Type(), "hopper.tiles", self.variable, number)
 
     def release(self, number: Operand) -> None:
         self._builder.call("hopper.release", self.variable, number)
@@ -62,6 +73,6 @@ def wgmma(a: Operand, b: Value, acc: Value | Type) -> Value:
     return ops.effect("hopper.wgmma", a, b, acc, type=acc.type)
 
 
-def wait(started: Operand, pending: int, *operands: Operand) -> Value:
+def wait(started: Operand, pending: Operand, *operands: Operand) -> Value:
     """A wgmma's result, once only `pending` later ones still run. The operands' registers are read until then."""
     return ops.effect("hopper.wait", pending, started, *operands, type=lift(started).type)

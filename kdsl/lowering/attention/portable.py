@@ -29,6 +29,7 @@ _WHY = "A dot gives 0 * NaN to the rows that do not see a value, so such a tile 
 def lower_attention(scope: Scope, body: PortableStream) -> None:
     builder = scope.builder
     program = add_checkers(scope, wgmma=ON_HOPPER & (scope.launch.tiles[body.stream.row] >= 64))
+    rows.show_alignment(scope, body.stream)
     scope.wait_for_previous_launch()
     if not body.is_redo:
         _tile_of_rows(scope, body, ops.named("work", program))

@@ -1,11 +1,13 @@
 """Finds a program's tile of rows, and binds the indices of its tiles."""
 
 from kdsl.ir import ops
+from kdsl.ir.statements import Multiples
 from kdsl.ir.values import FALSE, ONE, Type, Value, Variable, symbol
 from kdsl.lowering import reducers
 from kdsl.lowering.parameters import INT, constant, count, pointer, size, stride
 from kdsl.lowering.scope import Scope
 from kdsl.lowering.values import lower_value
+from kdsl.schedules.stream.alignment import HEAD_MULTIPLE
 from kdsl.schedules.stream.body import HopperStream, PortableStream, Stream
 from kdsl.schedules.stream.geometry import DECODES, batch_count, tile_count, unsegmented_batch
 from kdsl.semantics import build
@@ -26,6 +28,19 @@ def bind(scope: Scope, index: Index, start: Value, end: Value, layout: Value | N
     """In Gluon, a tile that no dot meets needs no layout of its own."""
     layout = layout or (symbol("hopper.ROW_LAYOUT") if isinstance(scope.launch.body, HopperStream) else None)
     scope.bind_lanes(index, start + scope.lanes(index, layout), end)
+
+
+def show_alignment(scope: Scope, stream: Stream) -> None:
+    """Triton knows of multiples of 16 by itself. Head sizes such as 72 get 16-byte loads only if it knows of 8."""
+    if not (accesses := stream.along_features):
+        return
+    multiple, tensors = constant("HEAD_MULTIPLE", HEAD_MULTIPLE), dict.fromkeys(each.tensor for each in accesses)
+    if strides := tuple(stride(tensor, at) for tensor in tensors for at in range(len(tensor.shape) - 1)):
+        with scope.builder.only_if(multiple > 1):
+            scope.builder.add(Multiples(strides, multiple))
+    for length in dict.fromkeys(feature.hi for feature in accesses.values()):
+        if not scope(length).is_constexpr:
+            scope.define(length, scope(length) // multiple * multiple)
 
 
 def bind_features(scope: Scope, stream: Stream, layout: Value | None = None) -> None:

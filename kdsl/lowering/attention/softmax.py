@@ -46,12 +46,14 @@ class RowSums:
     def is_negated(self) -> Value:
         return FALSE if self.sign is None else self.sign.ne(1.0)
 
-    def start(self, scope: Scope, row_layout: Value | None = None, layout: Value | None = None) -> None:
+    def start(
+        self, scope: Scope, row_layout: Value | None = None, layout: Value | None = None, width: Value | None = None
+    ) -> None:
         rows = scope.block(self._stream.row)
         if self.row_max is not None:
             self._builder.assign(self.row_max, ops.full((rows,), -math.inf, F32, row_layout))
         for each, acc in self.sums.items():
-            shape = (rows, scope.block(each.feature)) if each.feature else (rows,)
+            shape = (rows, width or scope.block(each.feature)) if each.feature else (rows,)
             self._builder.assign(acc, reducers.start(each.node, shape, layout if each.feature else row_layout))
 
     def score(self, scope: Scope) -> Variable:

@@ -8,9 +8,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from kdsl.analysis.operands import is_always_given
+from kdsl.analysis.subscripts import steps_by_one
 from kdsl.schedules.stream.spans import Local, RowTile, Spans
 from kdsl.schedules.tma import View
-from kdsl.semantics.expr import FALSE, ONE, TRUE, Expr, Index, Load, Reduce, Tensor, loads_in, reducers_in, walk
+from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Expr, Index, Load, Reduce, Tensor, loads_in, reducers_in, walk
 from kdsl.semantics.formula import Formula
 from kdsl.semantics.printing import show, show_domain
 from kdsl.transforms.rewriter import Equations
@@ -165,6 +167,16 @@ class Stream:
         values = {each.value: each.feature for each in self.products if each.value and each.feature}
         return {piece.key: piece.feature for piece in self.feature_tiles(with_rest)} | values
 
+    @cached_property
+    def along_features(self) -> dict[Load, Index]:
+        """The loads and stores whose last subscript runs along a feature, in tensors that every call has."""
+        operands = (part for piece in self.feature_tiles(False) for part in (piece.query, piece.key))
+        loads = loads_in(*operands, *self.keys_and_values(False), *(each.value for each in self.equations))
+        stores = (each.destination for each in self.equations if each.target.role != "scratch")
+        features = (*(dot.main.feature for dot in self.dots), *self.features)
+        places = (each for each in (*loads, *stores) if is_always_given(each) and each.subscripts)
+        return {place: each for place in places for each in features if steps_by_one(place.subscripts[-1], each)}
+
     def loads_beside(self, *roots: Expr) -> list[Load]:
         """The loads that neither feed a reducer nor wait for one."""
         reducers = set(reducers_in(*roots))
@@ -213,8 +225,29 @@ class PortableStream:
 
 
 @dataclass(frozen=True)
+class Piece:
+    """A power of two of an operand's features, or none if `width` is 0."""
+
+    operand: Expr
+    feature: Index
+    width: Formula
+    start: Formula = ZERO
+
+    @property
+    def is_rest(self) -> bool:
+        return self.start is not ZERO
+
+
+Pieces = tuple[Piece, ...]  # the last is the rest of the one before it
+
+
+@dataclass(frozen=True)
 class HopperStream:
     stream: Stream
+    score: Expr  # the dot, or the sum of the dots
+    queries: Pieces
+    keys: Pieces
+    values: Pieces
     tma_loads: dict[Expr, TmaLoad]
     tile_counter: Tensor  # counts the tiles that programs have taken, under the dynamic schedule
     redo_flags: Tensor  # for each tile of rows whose sums have a NaN, the program that will go through it again

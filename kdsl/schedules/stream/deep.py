@@ -8,8 +8,8 @@ from kdsl.schedules.plan import THREADS, KnobRange, Scratch, Variant, knob_for
 from kdsl.schedules.stream import geometry
 from kdsl.schedules.stream.body import PortableStream, Stream
 from kdsl.schedules.stream.estimates import deep_estimate
-from kdsl.schedules.stream.geometry import COLUMNS, ROWS, SPLITS, TILES
-from kdsl.semantics.expr import Knob, walk
+from kdsl.schedules.stream.geometry import COLUMNS, ROWS, SPLITS, TILES, WIDTH
+from kdsl.semantics.expr import ONE, Knob, walk
 from kdsl.semantics.formula import cdiv, config, equal, fit, gpu, maximum, minimum, next_power_of_2, type_bytes, where
 from kdsl.transforms.rewriter import Rewriter
 
@@ -52,7 +52,7 @@ def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
             KnobRange(split, SPLITS, minimum(splits, column_tiles)),
             *last_knobs,
         ),
-        geometry.likely_shape(stream),
+        geometry.likely_shape(stream) | {WIDTH: ONE},
         (rows * columns <= 65536, THREADS <= 1024, OVERLAP_IS_LEGAL),
         (
             rows <= maximum(16, next_power_of_2(ROWS)),

@@ -11,7 +11,7 @@ from kdsl.cost.model import Estimate, Limit, fitted, in_microseconds, overlapped
 from kdsl.schedules.nest.traffic import if_present
 from kdsl.schedules.plan import THREADS
 from kdsl.schedules.stream import geometry
-from kdsl.schedules.stream.body import Stream
+from kdsl.schedules.stream.body import HopperStream, Stream
 from kdsl.schedules.stream.geometry import COLUMNS, KEY_BYTES, QUERY_BYTES, ROWS, WIDTH, Tiles
 from kdsl.schedules.stream.work import Traffic, columns_seen, instructions_for, traffic
 from kdsl.semantics import build
@@ -197,9 +197,11 @@ def redo_estimate() -> Estimate:
     return Estimate(in_microseconds(fitted.stream_launch / 2), ())
 
 
-def hopper_estimate(stream: Stream, tiles: Tiles, by_tma: Formula) -> Estimate:
+def hopper_estimate(body: HopperStream, tiles: Tiles, by_tma: Formula) -> Estimate:
     """Each consumer's softmax runs beside the others' wgmmas."""
+    stream = body.stream
     rows, columns = tiles[stream.rows.each], tiles[stream.column]
+    tiles = tiles | {rest.feature: rest.start + rest.width for rest in (*body.keys, *body.values) if rest.is_rest}
     grid, queries, keys = _grid(stream, rows), _query_traffic(stream, tiles, False), _key_traffic(stream, tiles, False)
     mma = _mma_cycles(stream, tiles, rows, False)
     lanes = rows * (columns * _score_instructions(stream, grid) + WIDTH) / rate.lanes * fitted.stream_hopper_lanes

@@ -5,6 +5,7 @@ from dataclasses import replace
 from kdsl.analysis.operands import element_in_attention
 from kdsl.schedules.nest.estimate import with_estimate
 from kdsl.schedules.plan import Fusion, KnobRange, Launch, Tiling, is_part, knob_for
+from kdsl.schedules.stream.alignment import HEAD_MULTIPLE, head_multiple
 from kdsl.schedules.stream.body import HopperStream, PortableStream, Stream, TmaLoad
 from kdsl.semantics import build, formula
 from kdsl.semantics.dtypes import ValueType
@@ -141,7 +142,7 @@ def shared_keys(stream: Stream, tiles: Tiles) -> dict[Expr, tuple[Expr, Formula]
 
 def likely_shape(stream: Stream) -> dict[Term, Formula]:
     rows = cdiv(stream.most_rows, maximum(_segment_count(stream), 1))
-    return {ROWS: maximum(rows, 1), COLUMNS: stream.likely_columns}
+    return {ROWS: maximum(rows, 1), COLUMNS: stream.likely_columns, HEAD_MULTIPLE: head_multiple(stream)}
 
 
 def terms(stream: Stream, tiles: Tiles, tma_loads: dict[Expr, TmaLoad], with_rest: bool) -> dict[Term, Formula]:
@@ -190,11 +191,13 @@ def launch_of(body: PortableStream | HopperStream, tiles: Tiles, warps: Formula,
 
 def merge_by_rows(merge: Launch, split: Formula) -> Launch:
     """A merge is all latency, so each row has a program, and one warp if that can hold it."""
-    tiles, grid = dict(merge.tiles), merge.fusion.grid
+    # Each tile of parts is a compile, so there are only three as the keys grow.
+    parts, grid = where(split <= 8, 8, where(split <= 32, 32, SPLITS[-1])), merge.fusion.grid
+    tiles = {index: parts if is_part(index) else tile for index, tile in merge.tiles.items()}
     for index in (index for index in tiles if not is_part(index)):
         if index in merge.tiling.contiguous and index in grid:
             tiles[index] = formula.fit(build.length(index), config.merge)
         else:
             tiles[index] = Const(1 if index in grid else 128)
     across = build.product(tiles[index] for index in grid if index in tiles)
-    return with_estimate(replace(merge, tiles=tiles, warps=formula.fit(8, split * across // 1024)))
+    return with_estimate(replace(merge, tiles=tiles, warps=formula.fit(8, parts * across // 1024)))

@@ -4,11 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kdsl.analysis.operands import element_in_attention, is_always_given, stored_alternatives, stored_operand
-from kdsl.analysis.subscripts import steps_by_one
 from kdsl.cost.instructions import instructions
+from kdsl.schedules.stream.alignment import is_wide
 from kdsl.schedules.stream.body import Stream
 from kdsl.schedules.stream.geometry import COLUMNS, ROWS
-from kdsl.schedules.tma import fact, stride_of
 from kdsl.semantics import build
 from kdsl.semantics.expr import (
     F32,
@@ -105,7 +104,7 @@ def traffic(operands: dict[Expr, Index], along: Index, tiles: dict[Index, Formul
         length, lanes = minimum(build.length(feature), tiles[feature]), tiles[feature]
         loads = [each for each in loads_in(operand) if each.axes >= {along, feature} and is_always_given(each)]
         loads = loads[:1] if stored_alternatives(operand) else loads
-        narrow = build.total(where(_is_wide(load, feature), 0, 1) for load in loads)
+        narrow = build.total(where(is_wide(load, feature), 0, 1) for load in loads)
         if (stored := stored_operand(operand)) is not None:
             is_converted = ~equal(type_bytes(stored.tensor.element), type_bytes(element_in_attention(operand)))
             work, held = where(is_converted, 2, 0), narrow
@@ -116,13 +115,3 @@ def traffic(operands: dict[Expr, Index], along: Index, tiles: dict[Index, Formul
         size = build.total(type_bytes(load.tensor.element) for load in loads)
         total += Traffic(length * size, lanes * narrow, lanes * work, lanes * held)
     return total
-
-
-def _is_wide(load: Load, feature: Index) -> Formula:
-    """Whether the compiler can tell that each 16 bytes of the features lie side by side, and are aligned."""
-    tensor, (*outer, last) = load.tensor, load.subscripts
-    if not steps_by_one(last, feature) or any(feature in each.axes for each in outer):
-        return Const(False)
-    *strides, step = (stride_of(tensor, place) for place in range(len(tensor.shape)))
-    is_even = (equal(each % 16, 0) for each in (*strides, build.length(feature)))
-    return build.all_of((fact("aligned", tensor), equal(step, 1), *is_even))

@@ -1,7 +1,7 @@
 """The Hopper stream variant, in Gluon.
 
-The producer finds each tile's keys, posts that as a work descriptor, and fills three rings. Two consumers each take
-half of a tile's rows. While one wgmma runs they work out the softmax for the next, and they store one tile while its
+The producer finds each tile's keys, posts that as a work descriptor, and fills three rings. Each consumer takes 64
+of a tile's rows. While one wgmma runs they work out the softmax for the next, and they store one tile while its
 successor's first wgmma runs.
 
 A dot gives 0 * NaN to the rows that do not see a value. So a tile whose sums have a NaN is flagged, and a second round
@@ -10,6 +10,7 @@ takes each run of its rows that share a mask as a tile of its own, which loads o
 
 from kdsl.ir import ops
 from kdsl.ir.values import FALSE
+from kdsl.lowering.attention import rows
 from kdsl.lowering.attention.hopper.consumer import Consumer
 from kdsl.lowering.attention.hopper.producer import Producer
 from kdsl.lowering.attention.hopper.shared import Shared
@@ -18,12 +19,15 @@ from kdsl.schedules.stream.body import HopperStream
 
 
 def lower_hopper_attention(scope: Scope, body: HopperStream) -> None:
+    rows.show_alignment(scope, body.stream)
     shared = Shared(scope, body)
+    is_light = FALSE if body.stream.spans.prepass else shared.tma
     scope.wait_for_previous_launch()
     scope.builder.pipeline(
         (shared.queue, shared.q.variable, shared.k.variable, shared.v.variable),
         ("Finds each tile's keys, and keeps the rings full.", lambda: Producer(shared).run()),
-        ("Takes half of each tile's rows through their keys.", lambda half: Consumer(shared, half).run()),
-        2,
-        ops.constexpr("hopper.consumer_registers", FALSE if body.stream.spans.prepass else shared.tma),
+        ("Takes its share of each tile's rows through their keys.", lambda number: Consumer(shared, number).run()),
+        3,
+        ops.constexpr("hopper.consumer_registers", shared.consumers, is_light),
+        shared.consumers,
     )

@@ -1,16 +1,20 @@
 """Hopper attention's producer."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from kdsl.analysis.operands import stored_operand
 from kdsl.ir import ops
+from kdsl.ir.printing import name_of
 from kdsl.ir.values import FALSE, I32, TRUE, ZERO, Operand, Type, Value, Variable
 from kdsl.lowering.attention import rows
-from kdsl.lowering.attention.hopper.shared import BY_TMA, COPY_LAYOUT, Shared, Work
+from kdsl.lowering.attention.hopper.shared import BY_TMA, Shared, Work, copy_layout, width_of
 from kdsl.lowering.attention.keys import find_keys, tma_rows
 from kdsl.lowering.memory import access
 from kdsl.lowering.parameters import INT, constant, descriptor, pointer
 from kdsl.lowering.scope import Scope
+from kdsl.schedules.stream.body import Piece
 from kdsl.semantics import expr
 from kdsl.semantics.expr import Expr, Index
 from kdsl.semantics.formula import config, equal
@@ -60,7 +64,7 @@ class Producer:
     ) -> None:
         """In the second round, loops over the runs of a flagged tile's rows. In the first, the tile is one run."""
         builder, alike = self._builder, scope(self._stream.rows_alike)
-        last = builder.let("row_end", ops.minimum(start + 2 * self._shared.rows, end))
+        last = builder.let("row_end", ops.minimum(start + scope.block(self._stream.rows.each), end))
         flag = ops.guarded(self._shared.redo_flags, redo) + work
         runs = ops.read(Type(I32), "hopper.runs_to_redo", flag, start, last, alike)
         count, carries = ops.choose(redo, runs, 1), (start, end, self._tile, self._step)
@@ -70,7 +74,7 @@ class Producer:
             builder.assign(end, ops.apply("kl.end_of_run", start, last, alike))
 
     def _load_tile(self, scope: Scope, redo: Value, number: Value, start: Value, end: Value) -> None:
-        shared, stream, builder, qk = self._shared, self._stream, self._builder, self._shared.dot.main
+        shared, stream, builder = self._shared, self._stream, self._builder
         rows.bind_extremes(scope, stream, start, end)
         keys = find_keys(scope, stream, by_lanes=False)
         why = "With nothing to see, it takes one step that is all masked."
@@ -78,46 +82,76 @@ class Producer:
         known = {node: scope(node) for node in shared.known}
         shared.work = Work(keys, start if redo is FALSE else number, start, end, known)
         self._post(redo, tuple(shared.work.fields))
-        rows.bind_features(scope, stream, COPY_LAYOUT)
-        with builder.loop("HALF", 2, unroll=True) as half:
-            rows.bind(inner := scope.inner(), stream.row, start + half * shared.rows, end, COPY_LAYOUT)
-            pointers, mask = _pointers(inner, qk.query, (stream.row, qk.feature), expr.TRUE)
-            shared.q.gather(2 * self._tile + half, pointers, mask, FALSE)
+        with builder.loop("CONSUMER", shared.consumers, unroll=True) as consumer:
+            number = shared.query_number(self._tile, consumer)
+            with shared.q.gathering(number, FALSE):
+                for at, piece in enumerate(shared.body.queries):
+                    with self._over_piece(scope, piece, stream.row, start + consumer * shared.rows, end) as inner:
+                        place = _pointers(inner, piece, stream.row, expr.TRUE)
+                        builder.call("hopper.gather", shared.q.tile(number, at), *place)
         with builder.loop("step", keys.steps, carries=[self._step], hoists=False) as step:
             self._load_step(scope.inner(), redo, start, *keys.tile_at(scope, step))
             builder.assign(self._step, self._step + 1)
         builder.assign(self._tile, self._tile + 1)
 
     def _load_step(self, scope: Scope, redo: Value, first_row: Value, start: Value, end: Value) -> None:
-        shared, stream, qk = self._shared, self._stream, self._shared.dot.main
-        assert shared.product.value is not None
-        operands = ((shared.k, qk.key, qk.feature), (shared.v, shared.product.value, shared.feature))
+        shared, stream = self._shared, self._stream
+        operands = ((shared.k, shared.body.keys), (shared.v, shared.body.values))
         # Conditions that the bounds of a run of rows do not capture are taken from its first row's mask.
         is_masked = redo if stream.leaves_row_tests else FALSE
         self._builder.pin(start, end)
 
         def by_tma() -> None:
-            for ring, operand, _ in operands:
-                load = shared.body.tma_loads[operand]
-                found = descriptor(load.view, BY_TMA, guard=shared.tma)[0]
-                at = ops.call(Type(), "kl.clipped_rows", found, *tma_rows(scope, load, start, end), 0)
-                ring.tma_load(self._step, (found,), (ops.hinted(f"{load.view.tensor.name}_at", at),))
+            for ring, pieces in operands:
+                descriptors, places = zip(*(self._tma_source(scope, each, start, end) for each in pieces), strict=True)
+                ring.tma_load(self._step, descriptors, places)
 
         def by_pointers() -> None:
-            rows.bind(scope, stream.key, start, end, COPY_LAYOUT)
-            for ring, operand, feature in operands:
-                pointers, mask = _pointers(scope, operand, (stream.key, feature), stream.live)
-                if ring is shared.v and is_masked is not FALSE:
-                    scope.bind(stream.row, first_row, first_row >= 0)
-                    scope.bind(stream.column, scope(stream.key), scope.masks[stream.key])
-                    scope.define(stream.end, end)
-                    mask &= ops.choose(is_masked, ops.named("is_seen", scope.mask((), [stream.mask])), True)
-                ring.gather(self._step, pointers, mask, FALSE if is_masked is FALSE else shared.tma)
+            for ring, pieces in operands:
+                with ring.gathering(self._step, FALSE if is_masked is FALSE else shared.tma):
+                    for at, piece in enumerate(pieces):
+                        with self._over_piece(scope, piece, stream.key, start, end) as inner:
+                            pointers, mask = _pointers(inner, piece, stream.key, stream.live)
+                            if ring is shared.v and is_masked is not FALSE:
+                                mask &= ops.choose(is_masked, self._seen_by(inner, first_row, end), True)
+                            self._builder.call("hopper.gather", ring.tile(self._step, at), pointers, mask)
 
         self._builder.when(ops.both(shared.tma, ops.negated(is_masked)), by_tma, by_pointers)
 
+    def _tma_source(self, scope: Scope, piece: Piece, start: Value, end: Value) -> tuple[Value, Value]:
+        """The piece's descriptor, which is None if it has no features, and its coordinates."""
+        load, suffix = self._shared.body.tma_loads[piece.operand], "_rest" * piece.is_rest
+        view = replace(load.view, block=(*load.view.block[:-1], piece.width))
+        found = descriptor(view, BY_TMA & (piece.width > 0), suffix, guard=self._shared.tma)[0]
+        found = ops.guarded(found, width_of(piece)) if piece.is_rest else found
+        at = ops.call(Type(), "kl.clipped_rows", found, *tma_rows(scope, load, start, end), self._first_feature(piece))
+        return found, ops.hinted(f"{view.tensor.name}{suffix}_at", at)
 
-def _pointers(scope: Scope, operand: Expr, indices: tuple[Index, ...], live: Expr) -> tuple[Value, Value]:
-    load = stored_operand(operand)
+    def _first_feature(self, piece: Piece) -> Value:
+        return width_of(Piece(piece.operand, piece.feature, piece.start)) if piece.is_rest else ZERO
+
+    @contextmanager
+    def _over_piece(self, outer: Scope, piece: Piece, index: Index, start: Value, end: Value) -> Iterator[Scope]:
+        """Binds a tile of rows or keys by the piece's features, if it has any."""
+        scope, width, feature = outer.inner(), width_of(piece), piece.feature
+        exists = width if piece.is_rest else TRUE
+        with self._builder.only_if(exists):
+            layout = copy_layout(width)
+            rows.bind(scope, index, start, end, layout)
+            lanes = self._first_feature(piece) + ops.guarded(ops.lanes(width, INT, 1, 2, layout), exists)
+            is_even = constant(f"EVEN_{name_of(width)}", piece.start + piece.width <= feature.hi)
+            scope.bind_lanes(feature, lanes, scope(feature.hi), is_even)
+            yield scope
+
+    def _seen_by(self, scope: Scope, row: Value, end: Value) -> Value:
+        stream = self._stream
+        scope.bind(stream.row, row, row >= 0)
+        scope.bind(stream.column, scope(stream.key), scope.masks[stream.key])
+        scope.define(stream.end, end)
+        return ops.named("is_seen", scope.mask((), [stream.mask]))
+
+
+def _pointers(scope: Scope, piece: Piece, index: Index, live: Expr) -> tuple[Value, Value]:
+    load = stored_operand(piece.operand)
     assert load is not None
-    return access(scope, load, indices, live)
+    return access(scope, load, (index, piece.feature), live)

@@ -6,18 +6,17 @@ from dataclasses import dataclass
 
 from kdsl.analysis.operands import element_in_attention
 from kdsl.ir import ops
-from kdsl.ir.values import FALSE, Value, symbol
+from kdsl.ir.values import FALSE, Operand, Value
 from kdsl.lowering.attention.keys import KeyRange
 from kdsl.lowering.parameters import INT, constant, element_type, pointer
 from kdsl.lowering.scope import Scope
 from kdsl.lowering.warp_specialisation import Ring
-from kdsl.schedules.stream.body import HopperStream, Stream
-from kdsl.schedules.stream.hopper import QUERY_SLOTS
+from kdsl.schedules.stream.body import HopperStream, Piece, Pieces, Stream
+from kdsl.schedules.stream.hopper import CONSUMERS, QUERY_SLOTS
 from kdsl.semantics import expr
 from kdsl.semantics.expr import Expr, Load, Reduce, walk
 from kdsl.semantics.formula import config, equal
 
-COPY_LAYOUT = symbol("hopper.COPY_LAYOUT")
 BY_TMA = equal(config.loads, "tma")
 
 
@@ -48,22 +47,38 @@ class Shared:
 
     def __init__(self, scope: Scope, body: HopperStream) -> None:
         self.scope, self.body, self.stream, builder = scope, body, body.stream, scope.builder
-        (self.dot,), (self.product,) = self.stream.dots, self.stream.products
+        (self.product,), self.consumers = self.stream.products, constant("CONSUMERS", CONSUMERS)
         assert self.product.feature is not None
-        self.feature, self.dtype = self.product.feature, element_type(element_in_attention(self.dot.main.query))
+        self.feature, self.dtype = self.product.feature, element_type(element_in_attention(body.queries[0].operand))
         self.may_leak = FALSE if self.stream.may_leak is expr.FALSE else constant("MAY_LEAK", self.stream.may_leak)
         self.tma = constant("TMA", BY_TMA) if body.tma_loads else FALSE
         self.rows, self.columns = scope.block(self.stream.row), scope.block(self.stream.column)
         self.redo_flags, self.known = pointer(body.redo_flags), _known(scope, self.stream)
         fields = 3 + len(self.known) + 3 * len(self.stream.spans.looped) + bool(self.stream.spans.prepass)
-        self.flags = builder.variable("flags", None if self.may_leak is FALSE else ops.effect("hopper.make_flags"))
+        flags = None if self.may_leak is FALSE else ops.effect("hopper.make_flags", self.consumers)
+        self.flags = builder.variable("flags", flags)
         queue = ops.effect("hopper.make_work_queue", INT, max(8, 1 << (fields - 1).bit_length()))
         self.queue = builder.variable("work_queue", queue)
-        depth, stages = scope.block(self.dot.main.feature), constant("STAGES", config.stages)
-        query_slots = 2 * constant("QUERY_SLOTS", QUERY_SLOTS)
-        self.q = Ring(builder, "q_ring", query_slots, [(self.dtype, self.rows, depth)], 1, FALSE)
-        self.k = Ring(builder, "k_ring", stages, [(self.dtype, self.columns, depth)], 2, self.tma)
-        self.v = Ring(builder, "v_ring", stages, [(self.dtype, self.columns, scope.block(self.feature))], 2, self.tma)
+        stages, query_slots = constant("STAGES", config.stages), self.consumers * constant("QUERY_SLOTS", QUERY_SLOTS)
+        self.q = self._ring("q_ring", query_slots, self.rows, body.queries, 1, FALSE)
+        self.k = self._ring("k_ring", stages, self.columns, body.keys, self.consumers, self.tma)
+        self.v = self._ring("v_ring", stages, self.columns, body.values, self.consumers, self.tma)
+
+    def _ring(self, name: str, slots: Value, rows: Value, pieces: Pieces, consumers: Operand, by_tma: Value) -> Ring:
+        tiles = [(self.dtype, rows, width_of(each)) for each in pieces]
+        return Ring(self.scope.builder, name, slots, tiles, consumers, by_tma, has_last=width_of(pieces[-1]))
+
+    def query_number(self, tile: Operand, consumer: Value) -> Value:
+        """Each consumer's rows of a tile have a slot of their own."""
+        return ops.hinted("query", self.consumers * tile + consumer)
+
+
+def width_of(piece: Piece) -> Value:
+    return constant(f"{piece.feature.name.upper()}_{'REST' if piece.is_rest else 'MAIN'}", piece.width)
+
+
+def copy_layout(width: Value) -> Value:
+    return ops.constexpr("hopper.copy_layout", width)
 
 
 def _known(scope: Scope, stream: Stream) -> list[Expr]:
