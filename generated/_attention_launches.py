@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="attention",
-    digest="e058342b8c05",
+    digest="40b562e69911",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -38,7 +38,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="669b02594cde",
+            digest="c0162f76a5fb",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -105,36 +105,37 @@ DESCRIPTION = runtime.Description(
                 " min(max(estimate.part2, estimate.part7, estimate.part11) + stream.rows, stream.columns) *"
                 " estimate.part24)) * fitted.stream_memory / rate.memory)) +"
                 " (fitted.stream_launch / 2.0 / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part37)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part40 + estimate.part40 +"
-                " max(float(min(estimate.part38 * E * split.j, estimate.part39 * E) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + (estimate.part42 if abs(estimate.part42) >= 4.611686018427388e+18"
-                " else float(estimate.part38 * E * 2))) / rate.memory, float(cdiv(estimate.part44, gpu.sms)) *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part41 + estimate.part41 +"
+                " max(float(min(estimate.part39 * E * split.j, estimate.part40 * E) * 4) - fitted.nest_l2_share *"
+                " rate.l2_bytes, 0.0) + (estimate.part43 if abs(estimate.part43) >= 4.611686018427388e+18"
+                " else float(estimate.part39 * E * 2))) / rate.memory, float(cdiv(estimate.part45, gpu.sms)) *"
                 " estimate.part56 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part44, gpu.sms) * estimate.part37 * gpu.warp_size) * estimate.part82 *"
+                " float(cdiv(estimate.part45, gpu.sms) * estimate.part38 * gpu.warp_size) * estimate.part81 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part44, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part55 * float(estimate.part37 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part37 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part45, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part55 * float(estimate.part38 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part38 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + estimate.part79 + estimate.part79 + log2(float(estimate.part81)))) + estimate.part82 *"
-                " max(float(estimate.part37) / 4.0, fitted.nest_instruction_latency) + estimate.part56 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part44) * fitted.nest_dispatch / rate.clock)"
-                " if split.j > 1 else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part83)) /"
-                " rate.clock + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part40 + estimate.part40 +"
-                " (estimate.part84 if abs(estimate.part84) >= 4.611686018427388e+18"
-                " else float(estimate.part38 * 4 if with_lse else 0))) / rate.memory,"
-                " float(cdiv(estimate.part85, gpu.sms)) * estimate.part93 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part85, gpu.sms) * estimate.part83 * gpu.warp_size) * estimate.part103 *"
+                " (0.0 + log2(float(min(estimate.part37, estimate.part78))) +"
+                " log2(float(min(estimate.part37, estimate.part78))) + log2(float(estimate.part80)))) +"
+                " estimate.part81 * max(float(estimate.part38) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part56 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part45) *"
+                " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part82)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part41 + estimate.part41 +"
+                " (estimate.part83 if abs(estimate.part83) >= 4.611686018427388e+18"
+                " else float(estimate.part39 * 4 if with_lse else 0))) / rate.memory,"
+                " float(cdiv(estimate.part84, gpu.sms)) * estimate.part92 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part84, gpu.sms) * estimate.part82 * gpu.warp_size) * estimate.part102 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part85, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part92 * float(estimate.part83 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part83 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part84, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part91 * float(estimate.part82 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part82 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part101)) + log2(float(estimate.part101)))) + estimate.part103 *"
-                " max(float(estimate.part83) / 4.0, fitted.nest_instruction_latency) + estimate.part93 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part85) * fitted.nest_dispatch / rate.clock)"
+                " (0.0 + log2(float(estimate.part100)) + log2(float(estimate.part100)))) + estimate.part102 *"
+                " max(float(estimate.part82) / 4.0, fitted.nest_instruction_latency) + estimate.part92 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part84) * fitted.nest_dispatch / rate.clock)"
                 " if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
@@ -153,6 +154,16 @@ DESCRIPTION = runtime.Description(
                 ("stride1.partial_acc", "1"),
                 ("stream.rows", "max(I * R, 1)"),
                 ("stream.columns", "max(J, 1)"),
+                (
+                    "stream.head_multiple",
+                    (
+                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+                    ),
+                ),
                 ("stream.width", "max(next_power_of_2(E), 16)"),
                 ("stream.query_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2"),
                 ("stream.key_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2"),
@@ -275,16 +286,18 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part26",
                     (
-                        "0 if aligned.k and stride1.k == 1 and stride4.k % 16 == 0 and stride3.k % 16 == 0"
-                        " and stride2.k % 16 == 0 and D % 16 == 0 else 1"
+                        "0 if aligned.k and stride1.k == 1"
+                        " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
+                        " or stream.head_multiple > 1) else 1"
                     ),
                 ),
                 (
                     "estimate.part27",
                     (
                         "main_tile(D, 16) * estimate.part26 + rest_tile(D, 16) * estimate.part26 +"
-                        " max(next_power_of_2(E), 16) * (0 if aligned.v and stride1.v == 1 and stride4.v % 16 == 0"
-                        " and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 else 1)"
+                        " max(next_power_of_2(E), 16) * (0 if aligned.v and stride1.v == 1"
+                        " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
+                        " or stream.head_multiple > 1) else 1)"
                     ),
                 ),
                 ("estimate.part28", "float(tile.j * estimate.part27) * fitted.stream_narrow"),
@@ -322,8 +335,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part33",
                     (
-                        "0 if aligned.q and stride1.q == 1 and stride4.q % 16 == 0 and stride3.q % 16 == 0"
-                        " and stride2.q % 16 == 0 and D % 16 == 0 else 1"
+                        "0 if aligned.q and stride1.q == 1"
+                        " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
+                        " or stream.head_multiple > 1) else 1"
                     ),
                 ),
                 (
@@ -349,81 +363,78 @@ DESCRIPTION = runtime.Description(
                         " fitted.stream_load_alone)"
                     ),
                 ),
-                ("estimate.part37", "fit(8, split.j * fit(E, config.merge) // 1024)"),
-                ("estimate.part38", "B * G * R * I"),
-                ("estimate.part39", "split.j * B * G * R * I"),
+                ("estimate.part37", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part38", "fit(8, estimate.part37 * fit(E, config.merge) // 1024)"),
+                ("estimate.part39", "B * G * R * I"),
+                ("estimate.part40", "split.j * B * G * R * I"),
                 (
-                    "estimate.part40",
+                    "estimate.part41",
                     (
-                        "max(float(min(estimate.part38 * split.j, estimate.part39) * 4) - fitted.nest_l2_share *"
+                        "max(float(min(estimate.part39 * split.j, estimate.part40) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part41", "float(B) * float(G * R) * float(I)"),
-                ("estimate.part42", "estimate.part41 * float(E) * 2.0"),
-                ("estimate.part43", "tiles(B, 1) * tiles(G * R, 1)"),
-                ("estimate.part44", "estimate.part43 * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part45", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part46", "float(max(G * R, 1))"),
+                ("estimate.part42", "float(B) * float(G * R) * float(I)"),
+                ("estimate.part43", "estimate.part42 * float(E) * 2.0"),
+                ("estimate.part44", "tiles(B, 1) * tiles(G * R, 1)"),
+                ("estimate.part45", "estimate.part44 * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part46", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part47", "float(max(G * R, 1))"),
                 (
-                    "estimate.part47",
-                    "1.0 * estimate.part45 * (estimate.part46 / estimate.part46) * float(max(split.j, 1)) * 4.0",
+                    "estimate.part48",
+                    "1.0 * estimate.part46 * (estimate.part47 / estimate.part47) * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part48", "float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0"),
-                ("estimate.part49", "float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0"),
-                ("estimate.part50", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part51", "1.0 * estimate.part50 * estimate.part45 * (estimate.part46 / estimate.part46)"),
-                ("estimate.part52", "cdiv(next_power_of_2(split.j), estimate.part37 * gpu.warp_size)"),
-                (
-                    "estimate.part53",
-                    "cdiv(fit(E, config.merge) * next_power_of_2(split.j), estimate.part37 * gpu.warp_size)",
-                ),
+                ("estimate.part49", "float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0"),
+                ("estimate.part50", "float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0"),
+                ("estimate.part51", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part52", "1.0 * estimate.part51 * estimate.part46 * (estimate.part47 / estimate.part47)"),
+                ("estimate.part53", "cdiv(fit(E, config.merge) * estimate.part37, estimate.part38 * gpu.warp_size)"),
                 (
                     "estimate.part54",
                     (
-                        "16.0 + (fitted.nest_registers * float(estimate.part52 + estimate.part52 + estimate.part53) +"
-                        " 0.0) + 1.0"
+                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part37, estimate.part38 * gpu.warp_size)"
+                        " + cdiv(estimate.part37, estimate.part38 * gpu.warp_size) + estimate.part53) + 0.0) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part55",
-                    "min(min(estimate.part54, 255.0), rate.registers / float(estimate.part37 * gpu.warp_size))",
+                    "min(min(estimate.part54, 255.0), rate.registers / float(estimate.part38 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part56",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part47 *"
-                        " max(32.0 / (max(max(estimate.part48, estimate.part46 / estimate.part46"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part45 *"
-                        " (estimate.part46 / estimate.part46 if estimate.part45 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part47 *"
-                        " max(32.0 / (max(max(estimate.part49, estimate.part46 / estimate.part46"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part45 *"
-                        " (estimate.part46 / estimate.part46 if estimate.part45 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part51 *"
+                        "0.0 + 1.0 * (0.0 + estimate.part48 *"
+                        " max(32.0 / (max(max(estimate.part49, estimate.part47 / estimate.part47"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part46 *"
+                        " (estimate.part47 / estimate.part47 if estimate.part46 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part48 *"
+                        " max(32.0 / (max(max(estimate.part50, estimate.part47 / estimate.part47"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part46 *"
+                        " (estimate.part47 / estimate.part47 if estimate.part46 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part52 *"
                         " float(max(split.j, 1)) * 4.0 * max(32.0 /"
                         " (max(max(max(float(max(split.j, 1)) if stride5.partial_acc == 1"
-                        " else 1.0, estimate.part46 / estimate.part46 if stride3.partial_acc == 1 else 1.0),"
-                        " estimate.part45 * (estimate.part46 / estimate.part46"
-                        " if estimate.part45 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
-                        " else 1.0), estimate.part50 * (estimate.part45"
-                        " if estimate.part50 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part51 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part46 / estimate.part46 if stride3.o == 1"
-                        " else 1.0, estimate.part45 * (estimate.part46 / estimate.part46"
-                        " if estimate.part45 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part50 * (estimate.part45 if estimate.part50 >= float(stride2.o) else 1.0)"
+                        " else 1.0, estimate.part47 / estimate.part47 if stride3.partial_acc == 1 else 1.0),"
+                        " estimate.part46 * (estimate.part47 / estimate.part47"
+                        " if estimate.part46 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
+                        " else 1.0), estimate.part51 * (estimate.part46"
+                        " if estimate.part51 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part52 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part47 / estimate.part47 if stride3.o == 1"
+                        " else 1.0, estimate.part46 * (estimate.part47 / estimate.part47"
+                        " if estimate.part46 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+                        " estimate.part51 * (estimate.part46 if estimate.part51 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part54 - estimate.part55) * float(estimate.part37 * gpu.warp_size) * 1.0)"
+                        " ((estimate.part54 - estimate.part55) * float(estimate.part38 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part57", "cdiv(fit(E, config.merge), estimate.part37 * gpu.warp_size)"),
+                ("estimate.part57", "cdiv(fit(E, config.merge), estimate.part38 * gpu.warp_size)"),
                 ("estimate.part58", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
                 (
                     "estimate.part59",
                     (
                         "min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, next_power_of_2(split.j))"
+                        " if stride4.partial_max == 1 else 1, estimate.part37)"
                     ),
                 ),
                 ("estimate.part60", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
@@ -444,7 +455,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part65",
                     (
                         "min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, next_power_of_2(split.j))"
+                        " if stride4.partial_sum == 1 else 1, estimate.part37)"
                     ),
                 ),
                 ("estimate.part66", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
@@ -486,7 +497,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part74",
                     (
                         "max(min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, next_power_of_2(split.j)),"
+                        " if stride5.partial_acc == 1 else 1, estimate.part37),"
                         " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
                         " if stride3.partial_acc == 1 else 1, 1),"
                         " min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 4)"
@@ -501,131 +512,129 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part78",
                     (
-                        "estimate.part37 * gpu.warp_size *"
-                        " max(min(estimate.part74, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
-                        " estimate.part37 * gpu.warp_size)), 1)"
+                        "estimate.part38 * gpu.warp_size *"
+                        " max(min(estimate.part74, cdiv(estimate.part37 * fit(E, config.merge), estimate.part38 *"
+                        " gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part79", "log2(float(min(next_power_of_2(split.j), estimate.part78)))"),
                 (
-                    "estimate.part80",
+                    "estimate.part79",
                     (
-                        "float(cdiv(min(next_power_of_2(split.j), estimate.part78), estimate.part37 * gpu.warp_size))"
-                        " * estimate.part79"
+                        "float(cdiv(min(estimate.part37, estimate.part78), estimate.part38 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part37, estimate.part78)))"
                     ),
                 ),
-                ("estimate.part81", "min(next_power_of_2(split.j), cdiv(estimate.part78, fit(E, config.merge)))"),
+                ("estimate.part80", "min(estimate.part37, cdiv(estimate.part78, fit(E, config.merge)))"),
                 (
-                    "estimate.part82",
+                    "estimate.part81",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part37 * gpu.warp_size) * 2 + estimate.part57 * 9 + estimate.part52"
-                        " * 14 + estimate.part53 * 3) + fitted.nest_access *"
-                        " float(cdiv(estimate.part52, max(estimate.part59, estimate.part61, min(estimate.part63, 1)))"
-                        " + cdiv(estimate.part52, max(estimate.part65, estimate.part67, min(estimate.part69, 1))) +"
+                        " (float(cdiv(1, estimate.part38 * gpu.warp_size) * 2 + estimate.part57 * 9 +"
+                        " cdiv(estimate.part37, estimate.part38 * gpu.warp_size) * 14 + estimate.part53 * 3) +"
+                        " fitted.nest_access * float(cdiv(cdiv(estimate.part37, estimate.part38 * gpu.warp_size),"
+                        " max(estimate.part59, estimate.part61, min(estimate.part63, 1))) +"
+                        " cdiv(cdiv(estimate.part37, estimate.part38 * gpu.warp_size),"
+                        " max(estimate.part65, estimate.part67, min(estimate.part69, 1))) +"
                         " cdiv(estimate.part53, estimate.part74) +"
                         " cdiv(estimate.part57, max(min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 8)"
                         " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 8)"
                         " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 8)"
                         " if stride1.o == 1 else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part80 + estimate.part80 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part81, estimate.part37 * gpu.warp_size)) *"
-                        " log2(float(estimate.part81)))))"
+                        " (0.0 + estimate.part79 + estimate.part79 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part80, estimate.part38 * gpu.warp_size)) *"
+                        " log2(float(estimate.part80)))))"
                     ),
                 ),
-                ("estimate.part83", "fit(8, split.j * fit(I, config.merge) // 1024)"),
-                ("estimate.part84", "estimate.part41 * 4.0 if with_lse else 0.0"),
-                ("estimate.part85", "estimate.part43 * tiles(I, fit(I, config.merge))"),
-                ("estimate.part86", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, config.merge)))"),
-                ("estimate.part87", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part88", "1.0 * estimate.part86 * (estimate.part46 / estimate.part46) * estimate.part87"),
-                ("estimate.part89", "estimate.part88 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part82", "fit(8, estimate.part37 * fit(I, config.merge) // 1024)"),
+                ("estimate.part83", "estimate.part42 * 4.0 if with_lse else 0.0"),
+                ("estimate.part84", "estimate.part44 * tiles(I, fit(I, config.merge))"),
+                ("estimate.part85", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, config.merge)))"),
+                ("estimate.part86", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part87", "1.0 * estimate.part85 * (estimate.part47 / estimate.part47) * estimate.part86"),
+                ("estimate.part88", "estimate.part87 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part89", "cdiv(fit(I, config.merge) * estimate.part37, estimate.part82 * gpu.warp_size)"),
                 (
                     "estimate.part90",
-                    "cdiv(fit(I, config.merge) * next_power_of_2(split.j), estimate.part83 * gpu.warp_size)",
+                    "16.0 + (fitted.nest_registers * float(estimate.part89 + estimate.part89) + 0.0) + 1.0",
                 ),
                 (
                     "estimate.part91",
-                    "16.0 + (fitted.nest_registers * float(estimate.part90 + estimate.part90) + 0.0) + 1.0",
+                    "min(min(estimate.part90, 255.0), rate.registers / float(estimate.part82 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part92",
-                    "min(min(estimate.part91, 255.0), rate.registers / float(estimate.part83 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part93",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part89 *"
-                        " max(32.0 / (max(max(max(estimate.part48, estimate.part87 *"
-                        " (float(max(split.j, 1)) if estimate.part87 >= float(stride4.partial_max) else 1.0)"
-                        " if stride3.partial_max == 1 else 1.0), estimate.part46 / estimate.part46 *"
-                        " (estimate.part87 if estimate.part46 / estimate.part46 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part86 *"
-                        " (estimate.part46 / estimate.part46 if estimate.part86 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part89 *"
-                        " max(32.0 / (max(max(max(estimate.part49, estimate.part87 *"
-                        " (float(max(split.j, 1)) if estimate.part87 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part46 / estimate.part46 *"
-                        " (estimate.part87 if estimate.part46 / estimate.part46 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part86 *"
-                        " (estimate.part46 / estimate.part46 if estimate.part86 >= float(stride2.partial_sum)"
+                        "0.0 + 1.0 * (0.0 + estimate.part88 *"
+                        " max(32.0 / (max(max(max(estimate.part49, estimate.part86 *"
+                        " (float(max(split.j, 1)) if estimate.part86 >= float(stride4.partial_max) else 1.0)"
+                        " if stride3.partial_max == 1 else 1.0), estimate.part47 / estimate.part47 *"
+                        " (estimate.part86 if estimate.part47 / estimate.part47 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part85 *"
+                        " (estimate.part47 / estimate.part47 if estimate.part85 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part88 *"
+                        " max(32.0 / (max(max(max(estimate.part50, estimate.part86 *"
+                        " (float(max(split.j, 1)) if estimate.part86 >= float(stride4.partial_sum) else 1.0)"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part47 / estimate.part47 *"
+                        " (estimate.part86 if estimate.part47 / estimate.part47 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part85 *"
+                        " (estimate.part47 / estimate.part47 if estimate.part85 >= float(stride2.partial_sum)"
                         " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
-                        " (estimate.part88 * 4.0 * max(32.0 /"
-                        " (max(max(estimate.part87 if stride3.lse == 1"
-                        " else 1.0, estimate.part46 / estimate.part46 *"
-                        " (estimate.part87 if estimate.part46 / estimate.part46 >= float(stride3.lse) else 1.0)"
-                        " if stride2.lse == 1 else 1.0), estimate.part86 *"
-                        " (estimate.part46 / estimate.part46 if estimate.part86 >= float(stride2.lse) else 1.0)"
+                        " (estimate.part87 * 4.0 * max(32.0 /"
+                        " (max(max(estimate.part86 if stride3.lse == 1"
+                        " else 1.0, estimate.part47 / estimate.part47 *"
+                        " (estimate.part86 if estimate.part47 / estimate.part47 >= float(stride3.lse) else 1.0)"
+                        " if stride2.lse == 1 else 1.0), estimate.part85 *"
+                        " (estimate.part47 / estimate.part47 if estimate.part85 >= float(stride2.lse) else 1.0)"
                         " if stride1.lse == 1 else 1.0) * 4.0), 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes"
-                        " * ((estimate.part91 - estimate.part92) * float(estimate.part83 * gpu.warp_size) * 1.0)"
+                        " * ((estimate.part90 - estimate.part91) * float(estimate.part82 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part94", "cdiv(fit(I, config.merge), estimate.part83 * gpu.warp_size)"),
-                ("estimate.part95", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
+                ("estimate.part93", "cdiv(fit(I, config.merge), estimate.part82 * gpu.warp_size)"),
+                ("estimate.part94", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
                 (
-                    "estimate.part96",
+                    "estimate.part95",
                     (
-                        "max(estimate.part59, min(min(1 if estimate.part95 < 16 else estimate.part95, 16, 4)"
+                        "max(estimate.part59, min(min(1 if estimate.part94 < 16 else estimate.part94, 16, 4)"
                         " if stride3.partial_max == 1 else 1, 1), estimate.part61,"
                         " min(estimate.part63, fit(I, config.merge)))"
                     ),
                 ),
-                ("estimate.part97", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                ("estimate.part98", "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"),
-                ("estimate.part99", "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part100", "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"),
+                ("estimate.part96", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
+                ("estimate.part97", "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"),
+                ("estimate.part98", "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part99", "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"),
+                (
+                    "estimate.part100",
+                    (
+                        "min(estimate.part37, cdiv(estimate.part82 * gpu.warp_size *"
+                        " max(min(estimate.part95, cdiv(estimate.part37 * fit(I, config.merge), estimate.part82 *"
+                        " gpu.warp_size)), 1), fit(I, config.merge)))"
+                    ),
+                ),
                 (
                     "estimate.part101",
                     (
-                        "min(next_power_of_2(split.j), cdiv(estimate.part83 * gpu.warp_size *"
-                        " max(min(estimate.part96, cdiv(next_power_of_2(split.j) * fit(I, config.merge),"
-                        " estimate.part83 * gpu.warp_size)), 1), fit(I, config.merge)))"
+                        "float(cdiv(fit(I, config.merge) * estimate.part100, estimate.part82 * gpu.warp_size)) *"
+                        " log2(float(estimate.part100))"
                     ),
                 ),
                 (
                     "estimate.part102",
                     (
-                        "float(cdiv(fit(I, config.merge) * estimate.part101, estimate.part83 * gpu.warp_size)) *"
-                        " log2(float(estimate.part101))"
-                    ),
-                ),
-                (
-                    "estimate.part103",
-                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(estimate.part94 * (1 + (21 if with_lse else 0)) + estimate.part90 *"
+                        " (float(estimate.part93 * (1 + (21 if with_lse else 0)) + estimate.part89 *"
                         " (4 + (10 if with_lse else 0))) + fitted.nest_access *"
-                        " float(cdiv(estimate.part90, estimate.part96) +"
-                        " cdiv(estimate.part90, max(estimate.part65,"
-                        " min(min(1 if estimate.part97 < 16 else estimate.part97, 16, 4)"
+                        " float(cdiv(estimate.part89, estimate.part95) +"
+                        " cdiv(estimate.part89, max(estimate.part65,"
+                        " min(min(1 if estimate.part96 < 16 else estimate.part96, 16, 4)"
                         " if stride3.partial_sum == 1 else 1, 1), estimate.part67,"
                         " min(estimate.part69, fit(I, config.merge)))) +"
-                        " (cdiv(estimate.part94, max(min(min(1 if estimate.part98 < 16 else estimate.part98, 16, 4)"
+                        " (cdiv(estimate.part93, max(min(min(1 if estimate.part97 < 16 else estimate.part97, 16, 4)"
                         " if stride3.lse == 1 else 1, 1),"
-                        " min(min(1 if estimate.part99 < 16 else estimate.part99, 16, 4) if stride2.lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part100 < 16 else estimate.part100, 16, 4)"
+                        " min(min(1 if estimate.part98 < 16 else estimate.part98, 16, 4) if stride2.lse == 1"
+                        " else 1, 1), min(min(1 if estimate.part99 < 16 else estimate.part99, 16, 4)"
                         " if stride1.lse == 1 else 1, fit(I, config.merge)))) if with_lse else 0)) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part102 + estimate.part102)))"
+                        " fitted.nest_shuffle * (0.0 + estimate.part101 + estimate.part101)))"
                     ),
                 ),
                 ("fitted.stream_launch", "3000.0"),
@@ -742,6 +751,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(B, 1) * tiles(G, 1)",
                         "config.group",
                         "J",
+                        "stream.head_multiple",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(call.int)",
                         "tile.i",
@@ -817,6 +827,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(B, 1) * tiles(G, 1)",
                         "config.group",
                         "J",
+                        "stream.head_multiple",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(call.int)",
                         "tile.i",
@@ -844,7 +855,9 @@ DESCRIPTION = runtime.Description(
                         "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"
                         " if split.j > 1 else 0"
                     ),
-                    warps="fit(8, split.j * fit(E, config.merge) // 1024)",
+                    warps=(
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(E, config.merge) // 1024)"
+                    ),
                     pdl="config.overlap != 'none'",
                     tensors=("o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
@@ -862,8 +875,8 @@ DESCRIPTION = runtime.Description(
                         "1",
                         "fit(E, config.merge)",
                         "divides(fit(E, config.merge), E)",
-                        "next_power_of_2(split.j)",
-                        "divides(next_power_of_2(split.j), split.j)",
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "divides(8 if split.j <= 8 else 32 if split.j <= 32 else 128, split.j)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(T)",
                     ),
@@ -874,14 +887,28 @@ DESCRIPTION = runtime.Description(
                         "tiles(B, 1) * tiles(G * R, 1) * tiles(I, fit(I, config.merge)) if split.j > 1"
                         " and with_lse else 0"
                     ),
-                    warps="fit(8, split.j * fit(I, config.merge) // 1024)",
+                    warps=(
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(I, config.merge) // 1024)"
+                    ),
                     pdl="config.overlap != 'none'",
                     tensors=("lse", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(I, fit(I, config.merge))", "tiles(G * R, 1)", "I", "B", "G", "R", "split.j",
-                        "dtype(call.int)", "1", "1", "fit(I, config.merge)", "divides(fit(I, config.merge), I)",
-                        "next_power_of_2(split.j)", "divides(next_power_of_2(split.j), split.j)", "config.overlap",
+                        "tiles(I, fit(I, config.merge))",
+                        "tiles(G * R, 1)",
+                        "I",
+                        "B",
+                        "G",
+                        "R",
+                        "split.j",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(I, config.merge)",
+                        "divides(fit(I, config.merge), I)",
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "divides(8 if split.j <= 8 else 32 if split.j <= 32 else 128, split.j)",
+                        "config.overlap",
                         "with_lse",
                     ),
                 ),
@@ -889,24 +916,31 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="9b301d76b1cd",
+            digest="cfe70bf57692",
             applies=(
-                "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D > 32 and D <= 256 and D % 16 == 0"
-                " and E > 32 and E <= 256 and E % 16 == 0 and aligned.q and stride1.q == 1 and stride4.q % 16 == 0"
-                " and stride3.q % 16 == 0 and stride2.q % 16 == 0 and aligned.k and stride1.k == 1"
-                " and stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and aligned.v"
-                " and stride1.v == 1 and stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0"
-                " and D <= 1024 and E <= 512 and R > 0"
+                "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
+                " and E <= 256 and aligned.q and stride1.q == 1"
+                " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
+                " or stream.head_multiple > 1) and aligned.k and stride1.k == 1"
+                " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
+                " or stream.head_multiple > 1) and aligned.v and stride1.v == 1"
+                " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
+                " or stream.head_multiple > 1) and D <= 1024 and E <= 512 and R > 0"
             ),
-            preferred="False",
+            preferred="stream.rows > 64 and stream.columns > 32",
             knobs=(
-                runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.key_bytes <= 512 else 64"),
+                runtime.Knob("tile.i", (128, 192), "128"),
+                runtime.Knob(
+                    "tile.j",
+                    (32, 64, 128, 256),
+                    "128 if stream.key_bytes <= 640 and stream.width <= 128 else 64",
+                ),
                 runtime.Knob("stages", (2, 3, 4), "2"),
-                runtime.Knob("weights", ("under", "after"), "'under'"),
+                runtime.Knob("weights", ("under", "after", "turns", "softmax"), "'under'"),
                 runtime.Knob(
                     "grid",
                     ("static", "dynamic"),
-                    "'static' if tiles(I * R, 128) * tiles(B, 1) * tiles(G, 1) <= 2 * gpu.sms else 'dynamic'",
+                    "'static' if tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) <= 2 * gpu.sms else 'dynamic'",
                     is_fragile=True,
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
@@ -915,25 +949,35 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + ((fitted.stream_hopper_launch + estimate.part16 *"
-                " (fitted.stream_hopper_tile + float(128 * stream.width) * fitted.stream_hopper_store / rate.lanes) +"
-                " 0.0 * fitted.stream_search) / rate.clock +"
-                " overlapped(0.0 + max(estimate.part16 * estimate.part20, estimate.part19) * estimate.part21 *"
+                " (fitted.stream_hopper_tile + float(tile.i * stream.width) * fitted.stream_hopper_store / rate.lanes)"
+                " + 0.0 * fitted.stream_search) / rate.clock +"
+                " overlapped(0.0 + max(estimate.part16 * estimate.part20, estimate.part19) * estimate.part23 *"
                 " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part16 * estimate.part20, estimate.part19) *"
-                " estimate.part22 / rate.clock, max(estimate.part16 * estimate.part20, estimate.part19) *"
-                " ((estimate.part21 + estimate.part22) * 64.0 / 128.0 * fitted.stream_hopper_alone +"
+                " estimate.part24 / rate.clock, max(estimate.part16 * estimate.part20, estimate.part19) *"
+                " ((estimate.part23 + estimate.part24) * 64.0 / float(tile.i) * fitted.stream_hopper_alone +"
                 " fitted.stream_hopper_step) / rate.clock, max(estimate.part16 * estimate.part20, estimate.part19) *"
-                " (float(tile.j * estimate.part24) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+                " (float(tile.j * estimate.part25) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock,"
-                " float(estimate.part14 * (stream.rows * (estimate.part23 + stream.width * 2) +"
+                " float(estimate.part14 * (stream.rows * (min(D, estimate.part21) * 2 + stream.width * 2) +"
                 " min(max(estimate.part2, estimate.part7, estimate.part11) + stream.rows, stream.columns) *"
-                " estimate.part24)) * fitted.stream_memory / rate.memory))"
+                " estimate.part25)) * fitted.stream_memory / rate.memory))"
             ),
             terms=(
                 ("stream.rows", "max(I * R, 1)"),
                 ("stream.columns", "max(J, 1)"),
-                ("stream.width", "max(next_power_of_2(E), 16)"),
-                ("stream.query_bytes", "next_power_of_2(D) * 2"),
-                ("stream.key_bytes", "next_power_of_2(D) * 2 + max(next_power_of_2(E), 16) * 2"),
+                (
+                    "stream.head_multiple",
+                    (
+                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+                    ),
+                ),
+                ("stream.width", "main_tile(E, 16) + rest_tile(E, 16)"),
+                ("stream.query_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16))"),
+                ("stream.key_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16))"),
                 (
                     "stream.allows_tma",
                     (
@@ -950,11 +994,12 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 *"
-                        " min(stream.width, 128) + 2048)) // (128 * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + tile.i *"
+                        " min(max(next_power_of_2(E), 16), 128) + 2048)) // (tile.i * stream.query_bytes))"
                     ),
                 ),
-                ("stream.works", "tiles(I * R, 128) * tiles(B, 1) * tiles(G, 1)"),
+                ("stream.consumers", "tile.i // 64"),
+                ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1)"),
                 ("invariance.batch", "B + G + R + J"),
                 ("invariance.columns", "I"),
                 ("estimate.part0", "min(J, J + 1 - I) if causal else J"),
@@ -999,7 +1044,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part12", "(estimate.part2 + 2 * estimate.part7 + estimate.part11) // 4"),
                 ("estimate.part13", "estimate.part12 + tile.j < max(estimate.part2, estimate.part7, estimate.part11)"),
                 ("estimate.part14", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part15", "max(estimate.part14 * tiles(stream.rows, 128), 1)"),
+                ("estimate.part15", "max(estimate.part14 * tiles(stream.rows, tile.i), 1)"),
                 (
                     "estimate.part16",
                     (
@@ -1007,7 +1052,7 @@ DESCRIPTION = runtime.Description(
                         " else float(cdiv(estimate.part15, gpu.sms))"
                     ),
                 ),
-                ("estimate.part17", "min(128, stream.rows) // max(R, 1)"),
+                ("estimate.part17", "min(tile.i, stream.rows) // max(R, 1)"),
                 (
                     "estimate.part18",
                     "estimate.part17 if max(estimate.part2, estimate.part7, estimate.part11) < stream.columns else 0",
@@ -1026,24 +1071,26 @@ DESCRIPTION = runtime.Description(
                         " float(tile.j), estimate.part19) / 1.0 if estimate.part13 else estimate.part19"
                     ),
                 ),
+                ("estimate.part21", "main_tile(D, 16) + rest_tile(D, 16)"),
+                ("estimate.part22", "main_tile(E, 16) + rest_tile(E, 16)"),
                 (
-                    "estimate.part21",
+                    "estimate.part23",
                     (
-                        "float(256 * (max(tile.j, 32 + tile.j // 2) * next_power_of_2(D) + tile.j *"
-                        " max(next_power_of_2(E), 16))) / rate.mma"
+                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part21 + tile.j *"
+                        " estimate.part22)) / rate.mma"
                     ),
                 ),
                 (
-                    "estimate.part22",
+                    "estimate.part24",
                     (
-                        "128.0 * (float(tile.j) * (float(7 + (9 if given.cap else 0) if given.slope else 9"
-                        " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
-                        " fitted.stream_mask * (1.0 / max(estimate.part20, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax)"
-                        " + float(stream.width)) / rate.lanes * fitted.stream_hopper_lanes"
+                        "float(tile.i) * (float(tile.j) *"
+                        " (float(7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) *"
+                        " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
+                        " (1.0 / max(estimate.part20, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
+                        " float(stream.width)) / rate.lanes * fitted.stream_hopper_lanes"
                     ),
                 ),
-                ("estimate.part23", "min(D, next_power_of_2(D)) * 2"),
-                ("estimate.part24", "estimate.part23 + min(E, max(next_power_of_2(E), 16)) * 2"),
+                ("estimate.part25", "min(D, estimate.part21) * 2 + min(E, estimate.part22) * 2"),
                 ("fitted.stream_hopper_launch", "7000.0"),
                 ("fitted.stream_hopper_tile", "1500.0"),
                 ("fitted.stream_hopper_store", "5.0"),
@@ -1061,7 +1108,7 @@ DESCRIPTION = runtime.Description(
             ),
             legal=(
                 "stream.query_slots >= 1",
-                "2 * stream.width + 3 * tile.j <= 896",
+                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
                 "config.loads == 'pointers' or stream.allows_tma",
             ),
             sensible=(
@@ -1089,40 +1136,61 @@ DESCRIPTION = runtime.Description(
             launches=(
                 runtime.Launch(
                     "attention_hopper",
-                    programs="min(tiles(I * R, 128) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
+                    programs="min(tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "k", "v", "slope", "o", "lse", "redo_flags", "tile_counter"),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
-                        "tiles(G, 1)", "I", "D", "E", "tiles(I * R, 128)", "tiles(B, 1) * tiles(G, 1)", "config.group",
-                        "J", "dtype(call.int)", "dtype(T)", "stream.query_slots", "64", "next_power_of_2(D)",
-                        "config.stages", "tile.j", "config.loads == 'tma'", "max(next_power_of_2(E), 16)",
-                        "config.overlap", "(causal or given.window or given.ahead) and I > 1", "128", "R",
-                        "given.window", "given.ahead", "causal", "next_power_of_2(D) <= D",
-                        "max(next_power_of_2(E), 16) <= E", "config.grid == 'dynamic'", "given.slope", "given.cap",
-                        "gpu.capability >= 75", "config.weights == 'under'", "with_lse",
+                        "tiles(G, 1)", "I", "D", "E", "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)",
+                        "config.group", "J", "stream.head_multiple", "stream.consumers", "dtype(call.int)",
+                        "rest_tile(D, 16)", "dtype(T)", "stream.query_slots", "64", "main_tile(D, 16)", "config.stages",
+                        "tile.j", "config.loads == 'tma'", "rest_tile(E, 16)", "main_tile(E, 16)", "config.overlap",
+                        "(causal or given.window or given.ahead) and I > 1", "tile.i", "R", "given.window",
+                        "given.ahead", "causal", "main_tile(D, 16) <= D", "main_tile(D, 16) + rest_tile(D, 16) <= D",
+                        "main_tile(E, 16) <= E", "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.grid == 'dynamic'",
+                        "config.weights == 'turns'", "config.weights == 'softmax'", "max(next_power_of_2(E), 16)",
+                        "given.slope", "given.cap", "gpu.capability >= 75",
+                        "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)", "config.weights != 'after'",
+                        "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)", "max(next_power_of_2(E), 16) <= E",
+                        "with_lse",
                     ),
                     descriptors=(
                         runtime.Descriptor(
                             "k",
-                            when="config.loads == 'tma'",
+                            when="config.loads == 'tma' and main_tile(D, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "D"),
                             strides=("17179869168 // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"),
-                            block=("1", "1", "tile.j", "next_power_of_2(D)"),
+                            block=("1", "1", "tile.j", "main_tile(D, 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "k",
+                            when="config.loads == 'tma' and rest_tile(D, 16) > 0",
+                            shape=("1073741825", "2147483647", "tile.j", "D"),
+                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"),
+                            block=("1", "1", "tile.j", "rest_tile(D, 16)"),
                             offset="0",
                         ),
                         runtime.Descriptor(
                             "v",
-                            when="config.loads == 'tma'",
+                            when="config.loads == 'tma' and main_tile(E, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "E"),
                             strides=("17179869168 // bytes.v", "16 // bytes.v", "stride2.v", "stride1.v"),
-                            block=("1", "1", "tile.j", "max(next_power_of_2(E), 16)"),
+                            block=("1", "1", "tile.j", "main_tile(E, 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "v",
+                            when="config.loads == 'tma' and rest_tile(E, 16) > 0",
+                            shape=("1073741825", "2147483647", "tile.j", "E"),
+                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride2.v", "stride1.v"),
+                            block=("1", "1", "tile.j", "rest_tile(E, 16)"),
                             offset="0",
                         ),
                     ),
                     options=(
-                        ("maxnreg", "168"),
+                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
                     ),
                 ),
             ),

@@ -250,4 +250,4 @@ def block_scaled_linear_hopper_consumer(
     hopper.wait_for_stores()
 
 
-KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="eaaafbb1a7b8")
+KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="165ac0166da8")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="block_scaled_linear",
-    digest="eaaafbb1a7b8",
+    digest="165ac0166da8",
     signature=runtime.Signature(
         sizes=("M", "K", "N"),
         tensors=(
@@ -648,7 +648,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="dae677483cdb",
+            digest="09a83a913c80",
             applies=(
                 "gpu.capability == 90 and gpu.tma and aligned.x"
                 " and (stride2.x if stride2.x == 1 else stride1.x) == 1 and (M if stride2.x == 1 else 128) > 0"

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="document_attention",
-    digest="e35e5a4626f9",
+    digest="c698637b8c7b",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -31,7 +31,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="76d0995e129d",
+            digest="4ad475f41733",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -101,22 +101,23 @@ DESCRIPTION = runtime.Description(
                 " min(max(estimate.part2, estimate.part4, estimate.part5) + stream.rows, stream.columns) *"
                 " estimate.part14)) * fitted.stream_memory / rate.memory)) +"
                 " (fitted.stream_launch / 2.0 / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part26)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part29 + estimate.part29 +"
-                " max(float(min(estimate.part27 * E * split.j, estimate.part28 * E) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + (estimate.part30 if abs(estimate.part30) >= 4.611686018427388e+18"
-                " else float(estimate.part27 * E * 2))) / rate.memory, float(cdiv(estimate.part31, gpu.sms)) *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part30 + estimate.part30 +"
+                " max(float(min(estimate.part28 * E * split.j, estimate.part29 * E) * 4) - fitted.nest_l2_share *"
+                " rate.l2_bytes, 0.0) + (estimate.part31 if abs(estimate.part31) >= 4.611686018427388e+18"
+                " else float(estimate.part28 * E * 2))) / rate.memory, float(cdiv(estimate.part32, gpu.sms)) *"
                 " estimate.part41 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part31, gpu.sms) * estimate.part26 * gpu.warp_size) * estimate.part61 *"
+                " float(cdiv(estimate.part32, gpu.sms) * estimate.part27 * gpu.warp_size) * estimate.part60 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part31, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part40 * float(estimate.part26 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part26 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part32, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part40 * float(estimate.part27 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part27 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + estimate.part58 + estimate.part58 + log2(float(estimate.part60)))) + estimate.part61 *"
-                " max(float(estimate.part26) / 4.0, fitted.nest_instruction_latency) + estimate.part41 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part31) * fitted.nest_dispatch / rate.clock)"
-                " if split.j > 1 else 0.0)"
+                " (0.0 + log2(float(min(estimate.part26, estimate.part57))) +"
+                " log2(float(min(estimate.part26, estimate.part57))) + log2(float(estimate.part59)))) +"
+                " estimate.part60 * max(float(estimate.part27) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part41 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part32) *"
+                " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride4.partial_max", "B * G * R * N"),
@@ -134,6 +135,16 @@ DESCRIPTION = runtime.Description(
                 ("stride1.partial_acc", "1"),
                 ("stream.rows", "max(N * R, 1)"),
                 ("stream.columns", "max(N, 1)"),
+                (
+                    "stream.head_multiple",
+                    (
+                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+                    ),
+                ),
                 ("stream.width", "max(next_power_of_2(E), 16)"),
                 ("stream.query_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2"),
                 ("stream.key_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2"),
@@ -213,16 +224,18 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part16",
                     (
-                        "0 if aligned.k and stride1.k == 1 and stride4.k % 16 == 0 and stride3.k % 16 == 0"
-                        " and stride2.k % 16 == 0 and D % 16 == 0 else 1"
+                        "0 if aligned.k and stride1.k == 1"
+                        " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
+                        " or stream.head_multiple > 1) else 1"
                     ),
                 ),
                 (
                     "estimate.part17",
                     (
                         "main_tile(D, 16) * estimate.part16 + rest_tile(D, 16) * estimate.part16 +"
-                        " max(next_power_of_2(E), 16) * (0 if aligned.v and stride1.v == 1 and stride4.v % 16 == 0"
-                        " and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 else 1)"
+                        " max(next_power_of_2(E), 16) * (0 if aligned.v and stride1.v == 1"
+                        " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
+                        " or stream.head_multiple > 1) else 1)"
                     ),
                 ),
                 ("estimate.part18", "float(tile.j * estimate.part17) * fitted.stream_narrow"),
@@ -249,8 +262,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part22",
                     (
-                        "0 if aligned.q and stride1.q == 1 and stride4.q % 16 == 0 and stride3.q % 16 == 0"
-                        " and stride2.q % 16 == 0 and D % 16 == 0 else 1"
+                        "0 if aligned.q and stride1.q == 1"
+                        " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
+                        " or stream.head_multiple > 1) else 1"
                     ),
                 ),
                 (
@@ -276,72 +290,69 @@ DESCRIPTION = runtime.Description(
                         " fitted.stream_load_alone)"
                     ),
                 ),
-                ("estimate.part26", "fit(8, split.j * fit(E, config.merge) // 1024)"),
-                ("estimate.part27", "B * G * R * N"),
-                ("estimate.part28", "split.j * B * G * R * N"),
+                ("estimate.part26", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part27", "fit(8, estimate.part26 * fit(E, config.merge) // 1024)"),
+                ("estimate.part28", "B * G * R * N"),
+                ("estimate.part29", "split.j * B * G * R * N"),
                 (
-                    "estimate.part29",
+                    "estimate.part30",
                     (
-                        "max(float(min(estimate.part27 * split.j, estimate.part28) * 4) - fitted.nest_l2_share *"
+                        "max(float(min(estimate.part28 * split.j, estimate.part29) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part30", "float(B) * float(G * R) * float(N) * float(E) * 2.0"),
-                ("estimate.part31", "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part32", "float(max(N, 1)) / float(max(N, 1))"),
-                ("estimate.part33", "float(max(G * R, 1))"),
+                ("estimate.part31", "float(B) * float(G * R) * float(N) * float(E) * 2.0"),
+                ("estimate.part32", "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part33", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part34", "float(max(G * R, 1))"),
                 (
-                    "estimate.part34",
-                    "1.0 * estimate.part32 * (estimate.part33 / estimate.part33) * float(max(split.j, 1)) * 4.0",
+                    "estimate.part35",
+                    "1.0 * estimate.part33 * (estimate.part34 / estimate.part34) * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part35", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part36", "1.0 * estimate.part35 * estimate.part32 * (estimate.part33 / estimate.part33)"),
-                ("estimate.part37", "cdiv(next_power_of_2(split.j), estimate.part26 * gpu.warp_size)"),
-                (
-                    "estimate.part38",
-                    "cdiv(fit(E, config.merge) * next_power_of_2(split.j), estimate.part26 * gpu.warp_size)",
-                ),
+                ("estimate.part36", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part37", "1.0 * estimate.part36 * estimate.part33 * (estimate.part34 / estimate.part34)"),
+                ("estimate.part38", "cdiv(fit(E, config.merge) * estimate.part26, estimate.part27 * gpu.warp_size)"),
                 (
                     "estimate.part39",
                     (
-                        "16.0 + (fitted.nest_registers * float(estimate.part37 + estimate.part37 + estimate.part38) +"
-                        " 0.0) + 1.0"
+                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part26, estimate.part27 * gpu.warp_size)"
+                        " + cdiv(estimate.part26, estimate.part27 * gpu.warp_size) + estimate.part38) + 0.0) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part40",
-                    "min(min(estimate.part39, 255.0), rate.registers / float(estimate.part26 * gpu.warp_size))",
+                    "min(min(estimate.part39, 255.0), rate.registers / float(estimate.part27 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part41",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part34 *"
+                        "0.0 + 1.0 * (0.0 + estimate.part35 *"
                         " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_max == 1"
-                        " else 1.0, estimate.part33 / estimate.part33 if stride2.partial_max == 1 else 1.0),"
-                        " estimate.part32 * (estimate.part33 / estimate.part33"
-                        " if estimate.part32 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part34 *"
+                        " else 1.0, estimate.part34 / estimate.part34 if stride2.partial_max == 1 else 1.0),"
+                        " estimate.part33 * (estimate.part34 / estimate.part34"
+                        " if estimate.part33 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part35 *"
                         " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_sum == 1"
-                        " else 1.0, estimate.part33 / estimate.part33 if stride2.partial_sum == 1 else 1.0),"
-                        " estimate.part32 * (estimate.part33 / estimate.part33"
-                        " if estimate.part32 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part36 * float(max(split.j, 1)) * 4.0 *"
+                        " else 1.0, estimate.part34 / estimate.part34 if stride2.partial_sum == 1 else 1.0),"
+                        " estimate.part33 * (estimate.part34 / estimate.part34"
+                        " if estimate.part33 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part37 * float(max(split.j, 1)) * 4.0 *"
                         " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride5.partial_acc == 1"
-                        " else 1.0, estimate.part33 / estimate.part33 if stride3.partial_acc == 1 else 1.0),"
-                        " estimate.part32 * (estimate.part33 / estimate.part33"
-                        " if estimate.part32 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
-                        " else 1.0), estimate.part35 * (estimate.part32"
-                        " if estimate.part35 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part36 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part33 / estimate.part33 if stride3.o == 1"
-                        " else 1.0, estimate.part32 * (estimate.part33 / estimate.part33"
-                        " if estimate.part32 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part35 * (estimate.part32 if estimate.part35 >= float(stride2.o) else 1.0)"
+                        " else 1.0, estimate.part34 / estimate.part34 if stride3.partial_acc == 1 else 1.0),"
+                        " estimate.part33 * (estimate.part34 / estimate.part34"
+                        " if estimate.part33 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
+                        " else 1.0), estimate.part36 * (estimate.part33"
+                        " if estimate.part36 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part37 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part34 / estimate.part34 if stride3.o == 1"
+                        " else 1.0, estimate.part33 * (estimate.part34 / estimate.part34"
+                        " if estimate.part33 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+                        " estimate.part36 * (estimate.part33 if estimate.part36 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part39 - estimate.part40) * float(estimate.part26 * gpu.warp_size) * 1.0)"
+                        " ((estimate.part39 - estimate.part40) * float(estimate.part27 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part42", "cdiv(fit(E, config.merge), estimate.part26 * gpu.warp_size)"),
+                ("estimate.part42", "cdiv(fit(E, config.merge), estimate.part27 * gpu.warp_size)"),
                 ("estimate.part43", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
                 ("estimate.part44", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
                 ("estimate.part45", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, N)"),
@@ -374,7 +385,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part53",
                     (
                         "max(min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, next_power_of_2(split.j)),"
+                        " if stride5.partial_acc == 1 else 1, estimate.part26),"
                         " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
                         " if stride3.partial_acc == 1 else 1, 1),"
                         " min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
@@ -389,34 +400,35 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part57",
                     (
-                        "estimate.part26 * gpu.warp_size *"
-                        " max(min(estimate.part53, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
-                        " estimate.part26 * gpu.warp_size)), 1)"
+                        "estimate.part27 * gpu.warp_size *"
+                        " max(min(estimate.part53, cdiv(estimate.part26 * fit(E, config.merge), estimate.part27 *"
+                        " gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part58", "log2(float(min(next_power_of_2(split.j), estimate.part57)))"),
                 (
-                    "estimate.part59",
+                    "estimate.part58",
                     (
-                        "float(cdiv(min(next_power_of_2(split.j), estimate.part57), estimate.part26 * gpu.warp_size))"
-                        " * estimate.part58"
+                        "float(cdiv(min(estimate.part26, estimate.part57), estimate.part27 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part26, estimate.part57)))"
                     ),
                 ),
-                ("estimate.part60", "min(next_power_of_2(split.j), cdiv(estimate.part57, fit(E, config.merge)))"),
+                ("estimate.part59", "min(estimate.part26, cdiv(estimate.part57, fit(E, config.merge)))"),
                 (
-                    "estimate.part61",
+                    "estimate.part60",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part26 * gpu.warp_size) * 2 + estimate.part42 * 9 + estimate.part37"
-                        " * 14 + estimate.part38 * 3) + fitted.nest_access *"
-                        " float(cdiv(estimate.part37, max(min(min(1 if estimate.part43 < 16"
-                        " else estimate.part43, 16, 4) if stride4.partial_max == 1 else 1, next_power_of_2(split.j)),"
+                        " (float(cdiv(1, estimate.part27 * gpu.warp_size) * 2 + estimate.part42 * 9 +"
+                        " cdiv(estimate.part26, estimate.part27 * gpu.warp_size) * 14 + estimate.part38 * 3) +"
+                        " fitted.nest_access * float(cdiv(cdiv(estimate.part26, estimate.part27 * gpu.warp_size),"
+                        " max(min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, estimate.part26),"
                         " min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
                         " min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))) +"
-                        " cdiv(estimate.part37, max(min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, next_power_of_2(split.j)),"
+                        " cdiv(cdiv(estimate.part26, estimate.part27 * gpu.warp_size),"
+                        " max(min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part26),"
                         " min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
                         " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
@@ -425,9 +437,9 @@ DESCRIPTION = runtime.Description(
                         " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 8)"
                         " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 8)"
                         " if stride1.o == 1 else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part59 + estimate.part59 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part60, estimate.part26 * gpu.warp_size)) *"
-                        " log2(float(estimate.part60)))))"
+                        " (0.0 + estimate.part58 + estimate.part58 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part59, estimate.part27 * gpu.warp_size)) *"
+                        " log2(float(estimate.part59)))))"
                     ),
                 ),
                 ("fitted.stream_launch", "3000.0"),
@@ -542,6 +554,7 @@ DESCRIPTION = runtime.Description(
                         "split.j",
                         "tiles(B, 1) * tiles(G, 1)",
                         "config.group",
+                        "stream.head_multiple",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(call.int)",
                         "tile.i",
@@ -608,6 +621,7 @@ DESCRIPTION = runtime.Description(
                         "split.j",
                         "tiles(B, 1) * tiles(G, 1)",
                         "config.group",
+                        "stream.head_multiple",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(call.int)",
                         "tile.i",
@@ -630,39 +644,61 @@ DESCRIPTION = runtime.Description(
                         "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(E, fit(E, config.merge))"
                         " if split.j > 1 else 0"
                     ),
-                    warps="fit(8, split.j * fit(E, config.merge) // 1024)",
+                    warps=(
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(E, config.merge) // 1024)"
+                    ),
                     pdl="config.overlap != 'none'",
                     tensors=("o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))", "tiles(N, 1)", "tiles(G * R, 1)", "N", "E", "G", "R",
-                        "split.j", "dtype(call.int)", "1", "1", "fit(E, config.merge)",
-                        "divides(fit(E, config.merge), E)", "next_power_of_2(split.j)",
-                        "divides(next_power_of_2(split.j), split.j)", "config.overlap", "dtype(T)",
+                        "tiles(E, fit(E, config.merge))",
+                        "tiles(N, 1)",
+                        "tiles(G * R, 1)",
+                        "N",
+                        "E",
+                        "G",
+                        "R",
+                        "split.j",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(E, config.merge)",
+                        "divides(fit(E, config.merge), E)",
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "divides(8 if split.j <= 8 else 32 if split.j <= 32 else 128, split.j)",
+                        "config.overlap",
+                        "dtype(T)",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="hopper",
-            digest="8c2bb04d89c8",
+            digest="2608fcaf6cf0",
             applies=(
-                "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D > 32 and D <= 256 and D % 16 == 0"
-                " and E > 32 and E <= 256 and E % 16 == 0 and aligned.q and stride1.q == 1 and stride4.q % 16 == 0"
-                " and stride3.q % 16 == 0 and stride2.q % 16 == 0 and aligned.k and stride1.k == 1"
-                " and stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and aligned.v"
-                " and stride1.v == 1 and stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0"
-                " and D <= 1024 and E <= 512 and R > 0"
+                "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
+                " and E <= 256 and aligned.q and stride1.q == 1"
+                " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
+                " or stream.head_multiple > 1) and aligned.k and stride1.k == 1"
+                " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
+                " or stream.head_multiple > 1) and aligned.v and stride1.v == 1"
+                " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
+                " or stream.head_multiple > 1) and D <= 1024 and E <= 512 and R > 0"
             ),
-            preferred="False",
+            preferred="stream.rows > 64 and stream.columns > 32",
             knobs=(
-                runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.key_bytes <= 512 else 64"),
+                runtime.Knob("tile.i", (128,), "128"),
+                runtime.Knob(
+                    "tile.j",
+                    (32, 64, 128, 256),
+                    "128 if stream.key_bytes <= 640 and stream.width <= 128 else 64",
+                ),
                 runtime.Knob("stages", (2, 3, 4), "2"),
-                runtime.Knob("weights", ("under", "after"), "'under'"),
+                runtime.Knob("weights", ("under", "after", "turns", "softmax"), "'under'"),
                 runtime.Knob(
                     "grid",
                     ("static", "dynamic"),
-                    "'static' if tiles(N * R, 128) * tiles(B, 1) * tiles(G, 1) <= 2 * gpu.sms else 'dynamic'",
+                    "'static' if tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1) <= 2 * gpu.sms else 'dynamic'",
                     is_fragile=True,
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
@@ -671,25 +707,35 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + ((fitted.stream_hopper_launch + estimate.part1 *"
-                " (fitted.stream_hopper_tile + float(128 * stream.width) * fitted.stream_hopper_store / rate.lanes) +"
-                " float(cdiv(stream.columns, 2048)) * fitted.stream_search) / rate.clock +"
-                " overlapped(0.0 + max(estimate.part1 * estimate.part9, estimate.part8) * estimate.part10 *"
+                " (fitted.stream_hopper_tile + float(tile.i * stream.width) * fitted.stream_hopper_store / rate.lanes)"
+                " + float(cdiv(stream.columns, 2048)) * fitted.stream_search) / rate.clock +"
+                " overlapped(0.0 + max(estimate.part1 * estimate.part9, estimate.part8) * estimate.part12 *"
                 " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part1 * estimate.part9, estimate.part8) *"
-                " estimate.part11 / rate.clock, max(estimate.part1 * estimate.part9, estimate.part8) *"
-                " ((estimate.part10 + estimate.part11) * 64.0 / 128.0 * fitted.stream_hopper_alone +"
+                " estimate.part13 / rate.clock, max(estimate.part1 * estimate.part9, estimate.part8) *"
+                " ((estimate.part12 + estimate.part13) * 64.0 / float(tile.i) * fitted.stream_hopper_alone +"
                 " fitted.stream_hopper_step) / rate.clock, max(estimate.part1 * estimate.part9, estimate.part8) *"
-                " (float(tile.j * estimate.part13) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+                " (float(tile.j * estimate.part14) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock,"
-                " float(estimate.part0 * (stream.rows * (estimate.part12 + stream.width * 2) +"
+                " float(estimate.part0 * (stream.rows * (min(D, estimate.part10) * 2 + stream.width * 2) +"
                 " min(max(estimate.part2, estimate.part4, estimate.part5) + stream.rows, stream.columns) *"
-                " estimate.part13)) * fitted.stream_memory / rate.memory))"
+                " estimate.part14)) * fitted.stream_memory / rate.memory))"
             ),
             terms=(
                 ("stream.rows", "max(N * R, 1)"),
                 ("stream.columns", "max(N, 1)"),
-                ("stream.width", "max(next_power_of_2(E), 16)"),
-                ("stream.query_bytes", "next_power_of_2(D) * 2"),
-                ("stream.key_bytes", "next_power_of_2(D) * 2 + max(next_power_of_2(E), 16) * 2"),
+                (
+                    "stream.head_multiple",
+                    (
+                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+                    ),
+                ),
+                ("stream.width", "main_tile(E, 16) + rest_tile(E, 16)"),
+                ("stream.query_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16))"),
+                ("stream.key_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16))"),
                 (
                     "stream.allows_tma",
                     (
@@ -706,16 +752,17 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 *"
-                        " min(stream.width, 128) + 2048)) // (128 * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + tile.i *"
+                        " min(max(next_power_of_2(E), 16), 128) + 2048)) // (tile.i * stream.query_bytes))"
                     ),
                 ),
-                ("stream.works", "tiles(N * R, 128) * tiles(B, 1) * tiles(G, 1)"),
+                ("stream.consumers", "tile.i // 64"),
+                ("stream.works", "tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1)"),
                 ("invariance.batch", "B + G + R + N"),
                 ("estimate.part0", "tiles(B, 1) * tiles(G, 1)"),
                 (
                     "estimate.part1",
-                    "max(float(max(estimate.part0 * tiles(stream.rows, 128), 1)) / float(gpu.sms), 1.0)",
+                    "max(float(max(estimate.part0 * tiles(stream.rows, tile.i), 1)) / float(gpu.sms), 1.0)",
                 ),
                 ("estimate.part2", "max(min(max(min(N, 1) if causal else N, 0), stream.columns), 1)"),
                 ("estimate.part3", "max(stream.rows // max(R, 1) - 1, 0)"),
@@ -724,7 +771,7 @@ DESCRIPTION = runtime.Description(
                     "max(min(max(min(N, estimate.part3 // 2 + 1) if causal else N, 0), stream.columns), 1)",
                 ),
                 ("estimate.part5", "max(min(max(min(N, estimate.part3 + 1) if causal else N, 0), stream.columns), 1)"),
-                ("estimate.part6", "min(128, stream.rows) // max(R, 1)"),
+                ("estimate.part6", "min(tile.i, stream.rows) // max(R, 1)"),
                 (
                     "estimate.part7",
                     "estimate.part6 if max(estimate.part2, estimate.part4, estimate.part5) < stream.columns else 0",
@@ -744,23 +791,25 @@ DESCRIPTION = runtime.Description(
                         " * fitted.stream_density, 1.0) / 1.0"
                     ),
                 ),
+                ("estimate.part10", "main_tile(D, 16) + rest_tile(D, 16)"),
+                ("estimate.part11", "main_tile(E, 16) + rest_tile(E, 16)"),
                 (
-                    "estimate.part10",
+                    "estimate.part12",
                     (
-                        "float(256 * (max(tile.j, 32 + tile.j // 2) * next_power_of_2(D) + tile.j *"
-                        " max(next_power_of_2(E), 16))) / rate.mma"
+                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part10 + tile.j *"
+                        " estimate.part11)) / rate.mma"
                     ),
                 ),
                 (
-                    "estimate.part11",
+                    "estimate.part13",
                     (
-                        "128.0 * (float(tile.j) * (0.0 * fitted.stream_score + 5.0 * fitted.stream_mask *"
-                        " (1.0 / max(estimate.part9, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) + float(stream.width))"
-                        " / rate.lanes * fitted.stream_hopper_lanes"
+                        "float(tile.i) * (float(tile.j) *"
+                        " (0.0 * fitted.stream_score + 5.0 * fitted.stream_mask * (1.0 / max(estimate.part9, 1.0)) +"
+                        " 1.0 + 1.0 * fitted.stream_softmax) + float(stream.width)) / rate.lanes *"
+                        " fitted.stream_hopper_lanes"
                     ),
                 ),
-                ("estimate.part12", "min(D, next_power_of_2(D)) * 2"),
-                ("estimate.part13", "estimate.part12 + min(E, max(next_power_of_2(E), 16)) * 2"),
+                ("estimate.part14", "min(D, estimate.part10) * 2 + min(E, estimate.part11) * 2"),
                 ("fitted.stream_hopper_launch", "7000.0"),
                 ("fitted.stream_hopper_tile", "1500.0"),
                 ("fitted.stream_hopper_store", "5.0"),
@@ -779,7 +828,7 @@ DESCRIPTION = runtime.Description(
             ),
             legal=(
                 "stream.query_slots >= 1",
-                "2 * stream.width + 3 * tile.j <= 896",
+                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
                 "config.loads == 'pointers' or stream.allows_tma",
             ),
             sensible=(
@@ -801,38 +850,59 @@ DESCRIPTION = runtime.Description(
             launches=(
                 runtime.Launch(
                     "document_attention_hopper",
-                    programs="min(tiles(N * R, 128) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
+                    programs="min(tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "k", "v", "document", "o", "redo_flags", "tile_counter"),
                     scalars=("scale",),
                     values=(
-                        "tiles(G, 1)", "N", "D", "E", "tiles(N * R, 128)", "tiles(B, 1) * tiles(G, 1)", "config.group",
-                        "dtype(call.int)", "dtype(T)", "stream.query_slots", "64", "next_power_of_2(D)",
-                        "config.stages", "tile.j", "config.loads == 'tma'", "max(next_power_of_2(E), 16)",
-                        "config.overlap", "N > 1", "128", "R", "causal", "2048", "next_power_of_2(D) <= D",
-                        "max(next_power_of_2(E), 16) <= E", "config.grid == 'dynamic'", "config.weights == 'under'",
+                        "tiles(G, 1)", "N", "D", "E", "tiles(N * R, tile.i)", "tiles(B, 1) * tiles(G, 1)",
+                        "config.group", "stream.head_multiple", "stream.consumers", "dtype(call.int)",
+                        "rest_tile(D, 16)", "dtype(T)", "stream.query_slots", "64", "main_tile(D, 16)", "config.stages",
+                        "tile.j", "config.loads == 'tma'", "rest_tile(E, 16)", "main_tile(E, 16)", "config.overlap",
+                        "N > 1", "tile.i", "R", "causal", "2048", "main_tile(D, 16) <= D",
+                        "main_tile(D, 16) + rest_tile(D, 16) <= D", "main_tile(E, 16) <= E",
+                        "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.grid == 'dynamic'",
+                        "config.weights == 'turns'", "config.weights == 'softmax'", "max(next_power_of_2(E), 16)",
+                        "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)", "config.weights != 'after'",
+                        "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)", "max(next_power_of_2(E), 16) <= E",
                     ),
                     descriptors=(
                         runtime.Descriptor(
                             "k",
-                            when="config.loads == 'tma'",
+                            when="config.loads == 'tma' and main_tile(D, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "D"),
                             strides=("17179869168 // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"),
-                            block=("1", "1", "tile.j", "next_power_of_2(D)"),
+                            block=("1", "1", "tile.j", "main_tile(D, 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "k",
+                            when="config.loads == 'tma' and rest_tile(D, 16) > 0",
+                            shape=("1073741825", "2147483647", "tile.j", "D"),
+                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"),
+                            block=("1", "1", "tile.j", "rest_tile(D, 16)"),
                             offset="0",
                         ),
                         runtime.Descriptor(
                             "v",
-                            when="config.loads == 'tma'",
+                            when="config.loads == 'tma' and main_tile(E, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "E"),
                             strides=("17179869168 // bytes.v", "16 // bytes.v", "stride2.v", "stride1.v"),
-                            block=("1", "1", "tile.j", "max(next_power_of_2(E), 16)"),
+                            block=("1", "1", "tile.j", "main_tile(E, 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "v",
+                            when="config.loads == 'tma' and rest_tile(E, 16) > 0",
+                            shape=("1073741825", "2147483647", "tile.j", "E"),
+                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride2.v", "stride1.v"),
+                            block=("1", "1", "tile.j", "rest_tile(E, 16)"),
                             offset="0",
                         ),
                     ),
                     options=(
-                        ("maxnreg", "168"),
+                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
                     ),
                 ),
             ),

@@ -122,12 +122,12 @@ def general_paged_attention_stream(
     with_lse: tl.constexpr, HAS_SINK: tl.constexpr, HAS_K_SCALES: tl.constexpr, HAS_FIRST: tl.constexpr,
     S: tl.constexpr, HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr, HAS_AHEAD: tl.constexpr,
     HAS_WINDOW: tl.constexpr, HAS_PREFIX: tl.constexpr, HAS_CHUNK: tl.constexpr, HAS_SPAN: tl.constexpr,
-    BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr,
-    BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, HAS_BIAS: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
-    HAS_K_SCALE: tl.constexpr, BLOCK_E: tl.constexpr, SKIP_EMPTY: tl.constexpr, STAGES: tl.constexpr,
-    drafts: tl.constexpr, T: tl.constexpr, PRECISION: tl.constexpr, HAS_TANH: tl.constexpr, alibi: tl.constexpr,
-    EVEN_E: tl.constexpr, HAS_V_SCALES: tl.constexpr, REDO_LAUNCH: tl.constexpr, HAS_V_SCALE: tl.constexpr,
-    HAS_LSE: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, HAS_BIAS: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, BLOCK_E: tl.constexpr,
+    SKIP_EMPTY: tl.constexpr, STAGES: tl.constexpr, drafts: tl.constexpr, T: tl.constexpr, PRECISION: tl.constexpr,
+    HAS_TANH: tl.constexpr, alibi: tl.constexpr, EVEN_E: tl.constexpr, HAS_V_SCALES: tl.constexpr,
+    REDO_LAUNCH: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_LSE: tl.constexpr,
 ):
     """Each program takes a tile of rows through its keys. Writes o, lse, partial_max, partial_sum, partial_acc."""
     checker = tl.program_id(0).to(INT)
@@ -330,6 +330,17 @@ def general_paged_attention_stream(
                 TRAPS
             )
         return
+    if HEAD_MULTIPLE > 1:
+        (
+            q_stride_0, q_stride_1, kc_stride_0, kc_stride_1, kc_stride_2, vc_stride_0, vc_stride_1, vc_stride_2,
+            o_stride_0, o_stride_1,
+        ) = kl.multiples_of(
+            HEAD_MULTIPLE,
+            (
+                q_stride_0, q_stride_1, kc_stride_0, kc_stride_1, kc_stride_2, vc_stride_0, vc_stride_1, vc_stride_2,
+                o_stride_0, o_stride_1,
+            )
+        )
     kl.pdl_wait(OVERLAP)
     work = tl.program_id(0).to(INT) - checkers
     tile, batch = kl.longest_first(work, row_tiles * split_j, batch_count, group)
@@ -354,7 +365,7 @@ def general_paged_attention_stream(
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
     q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
     row_mask = row_2 < row_count
-    d_mask = (d < D) | EVEN_D
+    d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
 
     # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
     q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
@@ -362,7 +373,7 @@ def general_paged_attention_stream(
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
         q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
-        d_rest_mask = d_rest < D
+        d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
         q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
 
     # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
@@ -387,7 +398,13 @@ def general_paged_attention_stream(
 
     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
     row_hi_from_lens = tl.minimum(lens, -2147483647)
-    lens_term = tl.where(~tl.cast((0 < E) | (with_lse | (0 < E) & HAS_SINK), tl.int1), row_hi_from_lens, lens)
+    lens_term = tl.where(
+        ~tl.cast(
+            (0 < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | (with_lse | (0 < E // HEAD_MULTIPLE * HEAD_MULTIPLE) & HAS_SINK),
+            tl.int1
+        ),
+        row_hi_from_lens, lens
+    )
     is_causal = tl.load(is_causal_ptr + b * is_causal_stride_0, b < B, other=0).to(INT) if HAS_IS_CAUSAL else 0
     is_causal_test = is_causal != 0 if HAS_IS_CAUSAL else causal
     t_last = cu_q + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
@@ -519,7 +536,7 @@ def general_paged_attention_stream(
         slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & (b < B)) if HAS_SLOPE else 0.0
         j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
         e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-        e_mask = (e < E) | EVEN_E
+        e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
         v_scales_offset_2 = h_group * v_scales_stride_2
         for step in tl.range(first_step, end_step, num_stages=STAGES):
             start = tl.where(step < steps, j_lo + step * BLOCK_J, j_lo_2 + (step - steps) * BLOCK_J)
@@ -561,7 +578,7 @@ def general_paged_attention_stream(
                     kc_ptrs = (
                         kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + kc_offset)
                     )
-                    d_rest_mask = d_rest < D
+                    d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
                     kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
                     kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
                     qk = tl.dot(q_rest, kc_rest.T, qk, input_precision=PRECISION)
@@ -657,7 +674,7 @@ def general_paged_attention_stream(
         row_lo_3 = tl.minimum(row_lo_from_span if HAS_SPAN else row_lo_if_first, row_hi_from_b).to(INT)
         row_hi_3 = row_hi_from_b.to(INT)
         e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-        e_mask = (e < E) | EVEN_E
+        e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
         v_scales_offset_2 = h_group * v_scales_stride_2
         for step in tl.range(first_step, end_step, num_stages=STAGES):
             start = tl.where(step < steps, j_lo + step * BLOCK_J, j_lo_2 + (step - steps) * BLOCK_J)
@@ -691,7 +708,7 @@ def general_paged_attention_stream(
                 d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
                 kc_offset = d_rest * kc_stride_3
                 kc_ptrs = kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + kc_offset)
-                d_rest_mask = d_rest < D
+                d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
                 kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
                 kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
                 qk = tl.dot(q_rest, kc_rest.T, qk, input_precision=PRECISION)
@@ -760,13 +777,13 @@ def general_paged_attention_stream(
             k_scales_stride_1, k_scales_stride_2, v_scales_stride_0, v_scales_stride_1, v_scales_stride_2,
             is_causal_stride_0, first_stride_0, prefix_stride_0, span_stride_0, span_stride_1, slope_stride_0,
             slope_stride_1, bias_stride_0, bias_stride_1, N, E, W, D, B, P, BLOCK_T, BLOCK_E, BLOCK_J, INT, HAS_FIRST,
-            HAS_WINDOW, HAS_CHUNK, R, with_lse, HAS_SINK, HAS_IS_CAUSAL, causal, HAS_AHEAD, HAS_PREFIX, HAS_SPAN,
-            HAS_BIAS, drafts, S, BLOCK_D, EVEN_D, T, PRECISION, BLOCK_D_REST, HAS_SLOPE, HAS_CAP, HAS_K_SCALE,
+            HAS_WINDOW, HAS_CHUNK, R, HEAD_MULTIPLE, with_lse, HAS_SINK, HAS_IS_CAUSAL, causal, HAS_AHEAD, HAS_PREFIX,
+            HAS_SPAN, HAS_BIAS, drafts, S, BLOCK_D, EVEN_D, T, PRECISION, BLOCK_D_REST, HAS_SLOPE, HAS_CAP, HAS_K_SCALE,
             HAS_K_SCALES, HAS_TANH, alibi, EVEN_E, HAS_V_SCALES
         )
     if SPLIT:
         e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-        e_mask = (e < E) | EVEN_E
+        e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
         partial_max_ptrs = (
             partial_max_ptr + (j_part * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2)
         )
@@ -796,7 +813,7 @@ def general_paged_attention_stream(
         v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
         if HAS_V_SCALE:
             gain *= v_scale
-        e_mask = (e < E) | EVEN_E
+        e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
 
         # let total = logsumexp(j < lens[b] if seen: s)
         total += row_sum_column_log
@@ -823,12 +840,13 @@ def general_paged_attention_stream_redo_exactly(
     prefix_stride_0, span_stride_0, span_stride_1, slope_stride_0, slope_stride_1, bias_stride_0, bias_stride_1,
     N, E, W, D, B, P,
     BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_J: tl.constexpr, INT: tl.constexpr, HAS_FIRST: tl.constexpr,
-    HAS_WINDOW: tl.constexpr, HAS_CHUNK: tl.constexpr, R: tl.constexpr, with_lse: tl.constexpr, HAS_SINK: tl.constexpr,
-    HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_PREFIX: tl.constexpr,
-    HAS_SPAN: tl.constexpr, HAS_BIAS: tl.constexpr, drafts: tl.constexpr, S: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, T: tl.constexpr, PRECISION: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_SLOPE: tl.constexpr,
-    HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_K_SCALES: tl.constexpr, HAS_TANH: tl.constexpr,
-    alibi: tl.constexpr, EVEN_E: tl.constexpr, HAS_V_SCALES: tl.constexpr,
+    HAS_WINDOW: tl.constexpr, HAS_CHUNK: tl.constexpr, R: tl.constexpr, HEAD_MULTIPLE: tl.constexpr,
+    with_lse: tl.constexpr, HAS_SINK: tl.constexpr, HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr,
+    HAS_AHEAD: tl.constexpr, HAS_PREFIX: tl.constexpr, HAS_SPAN: tl.constexpr, HAS_BIAS: tl.constexpr,
+    drafts: tl.constexpr, S: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, T: tl.constexpr,
+    PRECISION: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
+    HAS_K_SCALE: tl.constexpr, HAS_K_SCALES: tl.constexpr, HAS_TANH: tl.constexpr, alibi: tl.constexpr,
+    EVEN_E: tl.constexpr, HAS_V_SCALES: tl.constexpr,
 ):
     """Sums a tile again, keeping NaN and infinity out of the dots."""
     row_max = tl.full((BLOCK_T,), float("-inf"), tl.float32)
@@ -861,7 +879,13 @@ def general_paged_attention_stream_redo_exactly(
     pos_minus_chunk = row_lo - chunk.to(tl.int64) * lookback.to(tl.int64)
     row_lo = tl.maximum(row_lo_if_window, pos_minus_chunk)
     row_hi_from_lens = tl.minimum(lens, -2147483647)
-    lens_term = tl.where(~tl.cast((0 < E) | (with_lse | (0 < E) & HAS_SINK), tl.int1), row_hi_from_lens, lens)
+    lens_term = tl.where(
+        ~tl.cast(
+            (0 < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | (with_lse | (0 < E // HEAD_MULTIPLE * HEAD_MULTIPLE) & HAS_SINK),
+            tl.int1
+        ),
+        row_hi_from_lens, lens
+    )
     is_causal = tl.load(is_causal_ptr + b * is_causal_stride_0, b < B, other=0).to(INT) if HAS_IS_CAUSAL else 0
     last_if_ahead = tl.cast(pos, tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
     last = tl.where(is_causal != 0 if HAS_IS_CAUSAL else causal, pos, last_if_ahead)
@@ -897,7 +921,7 @@ def general_paged_attention_stream_redo_exactly(
     # let row = t - cu_q[b]
     row_2 = t - cu_q
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
-    d_mask = (d < D) | EVEN_D
+    d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
 
     # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
@@ -912,7 +936,7 @@ def general_paged_attention_stream_redo_exactly(
     j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
     sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_BIAS else softmax_scale, tl.float32))
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    e_mask = (e < E) | EVEN_E
+    e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
     for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
         start = tl.where(step < steps_2, j_lo + step * BLOCK_J, j_lo_2 + (step - steps_2) * BLOCK_J)
         start = tl.maximum(tl.where(step < steps, start, j_lo_3 + (step - steps) * BLOCK_J), 0)
@@ -950,7 +974,7 @@ def general_paged_attention_stream_redo_exactly(
             kc_ptrs = (
                 kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest * kc_stride_3)
             )
-            d_rest_mask = d_rest < D
+            d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
             kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
             kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
             qk = tl.dot(q_rest, kc_rest.T, qk, input_precision=PRECISION)
@@ -1021,17 +1045,28 @@ def general_paged_attention_stream_redo(
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
     N, D, E, W, works, row_tiles, split_j, batch_count, group, B, P,
-    OVERLAP: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_CHUNK: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    HAS_FIRST: tl.constexpr, with_lse: tl.constexpr, HAS_SINK: tl.constexpr, HAS_IS_CAUSAL: tl.constexpr,
-    causal: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_PREFIX: tl.constexpr, HAS_SPAN: tl.constexpr,
-    BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, HAS_BIAS: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
-    HAS_K_SCALE: tl.constexpr, BLOCK_E: tl.constexpr, drafts: tl.constexpr, S: tl.constexpr, T: tl.constexpr,
-    PRECISION: tl.constexpr, HAS_K_SCALES: tl.constexpr, HAS_TANH: tl.constexpr, alibi: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_CHUNK: tl.constexpr,
+    HAS_WINDOW: tl.constexpr, HAS_FIRST: tl.constexpr, with_lse: tl.constexpr, HAS_SINK: tl.constexpr,
+    HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_PREFIX: tl.constexpr,
+    HAS_SPAN: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, HAS_BIAS: tl.constexpr, HAS_SLOPE: tl.constexpr,
+    HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, BLOCK_E: tl.constexpr, drafts: tl.constexpr, S: tl.constexpr,
+    T: tl.constexpr, PRECISION: tl.constexpr, HAS_K_SCALES: tl.constexpr, HAS_TANH: tl.constexpr, alibi: tl.constexpr,
     EVEN_E: tl.constexpr, HAS_V_SCALES: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_LSE: tl.constexpr,
 ):
     """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes o, lse, partial_max, partial_sum,
     partial_acc."""
+    if HEAD_MULTIPLE > 1:
+        (
+            q_stride_0, q_stride_1, kc_stride_0, kc_stride_1, kc_stride_2, vc_stride_0, vc_stride_1, vc_stride_2,
+            o_stride_0, o_stride_1,
+        ) = kl.multiples_of(
+            HEAD_MULTIPLE,
+            (
+                q_stride_0, q_stride_1, kc_stride_0, kc_stride_1, kc_stride_2, vc_stride_0, vc_stride_1, vc_stride_2,
+                o_stride_0, o_stride_1,
+            )
+        )
     kl.pdl_wait(OVERLAP)
     if kl.any_flagged(redo_flags_ptr, works):
         for work in range(tl.program_id(0).to(INT), works, tl.num_programs(0)):
@@ -1056,7 +1091,7 @@ def general_paged_attention_stream_redo(
                 d = tl.arange(0, BLOCK_D).to(INT)[None, :]
                 q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
                 row_mask = row < row_count
-                d_mask = (d < D) | EVEN_D
+                d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
 
                 # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
                 q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
@@ -1064,7 +1099,7 @@ def general_paged_attention_stream_redo(
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
                     q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
-                    d_rest_mask = d_rest < D
+                    d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
                     q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
 
                 # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
@@ -1090,7 +1125,12 @@ def general_paged_attention_stream_redo(
                 # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
                 row_hi_from_lens = tl.minimum(lens, -2147483647)
                 lens_term = tl.where(
-                    ~tl.cast((0 < E) | (with_lse | (0 < E) & HAS_SINK), tl.int1), row_hi_from_lens, lens
+                    ~tl.cast(
+                        (0 < E // HEAD_MULTIPLE * HEAD_MULTIPLE)
+                        | (with_lse | (0 < E // HEAD_MULTIPLE * HEAD_MULTIPLE) & HAS_SINK),
+                        tl.int1
+                    ),
+                    row_hi_from_lens, lens
                 )
                 if HAS_IS_CAUSAL:
                     is_causal = tl.load(is_causal_ptr + b * is_causal_stride_0, b < B, other=0).to(INT)
@@ -1213,7 +1253,7 @@ def general_paged_attention_stream_redo(
                     slope = 0.0
                 j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
                 e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-                e_mask = (e < E) | EVEN_E
+                e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
                 for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
                     start = tl.where(step < steps, j_lo + step * BLOCK_J, j_lo_2 + (step - steps) * BLOCK_J)
                     start = tl.maximum(tl.where(step < steps_2, start, j_lo_3 + (step - steps_2) * BLOCK_J), 0)
@@ -1261,7 +1301,7 @@ def general_paged_attention_stream_redo(
                                 + d_rest * kc_stride_3
                             )
                         )
-                        d_rest_mask = d_rest < D
+                        d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
                         kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
                         kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
                         qk = tl.dot(q_rest, kc_rest.T, qk, input_precision=PRECISION)
@@ -1983,4 +2023,4 @@ def general_paged_attention_looped(
             tl.store(lse_ptrs, tl.where(b < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="309566b26b74")
+KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="e9d21eb6acd6")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention",
-    digest="309566b26b74",
+    digest="e9d21eb6acd6",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -68,7 +68,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="c4463ab25387",
+            digest="41b3ca6c6791",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -132,35 +132,37 @@ DESCRIPTION = runtime.Description(
                 " min(max(estimate.part17, estimate.part30, estimate.part41) + stream.rows, stream.columns) *"
                 " estimate.part56)) * fitted.stream_memory / rate.memory)) +"
                 " (fitted.stream_launch / 2.0 / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part74)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part77 +"
-                " max(float(min(estimate.part78 * split.j, estimate.part75 * E) * 4) - fitted.nest_l2_share *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part75)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part78 +"
+                " max(float(min(estimate.part79 * split.j, estimate.part76 * E) * 4) - fitted.nest_l2_share *"
                 " rate.l2_bytes, 0.0) + float(G * R * 4 if given.sink else 0) + (4.0 if given.v_scale else 0.0) +"
-                " float(min(estimate.part78, N * G * R * E) * bytes_of(T))) / rate.memory,"
-                " float(cdiv(estimate.part79, gpu.sms)) * estimate.part92 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part79, gpu.sms) * estimate.part74 * gpu.warp_size) * estimate.part110 *"
+                " float(min(estimate.part79, N * G * R * E) * bytes_of(T))) / rate.memory,"
+                " float(cdiv(estimate.part80, gpu.sms)) * estimate.part92 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part80, gpu.sms) * estimate.part75 * gpu.warp_size) * estimate.part109 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part79, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part91 * float(estimate.part74 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part74 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part80, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part91 * float(estimate.part75 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part75 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + estimate.part107 + estimate.part107 + log2(float(estimate.part109)))) + estimate.part110 *"
-                " max(float(estimate.part74) / 4.0, fitted.nest_instruction_latency) + estimate.part92 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part79) * fitted.nest_dispatch / rate.clock)"
-                " if split.j > 1 else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part111))"
-                " / rate.clock + overlapped(fitted.nest_dram *"
-                " (estimate.part77 + (estimate.part112 if abs(estimate.part112) >= 4.611686018427388e+18"
-                " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part113, gpu.sms))"
-                " * estimate.part120 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part113, gpu.sms) * estimate.part111 * gpu.warp_size) * estimate.part127 *"
+                " (0.0 + log2(float(min(estimate.part74, estimate.part106))) +"
+                " log2(float(min(estimate.part74, estimate.part106))) + log2(float(estimate.part108)))) +"
+                " estimate.part109 * max(float(estimate.part75) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part92 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part80) *"
+                " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part110)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part78 +"
+                " (estimate.part111 if abs(estimate.part111) >= 4.611686018427388e+18"
+                " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part112, gpu.sms))"
+                " * estimate.part119 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part112, gpu.sms) * estimate.part110 * gpu.warp_size) * estimate.part126 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part113, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part119 * float(estimate.part111 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part111 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part112, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part118 * float(estimate.part110 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part110 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part125)) + log2(float(estimate.part125)))) + estimate.part127 *"
-                " max(float(estimate.part111) / 4.0, fitted.nest_instruction_latency) + estimate.part120 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part113) * fitted.nest_dispatch / rate.clock)"
+                " (0.0 + log2(float(estimate.part124)) + log2(float(estimate.part124)))) + estimate.part126 *"
+                " max(float(estimate.part110) / 4.0, fitted.nest_instruction_latency) + estimate.part119 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part112) * fitted.nest_dispatch / rate.clock)"
                 " if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
@@ -176,6 +178,16 @@ DESCRIPTION = runtime.Description(
                 ("stride1.partial_acc", "1"),
                 ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
                 ("stream.columns", "max(W * S, 1)"),
+                (
+                    "stream.head_multiple",
+                    (
+                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.kc % 8 == 0"
+                        " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0"
+                        " and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
+                        " and stride2.o % 8 == 0 else 1"
+                    ),
+                ),
                 ("stream.width", "max(next_power_of_2(E), 16)"),
                 (
                     "stream.query_bytes",
@@ -475,8 +487,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part60",
                     (
-                        "0 if aligned.kc and stride1.kc == 1 and stride4.kc % 16 == 0 and stride3.kc % 16 == 0"
-                        " and stride2.kc % 16 == 0 and D % 16 == 0 else 1"
+                        "0 if aligned.kc and stride1.kc == 1"
+                        " and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0"
+                        " and D % 16 == 0 or stream.head_multiple > 1) else 1"
                     ),
                 ),
                 (
@@ -487,8 +500,9 @@ DESCRIPTION = runtime.Description(
                     "estimate.part62",
                     (
                         "float(tile.j * (estimate.part61 + max(next_power_of_2(E), 16) *"
-                        " (0 if aligned.vc and stride1.vc == 1 and stride4.vc % 16 == 0 and stride3.vc % 16 == 0"
-                        " and stride2.vc % 16 == 0 and E % 16 == 0 else 1))) * fitted.stream_narrow"
+                        " (0 if aligned.vc and stride1.vc == 1"
+                        " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
+                        " and E % 16 == 0 or stream.head_multiple > 1) else 1))) * fitted.stream_narrow"
                     ),
                 ),
                 ("estimate.part63", "2 if bytes_of(C) != bytes_of(T) else 0"),
@@ -535,8 +549,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part70",
                     (
-                        "0 if aligned.q and stride1.q == 1 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
-                        " and D % 16 == 0 else 1"
+                        "0 if aligned.q and stride1.q == 1"
+                        " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
+                        " or stream.head_multiple > 1) else 1"
                     ),
                 ),
                 (
@@ -559,103 +574,101 @@ DESCRIPTION = runtime.Description(
                         " fitted.stream_load_alone)"
                     ),
                 ),
-                ("estimate.part74", "fit(8, split.j * fit(E, config.merge) // 1024)"),
-                ("estimate.part75", "split.j * G * R * N"),
+                ("estimate.part74", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part75", "fit(8, estimate.part74 * fit(E, config.merge) // 1024)"),
+                ("estimate.part76", "split.j * G * R * N"),
                 (
-                    "estimate.part76",
+                    "estimate.part77",
                     (
-                        "max(float(min(G * R * N * split.j, estimate.part75) * 4) - fitted.nest_l2_share *"
+                        "max(float(min(G * R * N * split.j, estimate.part76) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part77", "float(min(1, B + 1) * 4) + estimate.part76 + estimate.part76"),
-                ("estimate.part78", "G * R * E * N"),
-                ("estimate.part79", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part80", "float(max(G * R, 1))"),
-                ("estimate.part81", "float(max(N, 1)) / float(max(N, 1))"),
-                (
-                    "estimate.part82",
-                    "1.0 * (estimate.part80 / estimate.part80) * estimate.part81 * float(max(split.j, 1)) * 4.0",
-                ),
+                ("estimate.part78", "float(min(1, B + 1) * 4) + estimate.part77 + estimate.part77"),
+                ("estimate.part79", "G * R * E * N"),
+                ("estimate.part80", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part81", "float(max(G * R, 1))"),
+                ("estimate.part82", "float(max(N, 1)) / float(max(N, 1))"),
                 (
                     "estimate.part83",
-                    (
-                        "max(float(max(split.j, 1)) if stride3.partial_max == 1"
-                        " else 1.0, estimate.part80 / estimate.part80 *"
-                        " (float(max(split.j, 1)) if estimate.part80 / estimate.part80 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0)"
-                    ),
+                    "1.0 * (estimate.part81 / estimate.part81) * estimate.part82 * float(max(split.j, 1)) * 4.0",
                 ),
                 (
                     "estimate.part84",
                     (
+                        "max(float(max(split.j, 1)) if stride3.partial_max == 1"
+                        " else 1.0, estimate.part81 / estimate.part81 *"
+                        " (float(max(split.j, 1)) if estimate.part81 / estimate.part81 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part85",
+                    (
                         "max(float(max(split.j, 1)) if stride3.partial_sum == 1"
-                        " else 1.0, estimate.part80 / estimate.part80 *"
-                        " (float(max(split.j, 1)) if estimate.part80 / estimate.part80 >= float(stride3.partial_sum)"
+                        " else 1.0, estimate.part81 / estimate.part81 *"
+                        " (float(max(split.j, 1)) if estimate.part81 / estimate.part81 >= float(stride3.partial_sum)"
                         " else 1.0) if stride2.partial_sum == 1 else 1.0)"
                     ),
                 ),
-                ("estimate.part85", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part86", "1.0 * estimate.part85 * (estimate.part80 / estimate.part80) * estimate.part81"),
-                ("estimate.part87", "cdiv(next_power_of_2(split.j), estimate.part74 * gpu.warp_size)"),
-                (
-                    "estimate.part88",
-                    "cdiv(fit(E, config.merge) * next_power_of_2(split.j), estimate.part74 * gpu.warp_size)",
-                ),
-                ("estimate.part89", "cdiv(1, estimate.part74 * gpu.warp_size) if given.v_scale else 0"),
+                ("estimate.part86", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part87", "1.0 * estimate.part86 * (estimate.part81 / estimate.part81) * estimate.part82"),
+                ("estimate.part88", "cdiv(fit(E, config.merge) * estimate.part74, estimate.part75 * gpu.warp_size)"),
+                ("estimate.part89", "cdiv(1, estimate.part75 * gpu.warp_size) if given.v_scale else 0"),
                 (
                     "estimate.part90",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part74 * gpu.warp_size) +"
-                        " estimate.part87 + estimate.part87 + estimate.part88 +"
-                        " (cdiv(1, estimate.part74 * gpu.warp_size) if given.sink else 0) + estimate.part89) + 0.0) +"
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part75 * gpu.warp_size) +"
+                        " cdiv(estimate.part74, estimate.part75 * gpu.warp_size) +"
+                        " cdiv(estimate.part74, estimate.part75 * gpu.warp_size) + estimate.part88 +"
+                        " (cdiv(1, estimate.part75 * gpu.warp_size) if given.sink else 0) + estimate.part89) + 0.0) +"
                         " 1.0"
                     ),
                 ),
                 (
                     "estimate.part91",
-                    "min(min(estimate.part90, 255.0), rate.registers / float(estimate.part74 * gpu.warp_size))",
+                    "min(min(estimate.part90, 255.0), rate.registers / float(estimate.part75 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part92",
                     (
-                        "0.0 + 1.0 * (32.0 + estimate.part82 *"
-                        " max(32.0 / (max(estimate.part83, estimate.part81 *"
-                        " (estimate.part80 / estimate.part80 if estimate.part81 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part82 *"
-                        " max(32.0 / (max(estimate.part84, estimate.part81 *"
-                        " (estimate.part80 / estimate.part80 if estimate.part81 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part86 *"
+                        "0.0 + 1.0 * (32.0 + estimate.part83 *"
+                        " max(32.0 / (max(estimate.part84, estimate.part82 *"
+                        " (estimate.part81 / estimate.part81 if estimate.part82 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part83 *"
+                        " max(32.0 / (max(estimate.part85, estimate.part82 *"
+                        " (estimate.part81 / estimate.part81 if estimate.part82 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part87 *"
                         " float(max(split.j, 1)) * 4.0 * max(32.0 /"
                         " (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
-                        " else 1.0, estimate.part80 / estimate.part80 *"
-                        " (float(max(split.j, 1)) if estimate.part80 / estimate.part80 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part81 *"
-                        " (estimate.part80 / estimate.part80 if estimate.part81 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part85 *"
-                        " (estimate.part81 if estimate.part85 >= float(stride2.partial_acc) else 1.0)"
+                        " else 1.0, estimate.part81 / estimate.part81 *"
+                        " (float(max(split.j, 1)) if estimate.part81 / estimate.part81 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part82 *"
+                        " (estimate.part81 / estimate.part81 if estimate.part82 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part86 *"
+                        " (estimate.part82 if estimate.part86 >= float(stride2.partial_acc) else 1.0)"
                         " if stride1.partial_acc == 1 else 1.0) * 4.0), 1.0) +"
-                        " (1.0 * (estimate.part80 / estimate.part80) * 4.0 *"
-                        " max(32.0 / ((estimate.part80 / estimate.part80 if stride1.sink == 1 else 1.0) * 4.0), 1.0)"
-                        " if given.sink else 0.0) + (32.0 if given.v_scale else 0.0) + estimate.part86 *"
+                        " (1.0 * (estimate.part81 / estimate.part81) * 4.0 *"
+                        " max(32.0 / ((estimate.part81 / estimate.part81 if stride1.sink == 1 else 1.0) * 4.0), 1.0)"
+                        " if given.sink else 0.0) + (32.0 if given.v_scale else 0.0) + estimate.part87 *"
                         " float(bytes_of(T)) * max(32.0 /"
-                        " (max(max(estimate.part81 if stride3.o == 1"
-                        " else 1.0, estimate.part80 / estimate.part80 *"
-                        " (estimate.part81 if estimate.part80 / estimate.part80 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part85 *"
-                        " (estimate.part80 / estimate.part80 if estimate.part85 >= float(stride2.o) else 1.0)"
+                        " (max(max(estimate.part82 if stride3.o == 1"
+                        " else 1.0, estimate.part81 / estimate.part81 *"
+                        " (estimate.part82 if estimate.part81 / estimate.part81 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part86 *"
+                        " (estimate.part81 / estimate.part81 if estimate.part86 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part90 - estimate.part91) * float(estimate.part74 * gpu.warp_size) * 1.0)"
+                        " ((estimate.part90 - estimate.part91) * float(estimate.part75 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part93", "cdiv(fit(E, config.merge), estimate.part74 * gpu.warp_size)"),
+                ("estimate.part93", "cdiv(fit(E, config.merge), estimate.part75 * gpu.warp_size)"),
                 ("estimate.part94", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
                     "estimate.part95",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, next_power_of_2(split.j)),"
+                        " if stride3.partial_max == 1 else 1, estimate.part74),"
                         " min(min(1 if estimate.part94 < 16 else estimate.part94, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1))"
                     ),
@@ -674,7 +687,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.j)),"
+                        " if stride3.partial_sum == 1 else 1, estimate.part74),"
                         " min(min(1 if estimate.part97 < 16 else estimate.part97, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1))"
                     ),
@@ -695,7 +708,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part104",
                     (
                         "max(min(min(1 if estimate.part100 < 16 else estimate.part100, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, next_power_of_2(split.j)),"
+                        " if stride4.partial_acc == 1 else 1, estimate.part74),"
                         " min(min(1 if estimate.part101 < 16 else estimate.part101, 16, 4)"
                         " if stride3.partial_acc == 1 else 1, 1),"
                         " min(min(1 if estimate.part102 < 16 else estimate.part102, 16, 4)"
@@ -708,32 +721,32 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part106",
                     (
-                        "estimate.part74 * gpu.warp_size *"
-                        " max(min(estimate.part104, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
-                        " estimate.part74 * gpu.warp_size)), 1)"
+                        "estimate.part75 * gpu.warp_size *"
+                        " max(min(estimate.part104, cdiv(estimate.part74 * fit(E, config.merge), estimate.part75 *"
+                        " gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part107", "log2(float(min(next_power_of_2(split.j), estimate.part106)))"),
                 (
-                    "estimate.part108",
+                    "estimate.part107",
                     (
-                        "float(cdiv(min(next_power_of_2(split.j), estimate.part106), estimate.part74 * gpu.warp_size))"
-                        " * estimate.part107"
+                        "float(cdiv(min(estimate.part74, estimate.part106), estimate.part75 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part74, estimate.part106)))"
                     ),
                 ),
-                ("estimate.part109", "min(next_power_of_2(split.j), cdiv(estimate.part106, fit(E, config.merge)))"),
+                ("estimate.part108", "min(estimate.part74, cdiv(estimate.part106, fit(E, config.merge)))"),
                 (
-                    "estimate.part110",
+                    "estimate.part109",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part74 * gpu.warp_size) *"
+                        " (float(cdiv(1, estimate.part75 * gpu.warp_size) *"
                         " (9 + (1 if given.v_scale else 0) + (37 if given.sink else 0)) + estimate.part93 * 11 +"
-                        " estimate.part87 * 14 + estimate.part88 * 3) + fitted.nest_access *"
-                        " float(cdiv(1, estimate.part74 * gpu.warp_size) +"
-                        " cdiv(estimate.part87, max(estimate.part95, min(estimate.part96, 1))) +"
-                        " cdiv(estimate.part87, max(estimate.part98, min(estimate.part99, 1))) +"
-                        " cdiv(estimate.part88, estimate.part104) +"
-                        " (cdiv(cdiv(1, estimate.part74 * gpu.warp_size),"
+                        " cdiv(estimate.part74, estimate.part75 * gpu.warp_size) * 14 + estimate.part88 * 3) +"
+                        " fitted.nest_access * float(cdiv(1, estimate.part75 * gpu.warp_size) +"
+                        " cdiv(cdiv(estimate.part74, estimate.part75 * gpu.warp_size),"
+                        " max(estimate.part95, min(estimate.part96, 1))) +"
+                        " cdiv(cdiv(estimate.part74, estimate.part75 * gpu.warp_size),"
+                        " max(estimate.part98, min(estimate.part99, 1))) + cdiv(estimate.part88, estimate.part104) +"
+                        " (cdiv(cdiv(1, estimate.part75 * gpu.warp_size),"
                         " min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1"
                         " else 1, 1)) if given.sink else 0) + estimate.part89 +"
                         " cdiv(estimate.part93, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
@@ -742,83 +755,80 @@ DESCRIPTION = runtime.Description(
                         " if stride2.o == 1 else 1, 1), min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1"
                         " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part108 + estimate.part108 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part109, estimate.part74 * gpu.warp_size)) *"
-                        " log2(float(estimate.part109)))))"
+                        " (0.0 + estimate.part107 + estimate.part107 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part108, estimate.part75 * gpu.warp_size)) *"
+                        " log2(float(estimate.part108)))))"
                     ),
                 ),
-                ("estimate.part111", "fit(8, split.j * fit(N, config.merge) // 1024)"),
-                ("estimate.part112", "float(G * R) * float(N) * 4.0 if with_lse else 0.0"),
-                ("estimate.part113", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
-                ("estimate.part114", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
-                ("estimate.part115", "1.0 * estimate.part114 * (estimate.part80 / estimate.part80)"),
-                ("estimate.part116", "estimate.part115 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part110", "fit(8, estimate.part74 * fit(N, config.merge) // 1024)"),
+                ("estimate.part111", "float(G * R) * float(N) * 4.0 if with_lse else 0.0"),
+                ("estimate.part112", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
+                ("estimate.part113", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
+                ("estimate.part114", "1.0 * estimate.part113 * (estimate.part81 / estimate.part81)"),
+                ("estimate.part115", "estimate.part114 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part116", "cdiv(fit(N, config.merge) * estimate.part74, estimate.part110 * gpu.warp_size)"),
                 (
                     "estimate.part117",
-                    "cdiv(fit(N, config.merge) * next_power_of_2(split.j), estimate.part111 * gpu.warp_size)",
+                    (
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part110 * gpu.warp_size) +"
+                        " estimate.part116 + estimate.part116) + 0.0) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part118",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part111 * gpu.warp_size) +"
-                        " estimate.part117 + estimate.part117) + 0.0) + 1.0"
-                    ),
+                    "min(min(estimate.part117, 255.0), rate.registers / float(estimate.part110 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part119",
-                    "min(min(estimate.part118, 255.0), rate.registers / float(estimate.part111 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part120",
                     (
-                        "0.0 + 1.0 * (32.0 + estimate.part116 *"
-                        " max(32.0 / (max(estimate.part83, estimate.part114 *"
-                        " (estimate.part80 / estimate.part80 if estimate.part114 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part116 *"
-                        " max(32.0 / (max(estimate.part84, estimate.part114 *"
-                        " (estimate.part80 / estimate.part80 if estimate.part114 >= float(stride2.partial_sum)"
+                        "0.0 + 1.0 * (32.0 + estimate.part115 *"
+                        " max(32.0 / (max(estimate.part84, estimate.part113 *"
+                        " (estimate.part81 / estimate.part81 if estimate.part113 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part115 *"
+                        " max(32.0 / (max(estimate.part85, estimate.part113 *"
+                        " (estimate.part81 / estimate.part81 if estimate.part113 >= float(stride2.partial_sum)"
                         " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
-                        " (estimate.part115 * 4.0 * max(32.0 /"
-                        " (max(estimate.part80 / estimate.part80 if stride2.lse == 1"
-                        " else 1.0, estimate.part114 * (estimate.part80 / estimate.part80"
-                        " if estimate.part114 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0),"
+                        " (estimate.part114 * 4.0 * max(32.0 /"
+                        " (max(estimate.part81 / estimate.part81 if stride2.lse == 1"
+                        " else 1.0, estimate.part113 * (estimate.part81 / estimate.part81"
+                        " if estimate.part113 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0),"
                         " 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part118 - estimate.part119) * float(estimate.part111 * gpu.warp_size) * 1.0)"
+                        " ((estimate.part117 - estimate.part118) * float(estimate.part110 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part121", "cdiv(fit(N, config.merge), estimate.part111 * gpu.warp_size)"),
-                ("estimate.part122", "max(estimate.part95, min(estimate.part96, fit(N, config.merge)))"),
-                ("estimate.part123", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part124", "gcd(16, stride2.lse if with_lse else 0, N)"),
+                ("estimate.part120", "cdiv(fit(N, config.merge), estimate.part110 * gpu.warp_size)"),
+                ("estimate.part121", "max(estimate.part95, min(estimate.part96, fit(N, config.merge)))"),
+                ("estimate.part122", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part123", "gcd(16, stride2.lse if with_lse else 0, N)"),
+                (
+                    "estimate.part124",
+                    (
+                        "min(estimate.part74, cdiv(estimate.part110 * gpu.warp_size *"
+                        " max(min(estimate.part121, cdiv(estimate.part74 * fit(N, config.merge), estimate.part110 *"
+                        " gpu.warp_size)), 1), fit(N, config.merge)))"
+                    ),
+                ),
                 (
                     "estimate.part125",
                     (
-                        "min(next_power_of_2(split.j), cdiv(estimate.part111 * gpu.warp_size *"
-                        " max(min(estimate.part122, cdiv(next_power_of_2(split.j) * fit(N, config.merge),"
-                        " estimate.part111 * gpu.warp_size)), 1), fit(N, config.merge)))"
+                        "float(cdiv(fit(N, config.merge) * estimate.part124, estimate.part110 * gpu.warp_size)) *"
+                        " log2(float(estimate.part124))"
                     ),
                 ),
                 (
                     "estimate.part126",
                     (
-                        "float(cdiv(fit(N, config.merge) * estimate.part125, estimate.part111 * gpu.warp_size)) *"
-                        " log2(float(estimate.part125))"
-                    ),
-                ),
-                (
-                    "estimate.part127",
-                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part111 * gpu.warp_size) + estimate.part121 *"
-                        " (2 + (22 if with_lse else 0)) + estimate.part117 * (4 + (10 if with_lse else 0))) +"
-                        " fitted.nest_access * float(cdiv(1, estimate.part111 * gpu.warp_size) +"
-                        " cdiv(estimate.part117, estimate.part122) +"
-                        " cdiv(estimate.part117, max(estimate.part98, min(estimate.part99, fit(N, config.merge)))) +"
-                        " (cdiv(estimate.part121, max(min(min(1 if estimate.part123 < 16 else estimate.part123, 16, 4)"
+                        " (float(cdiv(1, estimate.part110 * gpu.warp_size) + estimate.part120 *"
+                        " (2 + (22 if with_lse else 0)) + estimate.part116 * (4 + (10 if with_lse else 0))) +"
+                        " fitted.nest_access * float(cdiv(1, estimate.part110 * gpu.warp_size) +"
+                        " cdiv(estimate.part116, estimate.part121) +"
+                        " cdiv(estimate.part116, max(estimate.part98, min(estimate.part99, fit(N, config.merge)))) +"
+                        " (cdiv(estimate.part120, max(min(min(1 if estimate.part122 < 16 else estimate.part122, 16, 4)"
                         " if stride2.lse == 1 else 1, 1),"
-                        " min(min(1 if estimate.part124 < 16 else estimate.part124, 16, 4) if stride1.lse == 1"
+                        " min(min(1 if estimate.part123 < 16 else estimate.part123, 16, 4) if stride1.lse == 1"
                         " else 1, fit(N, config.merge)))) if with_lse else 0)) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part126 + estimate.part126)))"
+                        " (0.0 + estimate.part125 + estimate.part125)))"
                     ),
                 ),
                 ("fitted.stream_launch", "3000.0"),
@@ -972,6 +982,7 @@ DESCRIPTION = runtime.Description(
                         "given.prefix",
                         "given.chunk",
                         "given.span",
+                        "stream.head_multiple",
                         "tile.t",
                         "main_tile(D, max(32 // bytes_of(T), 16))",
                         "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
@@ -1026,6 +1037,7 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "B",
                         "P",
+                        "stream.head_multiple",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(call.int)",
                         "R",
@@ -1069,7 +1081,9 @@ DESCRIPTION = runtime.Description(
                         "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge)) if split.j > 1 and 0 < N"
                         " and 0 < G * R else 0"
                     ),
-                    warps="fit(8, split.j * fit(E, config.merge) // 1024)",
+                    warps=(
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(E, config.merge) // 1024)"
+                    ),
                     pdl="config.overlap != 'none'",
                     tensors=("cu_q", "v_scale", "sink", "o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
@@ -1087,8 +1101,8 @@ DESCRIPTION = runtime.Description(
                         "1",
                         "fit(E, config.merge)",
                         "divides(fit(E, config.merge), E)",
-                        "next_power_of_2(split.j)",
-                        "divides(next_power_of_2(split.j), split.j)",
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "divides(8 if split.j <= 8 else 32 if split.j <= 32 else 128, split.j)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "given.sink",
                         "given.v_scale",
@@ -1101,14 +1115,27 @@ DESCRIPTION = runtime.Description(
                         "tiles(G * R, 1) * tiles(N, fit(N, config.merge)) if split.j > 1 and with_lse and 0 < N"
                         " and 0 < G * R else 0"
                     ),
-                    warps="fit(8, split.j * fit(N, config.merge) // 1024)",
+                    warps=(
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(N, config.merge) // 1024)"
+                    ),
                     pdl="config.overlap != 'none'",
                     tensors=("cu_q", "lse", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(N, fit(N, config.merge))", "G", "R", "N", "split.j", "B", "dtype(call.int)", "1",
-                        "fit(N, config.merge)", "divides(fit(N, config.merge), N)", "next_power_of_2(split.j)",
-                        "divides(next_power_of_2(split.j), split.j)", "config.overlap", "with_lse",
+                        "tiles(N, fit(N, config.merge))",
+                        "G",
+                        "R",
+                        "N",
+                        "split.j",
+                        "B",
+                        "dtype(call.int)",
+                        "1",
+                        "fit(N, config.merge)",
+                        "divides(fit(N, config.merge), N)",
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "divides(8 if split.j <= 8 else 32 if split.j <= 32 else 128, split.j)",
+                        "config.overlap",
+                        "with_lse",
                     ),
                 ),
             ),

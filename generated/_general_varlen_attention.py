@@ -76,12 +76,12 @@ def general_varlen_attention_stream(
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
     N, D, E, checkers, checks_end, points, L, row_tiles, split_j, batch_count, group, B,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, R: tl.constexpr,
-    BLOCK_T: tl.constexpr, DECODES: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr,
-    BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, BLOCK_E: tl.constexpr,
-    STAGES: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, EXACT_REDO: tl.constexpr,
-    REDO_LAUNCH: tl.constexpr, HAS_LSE: tl.constexpr, REDO_BY_RUNS: tl.constexpr,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, DECODES: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    causal: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
+    BLOCK_E: tl.constexpr, STAGES: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
+    EXACT_REDO: tl.constexpr, REDO_LAUNCH: tl.constexpr, HAS_LSE: tl.constexpr, REDO_BY_RUNS: tl.constexpr,
     k_desc, k_rest_desc, v_desc,
 ):
     """Each program takes a tile of rows through its keys. Writes o, lse, partial_max, partial_sum, partial_acc."""
@@ -115,6 +115,13 @@ def general_varlen_attention_stream(
                 TRAPS
             )
         return
+    if HEAD_MULTIPLE > 1:
+        (
+            q_stride_0, q_stride_1, k_stride_0, k_stride_1, v_stride_0, v_stride_1, o_stride_0, o_stride_1,
+        ) = kl.multiples_of(
+            HEAD_MULTIPLE,
+            (q_stride_0, q_stride_1, k_stride_0, k_stride_1, v_stride_0, v_stride_1, o_stride_0, o_stride_1,)
+        )
     kl.pdl_wait(OVERLAP)
     work = tl.program_id(0).to(INT) - checkers
     tile, batch = kl.longest_first(work, row_tiles * split_j, batch_count, group)
@@ -141,7 +148,7 @@ def general_varlen_attention_stream(
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
     q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
     row_mask = row < row_count
-    d_mask = (d < D) | EVEN_D
+    d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
 
     # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
     q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
@@ -149,7 +156,7 @@ def general_varlen_attention_stream(
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
         q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
-        d_rest_mask = d_rest < D
+        d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
         q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
 
     # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
@@ -207,7 +214,7 @@ def general_varlen_attention_stream(
     row_lo = tl.minimum(row_lo_from_cu_q_next if HAS_WINDOW else cu_k, row_hi).to(INT)
     row_hi = row_hi.to(INT)
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    e_mask = (e < E) | EVEN_E
+    e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
     for step in tl.range(first_step, end_step, num_stages=STAGES):
         start = j_lo + step * BLOCK_J
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
@@ -223,7 +230,7 @@ def general_varlen_attention_stream(
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
             k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest * k_stride_2)
-            d_rest_mask = d_rest < D
+            d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
             if k_rest_desc is not None:
                 k_rest = kl.tma_load_rows(
                     k_rest_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(j_hi, L), BLOCK_D
@@ -261,8 +268,8 @@ def general_varlen_attention_stream(
                 first_step, end_step, j_lo, row_start, row_count, b, j_hi, q, h_group, q_rest, k_ptr, v_ptr, cu_q_ptr,
                 cu_k_ptr, slope_ptr, window, ahead, cap, scale, k_stride_0, k_stride_1, k_stride_2, v_stride_0,
                 v_stride_1, v_stride_2, cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1, N, D, E, L, B,
-                BLOCK_T, BLOCK_E, BLOCK_J, INT, HAS_WINDOW, R, HAS_AHEAD, causal, BLOCK_D, EVEN_D, BLOCK_D_REST,
-                HAS_SLOPE, HAS_CAP, HAS_TANH, EVEN_E, T
+                BLOCK_T, BLOCK_E, BLOCK_J, INT, HAS_WINDOW, R, HAS_AHEAD, causal, BLOCK_D, HEAD_MULTIPLE, EVEN_D,
+                BLOCK_D_REST, HAS_SLOPE, HAS_CAP, HAS_TANH, EVEN_E, T
             )
     if SPLIT:
         partial_max_ptrs = (
@@ -302,8 +309,8 @@ def general_varlen_attention_stream(
                 o_stride_2, lse_stride_0, lse_stride_1, partial_max_stride_0, partial_max_stride_1,
                 partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
                 partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, N, D, E, L, B,
-                split_j, BLOCK_T, R, INT, BLOCK_D, EVEN_D, BLOCK_D_REST, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J, SPLIT,
-                HAS_SLOPE, HAS_CAP, BLOCK_E, HAS_TANH, EVEN_E, T, HAS_LSE, k_desc, k_rest_desc, v_desc
+                split_j, BLOCK_T, R, INT, BLOCK_D, HEAD_MULTIPLE, EVEN_D, BLOCK_D_REST, HAS_WINDOW, HAS_AHEAD, causal,
+                BLOCK_J, SPLIT, HAS_SLOPE, HAS_CAP, BLOCK_E, HAS_TANH, EVEN_E, T, HAS_LSE, k_desc, k_rest_desc, v_desc
             )
 
 
@@ -316,9 +323,9 @@ def general_varlen_attention_stream_redo_exactly(
     slope_stride_0, slope_stride_1,
     N, D, E, L, B,
     BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_J: tl.constexpr, INT: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    R: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D_REST: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr,
-    EVEN_E: tl.constexpr, T: tl.constexpr,
+    R: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_D: tl.constexpr, HEAD_MULTIPLE: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
+    HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
 ):
     """Sums a tile again, keeping NaN and infinity out of the dots."""
     row_max = tl.full((BLOCK_T,), float("-inf"), tl.float32)
@@ -353,7 +360,7 @@ def general_varlen_attention_stream_redo_exactly(
     row_lo = tl.minimum(row_lo_from_cu_q_next if HAS_WINDOW else cu_k, row_hi).to(INT)
     row_hi = row_hi.to(INT)
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
-    d_mask = (d < D) | EVEN_D
+    d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
     h_member = row % R
     h = h_group * R + h_member
 
@@ -365,7 +372,7 @@ def general_varlen_attention_stream_redo_exactly(
     j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
     sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else cap if HAS_CAP else scale, tl.float32))
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    e_mask = (e < E) | EVEN_E
+    e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
     for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
         start = j_lo + step * BLOCK_J
         j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
@@ -380,7 +387,7 @@ def general_varlen_attention_stream_redo_exactly(
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
             k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest * k_stride_2)
-            d_rest_mask = d_rest < D
+            d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
             k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk)
         score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
@@ -412,10 +419,10 @@ def general_varlen_attention_stream_redo_runs(
     partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2,
     partial_acc_stride_3,
     N, D, E, L, B, split_j,
-    BLOCK_T: tl.constexpr, R: tl.constexpr, INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr,
-    BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, BLOCK_E: tl.constexpr,
-    HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, HAS_LSE: tl.constexpr,
+    BLOCK_T: tl.constexpr, R: tl.constexpr, INT: tl.constexpr, BLOCK_D: tl.constexpr, HEAD_MULTIPLE: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    causal: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
+    BLOCK_E: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, HAS_LSE: tl.constexpr,
     k_desc, k_rest_desc, v_desc,
 ):
     """Does a tile again, for each run of rows that share a mask."""
@@ -433,7 +440,7 @@ def general_varlen_attention_stream_redo_runs(
         d = tl.arange(0, BLOCK_D).to(INT)[None, :]
         q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
         row_mask = row < run_end
-        d_mask = (d < D) | EVEN_D
+        d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
 
         # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
         q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
@@ -441,7 +448,7 @@ def general_varlen_attention_stream_redo_runs(
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
             q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
-            d_rest_mask = d_rest < D
+            d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
             q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
 
         # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
@@ -503,7 +510,7 @@ def general_varlen_attention_stream_redo_runs(
         row_lo = tl.minimum(row_lo_from_cu_q_next if HAS_WINDOW else cu_k, row_hi).to(INT)
         row_hi = row_hi.to(INT)
         e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-        e_mask = (e < E) | EVEN_E
+        e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
         for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
             start = j_lo + step * BLOCK_J
             j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
@@ -519,7 +526,7 @@ def general_varlen_attention_stream_redo_runs(
             if BLOCK_D_REST:
                 d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
                 k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest * k_stride_2)
-                d_rest_mask = d_rest < D
+                d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
                 if k_rest_desc is not None:
                     k_rest = kl.tma_load_rows(
                         k_rest_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(j_hi, L), BLOCK_D
@@ -592,13 +599,21 @@ def general_varlen_attention_stream_redo(
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
     N, D, E, works, row_tiles, split_j, batch_count, group, B, L,
-    OVERLAP: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
-    causal: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
-    BLOCK_E: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, HAS_LSE: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, HAS_SLOPE: tl.constexpr,
+    HAS_CAP: tl.constexpr, BLOCK_E: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
+    HAS_LSE: tl.constexpr,
 ):
     """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes o, lse, partial_max, partial_sum,
     partial_acc."""
+    if HEAD_MULTIPLE > 1:
+        (
+            q_stride_0, q_stride_1, k_stride_0, k_stride_1, v_stride_0, v_stride_1, o_stride_0, o_stride_1,
+        ) = kl.multiples_of(
+            HEAD_MULTIPLE,
+            (q_stride_0, q_stride_1, k_stride_0, k_stride_1, v_stride_0, v_stride_1, o_stride_0, o_stride_1,)
+        )
     kl.pdl_wait(OVERLAP)
     if kl.any_flagged(redo_flags_ptr, works):
         for work in range(tl.program_id(0).to(INT), works, tl.num_programs(0)):
@@ -623,7 +638,7 @@ def general_varlen_attention_stream_redo(
                 d = tl.arange(0, BLOCK_D).to(INT)[None, :]
                 q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
                 row_mask = row < row_count
-                d_mask = (d < D) | EVEN_D
+                d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
 
                 # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
                 q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
@@ -631,7 +646,7 @@ def general_varlen_attention_stream_redo(
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
                     q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
-                    d_rest_mask = d_rest < D
+                    d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
                     q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
 
                 # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
@@ -685,7 +700,7 @@ def general_varlen_attention_stream_redo(
                 pos = cu_k_next - (cu_q_next - t)
                 j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
                 e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-                e_mask = (e < E) | EVEN_E
+                e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
                 for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
                     start = j_lo + step * BLOCK_J
                     j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
@@ -700,7 +715,7 @@ def general_varlen_attention_stream_redo(
                     if BLOCK_D_REST:
                         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
                         k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest * k_stride_2)
-                        d_rest_mask = d_rest < D
+                        d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
                         k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
                         qk = tl.dot(q_rest, k_rest.T, qk)
                     score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
@@ -859,20 +874,45 @@ def general_varlen_attention_hopper(
     o_stride_0, o_stride_1, o_stride_2,
     lse_stride_0, lse_stride_1, redo_flags_stride_0,
     N, D, E, row_tiles, batch_count, group, B, L, checkers, checks_end, points,
-    INT: tl.constexpr, T: tl.constexpr, QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr,
-    STAGES: tl.constexpr, BLOCK_J: tl.constexpr, TMA: tl.constexpr, BLOCK_E: tl.constexpr, OVERLAP: tl.constexpr,
-    MAY_LEAK: tl.constexpr, R: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    HAS_AHEAD: tl.constexpr, causal: tl.constexpr, EVEN_D: tl.constexpr, EVEN_E: tl.constexpr, DYNAMIC: tl.constexpr,
-    BLOCK_CHECK: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr,
-    UNDER: tl.constexpr, HAS_LSE: tl.constexpr,
-    k_desc, v_desc,
+    HEAD_MULTIPLE: tl.constexpr, CONSUMERS: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_J: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr,
+    MAY_LEAK: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    causal: tl.constexpr, EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, EVEN_E_MAIN: tl.constexpr,
+    EVEN_E_REST: tl.constexpr, DYNAMIC: tl.constexpr, BLOCK_CHECK: tl.constexpr, TURNS: tl.constexpr,
+    SOFTMAX: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
+    HAS_TANH: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, EVEN_E: tl.constexpr,
+    HAS_LSE: tl.constexpr,
+    k_desc, k_rest_desc, v_desc, v_rest_desc,
 ):
-    """One warp group loads, and two compute, working out weights while their products run. Writes o, lse."""
-    flags = hopper.make_flags()
+    """One warp group loads, and the others compute, working out weights while their products run. Writes o, lse."""
+    if HEAD_MULTIPLE > 1:
+        (
+            q_stride_0, q_stride_1, k_stride_0, k_stride_1, v_stride_0, v_stride_1, o_stride_0, o_stride_1,
+        ) = kl.multiples_of(
+            HEAD_MULTIPLE,
+            (q_stride_0, q_stride_1, k_stride_0, k_stride_1, v_stride_0, v_stride_1, o_stride_0, o_stride_1,)
+        )
+    flags = hopper.make_flags(CONSUMERS)
     work_queue = hopper.make_work_queue(INT, 16)
-    q_ring = hopper.make_ring((hopper.allocate(T, 2 * QUERY_SLOTS, BLOCK_ROW, BLOCK_D),), False, 1)
-    k_ring = hopper.make_ring((hopper.allocate(T, STAGES, BLOCK_J, BLOCK_D),), TMA, 2)
-    v_ring = hopper.make_ring((hopper.allocate(T, STAGES, BLOCK_J, BLOCK_E),), TMA, 2)
+    q_ring = hopper.make_ring(
+        (
+            hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_ROW, D_MAIN),
+            hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_ROW, D_REST)
+        )
+        if D_REST else (hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_ROW, D_MAIN),),
+        False, 1
+    )
+    k_ring = hopper.make_ring(
+        (hopper.allocate(T, STAGES, BLOCK_J, D_MAIN), hopper.allocate(T, STAGES, BLOCK_J, D_REST)) if D_REST
+        else (hopper.allocate(T, STAGES, BLOCK_J, D_MAIN),),
+        TMA, CONSUMERS
+    )
+    v_ring = hopper.make_ring(
+        (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN), hopper.allocate(T, STAGES, BLOCK_J, E_REST)) if E_REST
+        else (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN),),
+        TMA, CONSUMERS
+    )
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
@@ -882,8 +922,9 @@ def general_varlen_attention_hopper(
                     flags, work_queue, q_ring, k_ring, v_ring, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, redo_flags_ptr,
                     tile_counter_ptr, window, ahead, q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1,
                     k_stride_2, v_stride_0, v_stride_1, v_stride_2, cu_q_stride_0, cu_k_stride_0, N, D, E, row_tiles,
-                    batch_count, group, B, L, MAY_LEAK, INT, R, BLOCK_TILE_ROW, BLOCK_ROW, HAS_WINDOW, HAS_AHEAD,
-                    causal, BLOCK_J, BLOCK_D, EVEN_D, TMA, BLOCK_E, EVEN_E, DYNAMIC, k_desc, v_desc
+                    batch_count, group, B, L, MAY_LEAK, INT, R, BLOCK_T, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J,
+                    CONSUMERS, BLOCK_ROW, D_MAIN, HEAD_MULTIPLE, EVEN_D_MAIN, D_REST, EVEN_D_REST, TMA, E_REST, E_MAIN,
+                    EVEN_E_MAIN, EVEN_E_REST, DYNAMIC, k_desc, k_rest_desc, v_desc, v_rest_desc
                 )
             ),
             (
@@ -892,9 +933,9 @@ def general_varlen_attention_hopper(
                     0, work_queue, q_ring, k_ring, v_ring, flags, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr,
                     redo_flags_ptr, window, ahead, cap, scale, cu_q_stride_0, cu_k_stride_0, slope_stride_0,
                     slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, N, E, checkers,
-                    checks_end, points, L, B, INT, BLOCK_CHECK, BLOCK_J, BLOCK_E, BLOCK_ROW, TMA, HAS_WINDOW,
-                    BLOCK_TILE_ROW, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP, HAS_TANH, T, UNDER, MAY_LEAK, EVEN_E,
-                    HAS_LSE
+                    checks_end, points, L, B, INT, BLOCK_CHECK, BLOCK_J, E_MAIN, TURNS, SOFTMAX, CONSUMERS, BLOCK_ROW,
+                    BLOCK_E, TMA, HAS_WINDOW, BLOCK_T, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP, E_REST, HAS_TANH, T,
+                    E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E, HAS_LSE
                 )
             ),
             (
@@ -903,14 +944,25 @@ def general_varlen_attention_hopper(
                     1, work_queue, q_ring, k_ring, v_ring, flags, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr,
                     redo_flags_ptr, window, ahead, cap, scale, cu_q_stride_0, cu_k_stride_0, slope_stride_0,
                     slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, N, E, checkers,
-                    checks_end, points, L, B, INT, BLOCK_CHECK, BLOCK_J, BLOCK_E, BLOCK_ROW, TMA, HAS_WINDOW,
-                    BLOCK_TILE_ROW, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP, HAS_TANH, T, UNDER, MAY_LEAK, EVEN_E,
-                    HAS_LSE
+                    checks_end, points, L, B, INT, BLOCK_CHECK, BLOCK_J, E_MAIN, TURNS, SOFTMAX, CONSUMERS, BLOCK_ROW,
+                    BLOCK_E, TMA, HAS_WINDOW, BLOCK_T, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP, E_REST, HAS_TANH, T,
+                    E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E, HAS_LSE
                 )
             ),
-        ],
-        [4, 4],
-        hopper.consumer_registers(TMA),
+            (
+                general_varlen_attention_hopper_consumer,
+                (
+                    2, work_queue, q_ring, k_ring, v_ring, flags, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr,
+                    redo_flags_ptr, window, ahead, cap, scale, cu_q_stride_0, cu_k_stride_0, slope_stride_0,
+                    slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, N, E, checkers,
+                    checks_end, points, L, B, INT, BLOCK_CHECK, BLOCK_J, E_MAIN, TURNS, SOFTMAX, CONSUMERS, BLOCK_ROW,
+                    BLOCK_E, TMA, HAS_WINDOW, BLOCK_T, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP, E_REST, HAS_TANH, T,
+                    E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E, HAS_LSE
+                )
+            ),
+        ][: 1 + CONSUMERS],
+        [4, 4, 4][:CONSUMERS],
+        hopper.consumer_registers(CONSUMERS, TMA),
     )
 
 
@@ -922,11 +974,12 @@ def general_varlen_attention_hopper_producer(
     q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
     cu_q_stride_0, cu_k_stride_0,
     N, D, E, row_tiles, batch_count, group, B, L,
-    MAY_LEAK: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, BLOCK_ROW: tl.constexpr,
-    HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, TMA: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    DYNAMIC: tl.constexpr,
-    k_desc, v_desc,
+    MAY_LEAK: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, CONSUMERS: tl.constexpr,
+    BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
+    D_REST: tl.constexpr, EVEN_D_REST: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr,
+    EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr, DYNAMIC: tl.constexpr,
+    k_desc, k_rest_desc, v_desc, v_rest_desc,
 ):
     """Finds each tile's keys, and keeps the rings full."""
     tiles_done = 0
@@ -938,8 +991,8 @@ def general_varlen_attention_hopper_producer(
             while work < row_tiles * batch_count:
                 tile, batch = kl.longest_first(work.to(INT), row_tiles, batch_count, group)
                 h_group = batch
-                b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_TILE_ROW, False)
-                row_start = tile * BLOCK_TILE_ROW
+                b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_T, False)
+                row_start = tile * BLOCK_T
                 cu_q_next_index = b + 1
 
                 # for b < B, t in cu_q[b]..cu_q[b + 1]:
@@ -948,7 +1001,7 @@ def general_varlen_attention_hopper_producer(
                 cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
                 row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q_next, N) - cu_q, 0) * R, INT)
                 if row_start < row_count:
-                    row_end = tl.minimum(row_start + 2 * BLOCK_ROW, row_count)
+                    row_end = tl.minimum(row_start + BLOCK_T, row_count)
                     for run in range(hopper.runs_to_redo(redo_flags_ptr + work, row_start, row_end, R) if REDO else 1):
                         if REDO:
                             row_start = tl.where(run == 0, row_start, row_count)
@@ -967,7 +1020,7 @@ def general_varlen_attention_hopper_producer(
                             j_lo = cu_k
                         ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
                         window_test = (HAS_WINDOW and causal) & (window.to(tl.int64) <= 0)
-                        t_last = cu_q + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+                        t_last = cu_q + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
                         j_hi = tl.minimum(cu_k_next, cu_k_next + t_last + 1 - cu_q_next) if causal else cu_k_next
                         if HAS_AHEAD:
                             j_hi = tl.minimum(j_hi, ahead.to(tl.int64) + cu_k_next + t_last + 1 - cu_q_next)
@@ -987,38 +1040,95 @@ def general_varlen_attention_hopper_producer(
                                 cu_k_next
                             )
                         )
-                        for HALF in tl.static_range(2):
-                            row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
+                        for CONSUMER in tl.static_range(CONSUMERS):
+                            query = CONSUMERS * tiles_done + CONSUMER
+                            hopper.wait_free(q_ring, query)
+                            row_start_plus_consumer = row_start + CONSUMER * BLOCK_ROW
+                            row = row_start_plus_consumer + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_MAIN), INT)
                             t = cu_q + row // R
                             h_member = row % R
                             h = h_group * R + h_member
-                            d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
+                            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
                             q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
                             row_mask = row < row_count
-                            d_mask = (d < D) | EVEN_D
-                            hopper.gather(q_ring, 2 * tiles_done + HALF, q_ptrs, row_mask & d_mask, False)
+                            d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
+                            hopper.gather(hopper.slot(q_ring, query), q_ptrs, row_mask & d_mask)
+                            if D_REST:
+                                row = (
+                                    row_start_plus_consumer
+                                    + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_REST), INT)
+                                )
+                                t = cu_q + row // R
+                                h_member = row % R
+                                h = h_group * R + h_member
+                                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                                q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2)
+                                row_mask = row < row_count
+                                d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
+                                hopper.gather(hopper.slot(q_ring, query, 1), q_ptrs, row_mask & d_mask_2)
+                            hopper.commit(q_ring, query, False)
                         for step in range(steps):
                             start = j_lo + step * BLOCK_J
                             if TMA:
                                 k_at = kl.clipped_rows(
                                     k_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(j_hi, L), 0
                                 )
-                                hopper.tma_load(k_ring, steps_done, (k_desc,), (k_at,))
+                                hopper.tma_load(
+                                    k_ring, steps_done, (k_desc, k_rest_desc) if D_REST else (k_desc,),
+                                    (
+                                        k_at,
+                                        kl.clipped_rows(
+                                            k_rest_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(j_hi, L),
+                                            D_MAIN
+                                        )
+                                    )
+                                    if D_REST else (k_at,)
+                                )
                                 v_at = kl.clipped_rows(
                                     v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(j_hi, L), 0
                                 )
-                                hopper.tma_load(v_ring, steps_done, (v_desc,), (v_at,))
+                                hopper.tma_load(
+                                    v_ring, steps_done, (v_desc, v_rest_desc) if E_REST else (v_desc,),
+                                    (
+                                        v_at,
+                                        kl.clipped_rows(
+                                            v_rest_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(j_hi, L),
+                                            E_MAIN
+                                        )
+                                    )
+                                    if E_REST else (v_at,)
+                                )
                             else:
-                                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY_LAYOUT, INT)
-                                d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
+                                hopper.wait_free(k_ring, steps_done)
+                                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_MAIN), INT)
+                                d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
                                 k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
                                 j_key_mask = j_key < j_hi
-                                d_mask = (d < D) | EVEN_D
-                                hopper.gather(k_ring, steps_done, k_ptrs, j_key_mask & d_mask, False)
-                                e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
+                                d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
+                                hopper.gather(hopper.slot(k_ring, steps_done), k_ptrs, j_key_mask & d_mask)
+                                if D_REST:
+                                    j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_REST), INT)
+                                    d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                                    k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_2 * k_stride_2)
+                                    j_key_mask = j_key < j_hi
+                                    d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
+                                    hopper.gather(hopper.slot(k_ring, steps_done, 1), k_ptrs, j_key_mask & d_mask_2)
+                                hopper.commit(k_ring, steps_done, False)
+                                hopper.wait_free(v_ring, steps_done)
+                                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_MAIN), INT)
+                                e = hopper.lanes(E_MAIN, 1, hopper.copy_layout(E_MAIN), INT)
                                 v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
-                                e_mask = (e < E) | EVEN_E
-                                hopper.gather(v_ring, steps_done, v_ptrs, j_key_mask & e_mask, False)
+                                j_key_mask = j_key < j_hi
+                                e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_MAIN
+                                hopper.gather(hopper.slot(v_ring, steps_done), v_ptrs, j_key_mask & e_mask)
+                                if E_REST:
+                                    j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_REST), INT)
+                                    e = E_MAIN + hopper.lanes(E_REST, 1, hopper.copy_layout(E_REST), INT)
+                                    v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
+                                    j_key_mask = j_key < j_hi
+                                    e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_REST
+                                    hopper.gather(hopper.slot(v_ring, steps_done, 1), v_ptrs, j_key_mask & e_mask)
+                                hopper.commit(v_ring, steps_done, False)
                             steps_done += 1
                         tiles_done += 1
                 turn += 1
@@ -1036,12 +1146,14 @@ def general_varlen_attention_hopper_consumer(
     cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0,
     lse_stride_1,
     N, E, checkers, checks_end, points, L, B,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_ROW: tl.constexpr,
-    TMA: tl.constexpr, HAS_WINDOW: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_AHEAD: tl.constexpr,
-    causal: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr,
-    UNDER: tl.constexpr, MAY_LEAK: tl.constexpr, EVEN_E: tl.constexpr, HAS_LSE: tl.constexpr,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_J: tl.constexpr, E_MAIN: tl.constexpr, TURNS: tl.constexpr,
+    SOFTMAX: tl.constexpr, CONSUMERS: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_E: tl.constexpr, TMA: tl.constexpr,
+    HAS_WINDOW: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, E_REST: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr,
+    E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, MAY_LEAK: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, EVEN_E: tl.constexpr, HAS_LSE: tl.constexpr,
 ):
-    """Takes half of each tile's rows through their keys."""
+    """Takes its share of each tile's rows through their keys."""
     if CONSUMER == 0:
         for check_tile in range(tl.program_id(0).to(INT), checkers, tl.num_programs(0)):
             if check_tile < checks_end:
@@ -1070,24 +1182,28 @@ def general_varlen_attention_hopper_consumer(
                     True
                 )
     SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
-    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
+    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16)
     tiles_done = 0
     steps_done = 0
+    if (TURNS or SOFTMAX) and CONSUMER == CONSUMERS - 1:
+        hopper.give_turn(0)
     round = 0
     rounds = 1
     while round < rounds:
-        has_nan = gl.zeros((BLOCK_ROW,), tl.int1, gl.SliceLayout(1, ACC_LAYOUT))
+        RESULT_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
+        has_nan = gl.zeros((BLOCK_ROW,), tl.int1, gl.SliceLayout(1, RESULT_LAYOUT))
         posted = hopper.read(work_queue, tiles_done + round, 12)
-        hopper.wait_full(q_ring, 2 * tiles_done + CONSUMER, False, posted[0] > 0)
+        query_2 = CONSUMERS * tiles_done + CONSUMER
+        hopper.wait_full(q_ring, query_2, False, posted[0] > 0)
         hopper.wait_full(k_ring, steps_done, TMA, posted[0] > 0)
-        q_2 = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
-        k_2 = hopper.slot(k_ring, steps_done)
-        next_qk_2 = hopper.wgmma(q_2, k_2.permute((1, 0)))
+        q_2 = hopper.tiles(q_ring, query_2)
+        k_2 = hopper.tiles(k_ring, steps_done)
+        next_qk_2 = hopper.queries_by_keys(q_2, k_2)
         qk = hopper.wait(0, next_qk_2)
         while posted[0] > 0:
             hopper.release(k_ring, steps_done)
             steps, j_lo, j_hi, work, row_start, row_count, h_group, b, cu_q_next, cu_q, cu_k, cu_k_next = posted
-            t_last = cu_q + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+            t_last = cu_q + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
             if HAS_WINDOW:
                 unmasked_lo = tl.maximum(cu_k, cu_k_next + t_last + 1 - cu_q_next - window.to(tl.int64))
             else:
@@ -1105,7 +1221,8 @@ def general_varlen_attention_hopper_consumer(
             sign, rate = kl.sign_and_rate(softmax_scale)
             row_max = gl.full((BLOCK_ROW,), float("-inf"), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
             row_sum = gl.zeros((BLOCK_ROW,), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
-            acc = gl.zeros((BLOCK_ROW, BLOCK_E), tl.float32, ACC_LAYOUT)
+            acc = gl.zeros((BLOCK_ROW, E_MAIN), tl.float32, ACC_LAYOUT)
+            acc_rest = gl.zeros((BLOCK_ROW, E_REST), tl.float32, hopper.mma_layout(E_REST, 16)) if E_REST else None
             qk_term = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
             first_row = row_start + CONSUMER * BLOCK_ROW
             row = first_row + hopper.lanes(BLOCK_ROW, 0, SCORE_LAYOUT, INT)
@@ -1148,7 +1265,8 @@ def general_varlen_attention_hopper_consumer(
             row_max, rescale, p_2 = kl.online_softmax_rows(row_max, score_2, rate)
             row_sum = row_sum * rescale + tl.sum(p_2, 1)
             p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
-            q = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
+            query = CONSUMERS * tiles_done + CONSUMER
+            q = hopper.tiles(q_ring, query)
             t_minus_cu_q_next = cu_k_next + t + 1 - cu_q_next
             row_lo_from_cu_q_next = tl.maximum(cu_k, t_minus_cu_q_next - window.to(tl.int64))
             row_hi_if_causal = tl.minimum(cu_k_next, t_minus_cu_q_next) if causal else cu_k_next
@@ -1163,14 +1281,27 @@ def general_varlen_attention_hopper_consumer(
             row_hi = row_hi.to(INT)
             row_hi_minimum = tl.minimum(row_hi, j_hi)
             for step in range(1, steps):
+                if TURNS:
+                    hopper.take_turn(CONSUMER)
                 hopper.wait_full(k_ring, steps_done + 1, TMA)
-                k = hopper.slot(k_ring, steps_done + 1)
-                next_qk = hopper.wgmma(q, k.permute((1, 0)))
+                k = hopper.tiles(k_ring, steps_done + 1)
+                next_qk = hopper.queries_by_keys(q, k)
                 hopper.wait_full(v_ring, steps_done, TMA)
                 acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
+                if E_REST:
+                    acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
                 pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-                qk = hopper.wait(1, next_qk)
+                p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
+                if E_REST:
+                    pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
+                else:
+                    pv_rest = None
+                if TURNS:
+                    hopper.give_turn((CONSUMER + 1) % CONSUMERS)
+                qk = hopper.wait(E_PIECES, next_qk)
                 hopper.release(k_ring, steps_done + 1)
+                if SOFTMAX:
+                    hopper.take_turn(CONSUMER)
                 score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
                 start = j_lo + step * BLOCK_J
                 j_base = hopper.column_base(start, BLOCK_J, SCORE_LAYOUT)
@@ -1187,48 +1318,64 @@ def general_varlen_attention_hopper_consumer(
                 row_sum = row_sum * rescale + tl.sum(p, 1)
                 if UNDER:
                     hopper.scheduling_barrier(steps_done)
+                if SOFTMAX:
+                    hopper.give_turn((CONSUMER + 1) % CONSUMERS)
                 acc = hopper.wait(0, pv, p_operand)
+                if E_REST:
+                    acc_rest = hopper.wait(0, pv_rest)
                 hopper.release(v_ring, steps_done)
                 p_operand = hopper.as_operand(p, T, ACC_LAYOUT)
                 steps_done += 1
-            hopper.release(q_ring, 2 * tiles_done + CONSUMER)
+            hopper.release(q_ring, query)
             hopper.wait_full(v_ring, steps_done, TMA)
             acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
+            if E_REST:
+                acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
             pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
+            p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
+            if E_REST:
+                pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
+            else:
+                pv_rest = None
             tiles_done += 1
             posted = hopper.read(work_queue, tiles_done + round, 12)
-            hopper.wait_full(q_ring, 2 * tiles_done + CONSUMER, False, posted[0] > 0)
+            query = CONSUMERS * tiles_done + CONSUMER
+            hopper.wait_full(q_ring, query, False, posted[0] > 0)
             hopper.wait_full(k_ring, steps_done + 1, TMA, posted[0] > 0)
-            q = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
-            k = hopper.slot(k_ring, steps_done + 1)
-            next_qk = hopper.wgmma(q, k.permute((1, 0)))
-            acc = hopper.wait(1, pv, p_operand)
+            q = hopper.tiles(q_ring, query)
+            k = hopper.tiles(k_ring, steps_done + 1)
+            next_qk = hopper.queries_by_keys(q, k)
+            acc = hopper.wait(D_PIECES, pv, p_operand)
+            if E_REST:
+                acc_rest = hopper.wait(D_PIECES, pv_rest)
             hopper.release(v_ring, steps_done)
             steps_done += 1
+            acc = (hopper.side_by_side(acc, acc_rest) if E_REST else acc)
             if MAY_LEAK:
-                row_max_as_rows = hopper.as_rows(row_max, ACC_LAYOUT)
+                row_max_as_rows = hopper.as_rows(row_max, RESULT_LAYOUT)
                 may_change = (row_max_as_rows == row_max_as_rows) & (round == 0)
                 has_nan |= hopper.flag_nan(acc, may_change, redo_flags_ptr + work)
 
             # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-            row_sum_column = hopper.as_rows(row_sum, ACC_LAYOUT)[:, None]
+            row_sum_column = hopper.as_rows(row_sum, RESULT_LAYOUT)[:, None]
             o = acc * (1.0 / row_sum_column)
             o = tl.where(b < B, tl.where(row_sum_column == 0.0, 0.0, o), 0.0).to(T)
-            o = gl.convert_layout(o, hopper.COPY_LAYOUT)
-            row = first_row + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
+            STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E)
+            o = gl.convert_layout(o, STORE_LAYOUT)
+            row = first_row + hopper.lanes(BLOCK_ROW, 0, STORE_LAYOUT, INT)
             t = cu_q + row // R
             h_member = row % R
             h = h_group * R + h_member
-            e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
+            e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
             row_mask = row < row_count
-            e_mask = (e < E) | EVEN_E
+            e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
             tl.store(o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2), o, row_mask & e_mask)
             if HAS_LSE:
                 # lse[h, t] = logsumexp(j in cu_k[b]..cu_k[b + 1] if seen: s)
-                row_max_as_rows = hopper.as_rows(row_max, ACC_LAYOUT)
+                row_max_as_rows = hopper.as_rows(row_max, RESULT_LAYOUT)
                 max_score = row_max_as_rows[:, None] * kl.size_of_scale(softmax_scale)
                 lse = tl.where(b < B, kl.finite_or_zero(max_score) + tl.log(row_sum_column), 0.0)
-                row = first_row + hopper.lanes(BLOCK_ROW, 0, ACC_LAYOUT, INT)
+                row = first_row + hopper.lanes(BLOCK_ROW, 0, RESULT_LAYOUT, INT)
                 h_member = row % R
                 h = h_group * R + h_member
                 t = cu_q + row // R
@@ -1411,4 +1558,4 @@ def general_varlen_attention_looped(
             tl.store(lse_ptr + h * lse_stride_0 + t * lse_stride_1, lse, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="5d063f6c1eec")
+KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="aff703abec09")

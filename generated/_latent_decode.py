@@ -59,9 +59,9 @@ def latent_decode_stream(
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
     W, D, checkers, checks_end, points, points_2, b_count, P, row_tiles, split_j, batch_count, group, H,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, TRAPS: tl.constexpr,
-    BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr,
-    BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, BLOCK_E: tl.constexpr, STAGES: tl.constexpr, KEY_IS_VALUE: tl.constexpr,
-    E: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, BLOCK_E: tl.constexpr, STAGES: tl.constexpr,
+    KEY_IS_VALUE: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
 ):
     """Each program takes a tile of rows through its keys. Writes o, partial_max, partial_sum, partial_acc."""
     checker = tl.program_id(0).to(INT)
@@ -99,6 +99,10 @@ def latent_decode_stream(
                 TRAPS
             )
         return
+    if HEAD_MULTIPLE > 1:
+        (q_stride_0, q_stride_1, cache_stride_0, cache_stride_1, o_stride_0, o_stride_1,) = kl.multiples_of(
+            HEAD_MULTIPLE, (q_stride_0, q_stride_1, cache_stride_0, cache_stride_1, o_stride_0, o_stride_1,)
+        )
     kl.pdl_wait(OVERLAP)
     work = tl.program_id(0).to(INT) - checkers
     tile, batch = kl.longest_first(work, row_tiles * split_j, batch_count, group)
@@ -111,7 +115,7 @@ def latent_decode_stream(
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
     q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d * q_stride_2)
     h_mask = h < row_count
-    d_mask = (d < D) | EVEN_D
+    d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
 
     # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
     q = tl.load(q_ptrs, h_mask & d_mask, other=0.0)
@@ -119,7 +123,7 @@ def latent_decode_stream(
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
         q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
-        d_rest_mask = d_rest < D
+        d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
         q_rest = tl.load(q_ptrs, h_mask & d_rest_mask, other=0.0)
     j_lo = tl.cast(0, INT)
 
@@ -153,7 +157,7 @@ def latent_decode_stream(
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
             cache_ptrs = cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + d_rest * cache_stride_2)
-            d_rest_mask = d_rest < D
+            d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
             cache_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
             cache_rest = tl.load(cache_ptrs, cache_mask, other=0.0)
             qk = tl.dot(q_rest, cache_rest.T, qk)
@@ -256,16 +260,38 @@ def latent_decode_hopper(
     lens_stride_0, table_stride_0, table_stride_1,
     o_stride_0, o_stride_1, o_stride_2,
     D, W, row_tiles, batch_count, group, H, P, checkers, checks_end, points, points_2, b_count,
-    INT: tl.constexpr, T: tl.constexpr, QUERY_SLOTS: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
-    STAGES: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, OVERLAP: tl.constexpr,
-    BLOCK_TILE_ROW: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr,
-    DYNAMIC: tl.constexpr, BLOCK_CHECK: tl.constexpr, UNDER: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr, CONSUMERS: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, BLOCK_H: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr, BLOCK_J: tl.constexpr,
+    E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_H_2: tl.constexpr,
+    EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, S: tl.constexpr, E: tl.constexpr, EVEN_E_MAIN: tl.constexpr,
+    EVEN_E_REST: tl.constexpr, DYNAMIC: tl.constexpr, BLOCK_CHECK: tl.constexpr, TURNS: tl.constexpr,
+    SOFTMAX: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr,
 ):
-    """One warp group loads, and two compute, working out weights while their products run. Writes o."""
+    """One warp group loads, and the others compute, working out weights while their products run. Writes o."""
+    if HEAD_MULTIPLE > 1:
+        (q_stride_0, q_stride_1, cache_stride_0, cache_stride_1, o_stride_0, o_stride_1,) = kl.multiples_of(
+            HEAD_MULTIPLE, (q_stride_0, q_stride_1, cache_stride_0, cache_stride_1, o_stride_0, o_stride_1,)
+        )
     work_queue = hopper.make_work_queue(INT, 8)
-    q_ring = hopper.make_ring((hopper.allocate(T, 2 * QUERY_SLOTS, BLOCK_H, BLOCK_D),), False, 1)
-    k_ring = hopper.make_ring((hopper.allocate(T, STAGES, BLOCK_J, BLOCK_D),), False, 2)
-    v_ring = hopper.make_ring((hopper.allocate(T, STAGES, BLOCK_J, BLOCK_E),), False, 2)
+    q_ring = hopper.make_ring(
+        (
+            hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_H, D_MAIN),
+            hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_H, D_REST)
+        )
+        if D_REST else (hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_H, D_MAIN),),
+        False, 1
+    )
+    k_ring = hopper.make_ring(
+        (hopper.allocate(T, STAGES, BLOCK_J, D_MAIN), hopper.allocate(T, STAGES, BLOCK_J, D_REST)) if D_REST
+        else (hopper.allocate(T, STAGES, BLOCK_J, D_MAIN),),
+        False, CONSUMERS
+    )
+    v_ring = hopper.make_ring(
+        (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN), hopper.allocate(T, STAGES, BLOCK_J, E_REST)) if E_REST
+        else (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN),),
+        False, CONSUMERS
+    )
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
@@ -274,8 +300,9 @@ def latent_decode_hopper(
                 (
                     work_queue, q_ring, k_ring, v_ring, q_ptr, cache_ptr, lens_ptr, table_ptr, tile_counter_ptr,
                     q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0,
-                    table_stride_0, table_stride_1, D, W, row_tiles, batch_count, group, H, P, INT, BLOCK_TILE_ROW,
-                    BLOCK_J, BLOCK_H, BLOCK_D, EVEN_D, S, BLOCK_E, E, EVEN_E, DYNAMIC
+                    table_stride_0, table_stride_1, D, W, row_tiles, batch_count, group, H, P, INT, BLOCK_H_2, BLOCK_J,
+                    CONSUMERS, BLOCK_H, D_MAIN, HEAD_MULTIPLE, EVEN_D_MAIN, D_REST, EVEN_D_REST, S, E_MAIN, E,
+                    EVEN_E_MAIN, E_REST, EVEN_E_REST, DYNAMIC
                 )
             ),
             (
@@ -283,7 +310,8 @@ def latent_decode_hopper(
                 (
                     0, work_queue, q_ring, k_ring, v_ring, lens_ptr, table_ptr, o_ptr, scale, lens_stride_0,
                     table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, W, checkers, checks_end, points,
-                    points_2, b_count, P, INT, BLOCK_CHECK, S, BLOCK_J, BLOCK_E, BLOCK_H, T, UNDER, E, EVEN_E
+                    points_2, b_count, P, INT, BLOCK_CHECK, S, BLOCK_J, E_MAIN, TURNS, SOFTMAX, CONSUMERS, BLOCK_H,
+                    E_REST, T, E_PIECES, UNDER, D_PIECES, BLOCK_E, E, EVEN_E
                 )
             ),
             (
@@ -291,12 +319,22 @@ def latent_decode_hopper(
                 (
                     1, work_queue, q_ring, k_ring, v_ring, lens_ptr, table_ptr, o_ptr, scale, lens_stride_0,
                     table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, W, checkers, checks_end, points,
-                    points_2, b_count, P, INT, BLOCK_CHECK, S, BLOCK_J, BLOCK_E, BLOCK_H, T, UNDER, E, EVEN_E
+                    points_2, b_count, P, INT, BLOCK_CHECK, S, BLOCK_J, E_MAIN, TURNS, SOFTMAX, CONSUMERS, BLOCK_H,
+                    E_REST, T, E_PIECES, UNDER, D_PIECES, BLOCK_E, E, EVEN_E
                 )
             ),
-        ],
-        [4, 4],
-        hopper.consumer_registers(False),
+            (
+                latent_decode_hopper_consumer,
+                (
+                    2, work_queue, q_ring, k_ring, v_ring, lens_ptr, table_ptr, o_ptr, scale, lens_stride_0,
+                    table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, W, checkers, checks_end, points,
+                    points_2, b_count, P, INT, BLOCK_CHECK, S, BLOCK_J, E_MAIN, TURNS, SOFTMAX, CONSUMERS, BLOCK_H,
+                    E_REST, T, E_PIECES, UNDER, D_PIECES, BLOCK_E, E, EVEN_E
+                )
+            ),
+        ][: 1 + CONSUMERS],
+        [4, 4, 4][:CONSUMERS],
+        hopper.consumer_registers(CONSUMERS, False),
     )
 
 
@@ -307,9 +345,10 @@ def latent_decode_hopper_producer(
     q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
     table_stride_1,
     D, W, row_tiles, batch_count, group, H, P,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_H: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr,
-    EVEN_E: tl.constexpr, DYNAMIC: tl.constexpr,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_J: tl.constexpr, CONSUMERS: tl.constexpr, BLOCK_H_2: tl.constexpr,
+    D_MAIN: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr, D_REST: tl.constexpr,
+    EVEN_D_REST: tl.constexpr, S: tl.constexpr, E_MAIN: tl.constexpr, E: tl.constexpr, EVEN_E_MAIN: tl.constexpr,
+    E_REST: tl.constexpr, EVEN_E_REST: tl.constexpr, DYNAMIC: tl.constexpr,
 ):
     """Finds each tile's keys, and keeps the rings full."""
     tiles_done = 0
@@ -319,7 +358,7 @@ def latent_decode_hopper_producer(
     while work < row_tiles * batch_count:
         tile, batch = kl.longest_first(work.to(INT), row_tiles, batch_count, group)
         b = batch
-        row_start = tile * BLOCK_TILE_ROW
+        row_start = tile * BLOCK_H
         row_count = tl.cast(H, INT)
         j_lo = tl.cast(0, INT)
 
@@ -331,32 +370,78 @@ def latent_decode_hopper_producer(
         # With nothing to see, it takes one step that is all masked.
         steps = tl.maximum(steps, 1)
         hopper.post(work_queue, tiles_done, (steps, j_lo, j_hi, row_start, row_count, b, lens))
-        for HALF in tl.static_range(2):
-            h = row_start + HALF * BLOCK_H + hopper.lanes(BLOCK_H, 0, hopper.COPY_LAYOUT, INT)
-            d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
+        for CONSUMER in tl.static_range(CONSUMERS):
+            query = CONSUMERS * tiles_done + CONSUMER
+            hopper.wait_free(q_ring, query)
+            row_start_plus_consumer = row_start + CONSUMER * BLOCK_H_2
+            h = row_start_plus_consumer + hopper.lanes(BLOCK_H_2, 0, hopper.copy_layout(D_MAIN), INT)
+            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
             q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d * q_stride_2)
             h_mask = h < row_count
-            d_mask = (d < D) | EVEN_D
-            hopper.gather(q_ring, 2 * tiles_done + HALF, q_ptrs, h_mask & d_mask, False)
+            d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
+            hopper.gather(hopper.slot(q_ring, query), q_ptrs, h_mask & d_mask)
+            if D_REST:
+                h = row_start_plus_consumer + hopper.lanes(BLOCK_H_2, 0, hopper.copy_layout(D_REST), INT)
+                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2)
+                h_mask = h < row_count
+                d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
+                hopper.gather(hopper.slot(q_ring, query, 1), q_ptrs, h_mask & d_mask_2)
+            hopper.commit(q_ring, query, False)
         for step in range(steps):
             start = tl.maximum(j_lo + step * BLOCK_J, 0)
-            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY_LAYOUT, INT)
+            hopper.wait_free(k_ring, steps_done)
+            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_MAIN), INT)
             table_index = j_key // S
             table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
             j_key_mask = j_key < j_hi
 
             # let page = table[b, j // S]
             page = tl.load(table_ptrs, j_key_mask & (table_index < W) & (S != 0), other=0).to(INT)
-            d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
+            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
             cache_ptrs = cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + d * cache_stride_2)
-            d_mask = (d < D) | EVEN_D
+            d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
             cache_mask = j_key_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
-            hopper.gather(k_ring, steps_done, cache_ptrs, cache_mask, False)
-            e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
+            hopper.gather(hopper.slot(k_ring, steps_done), cache_ptrs, cache_mask)
+            if D_REST:
+                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_REST), INT)
+                table_index = j_key // S
+                table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
+                j_key_mask = j_key < j_hi
+
+                # let page = table[b, j // S]
+                page = tl.load(table_ptrs, j_key_mask & (table_index < W) & (S != 0), other=0).to(INT)
+                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                cache_ptrs = cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + d_2 * cache_stride_2)
+                d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
+                cache_mask = j_key_mask & d_mask_2 & (page >= 0) & (page < P) & (S != 0)
+                hopper.gather(hopper.slot(k_ring, steps_done, 1), cache_ptrs, cache_mask)
+            hopper.commit(k_ring, steps_done, False)
+            hopper.wait_free(v_ring, steps_done)
+            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_MAIN), INT)
+            table_index = j_key // S
+            table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
+            j_key_mask = j_key < j_hi
+            page = tl.load(table_ptrs, j_key_mask & (table_index < W) & (S != 0), other=0).to(INT)
+            e = hopper.lanes(E_MAIN, 1, hopper.copy_layout(E_MAIN), INT)
             cache_e_ptrs = cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + e * cache_stride_2)
-            e_mask = (e < E) | EVEN_E
+            e_mask = (e < E) | EVEN_E_MAIN
             cache_e_mask = j_key_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
-            hopper.gather(v_ring, steps_done, cache_e_ptrs, cache_e_mask, False)
+            hopper.gather(hopper.slot(v_ring, steps_done), cache_e_ptrs, cache_e_mask)
+            if E_REST:
+                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_REST), INT)
+                table_index = j_key // S
+                table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
+                j_key_mask = j_key < j_hi
+
+                # let page = table[b, j // S]
+                page = tl.load(table_ptrs, j_key_mask & (table_index < W) & (S != 0), other=0).to(INT)
+                e = E_MAIN + hopper.lanes(E_REST, 1, hopper.copy_layout(E_REST), INT)
+                cache_e_ptrs = cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + e * cache_stride_2)
+                e_mask = (e < E) | EVEN_E_REST
+                cache_e_mask = j_key_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
+                hopper.gather(hopper.slot(v_ring, steps_done, 1), cache_e_ptrs, cache_e_mask)
+            hopper.commit(v_ring, steps_done, False)
             steps_done += 1
         tiles_done += 1
         turn += 1
@@ -373,10 +458,12 @@ def latent_decode_hopper_consumer(
     scale,
     lens_stride_0, table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2,
     W, checkers, checks_end, points, points_2, b_count, P,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr,
-    BLOCK_H: tl.constexpr, T: tl.constexpr, UNDER: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, BLOCK_J: tl.constexpr, E_MAIN: tl.constexpr,
+    TURNS: tl.constexpr, SOFTMAX: tl.constexpr, CONSUMERS: tl.constexpr, BLOCK_H: tl.constexpr, E_REST: tl.constexpr,
+    T: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, BLOCK_E: tl.constexpr,
+    E: tl.constexpr, EVEN_E: tl.constexpr,
 ):
-    """Takes half of each tile's rows through their keys."""
+    """Takes its share of each tile's rows through their keys."""
     if CONSUMER == 0:
         for check_tile in range(tl.program_id(0).to(INT), checkers, tl.num_programs(0)):
             if check_tile < checks_end:
@@ -410,15 +497,18 @@ def latent_decode_hopper_consumer(
                     True
                 )
     SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
-    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
+    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16)
     tiles_done = 0
     steps_done = 0
+    if (TURNS or SOFTMAX) and CONSUMER == CONSUMERS - 1:
+        hopper.give_turn(0)
     posted = hopper.read(work_queue, tiles_done, 7)
-    hopper.wait_full(q_ring, 2 * tiles_done + CONSUMER, False, posted[0] > 0)
+    query_2 = CONSUMERS * tiles_done + CONSUMER
+    hopper.wait_full(q_ring, query_2, False, posted[0] > 0)
     hopper.wait_full(k_ring, steps_done, False, posted[0] > 0)
-    q_2 = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
-    k_2 = hopper.slot(k_ring, steps_done)
-    next_qk_2 = hopper.wgmma(q_2, k_2.permute((1, 0)))
+    q_2 = hopper.tiles(q_ring, query_2)
+    k_2 = hopper.tiles(k_ring, steps_done)
+    next_qk_2 = hopper.queries_by_keys(q_2, k_2)
     qk = hopper.wait(0, next_qk_2)
     while posted[0] > 0:
         hopper.release(k_ring, steps_done)
@@ -426,7 +516,8 @@ def latent_decode_hopper_consumer(
         sign, rate = kl.sign_and_rate(scale)
         row_max = gl.full((BLOCK_H,), float("-inf"), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
         row_sum = gl.zeros((BLOCK_H,), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
-        acc = gl.zeros((BLOCK_H, BLOCK_E), tl.float32, ACC_LAYOUT)
+        acc = gl.zeros((BLOCK_H, E_MAIN), tl.float32, ACC_LAYOUT)
+        acc_rest = gl.zeros((BLOCK_H, E_REST), tl.float32, hopper.mma_layout(E_REST, 16)) if E_REST else None
 
         # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
         score_2 = qk
@@ -442,17 +533,31 @@ def latent_decode_hopper_consumer(
         row_max, rescale, p_2 = kl.online_softmax_rows(row_max, score_2, rate)
         row_sum = row_sum * rescale + tl.sum(p_2, 1)
         p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
-        q = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
+        query = CONSUMERS * tiles_done + CONSUMER
+        q = hopper.tiles(q_ring, query)
         lens_minimum = tl.minimum(tl.maximum(lens, 0), j_hi)
         for step in range(1, steps):
+            if TURNS:
+                hopper.take_turn(CONSUMER)
             hopper.wait_full(k_ring, steps_done + 1, False)
-            k = hopper.slot(k_ring, steps_done + 1)
-            next_qk = hopper.wgmma(q, k.permute((1, 0)))
+            k = hopper.tiles(k_ring, steps_done + 1)
+            next_qk = hopper.queries_by_keys(q, k)
             hopper.wait_full(v_ring, steps_done, False)
             acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
+            if E_REST:
+                acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
             pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-            qk = hopper.wait(1, next_qk)
+            p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
+            if E_REST:
+                pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
+            else:
+                pv_rest = None
+            if TURNS:
+                hopper.give_turn((CONSUMER + 1) % CONSUMERS)
+            qk = hopper.wait(E_PIECES, next_qk)
             hopper.release(k_ring, steps_done + 1)
+            if SOFTMAX:
+                hopper.take_turn(CONSUMER)
 
             # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
             score = qk
@@ -468,31 +573,45 @@ def latent_decode_hopper_consumer(
             row_sum = row_sum * rescale + tl.sum(p, 1)
             if UNDER:
                 hopper.scheduling_barrier(steps_done)
+            if SOFTMAX:
+                hopper.give_turn((CONSUMER + 1) % CONSUMERS)
             acc = hopper.wait(0, pv, p_operand)
+            if E_REST:
+                acc_rest = hopper.wait(0, pv_rest)
             hopper.release(v_ring, steps_done)
             p_operand = hopper.as_operand(p, T, ACC_LAYOUT)
             steps_done += 1
-        hopper.release(q_ring, 2 * tiles_done + CONSUMER)
+        hopper.release(q_ring, query)
         hopper.wait_full(v_ring, steps_done, False)
         acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
+        if E_REST:
+            acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
         pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
+        p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
+        pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest) if E_REST else None
         tiles_done += 1
         posted = hopper.read(work_queue, tiles_done, 7)
-        hopper.wait_full(q_ring, 2 * tiles_done + CONSUMER, False, posted[0] > 0)
+        query = CONSUMERS * tiles_done + CONSUMER
+        hopper.wait_full(q_ring, query, False, posted[0] > 0)
         hopper.wait_full(k_ring, steps_done + 1, False, posted[0] > 0)
-        q = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
-        k = hopper.slot(k_ring, steps_done + 1)
-        next_qk = hopper.wgmma(q, k.permute((1, 0)))
-        acc = hopper.wait(1, pv, p_operand)
+        q = hopper.tiles(q_ring, query)
+        k = hopper.tiles(k_ring, steps_done + 1)
+        next_qk = hopper.queries_by_keys(q, k)
+        acc = hopper.wait(D_PIECES, pv, p_operand)
+        if E_REST:
+            acc_rest = hopper.wait(D_PIECES, pv_rest)
         hopper.release(v_ring, steps_done)
         steps_done += 1
+        acc = (hopper.side_by_side(acc, acc_rest) if E_REST else acc)
+        RESULT_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
 
         # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
-        row_sum_column = hopper.as_rows(row_sum, ACC_LAYOUT)[:, None]
+        row_sum_column = hopper.as_rows(row_sum, RESULT_LAYOUT)[:, None]
         o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column)).to(T)
-        o = gl.convert_layout(o, hopper.COPY_LAYOUT)
-        h = row_start + CONSUMER * BLOCK_H + hopper.lanes(BLOCK_H, 0, hopper.COPY_LAYOUT, INT)
-        e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
+        STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E)
+        o = gl.convert_layout(o, STORE_LAYOUT)
+        h = row_start + CONSUMER * BLOCK_H + hopper.lanes(BLOCK_H, 0, STORE_LAYOUT, INT)
+        e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
         h_mask = h < row_count
         e_mask = (e < E) | EVEN_E
         tl.store(o_ptr + (b * o_stride_0 + h * o_stride_1 + e * o_stride_2), o, h_mask & e_mask)
@@ -605,4 +724,4 @@ def latent_decode_looped(
     tl.store(o_ptrs, o_out, h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="41d3471733f3")
+KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="d437f95f7067")

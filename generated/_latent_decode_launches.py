@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode",
-    digest="41d3471733f3",
+    digest="d437f95f7067",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -36,7 +36,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="204ce1cc94f4",
+            digest="29804e762fdf",
             applies="D <= 1024 and E <= 512",
             preferred="True",
             knobs=(
@@ -96,21 +96,22 @@ DESCRIPTION = runtime.Description(
                 " estimate.part19 / rate.clock, float(tiles(B, 1) *"
                 " (stream.rows * (estimate.part8 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
                 " min(estimate.part0 + stream.rows, stream.columns) * estimate.part8)) * fitted.stream_memory /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part21)) / rate.clock"
-                " + overlapped(fitted.nest_dram * (0.0 + estimate.part22 + estimate.part22 +"
+                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part22)) / rate.clock"
+                " + overlapped(fitted.nest_dram * (0.0 + estimate.part23 + estimate.part23 +"
                 " max(float(min(B * H * E * split.j, split.j * B * H * E) * 4) - fitted.nest_l2_share * rate.l2_bytes,"
-                " 0.0) + float(B * H * E * 2)) / rate.memory, float(cdiv(estimate.part23, gpu.sms)) * estimate.part33"
+                " 0.0) + float(B * H * E * 2)) / rate.memory, float(cdiv(estimate.part24, gpu.sms)) * estimate.part33"
                 " / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part23, gpu.sms) * estimate.part21 * gpu.warp_size) * estimate.part44 *"
+                " float(cdiv(estimate.part24, gpu.sms) * estimate.part22 * gpu.warp_size) * estimate.part43 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part23, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part32 * float(estimate.part21 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part21 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part24, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part32 * float(estimate.part22 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part22 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + estimate.part41 + estimate.part41 + log2(float(estimate.part43)))) + estimate.part44 *"
-                " max(float(estimate.part21) / 4.0, fitted.nest_instruction_latency) + estimate.part33 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part23) * fitted.nest_dispatch / rate.clock)"
-                " if split.j > 1 else 0.0)"
+                " (0.0 + log2(float(min(estimate.part21, estimate.part40))) +"
+                " log2(float(min(estimate.part21, estimate.part40))) + log2(float(estimate.part42)))) +"
+                " estimate.part43 * max(float(estimate.part22) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part33 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part24) *"
+                " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "B * H"),
@@ -125,6 +126,14 @@ DESCRIPTION = runtime.Description(
                 ("stride1.partial_acc", "1"),
                 ("stream.rows", "max(H, 1)"),
                 ("stream.columns", "max(W * S, 1)"),
+                (
+                    "stream.head_multiple",
+                    (
+                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
+                        " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+                    ),
+                ),
                 ("stream.width", "max(next_power_of_2(E), 16)"),
                 ("stream.query_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2"),
                 (
@@ -179,8 +188,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part10",
                     (
-                        "0 if aligned.cache and stride1.cache == 1 and stride3.cache % 16 == 0"
-                        " and stride2.cache % 16 == 0 and D % 16 == 0 else 1"
+                        "0 if aligned.cache and stride1.cache == 1"
+                        " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
+                        " or stream.head_multiple > 1) else 1"
                     ),
                 ),
                 ("estimate.part11", "main_tile(D, 16) * estimate.part10 + rest_tile(D, 16) * estimate.part10"),
@@ -219,8 +229,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part17",
                     (
-                        "0 if aligned.q and stride1.q == 1 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
-                        " and D % 16 == 0 else 1"
+                        "0 if aligned.q and stride1.q == 1"
+                        " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
+                        " or stream.head_multiple > 1) else 1"
                     ),
                 ),
                 (
@@ -246,66 +257,63 @@ DESCRIPTION = runtime.Description(
                         " fitted.stream_load_alone)"
                     ),
                 ),
-                ("estimate.part21", "fit(8, split.j * fit(E, config.merge) // 1024)"),
+                ("estimate.part21", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part22", "fit(8, estimate.part21 * fit(E, config.merge) // 1024)"),
                 (
-                    "estimate.part22",
+                    "estimate.part23",
                     "max(float(min(B * H * split.j, split.j * B * H) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
                 ),
-                ("estimate.part23", "tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part24", "float(max(H, 1)) / float(max(H, 1))"),
-                ("estimate.part25", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part26", "1.0 * estimate.part24 * estimate.part25 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part27", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part28", "1.0 * estimate.part27 * estimate.part24 * estimate.part25"),
-                ("estimate.part29", "cdiv(next_power_of_2(split.j), estimate.part21 * gpu.warp_size)"),
-                (
-                    "estimate.part30",
-                    "cdiv(fit(E, config.merge) * next_power_of_2(split.j), estimate.part21 * gpu.warp_size)",
-                ),
+                ("estimate.part24", "tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part25", "float(max(H, 1)) / float(max(H, 1))"),
+                ("estimate.part26", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part27", "1.0 * estimate.part25 * estimate.part26 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part28", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part29", "1.0 * estimate.part28 * estimate.part25 * estimate.part26"),
+                ("estimate.part30", "cdiv(fit(E, config.merge) * estimate.part21, estimate.part22 * gpu.warp_size)"),
                 (
                     "estimate.part31",
                     (
-                        "16.0 + (fitted.nest_registers * float(estimate.part29 + estimate.part29 + estimate.part30) +"
-                        " 0.0) + 1.0"
+                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part21, estimate.part22 * gpu.warp_size)"
+                        " + cdiv(estimate.part21, estimate.part22 * gpu.warp_size) + estimate.part30) + 0.0) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part32",
-                    "min(min(estimate.part31, 255.0), rate.registers / float(estimate.part21 * gpu.warp_size))",
+                    "min(min(estimate.part31, 255.0), rate.registers / float(estimate.part22 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part33",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part26 *"
+                        "0.0 + 1.0 * (0.0 + estimate.part27 *"
                         " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_max == 1"
-                        " else 1.0, estimate.part25 * (float(max(split.j, 1))"
-                        " if estimate.part25 >= float(stride3.partial_max) else 1.0) if stride2.partial_max == 1"
-                        " else 1.0), estimate.part24 * (estimate.part25"
-                        " if estimate.part24 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part26 *"
+                        " else 1.0, estimate.part26 * (float(max(split.j, 1))"
+                        " if estimate.part26 >= float(stride3.partial_max) else 1.0) if stride2.partial_max == 1"
+                        " else 1.0), estimate.part25 * (estimate.part26"
+                        " if estimate.part25 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part27 *"
                         " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_sum == 1"
-                        " else 1.0, estimate.part25 * (float(max(split.j, 1))"
-                        " if estimate.part25 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part24 * (estimate.part25"
-                        " if estimate.part24 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part28 * float(max(split.j, 1)) * 4.0 *"
+                        " else 1.0, estimate.part26 * (float(max(split.j, 1))"
+                        " if estimate.part26 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part25 * (estimate.part26"
+                        " if estimate.part25 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part29 * float(max(split.j, 1)) * 4.0 *"
                         " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
-                        " else 1.0, estimate.part25 * (float(max(split.j, 1))"
-                        " if estimate.part25 >= float(stride4.partial_acc) else 1.0) if stride3.partial_acc == 1"
-                        " else 1.0), estimate.part24 * (estimate.part25"
-                        " if estimate.part24 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
-                        " else 1.0), estimate.part27 * (estimate.part24"
-                        " if estimate.part27 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part28 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part25 if stride3.o == 1"
-                        " else 1.0, estimate.part24 * (estimate.part25 if estimate.part24 >= float(stride3.o)"
-                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part27 *"
-                        " (estimate.part24 if estimate.part27 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " else 1.0, estimate.part26 * (float(max(split.j, 1))"
+                        " if estimate.part26 >= float(stride4.partial_acc) else 1.0) if stride3.partial_acc == 1"
+                        " else 1.0), estimate.part25 * (estimate.part26"
+                        " if estimate.part25 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
+                        " else 1.0), estimate.part28 * (estimate.part25"
+                        " if estimate.part28 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part29 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part26 if stride3.o == 1"
+                        " else 1.0, estimate.part25 * (estimate.part26 if estimate.part25 >= float(stride3.o)"
+                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part28 *"
+                        " (estimate.part25 if estimate.part28 >= float(stride2.o) else 1.0) if stride1.o == 1"
                         " else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part31 - estimate.part32) * float(estimate.part21 * gpu.warp_size) * 1.0)"
+                        " ((estimate.part31 - estimate.part32) * float(estimate.part22 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part34", "cdiv(fit(E, config.merge), estimate.part21 * gpu.warp_size)"),
+                ("estimate.part34", "cdiv(fit(E, config.merge), estimate.part22 * gpu.warp_size)"),
                 ("estimate.part35", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
                 ("estimate.part36", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"),
                 ("estimate.part37", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"),
@@ -314,7 +322,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part39",
                     (
                         "max(min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, next_power_of_2(split.j)),"
+                        " if stride4.partial_acc == 1 else 1, estimate.part21),"
                         " min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4)"
                         " if stride3.partial_acc == 1 else 1, 1),"
                         " min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4)"
@@ -326,40 +334,39 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part40",
                     (
-                        "estimate.part21 * gpu.warp_size *"
-                        " max(min(estimate.part39, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
-                        " estimate.part21 * gpu.warp_size)), 1)"
+                        "estimate.part22 * gpu.warp_size *"
+                        " max(min(estimate.part39, cdiv(estimate.part21 * fit(E, config.merge), estimate.part22 *"
+                        " gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part41", "log2(float(min(next_power_of_2(split.j), estimate.part40)))"),
                 (
-                    "estimate.part42",
+                    "estimate.part41",
                     (
-                        "float(cdiv(min(next_power_of_2(split.j), estimate.part40), estimate.part21 * gpu.warp_size))"
-                        " * estimate.part41"
+                        "float(cdiv(min(estimate.part21, estimate.part40), estimate.part22 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part21, estimate.part40)))"
                     ),
                 ),
-                ("estimate.part43", "min(next_power_of_2(split.j), cdiv(estimate.part40, fit(E, config.merge)))"),
+                ("estimate.part42", "min(estimate.part21, cdiv(estimate.part40, fit(E, config.merge)))"),
                 (
-                    "estimate.part44",
+                    "estimate.part43",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part21 * gpu.warp_size) * 2 + estimate.part34 * 9 + estimate.part29"
-                        " * 14 + estimate.part30 * 3) + fitted.nest_access *"
-                        " float(cdiv(estimate.part29, max(min(min(1"
-                        " if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
+                        " (float(cdiv(1, estimate.part22 * gpu.warp_size) * 2 + estimate.part34 * 9 +"
+                        " cdiv(estimate.part21, estimate.part22 * gpu.warp_size) * 14 + estimate.part30 * 3) +"
+                        " fitted.nest_access * float(cdiv(cdiv(estimate.part21, estimate.part22 * gpu.warp_size),"
+                        " max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, next_power_of_2(split.j)),"
+                        " if stride3.partial_max == 1 else 1, estimate.part21),"
                         " min(min(1 if gcd(16, stride3.partial_max, stride1.partial_max, B) < 16"
                         " else gcd(16, stride3.partial_max, stride1.partial_max, B), 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_max, stride2.partial_max, H) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, H), 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))) +"
-                        " cdiv(estimate.part29, max(min(min(1"
-                        " if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
+                        " cdiv(cdiv(estimate.part21, estimate.part22 * gpu.warp_size),"
+                        " max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.j)),"
+                        " if stride3.partial_sum == 1 else 1, estimate.part21),"
                         " min(min(1 if gcd(16, stride3.partial_sum, stride1.partial_sum, B) < 16"
                         " else gcd(16, stride3.partial_sum, stride1.partial_sum, B), 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
@@ -373,9 +380,9 @@ DESCRIPTION = runtime.Description(
                         " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
                         " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part42 + estimate.part42 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part43, estimate.part21 * gpu.warp_size)) *"
-                        " log2(float(estimate.part43)))))"
+                        " (0.0 + estimate.part41 + estimate.part41 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part42, estimate.part22 * gpu.warp_size)) *"
+                        " log2(float(estimate.part42)))))"
                     ),
                 ),
                 ("fitted.stream_launch", "3000.0"),
@@ -486,6 +493,7 @@ DESCRIPTION = runtime.Description(
                         "2 * config.warps * gpu.warp_size",
                         "S",
                         "gpu.capability == 90 and tile.h >= 64",
+                        "stream.head_multiple",
                         "tile.h",
                         "main_tile(D, 16)",
                         "main_tile(D, 16) <= D",
@@ -511,14 +519,27 @@ DESCRIPTION = runtime.Description(
                         "tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge)) if split.j > 1 and 0 < B"
                         " and 0 < H and 0 < E else 0"
                     ),
-                    warps="fit(8, split.j * fit(E, config.merge) // 1024)",
+                    warps=(
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(E, config.merge) // 1024)"
+                    ),
                     pdl="config.overlap != 'none'",
                     tensors=("o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))", "tiles(H, 1)", "B", "H", "split.j", "dtype(call.int)", "1",
-                        "1", "fit(E, config.merge)", "E", "divides(fit(E, config.merge), E)",
-                        "next_power_of_2(split.j)", "divides(next_power_of_2(split.j), split.j)", "config.overlap",
+                        "tiles(E, fit(E, config.merge))",
+                        "tiles(H, 1)",
+                        "B",
+                        "H",
+                        "split.j",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(E, config.merge)",
+                        "E",
+                        "divides(fit(E, config.merge), E)",
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "divides(8 if split.j <= 8 else 32 if split.j <= 32 else 128, split.j)",
+                        "config.overlap",
                         "dtype(T)",
                     ),
                 ),
@@ -526,22 +547,30 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="e63ccb5fbddc",
+            digest="0f23107fa4c7",
             applies=(
-                "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D > 32 and D <= 256 and D % 16 == 0"
-                " and E > 32 and E <= 256 and E % 16 == 0 and aligned.q and stride1.q == 1 and stride3.q % 16 == 0"
-                " and stride2.q % 16 == 0 and aligned.cache and stride1.cache == 1 and stride3.cache % 16 == 0"
-                " and stride2.cache % 16 == 0 and D <= 1024 and E <= 512"
+                "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
+                " and E <= 256 and aligned.q and stride1.q == 1"
+                " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
+                " and aligned.cache and stride1.cache == 1"
+                " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
+                " or stream.head_multiple > 1) and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0"
+                " and E % 16 == 0 or stream.head_multiple > 1) and D <= 1024 and E <= 512"
             ),
-            preferred="False",
+            preferred="stream.rows > 64 and stream.columns > 32",
             knobs=(
-                runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.key_bytes <= 512 else 64"),
+                runtime.Knob("tile.h", (128, 192), "128"),
+                runtime.Knob(
+                    "tile.j",
+                    (32, 64, 128, 256),
+                    "128 if stream.key_bytes <= 640 and stream.width <= 128 else 64",
+                ),
                 runtime.Knob("stages", (2, 3, 4), "2"),
-                runtime.Knob("weights", ("under", "after"), "'under'"),
+                runtime.Knob("weights", ("under", "after", "turns", "softmax"), "'under'"),
                 runtime.Knob(
                     "grid",
                     ("static", "dynamic"),
-                    "'static' if tiles(H, 128) * tiles(B, 1) <= 2 * gpu.sms else 'dynamic'",
+                    "'static' if tiles(H, tile.h) * tiles(B, 1) <= 2 * gpu.sms else 'dynamic'",
                     is_fragile=True,
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) > 1 else 1"),
@@ -549,36 +578,45 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + ((fitted.stream_hopper_launch + estimate.part2 *"
-                " (fitted.stream_hopper_tile + float(128 * stream.width) * fitted.stream_hopper_store / rate.lanes) +"
-                " 0.0 * fitted.stream_search) / rate.clock +"
-                " overlapped(0.0 + max(estimate.part2 * estimate.part5, estimate.part4) * estimate.part6 *"
+                " (fitted.stream_hopper_tile + float(tile.h * stream.width) * fitted.stream_hopper_store / rate.lanes)"
+                " + 0.0 * fitted.stream_search) / rate.clock +"
+                " overlapped(0.0 + max(estimate.part2 * estimate.part5, estimate.part4) * estimate.part8 *"
                 " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part2 * estimate.part5, estimate.part4) *"
-                " estimate.part7 / rate.clock, max(estimate.part2 * estimate.part5, estimate.part4) *"
-                " ((estimate.part6 + estimate.part7) * 64.0 / 128.0 * fitted.stream_hopper_alone +"
+                " estimate.part9 / rate.clock, max(estimate.part2 * estimate.part5, estimate.part4) *"
+                " ((estimate.part8 + estimate.part9) * 64.0 / float(tile.h) * fitted.stream_hopper_alone +"
                 " fitted.stream_hopper_step) / rate.clock, max(estimate.part2 * estimate.part5, estimate.part4) *"
-                " (float(tile.j * estimate.part9) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+                " (float(tile.j * estimate.part10) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " fitted.stream_hopper_pointers) / rate.clock,"
-                " float(tiles(B, 1) * (stream.rows * (estimate.part8 + stream.width * 2) +"
-                " min(estimate.part0 + stream.rows, stream.columns) * estimate.part9)) * fitted.stream_memory /"
+                " float(tiles(B, 1) * (stream.rows * (min(D, estimate.part6) * 2 + stream.width * 2) +"
+                " min(estimate.part0 + stream.rows, stream.columns) * estimate.part10)) * fitted.stream_memory /"
                 " rate.memory))"
             ),
             terms=(
                 ("stream.rows", "max(H, 1)"),
                 ("stream.columns", "max(W * S, 1)"),
-                ("stream.width", "max(next_power_of_2(E), 16)"),
-                ("stream.query_bytes", "next_power_of_2(D) * 2"),
-                ("stream.key_bytes", "next_power_of_2(D) * 2 + max(next_power_of_2(E), 16) * 2"),
+                (
+                    "stream.head_multiple",
+                    (
+                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
+                        " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+                    ),
+                ),
+                ("stream.width", "main_tile(E, 16) + rest_tile(E, 16)"),
+                ("stream.query_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16))"),
+                ("stream.key_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16))"),
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 *"
-                        " min(stream.width, 128) + 2048)) // (128 * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + tile.h *"
+                        " min(max(next_power_of_2(E), 16), 128) + 2048)) // (tile.h * stream.query_bytes))"
                     ),
                 ),
-                ("stream.works", "tiles(H, 128) * tiles(B, 1)"),
+                ("stream.consumers", "tile.h // 64"),
+                ("stream.works", "tiles(H, tile.h) * tiles(B, 1)"),
                 ("invariance.batch", "B + H + P + S + W"),
                 ("estimate.part0", "max(min(max(stream.columns, 0), stream.columns), 1)"),
-                ("estimate.part1", "max(tiles(B, 1) * tiles(stream.rows, 128), 1)"),
+                ("estimate.part1", "max(tiles(B, 1) * tiles(stream.rows, tile.h), 1)"),
                 (
                     "estimate.part2",
                     (
@@ -586,33 +624,35 @@ DESCRIPTION = runtime.Description(
                         " if estimate.part0 + tile.j < estimate.part0 else float(cdiv(estimate.part1, gpu.sms))"
                     ),
                 ),
-                ("estimate.part3", "min(128, stream.rows) if estimate.part0 < stream.columns else 0"),
+                ("estimate.part3", "min(tile.h, stream.rows) if estimate.part0 < stream.columns else 0"),
                 ("estimate.part4", "float(cdiv(min(estimate.part0 + estimate.part3, stream.columns), tile.j))"),
                 (
                     "estimate.part5",
                     (
-                        "min((float(estimate.part0) + float(max(min(128, stream.rows), tile.j) + estimate.part3) /"
+                        "min((float(estimate.part0) + float(max(min(tile.h, stream.rows), tile.j) + estimate.part3) /"
                         " 2.0) / float(tile.j), estimate.part4) / 1.0 if estimate.part0 + tile.j < estimate.part0"
                         " else estimate.part4"
                     ),
                 ),
+                ("estimate.part6", "main_tile(D, 16) + rest_tile(D, 16)"),
+                ("estimate.part7", "main_tile(E, 16) + rest_tile(E, 16)"),
                 (
-                    "estimate.part6",
+                    "estimate.part8",
                     (
-                        "float(256 * (max(tile.j, 32 + tile.j // 2) * next_power_of_2(D) + tile.j *"
-                        " max(next_power_of_2(E), 16))) / rate.mma"
+                        "float(2 * tile.h * (max(tile.j, 32 + tile.j // 2) * estimate.part6 + tile.j *"
+                        " estimate.part7)) / rate.mma"
                     ),
                 ),
                 (
-                    "estimate.part7",
+                    "estimate.part9",
                     (
-                        "128.0 * (float(tile.j) * (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
-                        " (1.0 / max(estimate.part5, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) + float(stream.width))"
-                        " / rate.lanes * fitted.stream_hopper_lanes"
+                        "float(tile.h) * (float(tile.j) *"
+                        " (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask * (1.0 / max(estimate.part5, 1.0)) +"
+                        " 1.0 + 1.0 * fitted.stream_softmax) + float(stream.width)) / rate.lanes *"
+                        " fitted.stream_hopper_lanes"
                     ),
                 ),
-                ("estimate.part8", "min(D, next_power_of_2(D)) * 2"),
-                ("estimate.part9", "estimate.part8 + min(E, max(next_power_of_2(E), 16)) * 2"),
+                ("estimate.part10", "min(D, estimate.part6) * 2 + min(E, estimate.part7) * 2"),
                 ("fitted.stream_hopper_launch", "7000.0"),
                 ("fitted.stream_hopper_tile", "1500.0"),
                 ("fitted.stream_hopper_store", "5.0"),
@@ -630,7 +670,7 @@ DESCRIPTION = runtime.Description(
             ),
             legal=(
                 "stream.query_slots >= 1",
-                "2 * stream.width + 3 * tile.j <= 896",
+                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
             ),
             sensible=(
                 "stream.rows >= 32",
@@ -651,7 +691,7 @@ DESCRIPTION = runtime.Description(
             launches=(
                 runtime.Launch(
                     "latent_decode_hopper",
-                    programs="min(tiles(H, 128) * tiles(B, 1), gpu.sms) if 0 < B and 0 < H and 0 < E else 0",
+                    programs="min(tiles(H, tile.h) * tiles(B, 1), gpu.sms) if 0 < B and 0 < H and 0 < E else 0",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "cache", "lens", "table", "o", "tile_counter"),
@@ -659,7 +699,7 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "D",
                         "W",
-                        "tiles(H, 128)",
+                        "tiles(H, tile.h)",
                         "tiles(B, 1)",
                         "config.group",
                         "H",
@@ -672,26 +712,38 @@ DESCRIPTION = runtime.Description(
                         "B",
                         "W * B",
                         "B",
+                        "stream.head_multiple",
                         "dtype(call.int)",
+                        "rest_tile(D, 16)",
                         "dtype(T)",
+                        "stream.consumers",
                         "stream.query_slots",
                         "64",
-                        "next_power_of_2(D)",
+                        "main_tile(D, 16)",
                         "config.stages",
                         "tile.j",
-                        "max(next_power_of_2(E), 16)",
+                        "rest_tile(E, 16)",
+                        "main_tile(E, 16)",
                         "config.overlap",
-                        "128",
-                        "next_power_of_2(D) <= D",
+                        "tile.h",
+                        "main_tile(D, 16) <= D",
+                        "main_tile(D, 16) + rest_tile(D, 16) <= D",
                         "S",
                         "E",
-                        "max(next_power_of_2(E), 16) <= E",
+                        "main_tile(E, 16) <= E",
+                        "main_tile(E, 16) + rest_tile(E, 16) <= E",
                         "config.grid == 'dynamic'",
                         "8 * gpu.warp_size",
-                        "config.weights == 'under'",
+                        "config.weights == 'turns'",
+                        "config.weights == 'softmax'",
+                        "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
+                        "config.weights != 'after'",
+                        "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
+                        "max(next_power_of_2(E), 16)",
+                        "max(next_power_of_2(E), 16) <= E",
                     ),
                     options=(
-                        ("maxnreg", "168"),
+                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
                         ("debug", "True"),
                         ("sanitize_overflow", "False"),
                     ),

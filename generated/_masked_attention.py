@@ -57,14 +57,25 @@ def masked_attention_stream(
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4,
     h_group_count, D, J, E, row_tiles, split_j, batch_count, group, I,
-    OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr,
     HAS_BIAS: tl.constexpr, HAS_CAP: tl.constexpr, BLOCK_E: tl.constexpr, SKIP_EMPTY: tl.constexpr,
     STAGES: tl.constexpr, PRECISION: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
     REDO_LAUNCH: tl.constexpr,
     k_desc, k_rest_desc, v_desc,
 ):
     """Each program takes a tile of rows through its keys. Writes o, partial_max, partial_sum, partial_acc."""
+    if HEAD_MULTIPLE > 1:
+        (
+            q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
+            o_stride_0, o_stride_1, o_stride_2,
+        ) = kl.multiples_of(
+            HEAD_MULTIPLE,
+            (
+                q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1,
+                v_stride_2, o_stride_0, o_stride_1, o_stride_2,
+            )
+        )
     kl.pdl_wait(OVERLAP)
     work = tl.program_id(0).to(INT)
     tile, batch = kl.longest_first(work, row_tiles * split_j, batch_count, group)
@@ -81,7 +92,7 @@ def masked_attention_stream(
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
     q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
     row_mask = row < row_count
-    d_mask = (d < D) | EVEN_D
+    d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
 
     # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
     q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
@@ -89,7 +100,7 @@ def masked_attention_stream(
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
         q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
-        d_rest_mask = d_rest < D
+        d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
         q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
     j_lo = tl.cast(0, INT)
     j_hi = tl.cast(tl.maximum(J, 0), INT)
@@ -104,7 +115,7 @@ def masked_attention_stream(
     if SKIP_EMPTY:
         j_hi_minimum = tl.minimum(tl.maximum(J, 0), j_hi)
         e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-        e_mask = (e < E) | EVEN_E
+        e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
         for step in tl.range(first_step, end_step, num_stages=STAGES):
             start = j_lo + step * BLOCK_J
             j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
@@ -129,7 +140,7 @@ def masked_attention_stream(
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
                     k_offset_2 = d_rest * k_stride_3
                     k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + k_offset_2)
-                    d_rest_mask = d_rest < D
+                    d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
                     k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
                     qk = tl.dot(q_rest, k_rest.T, qk, input_precision=PRECISION)
                 z = scale * qk
@@ -155,7 +166,7 @@ def masked_attention_stream(
         k_offset = b * k_stride_0 + h_group * k_stride_1
         v_offset = b * v_stride_0 + h_group * v_stride_1
         e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-        e_mask = (e < E) | EVEN_E
+        e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
         for step in tl.range(first_step, end_step, num_stages=STAGES):
             start = j_lo + step * BLOCK_J
             j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
@@ -183,7 +194,7 @@ def masked_attention_stream(
                 d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
                 k_offset_2 = d_rest * k_stride_3
                 k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + k_offset_2)
-                d_rest_mask = d_rest < D
+                d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
                 if k_rest_desc is not None:
                     k_rest = kl.tma_load_rows(k_rest_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), BLOCK_D)
                 else:
@@ -219,12 +230,12 @@ def masked_attention_stream(
             first_step, end_step, j_lo, row_start, row_count, j_hi, b, h_group, q, q_rest, k_ptr, v_ptr, mask_ptr,
             bias_ptr, cap, scale, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0, v_stride_1, v_stride_2,
             v_stride_3, mask_stride_0, mask_stride_1, mask_stride_2, bias_stride_0, bias_stride_1, bias_stride_2,
-            bias_stride_3, J, D, E, BLOCK_I, BLOCK_E, BLOCK_J, INT, R, HAS_BIAS, BLOCK_D, EVEN_D, PRECISION,
-            BLOCK_D_REST, HAS_CAP, HAS_TANH, EVEN_E, T
+            bias_stride_3, J, D, E, BLOCK_I, BLOCK_E, BLOCK_J, INT, R, HAS_BIAS, BLOCK_D, HEAD_MULTIPLE, EVEN_D,
+            PRECISION, BLOCK_D_REST, HAS_CAP, HAS_TANH, EVEN_E, T
         )
     if SPLIT:
         e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-        e_mask = (e < E) | EVEN_E
+        e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
         partial_max_ptrs = (
             partial_max_ptr
             + (
@@ -251,7 +262,7 @@ def masked_attention_stream(
         tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
     else:
         e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-        e_mask = (e < E) | EVEN_E
+        e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
 
         # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
         o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
@@ -268,8 +279,9 @@ def masked_attention_stream_redo_exactly(
     mask_stride_1, mask_stride_2, bias_stride_0, bias_stride_1, bias_stride_2, bias_stride_3,
     J, D, E,
     BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_J: tl.constexpr, INT: tl.constexpr, R: tl.constexpr,
-    HAS_BIAS: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_D_REST: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
+    HAS_BIAS: tl.constexpr, BLOCK_D: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D: tl.constexpr,
+    PRECISION: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr,
+    EVEN_E: tl.constexpr, T: tl.constexpr,
 ):
     """Sums a tile again, keeping NaN and infinity out of the dots."""
     row_max = tl.full((BLOCK_I,), float("-inf"), tl.float32)
@@ -281,10 +293,10 @@ def masked_attention_stream_redo_exactly(
     h_member = row % R
     h = h_group * R + h_member
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
-    d_mask = (d < D) | EVEN_D
+    d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
     sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_BIAS else cap if HAS_CAP else scale, tl.float32))
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    e_mask = (e < E) | EVEN_E
+    e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
     for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
         start = j_lo + step * BLOCK_J
         j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
@@ -308,7 +320,7 @@ def masked_attention_stream_redo_exactly(
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
             k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
-            d_rest_mask = d_rest < D
+            d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
             k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk, input_precision=PRECISION)
         z = scale * qk
@@ -349,13 +361,24 @@ def masked_attention_stream_redo(
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4,
     h_group_count, D, J, E, works, row_tiles, split_j, batch_count, group, I,
-    OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr,
     HAS_BIAS: tl.constexpr, HAS_CAP: tl.constexpr, BLOCK_E: tl.constexpr, PRECISION: tl.constexpr,
     HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
 ):
     """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes o, partial_max, partial_sum,
     partial_acc."""
+    if HEAD_MULTIPLE > 1:
+        (
+            q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
+            o_stride_0, o_stride_1, o_stride_2,
+        ) = kl.multiples_of(
+            HEAD_MULTIPLE,
+            (
+                q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1,
+                v_stride_2, o_stride_0, o_stride_1, o_stride_2,
+            )
+        )
     kl.pdl_wait(OVERLAP)
     if kl.any_flagged(redo_flags_ptr, works):
         for work in range(tl.program_id(0).to(INT), works, tl.num_programs(0)):
@@ -374,7 +397,7 @@ def masked_attention_stream_redo(
                 d = tl.arange(0, BLOCK_D).to(INT)[None, :]
                 q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
                 row_mask = row < row_count
-                d_mask = (d < D) | EVEN_D
+                d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
 
                 # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
                 q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
@@ -382,7 +405,7 @@ def masked_attention_stream_redo(
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
                     q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
-                    d_rest_mask = d_rest < D
+                    d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
                     q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
                 j_lo = tl.cast(0, INT)
                 j_hi = tl.cast(tl.maximum(J, 0), INT)
@@ -395,7 +418,7 @@ def masked_attention_stream_redo(
                 row_sum = tl.zeros((BLOCK_I,), tl.float32)
                 acc = tl.zeros((BLOCK_I, BLOCK_E), tl.float32)
                 e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-                e_mask = (e < E) | EVEN_E
+                e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
                 for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
                     start = j_lo + step * BLOCK_J
                     j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
@@ -421,7 +444,7 @@ def masked_attention_stream_redo(
                         k_ptrs = (
                             k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
                         )
-                        d_rest_mask = d_rest < D
+                        d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
                         k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
                         qk = tl.dot(q_rest, k_rest.T, qk, input_precision=PRECISION)
                     z = scale * qk
@@ -630,4 +653,4 @@ def masked_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="017571ff7d70")
+KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="dd91fbc7c1c2")

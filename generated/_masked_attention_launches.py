@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="masked_attention",
-    digest="017571ff7d70",
+    digest="dd91fbc7c1c2",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="17262a6c8eec",
+            digest="08fdb4e68036",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -98,21 +98,22 @@ DESCRIPTION = runtime.Description(
                 " (stream.rows * (estimate.part12 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
                 " min(estimate.part0 + stream.rows, stream.columns) * estimate.part13)) * fitted.stream_memory /"
                 " rate.memory)) + (fitted.stream_launch / 2.0 / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part31 + estimate.part31 +"
-                " max(float(min(estimate.part29 * E * split.j, estimate.part30 * E) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + float(estimate.part29 * E * bytes_of(T))) / rate.memory,"
-                " float(cdiv(estimate.part32, gpu.sms)) * estimate.part42 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part32, gpu.sms) * estimate.part28 * gpu.warp_size) * estimate.part62 *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part29)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part32 + estimate.part32 +"
+                " max(float(min(estimate.part30 * E * split.j, estimate.part31 * E) * 4) - fitted.nest_l2_share *"
+                " rate.l2_bytes, 0.0) + float(estimate.part30 * E * bytes_of(T))) / rate.memory,"
+                " float(cdiv(estimate.part33, gpu.sms)) * estimate.part42 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part33, gpu.sms) * estimate.part29 * gpu.warp_size) * estimate.part61 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part32, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part41 * float(estimate.part28 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part28 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part33, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part41 * float(estimate.part29 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part29 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + estimate.part59 + estimate.part59 + log2(float(estimate.part61)))) + estimate.part62 *"
-                " max(float(estimate.part28) / 4.0, fitted.nest_instruction_latency) + estimate.part42 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part32) * fitted.nest_dispatch / rate.clock)"
-                " if split.j > 1 else 0.0)"
+                " (0.0 + log2(float(min(estimate.part28, estimate.part58))) +"
+                " log2(float(min(estimate.part28, estimate.part58))) + log2(float(estimate.part60)))) +"
+                " estimate.part61 * max(float(estimate.part29) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part42 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part33) *"
+                " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride4.partial_max", "B * G * R * I"),
@@ -130,6 +131,16 @@ DESCRIPTION = runtime.Description(
                 ("stride1.partial_acc", "1"),
                 ("stream.rows", "max(I * R, 1)"),
                 ("stream.columns", "max(J, 1)"),
+                (
+                    "stream.head_multiple",
+                    (
+                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+                    ),
+                ),
                 ("stream.width", "max(next_power_of_2(E), 16)"),
                 (
                     "stream.query_bytes",
@@ -225,8 +236,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part17",
                     (
-                        "0 if aligned.k and stride1.k == 1 and stride4.k % 16 == 0 and stride3.k % 16 == 0"
-                        " and stride2.k % 16 == 0 and D % 16 == 0 else 1"
+                        "0 if aligned.k and stride1.k == 1"
+                        " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
+                        " or stream.head_multiple > 1) else 1"
                     ),
                 ),
                 (
@@ -234,8 +246,9 @@ DESCRIPTION = runtime.Description(
                     (
                         "main_tile(D, estimate.part8) * estimate.part17 + rest_tile(D, estimate.part8) *"
                         " estimate.part17 + max(next_power_of_2(E), 16) *"
-                        " (0 if aligned.v and stride1.v == 1 and stride4.v % 16 == 0 and stride3.v % 16 == 0"
-                        " and stride2.v % 16 == 0 and E % 16 == 0 else 1)"
+                        " (0 if aligned.v and stride1.v == 1"
+                        " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
+                        " or stream.head_multiple > 1) else 1)"
                     ),
                 ),
                 ("estimate.part19", "float(tile.j * estimate.part18) * fitted.stream_narrow"),
@@ -273,8 +286,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part24",
                     (
-                        "0 if aligned.q and stride1.q == 1 and stride4.q % 16 == 0 and stride3.q % 16 == 0"
-                        " and stride2.q % 16 == 0 and D % 16 == 0 else 1"
+                        "0 if aligned.q and stride1.q == 1"
+                        " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
+                        " or stream.head_multiple > 1) else 1"
                     ),
                 ),
                 (
@@ -297,71 +311,68 @@ DESCRIPTION = runtime.Description(
                         " fitted.stream_load_alone)"
                     ),
                 ),
-                ("estimate.part28", "fit(8, split.j * fit(E, config.merge) // 1024)"),
-                ("estimate.part29", "B * G * R * I"),
-                ("estimate.part30", "split.j * B * G * R * I"),
+                ("estimate.part28", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part29", "fit(8, estimate.part28 * fit(E, config.merge) // 1024)"),
+                ("estimate.part30", "B * G * R * I"),
+                ("estimate.part31", "split.j * B * G * R * I"),
                 (
-                    "estimate.part31",
+                    "estimate.part32",
                     (
-                        "max(float(min(estimate.part29 * split.j, estimate.part30) * 4) - fitted.nest_l2_share *"
+                        "max(float(min(estimate.part30 * split.j, estimate.part31) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part32", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part33", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part34", "float(max(G * R, 1))"),
+                ("estimate.part33", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part34", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part35", "float(max(G * R, 1))"),
                 (
-                    "estimate.part35",
-                    "1.0 * estimate.part33 * (estimate.part34 / estimate.part34) * float(max(split.j, 1)) * 4.0",
+                    "estimate.part36",
+                    "1.0 * estimate.part34 * (estimate.part35 / estimate.part35) * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part36", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part37", "1.0 * estimate.part36 * estimate.part33 * (estimate.part34 / estimate.part34)"),
-                ("estimate.part38", "cdiv(next_power_of_2(split.j), estimate.part28 * gpu.warp_size)"),
-                (
-                    "estimate.part39",
-                    "cdiv(fit(E, config.merge) * next_power_of_2(split.j), estimate.part28 * gpu.warp_size)",
-                ),
+                ("estimate.part37", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part38", "1.0 * estimate.part37 * estimate.part34 * (estimate.part35 / estimate.part35)"),
+                ("estimate.part39", "cdiv(fit(E, config.merge) * estimate.part28, estimate.part29 * gpu.warp_size)"),
                 (
                     "estimate.part40",
                     (
-                        "16.0 + (fitted.nest_registers * float(estimate.part38 + estimate.part38 + estimate.part39) +"
-                        " 0.0) + 1.0"
+                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part28, estimate.part29 * gpu.warp_size)"
+                        " + cdiv(estimate.part28, estimate.part29 * gpu.warp_size) + estimate.part39) + 0.0) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part41",
-                    "min(min(estimate.part40, 255.0), rate.registers / float(estimate.part28 * gpu.warp_size))",
+                    "min(min(estimate.part40, 255.0), rate.registers / float(estimate.part29 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part42",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part35 *"
+                        "0.0 + 1.0 * (0.0 + estimate.part36 *"
                         " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_max == 1"
-                        " else 1.0, estimate.part34 / estimate.part34 if stride2.partial_max == 1 else 1.0),"
-                        " estimate.part33 * (estimate.part34 / estimate.part34"
-                        " if estimate.part33 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part35 *"
+                        " else 1.0, estimate.part35 / estimate.part35 if stride2.partial_max == 1 else 1.0),"
+                        " estimate.part34 * (estimate.part35 / estimate.part35"
+                        " if estimate.part34 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part36 *"
                         " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_sum == 1"
-                        " else 1.0, estimate.part34 / estimate.part34 if stride2.partial_sum == 1 else 1.0),"
-                        " estimate.part33 * (estimate.part34 / estimate.part34"
-                        " if estimate.part33 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part37 * float(max(split.j, 1)) * 4.0 *"
+                        " else 1.0, estimate.part35 / estimate.part35 if stride2.partial_sum == 1 else 1.0),"
+                        " estimate.part34 * (estimate.part35 / estimate.part35"
+                        " if estimate.part34 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part38 * float(max(split.j, 1)) * 4.0 *"
                         " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride5.partial_acc == 1"
-                        " else 1.0, estimate.part34 / estimate.part34 if stride3.partial_acc == 1 else 1.0),"
-                        " estimate.part33 * (estimate.part34 / estimate.part34"
-                        " if estimate.part33 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
-                        " else 1.0), estimate.part36 * (estimate.part33"
-                        " if estimate.part36 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part37 * float(bytes_of(T)) *"
-                        " max(32.0 / (max(max(estimate.part34 / estimate.part34 if stride3.o == 1"
-                        " else 1.0, estimate.part33 * (estimate.part34 / estimate.part34"
-                        " if estimate.part33 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part36 * (estimate.part33 if estimate.part36 >= float(stride2.o) else 1.0)"
+                        " else 1.0, estimate.part35 / estimate.part35 if stride3.partial_acc == 1 else 1.0),"
+                        " estimate.part34 * (estimate.part35 / estimate.part35"
+                        " if estimate.part34 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
+                        " else 1.0), estimate.part37 * (estimate.part34"
+                        " if estimate.part37 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part38 * float(bytes_of(T)) *"
+                        " max(32.0 / (max(max(estimate.part35 / estimate.part35 if stride3.o == 1"
+                        " else 1.0, estimate.part34 * (estimate.part35 / estimate.part35"
+                        " if estimate.part34 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+                        " estimate.part37 * (estimate.part34 if estimate.part37 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part40 - estimate.part41) * float(estimate.part28 * gpu.warp_size) * 1.0)"
+                        " ((estimate.part40 - estimate.part41) * float(estimate.part29 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part43", "cdiv(fit(E, config.merge), estimate.part28 * gpu.warp_size)"),
+                ("estimate.part43", "cdiv(fit(E, config.merge), estimate.part29 * gpu.warp_size)"),
                 ("estimate.part44", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
                 ("estimate.part45", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
                 ("estimate.part46", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
@@ -394,7 +405,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part54",
                     (
                         "max(min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, next_power_of_2(split.j)),"
+                        " if stride5.partial_acc == 1 else 1, estimate.part28),"
                         " min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
                         " if stride3.partial_acc == 1 else 1, 1),"
                         " min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
@@ -409,34 +420,35 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part58",
                     (
-                        "estimate.part28 * gpu.warp_size *"
-                        " max(min(estimate.part54, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
-                        " estimate.part28 * gpu.warp_size)), 1)"
+                        "estimate.part29 * gpu.warp_size *"
+                        " max(min(estimate.part54, cdiv(estimate.part28 * fit(E, config.merge), estimate.part29 *"
+                        " gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part59", "log2(float(min(next_power_of_2(split.j), estimate.part58)))"),
                 (
-                    "estimate.part60",
+                    "estimate.part59",
                     (
-                        "float(cdiv(min(next_power_of_2(split.j), estimate.part58), estimate.part28 * gpu.warp_size))"
-                        " * estimate.part59"
+                        "float(cdiv(min(estimate.part28, estimate.part58), estimate.part29 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part28, estimate.part58)))"
                     ),
                 ),
-                ("estimate.part61", "min(next_power_of_2(split.j), cdiv(estimate.part58, fit(E, config.merge)))"),
+                ("estimate.part60", "min(estimate.part28, cdiv(estimate.part58, fit(E, config.merge)))"),
                 (
-                    "estimate.part62",
+                    "estimate.part61",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part28 * gpu.warp_size) * 2 + estimate.part43 * 9 + estimate.part38"
-                        " * 14 + estimate.part39 * 3) + fitted.nest_access *"
-                        " float(cdiv(estimate.part38, max(min(min(1 if estimate.part44 < 16"
-                        " else estimate.part44, 16, 4) if stride4.partial_max == 1 else 1, next_power_of_2(split.j)),"
+                        " (float(cdiv(1, estimate.part29 * gpu.warp_size) * 2 + estimate.part43 * 9 +"
+                        " cdiv(estimate.part28, estimate.part29 * gpu.warp_size) * 14 + estimate.part39 * 3) +"
+                        " fitted.nest_access * float(cdiv(cdiv(estimate.part28, estimate.part29 * gpu.warp_size),"
+                        " max(min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, estimate.part28),"
                         " min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
                         " min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))) +"
-                        " cdiv(estimate.part38, max(min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, next_power_of_2(split.j)),"
+                        " cdiv(cdiv(estimate.part28, estimate.part29 * gpu.warp_size),"
+                        " max(min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part28),"
                         " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
                         " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
@@ -447,9 +459,9 @@ DESCRIPTION = runtime.Description(
                         " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part57 < 16"
                         " else estimate.part57, 16, 16 // bytes_of(T)) if stride1.o == 1"
                         " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part60 + estimate.part60 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part61, estimate.part28 * gpu.warp_size)) *"
-                        " log2(float(estimate.part61)))))"
+                        " (0.0 + estimate.part59 + estimate.part59 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part60, estimate.part29 * gpu.warp_size)) *"
+                        " log2(float(estimate.part60)))))"
                     ),
                 ),
                 ("fitted.stream_launch", "3000.0"),
@@ -567,6 +579,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(B, 1) * tiles(G, 1)",
                         "config.group",
                         "I",
+                        "stream.head_multiple",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(call.int)",
                         "tile.i",
@@ -638,6 +651,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(B, 1) * tiles(G, 1)",
                         "config.group",
                         "I",
+                        "stream.head_multiple",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(call.int)",
                         "tile.i",
@@ -662,15 +676,30 @@ DESCRIPTION = runtime.Description(
                         "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"
                         " if split.j > 1 else 0"
                     ),
-                    warps="fit(8, split.j * fit(E, config.merge) // 1024)",
+                    warps=(
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(E, config.merge) // 1024)"
+                    ),
                     pdl="config.overlap != 'none'",
                     tensors=("o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))", "tiles(I, 1)", "tiles(G * R, 1)", "E", "G", "R", "I",
-                        "split.j", "dtype(call.int)", "1", "1", "fit(E, config.merge)",
-                        "divides(fit(E, config.merge), E)", "next_power_of_2(split.j)",
-                        "divides(next_power_of_2(split.j), split.j)", "config.overlap", "dtype(T)",
+                        "tiles(E, fit(E, config.merge))",
+                        "tiles(I, 1)",
+                        "tiles(G * R, 1)",
+                        "E",
+                        "G",
+                        "R",
+                        "I",
+                        "split.j",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(E, config.merge)",
+                        "divides(fit(E, config.merge), E)",
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "divides(8 if split.j <= 8 else 32 if split.j <= 32 else 128, split.j)",
+                        "config.overlap",
+                        "dtype(T)",
                     ),
                 ),
             ),

@@ -79,8 +79,8 @@ def paged_attention_stream(
     W, D, E, checkers, checks_end, points, N, checks_end_2, points_2, points_3, b_count, P, row_tiles, split_j,
     batch_count, group, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    S: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, DECODES: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr,
+    S: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, DECODES: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr,
     HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, BLOCK_E: tl.constexpr,
     STAGES: tl.constexpr, T: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, EXACT_REDO: tl.constexpr,
     REDO_LAUNCH: tl.constexpr, HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr, REDO_BY_RUNS: tl.constexpr,
@@ -154,6 +154,17 @@ def paged_attention_stream(
                 TRAPS
             )
         return
+    if HEAD_MULTIPLE > 1:
+        (
+            q_stride_0, q_stride_1, kc_stride_0, kc_stride_1, kc_stride_2, vc_stride_0, vc_stride_1, vc_stride_2,
+            o_stride_0, o_stride_1,
+        ) = kl.multiples_of(
+            HEAD_MULTIPLE,
+            (
+                q_stride_0, q_stride_1, kc_stride_0, kc_stride_1, kc_stride_2, vc_stride_0, vc_stride_1, vc_stride_2,
+                o_stride_0, o_stride_1,
+            )
+        )
     kl.pdl_wait(OVERLAP)
     work = tl.program_id(0).to(INT) - checkers
     tile, batch = kl.longest_first(work, row_tiles * split_j, batch_count, group)
@@ -180,7 +191,7 @@ def paged_attention_stream(
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
     q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
     row_mask = row < row_count
-    d_mask = (d < D) | EVEN_D
+    d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
 
     # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
     q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
@@ -188,7 +199,7 @@ def paged_attention_stream(
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
         q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
-        d_rest_mask = d_rest < D
+        d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
         q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
 
     # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
@@ -237,7 +248,7 @@ def paged_attention_stream(
     row_lo = tl.minimum(row_lo_if_window, row_hi).to(INT)
     row_hi = row_hi.to(INT)
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    e_mask = (e < E) | EVEN_E
+    e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
     for step in tl.range(first_step, end_step, num_stages=STAGES):
         start = tl.maximum(j_lo + step * BLOCK_J, 0)
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
@@ -259,7 +270,7 @@ def paged_attention_stream(
             kc_ptrs = (
                 kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest * kc_stride_3)
             )
-            d_rest_mask = d_rest < D
+            d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
             kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
             kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
             qk = tl.dot(q_rest, kc_rest.T, qk)
@@ -291,7 +302,8 @@ def paged_attention_stream(
                 lens_ptr, table_ptr, k_scale_ptr, slope_ptr, window, cap, scale, kc_stride_0, kc_stride_1, kc_stride_2,
                 kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0,
                 table_stride_0, table_stride_1, slope_stride_0, W, D, E, B, N, P, BLOCK_T, BLOCK_E, BLOCK_J, INT,
-                HAS_WINDOW, R, S, BLOCK_D, EVEN_D, T, BLOCK_D_REST, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, EVEN_E
+                HAS_WINDOW, R, S, BLOCK_D, HEAD_MULTIPLE, EVEN_D, T, BLOCK_D_REST, HAS_SLOPE, HAS_CAP, HAS_K_SCALE,
+                HAS_TANH, EVEN_E
             )
     if SPLIT:
         partial_max_ptrs = (
@@ -335,9 +347,9 @@ def paged_attention_stream(
                 table_stride_0, table_stride_1, slope_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2,
                 partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_sum_stride_0,
                 partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0, partial_acc_stride_1,
-                partial_acc_stride_2, partial_acc_stride_3, D, W, E, N, B, split_j, P, BLOCK_T, R, INT, BLOCK_D, EVEN_D,
-                BLOCK_D_REST, HAS_WINDOW, BLOCK_J, SPLIT, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, BLOCK_E, S, T, HAS_TANH,
-                EVEN_E, HAS_SINK, HAS_V_SCALE
+                partial_acc_stride_2, partial_acc_stride_3, D, W, E, N, B, split_j, P, BLOCK_T, R, INT, BLOCK_D,
+                HEAD_MULTIPLE, EVEN_D, BLOCK_D_REST, HAS_WINDOW, BLOCK_J, SPLIT, HAS_SLOPE, HAS_CAP, HAS_K_SCALE,
+                BLOCK_E, S, T, HAS_TANH, EVEN_E, HAS_SINK, HAS_V_SCALE
             )
 
 
@@ -350,9 +362,9 @@ def paged_attention_stream_redo_exactly(
     cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
     W, D, E, B, N, P,
     BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_J: tl.constexpr, INT: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    R: tl.constexpr, S: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, T: tl.constexpr,
-    BLOCK_D_REST: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
-    HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr,
+    R: tl.constexpr, S: tl.constexpr, BLOCK_D: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D: tl.constexpr,
+    T: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
+    HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr,
 ):
     """Sums a tile again, keeping NaN and infinity out of the dots."""
     row_max = tl.full((BLOCK_T,), float("-inf"), tl.float32)
@@ -379,7 +391,7 @@ def paged_attention_stream_redo_exactly(
     row_lo = tl.minimum(row_lo_if_window, row_hi).to(INT)
     row_hi = row_hi.to(INT)
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
-    d_mask = (d < D) | EVEN_D
+    d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
 
     # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
@@ -396,7 +408,7 @@ def paged_attention_stream_redo_exactly(
     j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
     sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else softmax_scale, tl.float32))
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    e_mask = (e < E) | EVEN_E
+    e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
     for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
         start = tl.maximum(j_lo + step * BLOCK_J, 0)
         j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
@@ -420,7 +432,7 @@ def paged_attention_stream_redo_exactly(
             kc_ptrs = (
                 kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest * kc_stride_3)
             )
-            d_rest_mask = d_rest < D
+            d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
             kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
             kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
             qk = tl.dot(q_rest, kc_rest.T, qk)
@@ -453,10 +465,11 @@ def paged_attention_stream_redo_runs(
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0, partial_acc_stride_1,
     partial_acc_stride_2, partial_acc_stride_3,
     D, W, E, N, B, split_j, P,
-    BLOCK_T: tl.constexpr, R: tl.constexpr, INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, BLOCK_E: tl.constexpr, S: tl.constexpr,
-    T: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr,
+    BLOCK_T: tl.constexpr, R: tl.constexpr, INT: tl.constexpr, BLOCK_D: tl.constexpr, HEAD_MULTIPLE: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, BLOCK_J: tl.constexpr,
+    SPLIT: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
+    BLOCK_E: tl.constexpr, S: tl.constexpr, T: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr,
+    HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr,
 ):
     """Does a tile again, for each run of rows that share a mask."""
     # Other threads will overwrite what has been stored.
@@ -473,7 +486,7 @@ def paged_attention_stream_redo_runs(
         d = tl.arange(0, BLOCK_D).to(INT)[None, :]
         q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
         row_mask = row < run_end
-        d_mask = (d < D) | EVEN_D
+        d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
 
         # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
         q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
@@ -481,7 +494,7 @@ def paged_attention_stream_redo_runs(
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
             q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
-            d_rest_mask = d_rest < D
+            d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
             q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
 
         # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
@@ -534,7 +547,7 @@ def paged_attention_stream_redo_runs(
         row_lo = tl.minimum(row_lo_if_window, row_hi).to(INT)
         row_hi = row_hi.to(INT)
         e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-        e_mask = (e < E) | EVEN_E
+        e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
         for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
             start = tl.maximum(j_lo + step * BLOCK_J, 0)
             j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
@@ -557,7 +570,7 @@ def paged_attention_stream_redo_runs(
                     kc_ptr
                     + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest * kc_stride_3)
                 )
-                d_rest_mask = d_rest < D
+                d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
                 kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
                 kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
                 qk = tl.dot(q_rest, kc_rest.T, qk)
@@ -627,14 +640,25 @@ def paged_attention_stream_redo(
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
     D, W, E, works, row_tiles, split_j, batch_count, group, B, N, P,
-    OVERLAP: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, BLOCK_J: tl.constexpr,
-    SPLIT: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
-    BLOCK_E: tl.constexpr, S: tl.constexpr, T: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr,
-    HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
+    HAS_K_SCALE: tl.constexpr, BLOCK_E: tl.constexpr, S: tl.constexpr, T: tl.constexpr, HAS_TANH: tl.constexpr,
+    EVEN_E: tl.constexpr, HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr,
 ):
     """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes o, partial_max, partial_sum,
     partial_acc."""
+    if HEAD_MULTIPLE > 1:
+        (
+            q_stride_0, q_stride_1, kc_stride_0, kc_stride_1, kc_stride_2, vc_stride_0, vc_stride_1, vc_stride_2,
+            o_stride_0, o_stride_1,
+        ) = kl.multiples_of(
+            HEAD_MULTIPLE,
+            (
+                q_stride_0, q_stride_1, kc_stride_0, kc_stride_1, kc_stride_2, vc_stride_0, vc_stride_1, vc_stride_2,
+                o_stride_0, o_stride_1,
+            )
+        )
     kl.pdl_wait(OVERLAP)
     if kl.any_flagged(redo_flags_ptr, works):
         for work in range(tl.program_id(0).to(INT), works, tl.num_programs(0)):
@@ -659,7 +683,7 @@ def paged_attention_stream_redo(
                 d = tl.arange(0, BLOCK_D).to(INT)[None, :]
                 q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
                 row_mask = row < row_count
-                d_mask = (d < D) | EVEN_D
+                d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
 
                 # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
                 q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
@@ -667,7 +691,7 @@ def paged_attention_stream_redo(
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
                     q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
-                    d_rest_mask = d_rest < D
+                    d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
                     q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
 
                 # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
@@ -712,7 +736,7 @@ def paged_attention_stream_redo(
                 pos = lens - (cu_q_next - t)
                 j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
                 e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-                e_mask = (e < E) | EVEN_E
+                e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
                 for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
                     start = tl.maximum(j_lo + step * BLOCK_J, 0)
                     j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
@@ -743,7 +767,7 @@ def paged_attention_stream_redo(
                                 + d_rest * kc_stride_3
                             )
                         )
-                        d_rest_mask = d_rest < D
+                        d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
                         kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
                         kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
                         qk = tl.dot(q_rest, kc_rest.T, qk)
@@ -887,19 +911,48 @@ def paged_attention_hopper(
     redo_flags_stride_0,
     D, W, E, row_tiles, batch_count, group, B, N, P, checkers, checks_end, points, checks_end_2, points_2, points_3,
     b_count,
-    INT: tl.constexpr, T: tl.constexpr, QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr,
-    STAGES: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, OVERLAP: tl.constexpr, MAY_LEAK: tl.constexpr,
-    R: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, HAS_WINDOW: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr,
-    EVEN_E: tl.constexpr, DYNAMIC: tl.constexpr, BLOCK_CHECK: tl.constexpr, HAS_SLOPE: tl.constexpr,
-    HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, UNDER: tl.constexpr,
-    HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, CONSUMERS: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_J: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr, MAY_LEAK: tl.constexpr,
+    R: tl.constexpr, BLOCK_T: tl.constexpr, HAS_WINDOW: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
+    EVEN_D_REST: tl.constexpr, S: tl.constexpr, EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr,
+    DYNAMIC: tl.constexpr, BLOCK_CHECK: tl.constexpr, TURNS: tl.constexpr, SOFTMAX: tl.constexpr, BLOCK_E: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr,
+    E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, HAS_V_SCALE: tl.constexpr,
+    HAS_SINK: tl.constexpr, EVEN_E: tl.constexpr,
 ):
-    """One warp group loads, and two compute, working out weights while their products run. Writes o."""
-    flags = hopper.make_flags()
+    """One warp group loads, and the others compute, working out weights while their products run. Writes o."""
+    if HEAD_MULTIPLE > 1:
+        (
+            q_stride_0, q_stride_1, kc_stride_0, kc_stride_1, kc_stride_2, vc_stride_0, vc_stride_1, vc_stride_2,
+            o_stride_0, o_stride_1,
+        ) = kl.multiples_of(
+            HEAD_MULTIPLE,
+            (
+                q_stride_0, q_stride_1, kc_stride_0, kc_stride_1, kc_stride_2, vc_stride_0, vc_stride_1, vc_stride_2,
+                o_stride_0, o_stride_1,
+            )
+        )
+    flags = hopper.make_flags(CONSUMERS)
     work_queue = hopper.make_work_queue(INT, 16)
-    q_ring = hopper.make_ring((hopper.allocate(T, 2 * QUERY_SLOTS, BLOCK_ROW, BLOCK_D),), False, 1)
-    k_ring = hopper.make_ring((hopper.allocate(T, STAGES, BLOCK_J, BLOCK_D),), False, 2)
-    v_ring = hopper.make_ring((hopper.allocate(T, STAGES, BLOCK_J, BLOCK_E),), False, 2)
+    q_ring = hopper.make_ring(
+        (
+            hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_ROW, D_MAIN),
+            hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_ROW, D_REST)
+        )
+        if D_REST else (hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_ROW, D_MAIN),),
+        False, 1
+    )
+    k_ring = hopper.make_ring(
+        (hopper.allocate(T, STAGES, BLOCK_J, D_MAIN), hopper.allocate(T, STAGES, BLOCK_J, D_REST)) if D_REST
+        else (hopper.allocate(T, STAGES, BLOCK_J, D_MAIN),),
+        False, CONSUMERS
+    )
+    v_ring = hopper.make_ring(
+        (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN), hopper.allocate(T, STAGES, BLOCK_J, E_REST)) if E_REST
+        else (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN),),
+        False, CONSUMERS
+    )
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
@@ -910,8 +963,9 @@ def paged_attention_hopper(
                     redo_flags_ptr, tile_counter_ptr, window, q_stride_0, q_stride_1, q_stride_2, kc_stride_0,
                     kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
                     cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, D, W, E, row_tiles, batch_count,
-                    group, B, N, P, MAY_LEAK, INT, R, BLOCK_TILE_ROW, BLOCK_ROW, HAS_WINDOW, BLOCK_J, BLOCK_D, EVEN_D,
-                    S, BLOCK_E, EVEN_E, DYNAMIC
+                    group, B, N, P, MAY_LEAK, INT, R, BLOCK_T, HAS_WINDOW, BLOCK_J, CONSUMERS, BLOCK_ROW, D_MAIN,
+                    HEAD_MULTIPLE, EVEN_D_MAIN, D_REST, EVEN_D_REST, S, E_MAIN, EVEN_E_MAIN, E_REST, EVEN_E_REST,
+                    DYNAMIC
                 )
             ),
             (
@@ -921,8 +975,9 @@ def paged_attention_hopper(
                     v_scale_ptr, slope_ptr, sink_ptr, o_ptr, redo_flags_ptr, window, cap, scale, cu_q_stride_0,
                     lens_stride_0, table_stride_0, table_stride_1, slope_stride_0, sink_stride_0, o_stride_0,
                     o_stride_1, o_stride_2, W, E, checkers, checks_end, points, N, checks_end_2, points_2, points_3,
-                    b_count, P, B, INT, BLOCK_CHECK, HAS_WINDOW, S, BLOCK_J, BLOCK_E, BLOCK_ROW, BLOCK_TILE_ROW, R,
-                    HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, T, UNDER, MAY_LEAK, HAS_V_SCALE, HAS_SINK, EVEN_E
+                    b_count, P, B, INT, BLOCK_CHECK, HAS_WINDOW, S, BLOCK_J, E_MAIN, TURNS, SOFTMAX, CONSUMERS,
+                    BLOCK_ROW, BLOCK_E, BLOCK_T, R, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, E_REST, HAS_TANH, T, E_PIECES,
+                    UNDER, D_PIECES, MAY_LEAK, HAS_V_SCALE, HAS_SINK, HEAD_MULTIPLE, EVEN_E
                 )
             ),
             (
@@ -932,13 +987,26 @@ def paged_attention_hopper(
                     v_scale_ptr, slope_ptr, sink_ptr, o_ptr, redo_flags_ptr, window, cap, scale, cu_q_stride_0,
                     lens_stride_0, table_stride_0, table_stride_1, slope_stride_0, sink_stride_0, o_stride_0,
                     o_stride_1, o_stride_2, W, E, checkers, checks_end, points, N, checks_end_2, points_2, points_3,
-                    b_count, P, B, INT, BLOCK_CHECK, HAS_WINDOW, S, BLOCK_J, BLOCK_E, BLOCK_ROW, BLOCK_TILE_ROW, R,
-                    HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, T, UNDER, MAY_LEAK, HAS_V_SCALE, HAS_SINK, EVEN_E
+                    b_count, P, B, INT, BLOCK_CHECK, HAS_WINDOW, S, BLOCK_J, E_MAIN, TURNS, SOFTMAX, CONSUMERS,
+                    BLOCK_ROW, BLOCK_E, BLOCK_T, R, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, E_REST, HAS_TANH, T, E_PIECES,
+                    UNDER, D_PIECES, MAY_LEAK, HAS_V_SCALE, HAS_SINK, HEAD_MULTIPLE, EVEN_E
                 )
             ),
-        ],
-        [4, 4],
-        hopper.consumer_registers(False),
+            (
+                paged_attention_hopper_consumer,
+                (
+                    2, work_queue, q_ring, k_ring, v_ring, flags, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr,
+                    v_scale_ptr, slope_ptr, sink_ptr, o_ptr, redo_flags_ptr, window, cap, scale, cu_q_stride_0,
+                    lens_stride_0, table_stride_0, table_stride_1, slope_stride_0, sink_stride_0, o_stride_0,
+                    o_stride_1, o_stride_2, W, E, checkers, checks_end, points, N, checks_end_2, points_2, points_3,
+                    b_count, P, B, INT, BLOCK_CHECK, HAS_WINDOW, S, BLOCK_J, E_MAIN, TURNS, SOFTMAX, CONSUMERS,
+                    BLOCK_ROW, BLOCK_E, BLOCK_T, R, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, E_REST, HAS_TANH, T, E_PIECES,
+                    UNDER, D_PIECES, MAY_LEAK, HAS_V_SCALE, HAS_SINK, HEAD_MULTIPLE, EVEN_E
+                )
+            ),
+        ][: 1 + CONSUMERS],
+        [4, 4, 4][:CONSUMERS],
+        hopper.consumer_registers(CONSUMERS, False),
     )
 
 
@@ -950,9 +1018,11 @@ def paged_attention_hopper_producer(
     q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
     vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
     D, W, E, row_tiles, batch_count, group, B, N, P,
-    MAY_LEAK: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, BLOCK_ROW: tl.constexpr,
-    HAS_WINDOW: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, DYNAMIC: tl.constexpr,
+    MAY_LEAK: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    BLOCK_J: tl.constexpr, CONSUMERS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr, D_REST: tl.constexpr, EVEN_D_REST: tl.constexpr,
+    S: tl.constexpr, E_MAIN: tl.constexpr, EVEN_E_MAIN: tl.constexpr, E_REST: tl.constexpr, EVEN_E_REST: tl.constexpr,
+    DYNAMIC: tl.constexpr,
 ):
     """Finds each tile's keys, and keeps the rings full."""
     tiles_done = 0
@@ -964,8 +1034,8 @@ def paged_attention_hopper_producer(
             while work < row_tiles * batch_count:
                 tile, batch = kl.longest_first(work.to(INT), row_tiles, batch_count, group)
                 h_group = batch
-                b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_TILE_ROW, False)
-                row_start = tile * BLOCK_TILE_ROW
+                b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_T, False)
+                row_start = tile * BLOCK_T
                 cu_q_next_index = b + 1
 
                 # for b < B, t in cu_q[b]..cu_q[b + 1]:
@@ -974,7 +1044,7 @@ def paged_attention_hopper_producer(
                 cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
                 row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q_next, N) - cu_q, 0) * R, INT)
                 if row_start < row_count:
-                    row_end = tl.minimum(row_start + 2 * BLOCK_ROW, row_count)
+                    row_end = tl.minimum(row_start + BLOCK_T, row_count)
                     for run in range(hopper.runs_to_redo(redo_flags_ptr + work, row_start, row_end, R) if REDO else 1):
                         if REDO:
                             row_start = tl.where(run == 0, row_start, row_count)
@@ -988,7 +1058,7 @@ def paged_attention_hopper_producer(
                         else:
                             j_lo = 0
                         window_test = HAS_WINDOW & (window.to(tl.int64) <= 0)
-                        t_last = cu_q + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+                        t_last = cu_q + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
                         j_hi = tl.minimum(lens, lens.to(tl.int64) + t_last + 1 - cu_q_next)
                         j_hi = tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi)
                         j_hi = tl.where(window_test, tl.minimum(j_hi, -2147483647), j_hi)
@@ -1002,19 +1072,37 @@ def paged_attention_hopper_producer(
                             work_queue, tiles_done + REDO,
                             (steps, j_lo, j_hi, work, row_start, row_count, h_group, b, cu_q_next, cu_q, lens)
                         )
-                        for HALF in tl.static_range(2):
-                            row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
+                        for CONSUMER in tl.static_range(CONSUMERS):
+                            query = CONSUMERS * tiles_done + CONSUMER
+                            hopper.wait_free(q_ring, query)
+                            row_start_plus_consumer = row_start + CONSUMER * BLOCK_ROW
+                            row = row_start_plus_consumer + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_MAIN), INT)
                             t = cu_q + row // R
                             h_member = row % R
                             h = h_group * R + h_member
-                            d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
+                            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
                             q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
                             row_mask = row < row_count
-                            d_mask = (d < D) | EVEN_D
-                            hopper.gather(q_ring, 2 * tiles_done + HALF, q_ptrs, row_mask & d_mask, False)
+                            d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
+                            hopper.gather(hopper.slot(q_ring, query), q_ptrs, row_mask & d_mask)
+                            if D_REST:
+                                row = (
+                                    row_start_plus_consumer
+                                    + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_REST), INT)
+                                )
+                                t = cu_q + row // R
+                                h_member = row % R
+                                h = h_group * R + h_member
+                                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                                q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2)
+                                row_mask = row < row_count
+                                d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
+                                hopper.gather(hopper.slot(q_ring, query, 1), q_ptrs, row_mask & d_mask_2)
+                            hopper.commit(q_ring, query, False)
                         for step in range(steps):
                             start = tl.maximum(j_lo + step * BLOCK_J, 0)
-                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY_LAYOUT, INT)
+                            hopper.wait_free(k_ring, steps_done)
+                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_MAIN), INT)
                             table_index = j_key // S
                             table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
                             j_key_mask = j_key < j_hi
@@ -1022,7 +1110,7 @@ def paged_attention_hopper_producer(
                             # let page = table[b, j // S]
                             table_mask = j_key_mask & (b < B) & (table_index < W) & (S != 0)
                             page = tl.load(table_ptrs, table_mask, other=0).to(INT)
-                            d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
+                            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
                             kc_ptrs = (
                                 kc_ptr
                                 + (
@@ -1030,10 +1118,38 @@ def paged_attention_hopper_producer(
                                     + d * kc_stride_3
                                 )
                             )
-                            d_mask = (d < D) | EVEN_D
+                            d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
                             kc_mask = j_key_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
-                            hopper.gather(k_ring, steps_done, kc_ptrs, kc_mask, False)
-                            e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
+                            hopper.gather(hopper.slot(k_ring, steps_done), kc_ptrs, kc_mask)
+                            if D_REST:
+                                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_REST), INT)
+                                table_index = j_key // S
+                                table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
+                                j_key_mask = j_key < j_hi
+
+                                # let page = table[b, j // S]
+                                table_mask = j_key_mask & (b < B) & (table_index < W) & (S != 0)
+                                page = tl.load(table_ptrs, table_mask, other=0).to(INT)
+                                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                                kc_ptrs = (
+                                    kc_ptr
+                                    + (
+                                        page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2
+                                        + d_2 * kc_stride_3
+                                    )
+                                )
+                                d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
+                                kc_mask = j_key_mask & d_mask_2 & (page >= 0) & (page < P) & (S != 0)
+                                hopper.gather(hopper.slot(k_ring, steps_done, 1), kc_ptrs, kc_mask)
+                            hopper.commit(k_ring, steps_done, False)
+                            hopper.wait_free(v_ring, steps_done)
+                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_MAIN), INT)
+                            table_index = j_key // S
+                            table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
+                            j_key_mask = j_key < j_hi
+                            table_mask = j_key_mask & (b < B) & (table_index < W) & (S != 0)
+                            page = tl.load(table_ptrs, table_mask, other=0).to(INT)
+                            e = hopper.lanes(E_MAIN, 1, hopper.copy_layout(E_MAIN), INT)
                             vc_ptrs = (
                                 vc_ptr
                                 + (
@@ -1041,9 +1157,30 @@ def paged_attention_hopper_producer(
                                     + e * vc_stride_3
                                 )
                             )
-                            e_mask = (e < E) | EVEN_E
+                            e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_MAIN
                             vc_mask = j_key_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
-                            hopper.gather(v_ring, steps_done, vc_ptrs, vc_mask, False)
+                            hopper.gather(hopper.slot(v_ring, steps_done), vc_ptrs, vc_mask)
+                            if E_REST:
+                                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_REST), INT)
+                                table_index = j_key // S
+                                table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
+                                j_key_mask = j_key < j_hi
+
+                                # let page = table[b, j // S]
+                                table_mask = j_key_mask & (b < B) & (table_index < W) & (S != 0)
+                                page = tl.load(table_ptrs, table_mask, other=0).to(INT)
+                                e = E_MAIN + hopper.lanes(E_REST, 1, hopper.copy_layout(E_REST), INT)
+                                vc_ptrs = (
+                                    vc_ptr
+                                    + (
+                                        page * vc_stride_0 + j_key % S * vc_stride_1 + h_group * vc_stride_2
+                                        + e * vc_stride_3
+                                    )
+                                )
+                                e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_REST
+                                vc_mask = j_key_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
+                                hopper.gather(hopper.slot(v_ring, steps_done, 1), vc_ptrs, vc_mask)
+                            hopper.commit(v_ring, steps_done, False)
                             steps_done += 1
                         tiles_done += 1
                 turn += 1
@@ -1062,12 +1199,13 @@ def paged_attention_hopper_consumer(
     o_stride_2,
     W, E, checkers, checks_end, points, N, checks_end_2, points_2, points_3, b_count, P, B,
     INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, HAS_WINDOW: tl.constexpr, S: tl.constexpr, BLOCK_J: tl.constexpr,
-    BLOCK_E: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr,
-    UNDER: tl.constexpr, MAY_LEAK: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
-    EVEN_E: tl.constexpr,
+    E_MAIN: tl.constexpr, TURNS: tl.constexpr, SOFTMAX: tl.constexpr, CONSUMERS: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    BLOCK_E: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
+    HAS_K_SCALE: tl.constexpr, E_REST: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr, E_PIECES: tl.constexpr,
+    UNDER: tl.constexpr, D_PIECES: tl.constexpr, MAY_LEAK: tl.constexpr, HAS_V_SCALE: tl.constexpr,
+    HAS_SINK: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_E: tl.constexpr,
 ):
-    """Takes half of each tile's rows through their keys."""
+    """Takes its share of each tile's rows through their keys."""
     if CONSUMER == 0:
         for check_tile in range(tl.program_id(0).to(INT), checkers, tl.num_programs(0)):
             if check_tile < checks_end:
@@ -1137,24 +1275,28 @@ def paged_attention_hopper_consumer(
                     True
                 )
     SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
-    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
+    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16)
     tiles_done = 0
     steps_done = 0
+    if (TURNS or SOFTMAX) and CONSUMER == CONSUMERS - 1:
+        hopper.give_turn(0)
     round = 0
     rounds = 1
     while round < rounds:
-        has_nan = gl.zeros((BLOCK_ROW,), tl.int1, gl.SliceLayout(1, ACC_LAYOUT))
+        RESULT_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
+        has_nan = gl.zeros((BLOCK_ROW,), tl.int1, gl.SliceLayout(1, RESULT_LAYOUT))
         posted = hopper.read(work_queue, tiles_done + round, 11)
-        hopper.wait_full(q_ring, 2 * tiles_done + CONSUMER, False, posted[0] > 0)
+        query_2 = CONSUMERS * tiles_done + CONSUMER
+        hopper.wait_full(q_ring, query_2, False, posted[0] > 0)
         hopper.wait_full(k_ring, steps_done, False, posted[0] > 0)
-        q_2 = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
-        k_2 = hopper.slot(k_ring, steps_done)
-        next_qk_2 = hopper.wgmma(q_2, k_2.permute((1, 0)))
+        q_2 = hopper.tiles(q_ring, query_2)
+        k_2 = hopper.tiles(k_ring, steps_done)
+        next_qk_2 = hopper.queries_by_keys(q_2, k_2)
         qk = hopper.wait(0, next_qk_2)
         while posted[0] > 0:
             hopper.release(k_ring, steps_done)
             steps, j_lo, j_hi, work, row_start, row_count, h_group, b, cu_q_next, cu_q, lens = posted
-            t_last = cu_q + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+            t_last = cu_q + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
             if HAS_WINDOW:
                 unmasked_lo = tl.maximum(0, lens.to(tl.int64) + t_last + 1 - cu_q_next - window.to(tl.int64))
             else:
@@ -1173,7 +1315,8 @@ def paged_attention_hopper_consumer(
             sign, rate = kl.sign_and_rate(softmax_scale)
             row_max = gl.full((BLOCK_ROW,), float("-inf"), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
             row_sum = gl.zeros((BLOCK_ROW,), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
-            acc = gl.zeros((BLOCK_ROW, BLOCK_E), tl.float32, ACC_LAYOUT)
+            acc = gl.zeros((BLOCK_ROW, E_MAIN), tl.float32, ACC_LAYOUT)
+            acc_rest = gl.zeros((BLOCK_ROW, E_REST), tl.float32, hopper.mma_layout(E_REST, 16)) if E_REST else None
             qk_term = kl.fast_tanh(k_scale_or_scale / cap * qk, HAS_TANH) if HAS_CAP else qk
             first_row = row_start + CONSUMER * BLOCK_ROW
             row = first_row + hopper.lanes(BLOCK_ROW, 0, SCORE_LAYOUT, INT)
@@ -1211,7 +1354,8 @@ def paged_attention_hopper_consumer(
             row_max, rescale, p_2 = kl.online_softmax_rows(row_max, score_2, rate)
             row_sum = row_sum * rescale + tl.sum(p_2, 1)
             p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
-            q = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
+            query = CONSUMERS * tiles_done + CONSUMER
+            q = hopper.tiles(q_ring, query)
             row_hi = lens.to(tl.int64) + t + 1 - cu_q_next
             row_lo_if_window = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
             row_hi = tl.minimum(lens, row_hi)
@@ -1221,14 +1365,27 @@ def paged_attention_hopper_consumer(
             row_hi = row_hi.to(INT)
             row_hi_minimum = tl.minimum(row_hi, j_hi)
             for step in range(1, steps):
+                if TURNS:
+                    hopper.take_turn(CONSUMER)
                 hopper.wait_full(k_ring, steps_done + 1, False)
-                k = hopper.slot(k_ring, steps_done + 1)
-                next_qk = hopper.wgmma(q, k.permute((1, 0)))
+                k = hopper.tiles(k_ring, steps_done + 1)
+                next_qk = hopper.queries_by_keys(q, k)
                 hopper.wait_full(v_ring, steps_done, False)
                 acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
+                if E_REST:
+                    acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
                 pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-                qk = hopper.wait(1, next_qk)
+                p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
+                if E_REST:
+                    pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
+                else:
+                    pv_rest = None
+                if TURNS:
+                    hopper.give_turn((CONSUMER + 1) % CONSUMERS)
+                qk = hopper.wait(E_PIECES, next_qk)
                 hopper.release(k_ring, steps_done + 1)
+                if SOFTMAX:
+                    hopper.take_turn(CONSUMER)
                 score = kl.fast_tanh(k_scale_or_scale / cap * qk, HAS_TANH) if HAS_CAP else qk
                 start = tl.maximum(j_lo + step * BLOCK_J, 0)
                 j_base = hopper.column_base(start, BLOCK_J, SCORE_LAYOUT)
@@ -1244,35 +1401,50 @@ def paged_attention_hopper_consumer(
                 row_sum = row_sum * rescale + tl.sum(p, 1)
                 if UNDER:
                     hopper.scheduling_barrier(steps_done)
+                if SOFTMAX:
+                    hopper.give_turn((CONSUMER + 1) % CONSUMERS)
                 acc = hopper.wait(0, pv, p_operand)
+                if E_REST:
+                    acc_rest = hopper.wait(0, pv_rest)
                 hopper.release(v_ring, steps_done)
                 p_operand = hopper.as_operand(p, T, ACC_LAYOUT)
                 steps_done += 1
-            hopper.release(q_ring, 2 * tiles_done + CONSUMER)
+            hopper.release(q_ring, query)
             hopper.wait_full(v_ring, steps_done, False)
             acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
+            if E_REST:
+                acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
             pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
+            p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
+            if E_REST:
+                pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
+            else:
+                pv_rest = None
             tiles_done += 1
             posted = hopper.read(work_queue, tiles_done + round, 11)
-            hopper.wait_full(q_ring, 2 * tiles_done + CONSUMER, False, posted[0] > 0)
+            query = CONSUMERS * tiles_done + CONSUMER
+            hopper.wait_full(q_ring, query, False, posted[0] > 0)
             hopper.wait_full(k_ring, steps_done + 1, False, posted[0] > 0)
-            q = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
-            k = hopper.slot(k_ring, steps_done + 1)
-            next_qk = hopper.wgmma(q, k.permute((1, 0)))
-            acc = hopper.wait(1, pv, p_operand)
+            q = hopper.tiles(q_ring, query)
+            k = hopper.tiles(k_ring, steps_done + 1)
+            next_qk = hopper.queries_by_keys(q, k)
+            acc = hopper.wait(D_PIECES, pv, p_operand)
+            if E_REST:
+                acc_rest = hopper.wait(D_PIECES, pv_rest)
             hopper.release(v_ring, steps_done)
             steps_done += 1
+            acc = (hopper.side_by_side(acc, acc_rest) if E_REST else acc)
             if MAY_LEAK:
-                row_max_as_rows = hopper.as_rows(row_max, ACC_LAYOUT)
+                row_max_as_rows = hopper.as_rows(row_max, RESULT_LAYOUT)
                 may_change = (row_max_as_rows == row_max_as_rows) & (round == 0)
                 has_nan |= hopper.flag_nan(acc, may_change, redo_flags_ptr + work)
 
             # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-            row_sum_column = hopper.as_rows(row_sum, ACC_LAYOUT)[:, None]
+            row_sum_column = hopper.as_rows(row_sum, RESULT_LAYOUT)[:, None]
             mixed = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
-            row_max_as_rows = hopper.as_rows(row_max, ACC_LAYOUT)
+            row_max_as_rows = hopper.as_rows(row_max, RESULT_LAYOUT)
             max_score = row_max_as_rows[:, None] * kl.size_of_scale(softmax_scale)
-            row = first_row + hopper.lanes(BLOCK_ROW, 0, ACC_LAYOUT, INT)
+            row = first_row + hopper.lanes(BLOCK_ROW, 0, RESULT_LAYOUT, INT)
             h_member = row % R
             h = h_group * R + h_member
             row_mask = row < row_count
@@ -1287,14 +1459,15 @@ def paged_attention_hopper_consumer(
                 o = mixed
             v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
             o = tl.where(b < B, o * v_scale if HAS_V_SCALE else o, 0.0).to(T)
-            o = gl.convert_layout(o, hopper.COPY_LAYOUT)
-            row = first_row + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
+            STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E)
+            o = gl.convert_layout(o, STORE_LAYOUT)
+            row = first_row + hopper.lanes(BLOCK_ROW, 0, STORE_LAYOUT, INT)
             t = cu_q + row // R
             h_member = row % R
             h = h_group * R + h_member
-            e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
+            e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
             row_mask = row < row_count
-            e_mask = (e < E) | EVEN_E
+            e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
             tl.store(o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2), o, row_mask & e_mask)
             qk = hopper.wait(0, next_qk)
         if MAY_LEAK and round == 0:
@@ -1493,4 +1666,4 @@ def paged_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="71b676c34b7e")
+KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="bf32c38cae26")

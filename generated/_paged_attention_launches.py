@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention",
-    digest="71b676c34b7e",
+    digest="bf32c38cae26",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -43,7 +43,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="f6305b23cef5",
+            digest="58d76e84beec",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -107,23 +107,24 @@ DESCRIPTION = runtime.Description(
                 " min(max(estimate.part3, estimate.part7, estimate.part10) + stream.rows, stream.columns) *"
                 " estimate.part21)) * fitted.stream_memory / rate.memory)) +"
                 " (fitted.stream_launch / 2.0 / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (float(min(1, B + 1) * 4) + estimate.part38 + estimate.part38 +"
-                " max(float(min(estimate.part39 * split.j, estimate.part37 * E) * 4) - fitted.nest_l2_share *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part37)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (float(min(1, B + 1) * 4) + estimate.part39 + estimate.part39 +"
+                " max(float(min(estimate.part40 * split.j, estimate.part38 * E) * 4) - fitted.nest_l2_share *"
                 " rate.l2_bytes, 0.0) + float(G * R * 4 if given.sink else 0) + (4.0 if given.v_scale else 0.0) +"
-                " (estimate.part40 if abs(estimate.part40) >= 4.611686018427388e+18"
-                " else float(min(estimate.part39, N * G * R * E) * 2))) / rate.memory,"
-                " float(cdiv(estimate.part41, gpu.sms)) * estimate.part52 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part41, gpu.sms) * estimate.part36 * gpu.warp_size) * estimate.part66 *"
+                " (estimate.part41 if abs(estimate.part41) >= 4.611686018427388e+18"
+                " else float(min(estimate.part40, N * G * R * E) * 2))) / rate.memory,"
+                " float(cdiv(estimate.part42, gpu.sms)) * estimate.part52 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part42, gpu.sms) * estimate.part37 * gpu.warp_size) * estimate.part65 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part41, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part51 * float(estimate.part36 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part36 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part42, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part51 * float(estimate.part37 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part37 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + estimate.part63 + estimate.part63 + log2(float(estimate.part65)))) + estimate.part66 *"
-                " max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part52 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part41) * fitted.nest_dispatch / rate.clock)"
-                " if split.j > 1 else 0.0)"
+                " (0.0 + log2(float(min(estimate.part36, estimate.part62))) +"
+                " log2(float(min(estimate.part36, estimate.part62))) + log2(float(estimate.part64)))) +"
+                " estimate.part65 * max(float(estimate.part37) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part52 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part42) *"
+                " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "G * R * N"),
@@ -138,6 +139,16 @@ DESCRIPTION = runtime.Description(
                 ("stride1.partial_acc", "1"),
                 ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
                 ("stream.columns", "max(W * S, 1)"),
+                (
+                    "stream.head_multiple",
+                    (
+                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.kc % 8 == 0"
+                        " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0"
+                        " and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
+                        " and stride2.o % 8 == 0 else 1"
+                    ),
+                ),
                 ("stream.width", "max(next_power_of_2(E), 16)"),
                 ("stream.query_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2"),
                 ("stream.key_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2"),
@@ -258,8 +269,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part23",
                     (
-                        "0 if aligned.kc and stride1.kc == 1 and stride4.kc % 16 == 0 and stride3.kc % 16 == 0"
-                        " and stride2.kc % 16 == 0 and D % 16 == 0 else 1"
+                        "0 if aligned.kc and stride1.kc == 1"
+                        " and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0"
+                        " and D % 16 == 0 or stream.head_multiple > 1) else 1"
                     ),
                 ),
                 (
@@ -267,8 +279,8 @@ DESCRIPTION = runtime.Description(
                     (
                         "main_tile(D, 16) * estimate.part23 + rest_tile(D, 16) * estimate.part23 +"
                         " max(next_power_of_2(E), 16) * (0 if aligned.vc and stride1.vc == 1"
-                        " and stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
-                        " and E % 16 == 0 else 1)"
+                        " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
+                        " and E % 16 == 0 or stream.head_multiple > 1) else 1)"
                     ),
                 ),
                 ("estimate.part25", "float(tile.j * estimate.part24) * fitted.stream_narrow"),
@@ -314,8 +326,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part32",
                     (
-                        "0 if aligned.q and stride1.q == 1 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
-                        " and D % 16 == 0 else 1"
+                        "0 if aligned.q and stride1.q == 1"
+                        " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
+                        " or stream.head_multiple > 1) else 1"
                     ),
                 ),
                 (
@@ -341,86 +354,84 @@ DESCRIPTION = runtime.Description(
                         " fitted.stream_load_alone)"
                     ),
                 ),
-                ("estimate.part36", "fit(8, split.j * fit(E, config.merge) // 1024)"),
-                ("estimate.part37", "split.j * G * R * N"),
+                ("estimate.part36", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part37", "fit(8, estimate.part36 * fit(E, config.merge) // 1024)"),
+                ("estimate.part38", "split.j * G * R * N"),
                 (
-                    "estimate.part38",
+                    "estimate.part39",
                     (
-                        "max(float(min(G * R * N * split.j, estimate.part37) * 4) - fitted.nest_l2_share *"
+                        "max(float(min(G * R * N * split.j, estimate.part38) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part39", "G * R * E * N"),
+                ("estimate.part40", "G * R * E * N"),
                 (
-                    "estimate.part40",
+                    "estimate.part41",
                     "min(float(G * R) * float(E) * float(N), float(N) * float(G * R) * float(E)) * 2.0",
                 ),
-                ("estimate.part41", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part42", "float(max(G * R, 1))"),
-                ("estimate.part43", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part42", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part43", "float(max(G * R, 1))"),
+                ("estimate.part44", "float(max(N, 1)) / float(max(N, 1))"),
                 (
-                    "estimate.part44",
-                    "1.0 * (estimate.part42 / estimate.part42) * estimate.part43 * float(max(split.j, 1)) * 4.0",
+                    "estimate.part45",
+                    "1.0 * (estimate.part43 / estimate.part43) * estimate.part44 * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part45", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part46", "1.0 * estimate.part45 * (estimate.part42 / estimate.part42) * estimate.part43"),
-                ("estimate.part47", "cdiv(next_power_of_2(split.j), estimate.part36 * gpu.warp_size)"),
-                (
-                    "estimate.part48",
-                    "cdiv(fit(E, config.merge) * next_power_of_2(split.j), estimate.part36 * gpu.warp_size)",
-                ),
-                ("estimate.part49", "cdiv(1, estimate.part36 * gpu.warp_size) if given.v_scale else 0"),
+                ("estimate.part46", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part47", "1.0 * estimate.part46 * (estimate.part43 / estimate.part43) * estimate.part44"),
+                ("estimate.part48", "cdiv(fit(E, config.merge) * estimate.part36, estimate.part37 * gpu.warp_size)"),
+                ("estimate.part49", "cdiv(1, estimate.part37 * gpu.warp_size) if given.v_scale else 0"),
                 (
                     "estimate.part50",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part36 * gpu.warp_size) +"
-                        " estimate.part47 + estimate.part47 + estimate.part48 +"
-                        " (cdiv(1, estimate.part36 * gpu.warp_size) if given.sink else 0) + estimate.part49) + 0.0) +"
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part37 * gpu.warp_size) +"
+                        " cdiv(estimate.part36, estimate.part37 * gpu.warp_size) +"
+                        " cdiv(estimate.part36, estimate.part37 * gpu.warp_size) + estimate.part48 +"
+                        " (cdiv(1, estimate.part37 * gpu.warp_size) if given.sink else 0) + estimate.part49) + 0.0) +"
                         " 1.0"
                     ),
                 ),
                 (
                     "estimate.part51",
-                    "min(min(estimate.part50, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
+                    "min(min(estimate.part50, 255.0), rate.registers / float(estimate.part37 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part52",
                     (
-                        "0.0 + 1.0 * (32.0 + estimate.part44 *"
+                        "0.0 + 1.0 * (32.0 + estimate.part45 *"
                         " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_max == 1"
-                        " else 1.0, estimate.part42 / estimate.part42 *"
-                        " (float(max(split.j, 1)) if estimate.part42 / estimate.part42 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part43 *"
-                        " (estimate.part42 / estimate.part42 if estimate.part43 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part44 *"
+                        " else 1.0, estimate.part43 / estimate.part43 *"
+                        " (float(max(split.j, 1)) if estimate.part43 / estimate.part43 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part44 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part44 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part45 *"
                         " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_sum == 1"
-                        " else 1.0, estimate.part42 / estimate.part42 *"
-                        " (float(max(split.j, 1)) if estimate.part42 / estimate.part42 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part43 *"
-                        " (estimate.part42 / estimate.part42 if estimate.part43 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part46 *"
+                        " else 1.0, estimate.part43 / estimate.part43 *"
+                        " (float(max(split.j, 1)) if estimate.part43 / estimate.part43 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part44 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part44 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part47 *"
                         " float(max(split.j, 1)) * 4.0 * max(32.0 /"
                         " (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
-                        " else 1.0, estimate.part42 / estimate.part42 *"
-                        " (float(max(split.j, 1)) if estimate.part42 / estimate.part42 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part43 *"
-                        " (estimate.part42 / estimate.part42 if estimate.part43 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part45 *"
-                        " (estimate.part43 if estimate.part45 >= float(stride2.partial_acc) else 1.0)"
+                        " else 1.0, estimate.part43 / estimate.part43 *"
+                        " (float(max(split.j, 1)) if estimate.part43 / estimate.part43 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part44 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part44 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part46 *"
+                        " (estimate.part44 if estimate.part46 >= float(stride2.partial_acc) else 1.0)"
                         " if stride1.partial_acc == 1 else 1.0) * 4.0), 1.0) +"
-                        " (1.0 * (estimate.part42 / estimate.part42) * 4.0 *"
-                        " max(32.0 / ((estimate.part42 / estimate.part42 if stride1.sink == 1 else 1.0) * 4.0), 1.0)"
-                        " if given.sink else 0.0) + (32.0 if given.v_scale else 0.0) + estimate.part46 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part43 if stride3.o == 1"
-                        " else 1.0, estimate.part42 / estimate.part42 *"
-                        " (estimate.part43 if estimate.part42 / estimate.part42 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part45 *"
-                        " (estimate.part42 / estimate.part42 if estimate.part45 >= float(stride2.o) else 1.0)"
+                        " (1.0 * (estimate.part43 / estimate.part43) * 4.0 *"
+                        " max(32.0 / ((estimate.part43 / estimate.part43 if stride1.sink == 1 else 1.0) * 4.0), 1.0)"
+                        " if given.sink else 0.0) + (32.0 if given.v_scale else 0.0) + estimate.part47 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part44 if stride3.o == 1"
+                        " else 1.0, estimate.part43 / estimate.part43 *"
+                        " (estimate.part44 if estimate.part43 / estimate.part43 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part46 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part46 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50 - estimate.part51) * float(estimate.part36 * gpu.warp_size) * 1.0)"
+                        " ((estimate.part50 - estimate.part51) * float(estimate.part37 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part53", "cdiv(fit(E, config.merge), estimate.part36 * gpu.warp_size)"),
+                ("estimate.part53", "cdiv(fit(E, config.merge), estimate.part37 * gpu.warp_size)"),
                 ("estimate.part54", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
                 ("estimate.part55", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
                 ("estimate.part56", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
@@ -431,7 +442,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part60",
                     (
                         "max(min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, next_power_of_2(split.j)),"
+                        " if stride4.partial_acc == 1 else 1, estimate.part36),"
                         " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
                         " if stride3.partial_acc == 1 else 1, 1),"
                         " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
@@ -444,47 +455,46 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part62",
                     (
-                        "estimate.part36 * gpu.warp_size *"
-                        " max(min(estimate.part60, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
-                        " estimate.part36 * gpu.warp_size)), 1)"
+                        "estimate.part37 * gpu.warp_size *"
+                        " max(min(estimate.part60, cdiv(estimate.part36 * fit(E, config.merge), estimate.part37 *"
+                        " gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part63", "log2(float(min(next_power_of_2(split.j), estimate.part62)))"),
                 (
-                    "estimate.part64",
+                    "estimate.part63",
                     (
-                        "float(cdiv(min(next_power_of_2(split.j), estimate.part62), estimate.part36 * gpu.warp_size))"
-                        " * estimate.part63"
+                        "float(cdiv(min(estimate.part36, estimate.part62), estimate.part37 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part36, estimate.part62)))"
                     ),
                 ),
-                ("estimate.part65", "min(next_power_of_2(split.j), cdiv(estimate.part62, fit(E, config.merge)))"),
+                ("estimate.part64", "min(estimate.part36, cdiv(estimate.part62, fit(E, config.merge)))"),
                 (
-                    "estimate.part66",
+                    "estimate.part65",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part36 * gpu.warp_size) * (7 + (37 if given.sink else 0)) +"
+                        " (float(cdiv(1, estimate.part37 * gpu.warp_size) * (7 + (37 if given.sink else 0)) +"
                         " estimate.part53 * (12 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) +"
-                        " estimate.part47 * 14 + estimate.part48 * 3) + fitted.nest_access *"
-                        " float(cdiv(1, estimate.part36 * gpu.warp_size) +"
-                        " cdiv(estimate.part47, max(min(min(1"
-                        " if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
+                        " cdiv(estimate.part36, estimate.part37 * gpu.warp_size) * 14 + estimate.part48 * 3) +"
+                        " fitted.nest_access * float(cdiv(1, estimate.part37 * gpu.warp_size) +"
+                        " cdiv(cdiv(estimate.part36, estimate.part37 * gpu.warp_size),"
+                        " max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, next_power_of_2(split.j)),"
+                        " if stride3.partial_max == 1 else 1, estimate.part36),"
                         " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))) +"
-                        " cdiv(estimate.part47, max(min(min(1"
-                        " if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
+                        " cdiv(cdiv(estimate.part36, estimate.part37 * gpu.warp_size),"
+                        " max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.j)),"
+                        " if stride3.partial_sum == 1 else 1, estimate.part36),"
                         " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
                         " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part48, estimate.part60) +"
-                        " (cdiv(cdiv(1, estimate.part36 * gpu.warp_size),"
+                        " (cdiv(cdiv(1, estimate.part37 * gpu.warp_size),"
                         " min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1"
                         " else 1, 1)) if given.sink else 0) + estimate.part49 +"
                         " cdiv(estimate.part53, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
@@ -493,9 +503,9 @@ DESCRIPTION = runtime.Description(
                         " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
                         " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part64 + estimate.part64 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part65, estimate.part36 * gpu.warp_size)) *"
-                        " log2(float(estimate.part65)))))"
+                        " (0.0 + estimate.part63 + estimate.part63 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part64, estimate.part37 * gpu.warp_size)) *"
+                        " log2(float(estimate.part64)))))"
                     ),
                 ),
                 ("fitted.stream_launch", "3000.0"),
@@ -629,6 +639,7 @@ DESCRIPTION = runtime.Description(
                         "gpu.capability == 90 and tile.t >= 64",
                         "given.window",
                         "S",
+                        "stream.head_multiple",
                         "R",
                         "tile.t",
                         "stream.decodes",
@@ -682,6 +693,7 @@ DESCRIPTION = runtime.Description(
                         "B",
                         "N",
                         "P",
+                        "stream.head_multiple",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(call.int)",
                         "R",
@@ -710,39 +722,63 @@ DESCRIPTION = runtime.Description(
                         "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge)) if split.j > 1 and 0 < N"
                         " and 0 < G * R and 0 < E else 0"
                     ),
-                    warps="fit(8, split.j * fit(E, config.merge) // 1024)",
+                    warps=(
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(E, config.merge) // 1024)"
+                    ),
                     pdl="config.overlap != 'none'",
                     tensors=("cu_q", "v_scale", "sink", "o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))", "tiles(G * R, 1)", "E", "N", "G", "R", "split.j", "B",
-                        "dtype(call.int)", "1", "1", "fit(E, config.merge)", "divides(fit(E, config.merge), E)",
-                        "next_power_of_2(split.j)", "divides(next_power_of_2(split.j), split.j)", "config.overlap",
-                        "given.sink", "given.v_scale", "dtype(T)",
+                        "tiles(E, fit(E, config.merge))",
+                        "tiles(G * R, 1)",
+                        "E",
+                        "N",
+                        "G",
+                        "R",
+                        "split.j",
+                        "B",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(E, config.merge)",
+                        "divides(fit(E, config.merge), E)",
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "divides(8 if split.j <= 8 else 32 if split.j <= 32 else 128, split.j)",
+                        "config.overlap",
+                        "given.sink",
+                        "given.v_scale",
+                        "dtype(T)",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="hopper",
-            digest="8b9767803cc1",
+            digest="6bdba74baffb",
             applies=(
-                "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and D > 32 and D <= 256"
-                " and D % 16 == 0 and E > 32 and E <= 256 and E % 16 == 0 and aligned.q and stride1.q == 1"
-                " and stride3.q % 16 == 0 and stride2.q % 16 == 0 and aligned.kc and stride1.kc == 1"
-                " and stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0 and aligned.vc"
-                " and stride1.vc == 1 and stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
-                " and D <= 1024 and E <= 512 and R > 0"
+                "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and D >= 16 and D <= 256"
+                " and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
+                " and aligned.kc and stride1.kc == 1"
+                " and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0 and D % 16 == 0"
+                " or stream.head_multiple > 1) and aligned.vc and stride1.vc == 1"
+                " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0 and E % 16 == 0"
+                " or stream.head_multiple > 1) and D <= 1024 and E <= 512 and R > 0"
             ),
-            preferred="False",
+            preferred="stream.rows > 64 and stream.columns > 32",
             knobs=(
-                runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.key_bytes <= 512 else 64"),
+                runtime.Knob("tile.t", (128, 192), "128"),
+                runtime.Knob(
+                    "tile.j",
+                    (32, 64, 128, 256),
+                    "128 if stream.key_bytes <= 640 and stream.width <= 128 else 64",
+                ),
                 runtime.Knob("stages", (2, 3, 4), "2"),
-                runtime.Knob("weights", ("under", "after"), "'under'"),
+                runtime.Knob("weights", ("under", "after", "turns", "softmax"), "'under'"),
                 runtime.Knob(
                     "grid",
                     ("static", "dynamic"),
-                    "'static' if (N * R // 128 + B + 1) * tiles(G, 1) <= 2 * gpu.sms else 'dynamic'",
+                    "'static' if (N * R // tile.t + B + 1) * tiles(G, 1) <= 2 * gpu.sms else 'dynamic'",
                     is_fragile=True,
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
@@ -750,33 +786,44 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + ((fitted.stream_hopper_launch + estimate.part14 *"
-                " (fitted.stream_hopper_tile + float(128 * stream.width) * fitted.stream_hopper_store / rate.lanes) +"
-                " 3.0 * fitted.stream_search) / rate.clock +"
-                " overlapped(0.0 + max(estimate.part14 * estimate.part18, estimate.part17) * estimate.part19 *"
+                " (fitted.stream_hopper_tile + float(tile.t * stream.width) * fitted.stream_hopper_store / rate.lanes)"
+                " + 3.0 * fitted.stream_search) / rate.clock +"
+                " overlapped(0.0 + max(estimate.part14 * estimate.part18, estimate.part17) * estimate.part21 *"
                 " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part14 * estimate.part18, estimate.part17) *"
-                " estimate.part20 / rate.clock, max(estimate.part14 * estimate.part18, estimate.part17) *"
-                " ((estimate.part19 + estimate.part20) * 64.0 / 128.0 * fitted.stream_hopper_alone +"
+                " estimate.part22 / rate.clock, max(estimate.part14 * estimate.part18, estimate.part17) *"
+                " ((estimate.part21 + estimate.part22) * 64.0 / float(tile.t) * fitted.stream_hopper_alone +"
                 " fitted.stream_hopper_step) / rate.clock, max(estimate.part14 * estimate.part18, estimate.part17) *"
-                " (float(tile.j * estimate.part21) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+                " (float(tile.j * estimate.part23) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " fitted.stream_hopper_pointers) / rate.clock,"
-                " float(tiles(G, 1) * B * (stream.rows * (min(D, next_power_of_2(D)) * 2 + stream.width * 2) +"
+                " float(tiles(G, 1) * B * (stream.rows * (min(D, estimate.part19) * 2 + stream.width * 2) +"
                 " min(max(estimate.part3, estimate.part7, estimate.part10) + stream.rows, stream.columns) *"
-                " estimate.part21)) * fitted.stream_memory / rate.memory))"
+                " estimate.part23)) * fitted.stream_memory / rate.memory))"
             ),
             terms=(
                 ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
                 ("stream.columns", "max(W * S, 1)"),
-                ("stream.width", "max(next_power_of_2(E), 16)"),
-                ("stream.query_bytes", "next_power_of_2(D) * 2"),
-                ("stream.key_bytes", "next_power_of_2(D) * 2 + max(next_power_of_2(E), 16) * 2"),
+                (
+                    "stream.head_multiple",
+                    (
+                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.kc % 8 == 0"
+                        " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0"
+                        " and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
+                        " and stride2.o % 8 == 0 else 1"
+                    ),
+                ),
+                ("stream.width", "main_tile(E, 16) + rest_tile(E, 16)"),
+                ("stream.query_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16))"),
+                ("stream.key_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16))"),
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 *"
-                        " min(stream.width, 128) + 2048)) // (128 * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + tile.t *"
+                        " min(max(next_power_of_2(E), 16), 128) + 2048)) // (tile.t * stream.query_bytes))"
                     ),
                 ),
-                ("stream.works", "(N * R // 128 + B + 1) * tiles(G, 1)"),
+                ("stream.consumers", "tile.t // 64"),
+                ("stream.works", "(N * R // tile.t + B + 1) * tiles(G, 1)"),
                 ("invariance.batch", "N + G + R + P + S + B + W"),
                 ("estimate.part0", "N // max(B + 1 - 1, 1)"),
                 ("estimate.part1", "min(stream.columns, stream.columns + 1 - estimate.part0)"),
@@ -827,7 +874,7 @@ DESCRIPTION = runtime.Description(
                         " or R < stream.rows"
                     ),
                 ),
-                ("estimate.part13", "max(tiles(G, 1) * B * tiles(stream.rows, 128), 1)"),
+                ("estimate.part13", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1)"),
                 (
                     "estimate.part14",
                     (
@@ -835,7 +882,7 @@ DESCRIPTION = runtime.Description(
                         " else float(cdiv(estimate.part13, gpu.sms))"
                     ),
                 ),
-                ("estimate.part15", "min(128, stream.rows) // max(R, 1)"),
+                ("estimate.part15", "min(tile.t, stream.rows) // max(R, 1)"),
                 (
                     "estimate.part16",
                     "estimate.part15 if max(estimate.part3, estimate.part7, estimate.part10) < stream.columns else 0",
@@ -854,26 +901,26 @@ DESCRIPTION = runtime.Description(
                         " float(tile.j), estimate.part17) / 1.0 if estimate.part12 else estimate.part17"
                     ),
                 ),
-                (
-                    "estimate.part19",
-                    (
-                        "float(256 * (max(tile.j, 32 + tile.j // 2) * next_power_of_2(D) + tile.j *"
-                        " max(next_power_of_2(E), 16))) / rate.mma"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "128.0 * (float(tile.j) * (float(6 + (9 if given.cap else 0) if given.slope else 9"
-                        " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
-                        " fitted.stream_mask * (1.0 / max(estimate.part18, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax)"
-                        " + float(stream.width)) / rate.lanes * fitted.stream_hopper_lanes"
-                    ),
-                ),
+                ("estimate.part19", "main_tile(D, 16) + rest_tile(D, 16)"),
+                ("estimate.part20", "main_tile(E, 16) + rest_tile(E, 16)"),
                 (
                     "estimate.part21",
-                    "min(D, next_power_of_2(D)) * bytes_of(C) + min(E, max(next_power_of_2(E), 16)) * bytes_of(C)",
+                    (
+                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * estimate.part19 + tile.j *"
+                        " estimate.part20)) / rate.mma"
+                    ),
                 ),
+                (
+                    "estimate.part22",
+                    (
+                        "float(tile.t) * (float(tile.j) *"
+                        " (float(6 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) *"
+                        " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
+                        " (1.0 / max(estimate.part18, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
+                        " float(stream.width)) / rate.lanes * fitted.stream_hopper_lanes"
+                    ),
+                ),
+                ("estimate.part23", "min(D, estimate.part19) * bytes_of(C) + min(E, estimate.part20) * bytes_of(C)"),
                 ("fitted.stream_hopper_launch", "7000.0"),
                 ("fitted.stream_hopper_tile", "1500.0"),
                 ("fitted.stream_hopper_store", "5.0"),
@@ -891,13 +938,13 @@ DESCRIPTION = runtime.Description(
             ),
             legal=(
                 "stream.query_slots >= 1",
-                "2 * stream.width + 3 * tile.j <= 896",
+                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
             ),
             sensible=(
                 "stream.rows >= 32",
                 "tile.j >= 64 or stream.width > 128",
                 "config.group == 1 or config.group < 8 * tiles(G, 1)",
-                "config.grid == 'dynamic' or (N * R // 128 + B + 1) * tiles(G, 1) <= 2 * gpu.sms",
+                "config.grid == 'dynamic' or (N * R // tile.t + B + 1) * tiles(G, 1) <= 2 * gpu.sms",
             ),
             scratch=(
                 runtime.Tensor(
@@ -914,7 +961,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "paged_attention_hopper",
                     programs=(
-                        "min((N * R // 128 + B + 1) * tiles(G, 1), gpu.sms) if 0 < N and 0 < G * R and 0 < E else 0"
+                        "min((N * R // tile.t + B + 1) * tiles(G, 1), gpu.sms) if 0 < N and 0 < G * R and 0 < E else 0"
                     ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -927,7 +974,7 @@ DESCRIPTION = runtime.Description(
                         "D",
                         "W",
                         "E",
-                        "N * R // 128 + B + 1",
+                        "N * R // tile.t + B + 1",
                         "tiles(G, 1)",
                         "config.group",
                         "B",
@@ -944,34 +991,46 @@ DESCRIPTION = runtime.Description(
                         "B",
                         "W * B",
                         "B",
+                        "stream.head_multiple",
+                        "stream.consumers",
                         "dtype(call.int)",
+                        "rest_tile(D, 16)",
                         "dtype(T)",
                         "stream.query_slots",
                         "64",
-                        "next_power_of_2(D)",
+                        "main_tile(D, 16)",
                         "config.stages",
                         "tile.j",
-                        "max(next_power_of_2(E), 16)",
+                        "rest_tile(E, 16)",
+                        "main_tile(E, 16)",
                         "config.overlap",
                         "True",
                         "R",
-                        "128",
+                        "tile.t",
                         "given.window",
-                        "next_power_of_2(D) <= D",
+                        "main_tile(D, 16) <= D",
+                        "main_tile(D, 16) + rest_tile(D, 16) <= D",
                         "S",
-                        "max(next_power_of_2(E), 16) <= E",
+                        "main_tile(E, 16) <= E",
+                        "main_tile(E, 16) + rest_tile(E, 16) <= E",
                         "config.grid == 'dynamic'",
                         "8 * gpu.warp_size",
+                        "config.weights == 'turns'",
+                        "config.weights == 'softmax'",
+                        "max(next_power_of_2(E), 16)",
                         "given.slope",
                         "given.cap",
                         "given.k_scale",
                         "gpu.capability >= 75",
-                        "config.weights == 'under'",
+                        "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
+                        "config.weights != 'after'",
+                        "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
                         "given.v_scale",
                         "given.sink",
+                        "max(next_power_of_2(E), 16) <= E",
                     ),
                     options=(
-                        ("maxnreg", "168"),
+                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
                         ("debug", "True"),
                         ("sanitize_overflow", "False"),
                     ),

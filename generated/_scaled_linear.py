@@ -313,4 +313,4 @@ def scaled_linear_looped(
     tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(scaled_linear, DESCRIPTION, digest="b2794caa863f")
+KERNEL = runtime.Kernel(scaled_linear, DESCRIPTION, digest="d9d6b100a872")

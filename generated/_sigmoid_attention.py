@@ -51,12 +51,24 @@ def sigmoid_attention_stream(
     o_stride_0, o_stride_1, o_stride_2, o_stride_3,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_sum_stride_4,
     h_group_count, D, E, row_tiles, split_j, batch_count, group, I, J,
-    OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr,
-    BLOCK_E: tl.constexpr, STAGES: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, REDO_BY_RUNS: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, causal: tl.constexpr,
+    BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, BLOCK_E: tl.constexpr, STAGES: tl.constexpr, EVEN_E: tl.constexpr,
+    T: tl.constexpr, REDO_BY_RUNS: tl.constexpr,
     k_desc, k_rest_desc, v_desc,
 ):
     """Each program takes a tile of rows through its keys. Writes o, partial_sum."""
+    if HEAD_MULTIPLE > 1:
+        (
+            q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
+            o_stride_0, o_stride_1, o_stride_2,
+        ) = kl.multiples_of(
+            HEAD_MULTIPLE,
+            (
+                q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1,
+                v_stride_2, o_stride_0, o_stride_1, o_stride_2,
+            )
+        )
     kl.pdl_wait(OVERLAP)
     work = tl.program_id(0).to(INT)
     tile, batch = kl.longest_first(work, row_tiles * split_j, batch_count, group)
@@ -73,7 +85,7 @@ def sigmoid_attention_stream(
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
     q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
     row_mask = row < row_count
-    d_mask = (d < D) | EVEN_D
+    d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
 
     # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
     q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
@@ -81,7 +93,7 @@ def sigmoid_attention_stream(
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
         q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
-        d_rest_mask = d_rest < D
+        d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
         q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
     j_lo = tl.cast(0, INT)
     row_end = tl.minimum(row_start + BLOCK_I, row_count)
@@ -96,7 +108,7 @@ def sigmoid_attention_stream(
     k_offset = b * k_stride_0 + h_group * k_stride_1
     v_offset = b * v_stride_0 + h_group * v_stride_1
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    e_mask = (e < E) | EVEN_E
+    e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
     for step in tl.range(first_step, end_step, num_stages=STAGES):
         start = j_lo + step * BLOCK_J
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
@@ -112,7 +124,7 @@ def sigmoid_attention_stream(
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
             k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
-            d_rest_mask = d_rest < D
+            d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
             if k_rest_desc is not None:
                 k_rest = kl.tma_load_rows(k_rest_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), BLOCK_D)
             else:
@@ -155,8 +167,8 @@ def sigmoid_attention_stream(
                 bias, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3,
                 v_stride_0, v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3,
                 partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
-                partial_sum_stride_4, D, E, J, I, split_j, BLOCK_I, R, INT, BLOCK_D, EVEN_D, BLOCK_D_REST, causal,
-                BLOCK_J, SPLIT, BLOCK_E, EVEN_E, T, k_desc, k_rest_desc, v_desc
+                partial_sum_stride_4, D, E, J, I, split_j, BLOCK_I, R, INT, BLOCK_D, HEAD_MULTIPLE, EVEN_D,
+                BLOCK_D_REST, causal, BLOCK_J, SPLIT, BLOCK_E, EVEN_E, T, k_desc, k_rest_desc, v_desc
             )
 
 
@@ -169,9 +181,9 @@ def sigmoid_attention_stream_redo_runs(
     v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3, partial_sum_stride_0,
     partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_sum_stride_4,
     D, E, J, I, split_j,
-    BLOCK_I: tl.constexpr, R: tl.constexpr, INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D_REST: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, T: tl.constexpr,
+    BLOCK_I: tl.constexpr, R: tl.constexpr, INT: tl.constexpr, BLOCK_D: tl.constexpr, HEAD_MULTIPLE: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
     k_desc, k_rest_desc, v_desc,
 ):
     """Does a tile again, for each run of rows that share a mask."""
@@ -188,7 +200,7 @@ def sigmoid_attention_stream_redo_runs(
         d = tl.arange(0, BLOCK_D).to(INT)[None, :]
         q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
         row_mask = row < run_end
-        d_mask = (d < D) | EVEN_D
+        d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
 
         # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
         q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
@@ -196,7 +208,7 @@ def sigmoid_attention_stream_redo_runs(
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
             q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
-            d_rest_mask = d_rest < D
+            d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
             q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
         j_lo = tl.cast(0, INT)
         i_last = (tl.minimum(run_start + BLOCK_I, run_end) - 1) // R
@@ -210,7 +222,7 @@ def sigmoid_attention_stream_redo_runs(
         k_offset = b * k_stride_0 + h_group * k_stride_1
         v_offset = b * v_stride_0 + h_group * v_stride_1
         e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-        e_mask = (e < E) | EVEN_E
+        e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
         for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
             start = j_lo + step * BLOCK_J
             j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
@@ -226,7 +238,7 @@ def sigmoid_attention_stream_redo_runs(
             if BLOCK_D_REST:
                 d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
                 k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
-                d_rest_mask = d_rest < D
+                d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
                 if k_rest_desc is not None:
                     k_rest = kl.tma_load_rows(k_rest_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), BLOCK_D)
                 else:
@@ -309,18 +321,47 @@ def sigmoid_attention_hopper(
     o_stride_0, o_stride_1, o_stride_2, o_stride_3,
     redo_flags_stride_0,
     h_group_count, D, E, row_tiles, batch_count, group, I, J,
-    INT: tl.constexpr, T: tl.constexpr, QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr,
-    STAGES: tl.constexpr, BLOCK_J: tl.constexpr, TMA: tl.constexpr, BLOCK_E: tl.constexpr, OVERLAP: tl.constexpr,
-    MAY_LEAK: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, causal: tl.constexpr, EVEN_D: tl.constexpr,
-    EVEN_E: tl.constexpr, DYNAMIC: tl.constexpr, UNDER: tl.constexpr,
-    k_desc, v_desc,
+    HEAD_MULTIPLE: tl.constexpr, CONSUMERS: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_J: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr,
+    MAY_LEAK: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, causal: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
+    EVEN_D_REST: tl.constexpr, EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr, DYNAMIC: tl.constexpr,
+    TURNS: tl.constexpr, SOFTMAX: tl.constexpr, BLOCK_E: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr,
+    D_PIECES: tl.constexpr, EVEN_E: tl.constexpr,
+    k_desc, k_rest_desc, v_desc, v_rest_desc,
 ):
-    """One warp group loads, and two compute, working out weights while their products run. Writes o."""
-    flags = hopper.make_flags()
+    """One warp group loads, and the others compute, working out weights while their products run. Writes o."""
+    if HEAD_MULTIPLE > 1:
+        (
+            q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
+            o_stride_0, o_stride_1, o_stride_2,
+        ) = kl.multiples_of(
+            HEAD_MULTIPLE,
+            (
+                q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1,
+                v_stride_2, o_stride_0, o_stride_1, o_stride_2,
+            )
+        )
+    flags = hopper.make_flags(CONSUMERS)
     work_queue = hopper.make_work_queue(INT, 8)
-    q_ring = hopper.make_ring((hopper.allocate(T, 2 * QUERY_SLOTS, BLOCK_ROW, BLOCK_D),), False, 1)
-    k_ring = hopper.make_ring((hopper.allocate(T, STAGES, BLOCK_J, BLOCK_D),), TMA, 2)
-    v_ring = hopper.make_ring((hopper.allocate(T, STAGES, BLOCK_J, BLOCK_E),), TMA, 2)
+    q_ring = hopper.make_ring(
+        (
+            hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_ROW, D_MAIN),
+            hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_ROW, D_REST)
+        )
+        if D_REST else (hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_ROW, D_MAIN),),
+        False, 1
+    )
+    k_ring = hopper.make_ring(
+        (hopper.allocate(T, STAGES, BLOCK_J, D_MAIN), hopper.allocate(T, STAGES, BLOCK_J, D_REST)) if D_REST
+        else (hopper.allocate(T, STAGES, BLOCK_J, D_MAIN),),
+        TMA, CONSUMERS
+    )
+    v_ring = hopper.make_ring(
+        (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN), hopper.allocate(T, STAGES, BLOCK_J, E_REST)) if E_REST
+        else (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN),),
+        TMA, CONSUMERS
+    )
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
@@ -330,29 +371,38 @@ def sigmoid_attention_hopper(
                     flags, work_queue, q_ring, k_ring, v_ring, q_ptr, k_ptr, v_ptr, redo_flags_ptr, tile_counter_ptr,
                     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3,
                     v_stride_0, v_stride_1, v_stride_2, v_stride_3, h_group_count, D, E, row_tiles, batch_count, group,
-                    I, J, MAY_LEAK, INT, BLOCK_TILE_ROW, R, BLOCK_ROW, causal, BLOCK_J, BLOCK_D, EVEN_D, TMA, BLOCK_E,
-                    EVEN_E, DYNAMIC, k_desc, v_desc
+                    I, J, MAY_LEAK, INT, BLOCK_I, R, causal, BLOCK_J, CONSUMERS, BLOCK_ROW, D_MAIN, HEAD_MULTIPLE,
+                    EVEN_D_MAIN, D_REST, EVEN_D_REST, TMA, E_REST, E_MAIN, EVEN_E_MAIN, EVEN_E_REST, DYNAMIC, k_desc,
+                    k_rest_desc, v_desc, v_rest_desc
                 )
             ),
             (
                 sigmoid_attention_hopper_consumer,
                 (
                     0, work_queue, q_ring, k_ring, v_ring, flags, o_ptr, redo_flags_ptr, scale, bias, o_stride_0,
-                    o_stride_1, o_stride_2, o_stride_3, E, J, I, BLOCK_J, BLOCK_E, BLOCK_ROW, TMA, causal, R, INT, T,
-                    UNDER, MAY_LEAK, EVEN_E
+                    o_stride_1, o_stride_2, o_stride_3, E, J, I, BLOCK_J, E_MAIN, TURNS, SOFTMAX, CONSUMERS, BLOCK_ROW,
+                    BLOCK_E, TMA, causal, R, E_REST, INT, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E
                 )
             ),
             (
                 sigmoid_attention_hopper_consumer,
                 (
                     1, work_queue, q_ring, k_ring, v_ring, flags, o_ptr, redo_flags_ptr, scale, bias, o_stride_0,
-                    o_stride_1, o_stride_2, o_stride_3, E, J, I, BLOCK_J, BLOCK_E, BLOCK_ROW, TMA, causal, R, INT, T,
-                    UNDER, MAY_LEAK, EVEN_E
+                    o_stride_1, o_stride_2, o_stride_3, E, J, I, BLOCK_J, E_MAIN, TURNS, SOFTMAX, CONSUMERS, BLOCK_ROW,
+                    BLOCK_E, TMA, causal, R, E_REST, INT, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E
                 )
             ),
-        ],
-        [4, 4],
-        hopper.consumer_registers(TMA),
+            (
+                sigmoid_attention_hopper_consumer,
+                (
+                    2, work_queue, q_ring, k_ring, v_ring, flags, o_ptr, redo_flags_ptr, scale, bias, o_stride_0,
+                    o_stride_1, o_stride_2, o_stride_3, E, J, I, BLOCK_J, E_MAIN, TURNS, SOFTMAX, CONSUMERS, BLOCK_ROW,
+                    BLOCK_E, TMA, causal, R, E_REST, INT, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E
+                )
+            ),
+        ][: 1 + CONSUMERS],
+        [4, 4, 4][:CONSUMERS],
+        hopper.consumer_registers(CONSUMERS, TMA),
     )
 
 
@@ -363,10 +413,12 @@ def sigmoid_attention_hopper_producer(
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3,
     h_group_count, D, E, row_tiles, batch_count, group, I, J,
-    MAY_LEAK: tl.constexpr, INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr,
-    causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, TMA: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, DYNAMIC: tl.constexpr,
-    k_desc, v_desc,
+    MAY_LEAK: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, causal: tl.constexpr,
+    BLOCK_J: tl.constexpr, CONSUMERS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr, D_REST: tl.constexpr, EVEN_D_REST: tl.constexpr,
+    TMA: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr,
+    DYNAMIC: tl.constexpr,
+    k_desc, k_rest_desc, v_desc, v_rest_desc,
 ):
     """Finds each tile's keys, and keeps the rings full."""
     tiles_done = 0
@@ -379,15 +431,15 @@ def sigmoid_attention_hopper_producer(
                 tile, batch = kl.longest_first(work.to(INT), row_tiles, batch_count, group)
                 b = batch // h_group_count
                 h_group = batch % h_group_count
-                row_start = tile * BLOCK_TILE_ROW
+                row_start = tile * BLOCK_I
                 row_count = tl.cast(I * R, INT)
-                row_end = tl.minimum(row_start + 2 * BLOCK_ROW, row_count)
+                row_end = tl.minimum(row_start + BLOCK_I, row_count)
                 for run in range(hopper.runs_to_redo(redo_flags_ptr + work, row_start, row_end, R) if REDO else 1):
                     if REDO:
                         row_start = tl.where(run == 0, row_start, row_count)
                         row_count = kl.end_of_run(row_start, row_end, R)
                     j_lo = tl.cast(0, INT)
-                    i_last = (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+                    i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
                     j_hi = tl.cast(tl.maximum(tl.minimum(J, J + i_last + 1 - I) if causal else J, 0), INT)
                     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
 
@@ -396,40 +448,98 @@ def sigmoid_attention_hopper_producer(
                     hopper.post(
                         work_queue, tiles_done + REDO, (steps, j_lo, j_hi, work, row_start, row_count, b, h_group)
                     )
-                    for HALF in tl.static_range(2):
-                        row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
+                    for CONSUMER in tl.static_range(CONSUMERS):
+                        query = CONSUMERS * tiles_done + CONSUMER
+                        hopper.wait_free(q_ring, query)
+                        row_start_plus_consumer = row_start + CONSUMER * BLOCK_ROW
+                        row = row_start_plus_consumer + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_MAIN), INT)
                         h_member = row % R
                         h = h_group * R + h_member
                         i = row // R
-                        d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
+                        d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
                         q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
                         row_mask = row < row_count
-                        d_mask = (d < D) | EVEN_D
-                        hopper.gather(q_ring, 2 * tiles_done + HALF, q_ptrs, row_mask & d_mask, False)
+                        d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
+                        hopper.gather(hopper.slot(q_ring, query), q_ptrs, row_mask & d_mask)
+                        if D_REST:
+                            row = row_start_plus_consumer + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_REST), INT)
+                            h_member = row % R
+                            h = h_group * R + h_member
+                            i = row // R
+                            d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                            q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_2 * q_stride_3)
+                            row_mask = row < row_count
+                            d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
+                            hopper.gather(hopper.slot(q_ring, query, 1), q_ptrs, row_mask & d_mask_2)
+                        hopper.commit(q_ring, query, False)
                     for step in range(steps):
                         start = j_lo + step * BLOCK_J
                         if TMA:
                             k_offset = b * k_stride_0 + h_group * k_stride_1
                             k_at = kl.clipped_rows(k_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), 0)
-                            hopper.tma_load(k_ring, steps_done, (k_desc,), (k_at,))
+                            hopper.tma_load(
+                                k_ring, steps_done, (k_desc, k_rest_desc) if D_REST else (k_desc,),
+                                (
+                                    k_at,
+                                    kl.clipped_rows(
+                                        k_rest_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), D_MAIN
+                                    )
+                                )
+                                if D_REST else (k_at,)
+                            )
                             v_offset = b * v_stride_0 + h_group * v_stride_1
                             v_at = kl.clipped_rows(v_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), 0)
-                            hopper.tma_load(v_ring, steps_done, (v_desc,), (v_at,))
+                            hopper.tma_load(
+                                v_ring, steps_done, (v_desc, v_rest_desc) if E_REST else (v_desc,),
+                                (
+                                    v_at,
+                                    kl.clipped_rows(
+                                        v_rest_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), E_MAIN
+                                    )
+                                )
+                                if E_REST else (v_at,)
+                            )
                         else:
-                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY_LAYOUT, INT)
-                            d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
+                            hopper.wait_free(k_ring, steps_done)
+                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_MAIN), INT)
+                            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
                             k_ptrs = (
                                 k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
                             )
                             j_key_mask = j_key < j_hi
-                            d_mask = (d < D) | EVEN_D
-                            hopper.gather(k_ring, steps_done, k_ptrs, j_key_mask & d_mask, False)
-                            e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
+                            d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
+                            hopper.gather(hopper.slot(k_ring, steps_done), k_ptrs, j_key_mask & d_mask)
+                            if D_REST:
+                                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_REST), INT)
+                                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                                k_ptrs = (
+                                    k_ptr
+                                    + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_2 * k_stride_3)
+                                )
+                                j_key_mask = j_key < j_hi
+                                d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
+                                hopper.gather(hopper.slot(k_ring, steps_done, 1), k_ptrs, j_key_mask & d_mask_2)
+                            hopper.commit(k_ring, steps_done, False)
+                            hopper.wait_free(v_ring, steps_done)
+                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_MAIN), INT)
+                            e = hopper.lanes(E_MAIN, 1, hopper.copy_layout(E_MAIN), INT)
                             v_ptrs = (
                                 v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
                             )
-                            e_mask = (e < E) | EVEN_E
-                            hopper.gather(v_ring, steps_done, v_ptrs, j_key_mask & e_mask, False)
+                            j_key_mask = j_key < j_hi
+                            e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_MAIN
+                            hopper.gather(hopper.slot(v_ring, steps_done), v_ptrs, j_key_mask & e_mask)
+                            if E_REST:
+                                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_REST), INT)
+                                e = E_MAIN + hopper.lanes(E_REST, 1, hopper.copy_layout(E_REST), INT)
+                                v_ptrs = (
+                                    v_ptr
+                                    + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+                                )
+                                j_key_mask = j_key < j_hi
+                                e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_REST
+                                hopper.gather(hopper.slot(v_ring, steps_done, 1), v_ptrs, j_key_mask & e_mask)
+                            hopper.commit(v_ring, steps_done, False)
                         steps_done += 1
                     tiles_done += 1
                 turn += 1
@@ -446,32 +556,38 @@ def sigmoid_attention_hopper_consumer(
     scale, bias,
     o_stride_0, o_stride_1, o_stride_2, o_stride_3,
     E, J, I,
-    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_ROW: tl.constexpr, TMA: tl.constexpr, causal: tl.constexpr,
-    R: tl.constexpr, INT: tl.constexpr, T: tl.constexpr, UNDER: tl.constexpr, MAY_LEAK: tl.constexpr,
-    EVEN_E: tl.constexpr,
+    BLOCK_J: tl.constexpr, E_MAIN: tl.constexpr, TURNS: tl.constexpr, SOFTMAX: tl.constexpr, CONSUMERS: tl.constexpr,
+    BLOCK_ROW: tl.constexpr, BLOCK_E: tl.constexpr, TMA: tl.constexpr, causal: tl.constexpr, R: tl.constexpr,
+    E_REST: tl.constexpr, INT: tl.constexpr, T: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr,
+    D_PIECES: tl.constexpr, MAY_LEAK: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_E: tl.constexpr,
 ):
-    """Takes half of each tile's rows through their keys."""
+    """Takes its share of each tile's rows through their keys."""
     SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
-    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
+    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16)
     tiles_done = 0
     steps_done = 0
+    if (TURNS or SOFTMAX) and CONSUMER == CONSUMERS - 1:
+        hopper.give_turn(0)
     round = 0
     rounds = 1
     while round < rounds:
-        has_nan = gl.zeros((BLOCK_ROW,), tl.int1, gl.SliceLayout(1, ACC_LAYOUT))
+        RESULT_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
+        has_nan = gl.zeros((BLOCK_ROW,), tl.int1, gl.SliceLayout(1, RESULT_LAYOUT))
         posted = hopper.read(work_queue, tiles_done + round, 8)
-        hopper.wait_full(q_ring, 2 * tiles_done + CONSUMER, False, posted[0] > 0)
+        query_2 = CONSUMERS * tiles_done + CONSUMER
+        hopper.wait_full(q_ring, query_2, False, posted[0] > 0)
         hopper.wait_full(k_ring, steps_done, TMA, posted[0] > 0)
-        q_2 = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
-        k_2 = hopper.slot(k_ring, steps_done)
-        next_qk_2 = hopper.wgmma(q_2, k_2.permute((1, 0)))
+        q_2 = hopper.tiles(q_ring, query_2)
+        k_2 = hopper.tiles(k_ring, steps_done)
+        next_qk_2 = hopper.queries_by_keys(q_2, k_2)
         qk = hopper.wait(0, next_qk_2)
         while posted[0] > 0:
             hopper.release(k_ring, steps_done)
             steps, j_lo, j_hi, work, row_start, row_count, b, h_group = posted
             i_first = row_start // R
             unmasked_hi = tl.minimum(J, J + i_first + 1 - I) if causal else J
-            acc = gl.zeros((BLOCK_ROW, BLOCK_E), tl.float32, ACC_LAYOUT)
+            acc = gl.zeros((BLOCK_ROW, E_MAIN), tl.float32, ACC_LAYOUT)
+            acc_rest = gl.zeros((BLOCK_ROW, E_REST), tl.float32, hopper.mma_layout(E_REST, 16)) if E_REST else None
 
             # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
             s_2 = scale * qk + bias
@@ -488,19 +604,31 @@ def sigmoid_attention_hopper_consumer(
                 mask = j < i_minimum
                 weight_2 = tl.where(mask, weight_2, 0.0)
             p_operand = hopper.as_operand(weight_2, T, ACC_LAYOUT)
-            q = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
+            query = CONSUMERS * tiles_done + CONSUMER
+            q = hopper.tiles(q_ring, query)
             first_row = row_start + CONSUMER * BLOCK_ROW
             row = first_row + hopper.lanes(BLOCK_ROW, 0, SCORE_LAYOUT, INT)
             i = row // R
             i_minimum = tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), j_hi)
             for step in range(1, steps):
+                if TURNS:
+                    hopper.take_turn(CONSUMER)
                 hopper.wait_full(k_ring, steps_done + 1, TMA)
-                k = hopper.slot(k_ring, steps_done + 1)
-                next_qk = hopper.wgmma(q, k.permute((1, 0)))
+                k = hopper.tiles(k_ring, steps_done + 1)
+                next_qk = hopper.queries_by_keys(q, k)
                 hopper.wait_full(v_ring, steps_done, TMA)
                 pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-                qk = hopper.wait(1, next_qk)
+                p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
+                if E_REST:
+                    pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
+                else:
+                    pv_rest = None
+                if TURNS:
+                    hopper.give_turn((CONSUMER + 1) % CONSUMERS)
+                qk = hopper.wait(E_PIECES, next_qk)
                 hopper.release(k_ring, steps_done + 1)
+                if SOFTMAX:
+                    hopper.take_turn(CONSUMER)
 
                 # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
                 s = scale * qk + bias
@@ -515,35 +643,49 @@ def sigmoid_attention_hopper_consumer(
                     weight = tl.where(mask, weight, 0.0)
                 if UNDER:
                     hopper.scheduling_barrier(steps_done)
+                if SOFTMAX:
+                    hopper.give_turn((CONSUMER + 1) % CONSUMERS)
                 acc = hopper.wait(0, pv, p_operand)
+                if E_REST:
+                    acc_rest = hopper.wait(0, pv_rest)
                 hopper.release(v_ring, steps_done)
                 p_operand = hopper.as_operand(weight, T, ACC_LAYOUT)
                 steps_done += 1
-            hopper.release(q_ring, 2 * tiles_done + CONSUMER)
+            hopper.release(q_ring, query)
             hopper.wait_full(v_ring, steps_done, TMA)
             pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
+            p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
+            if E_REST:
+                pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
+            else:
+                pv_rest = None
             tiles_done += 1
             posted = hopper.read(work_queue, tiles_done + round, 8)
-            hopper.wait_full(q_ring, 2 * tiles_done + CONSUMER, False, posted[0] > 0)
+            query = CONSUMERS * tiles_done + CONSUMER
+            hopper.wait_full(q_ring, query, False, posted[0] > 0)
             hopper.wait_full(k_ring, steps_done + 1, TMA, posted[0] > 0)
-            q = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
-            k = hopper.slot(k_ring, steps_done + 1)
-            next_qk = hopper.wgmma(q, k.permute((1, 0)))
-            acc = hopper.wait(1, pv, p_operand)
+            q = hopper.tiles(q_ring, query)
+            k = hopper.tiles(k_ring, steps_done + 1)
+            next_qk = hopper.queries_by_keys(q, k)
+            acc = hopper.wait(D_PIECES, pv, p_operand)
+            if E_REST:
+                acc_rest = hopper.wait(D_PIECES, pv_rest)
             hopper.release(v_ring, steps_done)
             steps_done += 1
+            acc = (hopper.side_by_side(acc, acc_rest) if E_REST else acc)
             if MAY_LEAK:
                 has_nan |= hopper.flag_nan(acc, round == 0, redo_flags_ptr + work)
             o = acc.to(T)
-            o = gl.convert_layout(o, hopper.COPY_LAYOUT)
-            row = first_row + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
+            STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E)
+            o = gl.convert_layout(o, STORE_LAYOUT)
+            row = first_row + hopper.lanes(BLOCK_ROW, 0, STORE_LAYOUT, INT)
             h_member = row % R
             h = h_group * R + h_member
             i = row // R
-            e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
+            e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
             o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
             row_mask = row < row_count
-            e_mask = (e < E) | EVEN_E
+            e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
             tl.store(o_ptrs, o, row_mask & e_mask)
             qk = hopper.wait(0, next_qk)
         if MAY_LEAK and round == 0:
@@ -624,4 +766,4 @@ def sigmoid_attention_looped(
     tl.store(o_ptrs, total.to(T), h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="84a27440f538")
+KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="9a972b53b9d5")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sigmoid_attention",
-    digest="84a27440f538",
+    digest="9a972b53b9d5",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="e715d6682a29",
+            digest="2b45cb0e00d3",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -98,21 +98,21 @@ DESCRIPTION = runtime.Description(
                 " (stream.rows * (estimate.part15 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
                 " min(max(estimate.part0, estimate.part2, estimate.part3) + stream.rows, stream.columns) *"
                 " estimate.part16)) * fitted.stream_memory / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part29)) / rate.clock +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part30)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
-                " max(float(min(estimate.part30 * split.j, split.j * B * G * R * I * E) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + (estimate.part31 if abs(estimate.part31) >= 4.611686018427388e+18"
-                " else float(estimate.part30 * 2))) / rate.memory, float(cdiv(estimate.part32, gpu.sms)) *"
-                " estimate.part40 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part32, gpu.sms) * estimate.part29 * gpu.warp_size) * estimate.part50 *"
+                " max(float(min(estimate.part31 * split.j, split.j * B * G * R * I * E) * 4) - fitted.nest_l2_share *"
+                " rate.l2_bytes, 0.0) + (estimate.part32 if abs(estimate.part32) >= 4.611686018427388e+18"
+                " else float(estimate.part31 * 2))) / rate.memory, float(cdiv(estimate.part33, gpu.sms)) *"
+                " estimate.part41 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part33, gpu.sms) * estimate.part30 * gpu.warp_size) * estimate.part51 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part32, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part39 * float(estimate.part29 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part29 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part33, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part40 * float(estimate.part30 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part30 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part49)))) + estimate.part50 *"
-                " max(float(estimate.part29) / 4.0, fitted.nest_instruction_latency) + estimate.part40 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part32) * fitted.nest_dispatch / rate.clock)"
+                " (0.0 + log2(float(estimate.part50)))) + estimate.part51 *"
+                " max(float(estimate.part30) / 4.0, fitted.nest_instruction_latency) + estimate.part41 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part33) * fitted.nest_dispatch / rate.clock)"
                 " if split.j > 1 else 0.0)"
             ),
             terms=(
@@ -123,6 +123,16 @@ DESCRIPTION = runtime.Description(
                 ("stride1.partial_sum", "1"),
                 ("stream.rows", "max(I * R, 1)"),
                 ("stream.columns", "max(J, 1)"),
+                (
+                    "stream.head_multiple",
+                    (
+                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+                    ),
+                ),
                 ("stream.width", "max(next_power_of_2(E), 16)"),
                 ("stream.query_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2"),
                 ("stream.key_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2"),
@@ -205,16 +215,18 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part18",
                     (
-                        "0 if aligned.k and stride1.k == 1 and stride4.k % 16 == 0 and stride3.k % 16 == 0"
-                        " and stride2.k % 16 == 0 and D % 16 == 0 else 1"
+                        "0 if aligned.k and stride1.k == 1"
+                        " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
+                        " or stream.head_multiple > 1) else 1"
                     ),
                 ),
                 (
                     "estimate.part19",
                     (
                         "main_tile(D, 16) * estimate.part18 + rest_tile(D, 16) * estimate.part18 +"
-                        " max(next_power_of_2(E), 16) * (0 if aligned.v and stride1.v == 1 and stride4.v % 16 == 0"
-                        " and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 else 1)"
+                        " max(next_power_of_2(E), 16) * (0 if aligned.v and stride1.v == 1"
+                        " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
+                        " or stream.head_multiple > 1) else 1)"
                     ),
                 ),
                 ("estimate.part20", "float(tile.j * estimate.part19) * fitted.stream_narrow"),
@@ -252,8 +264,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part25",
                     (
-                        "0 if aligned.q and stride1.q == 1 and stride4.q % 16 == 0 and stride3.q % 16 == 0"
-                        " and stride2.q % 16 == 0 and D % 16 == 0 else 1"
+                        "0 if aligned.q and stride1.q == 1"
+                        " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
+                        " or stream.head_multiple > 1) else 1"
                     ),
                 ),
                 (
@@ -279,101 +292,99 @@ DESCRIPTION = runtime.Description(
                         " fitted.stream_load_alone)"
                     ),
                 ),
-                ("estimate.part29", "fit(8, split.j * fit(E, config.merge) // 1024)"),
-                ("estimate.part30", "B * G * R * I * E"),
-                ("estimate.part31", "float(B) * float(G * R) * float(I) * float(E) * 2.0"),
-                ("estimate.part32", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part33", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part34", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part35", "float(max(G * R, 1))"),
-                ("estimate.part36", "1.0 * estimate.part33 * estimate.part34 * (estimate.part35 / estimate.part35)"),
-                (
-                    "estimate.part37",
-                    "cdiv(fit(E, config.merge) * next_power_of_2(split.j), estimate.part29 * gpu.warp_size)",
-                ),
-                ("estimate.part38", "16.0 + (fitted.nest_registers * float(estimate.part37) + 0.0) + 1.0"),
-                (
-                    "estimate.part39",
-                    "min(min(estimate.part38, 255.0), rate.registers / float(estimate.part29 * gpu.warp_size))",
-                ),
+                ("estimate.part29", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part30", "fit(8, estimate.part29 * fit(E, config.merge) // 1024)"),
+                ("estimate.part31", "B * G * R * I * E"),
+                ("estimate.part32", "float(B) * float(G * R) * float(I) * float(E) * 2.0"),
+                ("estimate.part33", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part34", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part35", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part36", "float(max(G * R, 1))"),
+                ("estimate.part37", "1.0 * estimate.part34 * estimate.part35 * (estimate.part36 / estimate.part36)"),
+                ("estimate.part38", "cdiv(fit(E, config.merge) * estimate.part29, estimate.part30 * gpu.warp_size)"),
+                ("estimate.part39", "16.0 + (fitted.nest_registers * float(estimate.part38) + 0.0) + 1.0"),
                 (
                     "estimate.part40",
-                    (
-                        "0.0 + 1.0 * (0.0 + estimate.part36 * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride5.partial_sum == 1"
-                        " else 1.0, estimate.part35 / estimate.part35 if stride3.partial_sum == 1 else 1.0),"
-                        " estimate.part34 * (estimate.part35 / estimate.part35"
-                        " if estimate.part34 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part33 * (estimate.part34"
-                        " if estimate.part33 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part36 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part35 / estimate.part35 if stride3.o == 1"
-                        " else 1.0, estimate.part34 * (estimate.part35 / estimate.part35"
-                        " if estimate.part34 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part33 * (estimate.part34 if estimate.part33 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part38 - estimate.part39) * float(estimate.part29 * gpu.warp_size) * 1.0)"
-                    ),
+                    "min(min(estimate.part39, 255.0), rate.registers / float(estimate.part30 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part41",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part37 * float(max(split.j, 1)) * 4.0 *"
+                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride5.partial_sum == 1"
+                        " else 1.0, estimate.part36 / estimate.part36 if stride3.partial_sum == 1 else 1.0),"
+                        " estimate.part35 * (estimate.part36 / estimate.part36"
+                        " if estimate.part35 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part34 * (estimate.part35"
+                        " if estimate.part34 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part37 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part36 / estimate.part36 if stride3.o == 1"
+                        " else 1.0, estimate.part35 * (estimate.part36 / estimate.part36"
+                        " if estimate.part35 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+                        " estimate.part34 * (estimate.part35 if estimate.part34 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part39 - estimate.part40) * float(estimate.part30 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part42",
                     (
                         "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part42",
+                    "estimate.part43",
                     (
                         "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part43",
+                    "estimate.part44",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, I)",
                 ),
                 (
-                    "estimate.part44",
+                    "estimate.part45",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, E)",
                 ),
                 (
-                    "estimate.part45",
+                    "estimate.part46",
                     (
-                        "max(min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, next_power_of_2(split.j)),"
-                        " min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4)"
+                        " if stride5.partial_sum == 1 else 1, estimate.part29),"
                         " min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " if stride3.partial_sum == 1 else 1, 1),"
                         " min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
                         " if stride1.partial_sum == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
-                ("estimate.part46", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part47", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part48", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part49",
-                    (
-                        "min(next_power_of_2(split.j), cdiv(estimate.part29 * gpu.warp_size *"
-                        " max(min(estimate.part45, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
-                        " estimate.part29 * gpu.warp_size)), 1), fit(E, config.merge)))"
-                    ),
-                ),
+                ("estimate.part47", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part48", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part49", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
                     "estimate.part50",
                     (
+                        "min(estimate.part29, cdiv(estimate.part30 * gpu.warp_size *"
+                        " max(min(estimate.part46, cdiv(estimate.part29 * fit(E, config.merge), estimate.part30 *"
+                        " gpu.warp_size)), 1), fit(E, config.merge)))"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(estimate.part37 * 2) + fitted.nest_access *"
-                        " float(cdiv(estimate.part37, estimate.part45) +"
-                        " cdiv(cdiv(fit(E, config.merge), estimate.part29 * gpu.warp_size),"
-                        " max(min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 8) if stride3.o == 1"
-                        " else 1, 1), min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 8)"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 8)"
+                        " (float(estimate.part38 * 2) + fitted.nest_access *"
+                        " float(cdiv(estimate.part38, estimate.part46) +"
+                        " cdiv(cdiv(fit(E, config.merge), estimate.part30 * gpu.warp_size),"
+                        " max(min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 8) if stride3.o == 1"
+                        " else 1, 1), min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 8)"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 8)"
                         " if stride1.o == 1 else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(fit(E, config.merge) * estimate.part49, estimate.part29 * gpu.warp_size))"
-                        " * log2(float(estimate.part49)))))"
+                        " (0.0 + float(cdiv(fit(E, config.merge) * estimate.part50, estimate.part30 * gpu.warp_size))"
+                        " * log2(float(estimate.part50)))))"
                     ),
                 ),
                 ("fitted.stream_launch", "3000.0"),
@@ -473,6 +484,7 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "I",
                         "J",
+                        "stream.head_multiple",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(call.int)",
                         "tile.i",
@@ -525,39 +537,61 @@ DESCRIPTION = runtime.Description(
                         "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"
                         " if split.j > 1 else 0"
                     ),
-                    warps="fit(8, split.j * fit(E, config.merge) // 1024)",
+                    warps=(
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(E, config.merge) // 1024)"
+                    ),
                     pdl="config.overlap != 'none'",
                     tensors=("o", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))", "tiles(I, 1)", "tiles(G * R, 1)", "E", "G", "R", "I",
-                        "split.j", "dtype(call.int)", "1", "1", "fit(E, config.merge)",
-                        "divides(fit(E, config.merge), E)", "next_power_of_2(split.j)",
-                        "divides(next_power_of_2(split.j), split.j)", "config.overlap", "dtype(T)",
+                        "tiles(E, fit(E, config.merge))",
+                        "tiles(I, 1)",
+                        "tiles(G * R, 1)",
+                        "E",
+                        "G",
+                        "R",
+                        "I",
+                        "split.j",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(E, config.merge)",
+                        "divides(fit(E, config.merge), E)",
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "divides(8 if split.j <= 8 else 32 if split.j <= 32 else 128, split.j)",
+                        "config.overlap",
+                        "dtype(T)",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="hopper",
-            digest="dacb554ed74a",
+            digest="65dcd0fe6891",
             applies=(
-                "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D > 32 and D <= 256 and D % 16 == 0"
-                " and E > 32 and E <= 256 and E % 16 == 0 and aligned.q and stride1.q == 1 and stride4.q % 16 == 0"
-                " and stride3.q % 16 == 0 and stride2.q % 16 == 0 and aligned.k and stride1.k == 1"
-                " and stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and aligned.v"
-                " and stride1.v == 1 and stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0"
-                " and D <= 1024 and E <= 512 and R > 0"
+                "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
+                " and E <= 256 and aligned.q and stride1.q == 1"
+                " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
+                " or stream.head_multiple > 1) and aligned.k and stride1.k == 1"
+                " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
+                " or stream.head_multiple > 1) and aligned.v and stride1.v == 1"
+                " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
+                " or stream.head_multiple > 1) and D <= 1024 and E <= 512 and R > 0"
             ),
-            preferred="False",
+            preferred="stream.rows > 64 and stream.columns > 32",
             knobs=(
-                runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.key_bytes <= 512 else 64"),
+                runtime.Knob("tile.i", (128, 192), "128"),
+                runtime.Knob(
+                    "tile.j",
+                    (32, 64, 128, 256),
+                    "128 if stream.key_bytes <= 640 and stream.width <= 128 else 64",
+                ),
                 runtime.Knob("stages", (2, 3, 4), "2"),
-                runtime.Knob("weights", ("under", "after"), "'under'"),
+                runtime.Knob("weights", ("under", "after", "turns", "softmax"), "'under'"),
                 runtime.Knob(
                     "grid",
                     ("static", "dynamic"),
-                    "'static' if tiles(I * R, 128) * tiles(B, 1) * tiles(G, 1) <= 2 * gpu.sms else 'dynamic'",
+                    "'static' if tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) <= 2 * gpu.sms else 'dynamic'",
                     is_fragile=True,
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
@@ -566,25 +600,35 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + ((fitted.stream_hopper_launch + estimate.part8 *"
-                " (fitted.stream_hopper_tile + float(128 * stream.width) * fitted.stream_hopper_store / rate.lanes) +"
-                " 0.0 * fitted.stream_search) / rate.clock +"
-                " overlapped(0.0 + max(estimate.part8 * estimate.part12, estimate.part11) * estimate.part13 *"
+                " (fitted.stream_hopper_tile + float(tile.i * stream.width) * fitted.stream_hopper_store / rate.lanes)"
+                " + 0.0 * fitted.stream_search) / rate.clock +"
+                " overlapped(0.0 + max(estimate.part8 * estimate.part12, estimate.part11) * estimate.part15 *"
                 " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part8 * estimate.part12, estimate.part11) *"
-                " estimate.part14 / rate.clock, max(estimate.part8 * estimate.part12, estimate.part11) *"
-                " ((estimate.part13 + estimate.part14) * 64.0 / 128.0 * fitted.stream_hopper_alone +"
+                " estimate.part16 / rate.clock, max(estimate.part8 * estimate.part12, estimate.part11) *"
+                " ((estimate.part15 + estimate.part16) * 64.0 / float(tile.i) * fitted.stream_hopper_alone +"
                 " fitted.stream_hopper_step) / rate.clock, max(estimate.part8 * estimate.part12, estimate.part11) *"
-                " (float(tile.j * estimate.part16) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+                " (float(tile.j * estimate.part17) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock,"
-                " float(estimate.part6 * (stream.rows * (estimate.part15 + stream.width * 2) +"
+                " float(estimate.part6 * (stream.rows * (min(D, estimate.part13) * 2 + stream.width * 2) +"
                 " min(max(estimate.part0, estimate.part2, estimate.part3) + stream.rows, stream.columns) *"
-                " estimate.part16)) * fitted.stream_memory / rate.memory))"
+                " estimate.part17)) * fitted.stream_memory / rate.memory))"
             ),
             terms=(
                 ("stream.rows", "max(I * R, 1)"),
                 ("stream.columns", "max(J, 1)"),
-                ("stream.width", "max(next_power_of_2(E), 16)"),
-                ("stream.query_bytes", "next_power_of_2(D) * 2"),
-                ("stream.key_bytes", "next_power_of_2(D) * 2 + max(next_power_of_2(E), 16) * 2"),
+                (
+                    "stream.head_multiple",
+                    (
+                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+                    ),
+                ),
+                ("stream.width", "main_tile(E, 16) + rest_tile(E, 16)"),
+                ("stream.query_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16))"),
+                ("stream.key_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16))"),
                 (
                     "stream.allows_tma",
                     (
@@ -601,11 +645,12 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 *"
-                        " min(stream.width, 128) + 2048)) // (128 * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + tile.i *"
+                        " min(max(next_power_of_2(E), 16), 128) + 2048)) // (tile.i * stream.query_bytes))"
                     ),
                 ),
-                ("stream.works", "tiles(I * R, 128) * tiles(B, 1) * tiles(G, 1)"),
+                ("stream.consumers", "tile.i // 64"),
+                ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1)"),
                 ("invariance.batch", "B + G + R + I + J"),
                 ("estimate.part0", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
                 ("estimate.part1", "max(stream.rows // max(R, 1) - 1, 0)"),
@@ -620,7 +665,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part4", "(estimate.part0 + 2 * estimate.part2 + estimate.part3) // 4"),
                 ("estimate.part5", "estimate.part4 + tile.j < max(estimate.part0, estimate.part2, estimate.part3)"),
                 ("estimate.part6", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part7", "max(estimate.part6 * tiles(stream.rows, 128), 1)"),
+                ("estimate.part7", "max(estimate.part6 * tiles(stream.rows, tile.i), 1)"),
                 (
                     "estimate.part8",
                     (
@@ -628,7 +673,7 @@ DESCRIPTION = runtime.Description(
                         " else float(cdiv(estimate.part7, gpu.sms))"
                     ),
                 ),
-                ("estimate.part9", "min(128, stream.rows) // max(R, 1)"),
+                ("estimate.part9", "min(tile.i, stream.rows) // max(R, 1)"),
                 (
                     "estimate.part10",
                     "estimate.part9 if max(estimate.part0, estimate.part2, estimate.part3) < stream.columns else 0",
@@ -647,23 +692,25 @@ DESCRIPTION = runtime.Description(
                         " float(tile.j), estimate.part11) / 1.0 if estimate.part5 else estimate.part11"
                     ),
                 ),
+                ("estimate.part13", "main_tile(D, 16) + rest_tile(D, 16)"),
+                ("estimate.part14", "main_tile(E, 16) + rest_tile(E, 16)"),
                 (
-                    "estimate.part13",
+                    "estimate.part15",
                     (
-                        "float(256 * (max(tile.j, 32 + tile.j // 2) * next_power_of_2(D) + tile.j *"
-                        " max(next_power_of_2(E), 16))) / rate.mma"
+                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part13 + tile.j *"
+                        " estimate.part14)) / rate.mma"
                     ),
                 ),
                 (
-                    "estimate.part14",
+                    "estimate.part16",
                     (
-                        "128.0 * (float(tile.j) * (19.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
-                        " (1.0 / max(estimate.part12, 1.0)) + 1.0 + 0.0 * fitted.stream_softmax) +"
-                        " float(stream.width)) / rate.lanes * fitted.stream_hopper_lanes"
+                        "float(tile.i) * (float(tile.j) *"
+                        " (19.0 * fitted.stream_score + 3.0 * fitted.stream_mask * (1.0 / max(estimate.part12, 1.0)) +"
+                        " 1.0 + 0.0 * fitted.stream_softmax) + float(stream.width)) / rate.lanes *"
+                        " fitted.stream_hopper_lanes"
                     ),
                 ),
-                ("estimate.part15", "min(D, next_power_of_2(D)) * 2"),
-                ("estimate.part16", "estimate.part15 + min(E, max(next_power_of_2(E), 16)) * 2"),
+                ("estimate.part17", "min(D, estimate.part13) * 2 + min(E, estimate.part14) * 2"),
                 ("fitted.stream_hopper_launch", "7000.0"),
                 ("fitted.stream_hopper_tile", "1500.0"),
                 ("fitted.stream_hopper_store", "5.0"),
@@ -681,7 +728,7 @@ DESCRIPTION = runtime.Description(
             ),
             legal=(
                 "stream.query_slots >= 1",
-                "2 * stream.width + 3 * tile.j <= 896",
+                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
                 "config.loads == 'pointers' or stream.allows_tma",
             ),
             sensible=(
@@ -703,38 +750,59 @@ DESCRIPTION = runtime.Description(
             launches=(
                 runtime.Launch(
                     "sigmoid_attention_hopper",
-                    programs="min(tiles(I * R, 128) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
+                    programs="min(tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "k", "v", "o", "redo_flags", "tile_counter"),
                     scalars=("scale", "bias"),
                     values=(
-                        "tiles(G, 1)", "D", "E", "tiles(I * R, 128)", "tiles(B, 1) * tiles(G, 1)", "config.group", "I",
-                        "J", "dtype(call.int)", "dtype(T)", "stream.query_slots", "64", "next_power_of_2(D)",
-                        "config.stages", "tile.j", "config.loads == 'tma'", "max(next_power_of_2(E), 16)",
-                        "config.overlap", "causal and I > 1", "128", "R", "causal", "next_power_of_2(D) <= D",
-                        "max(next_power_of_2(E), 16) <= E", "config.grid == 'dynamic'", "config.weights == 'under'",
+                        "tiles(G, 1)", "D", "E", "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "config.group",
+                        "I", "J", "stream.head_multiple", "stream.consumers", "dtype(call.int)", "rest_tile(D, 16)",
+                        "dtype(T)", "stream.query_slots", "64", "main_tile(D, 16)", "config.stages", "tile.j",
+                        "config.loads == 'tma'", "rest_tile(E, 16)", "main_tile(E, 16)", "config.overlap",
+                        "causal and I > 1", "tile.i", "R", "causal", "main_tile(D, 16) <= D",
+                        "main_tile(D, 16) + rest_tile(D, 16) <= D", "main_tile(E, 16) <= E",
+                        "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.grid == 'dynamic'",
+                        "config.weights == 'turns'", "config.weights == 'softmax'", "max(next_power_of_2(E), 16)",
+                        "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)", "config.weights != 'after'",
+                        "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)", "max(next_power_of_2(E), 16) <= E",
                     ),
                     descriptors=(
                         runtime.Descriptor(
                             "k",
-                            when="config.loads == 'tma'",
+                            when="config.loads == 'tma' and main_tile(D, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "D"),
                             strides=("17179869168 // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"),
-                            block=("1", "1", "tile.j", "next_power_of_2(D)"),
+                            block=("1", "1", "tile.j", "main_tile(D, 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "k",
+                            when="config.loads == 'tma' and rest_tile(D, 16) > 0",
+                            shape=("1073741825", "2147483647", "tile.j", "D"),
+                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"),
+                            block=("1", "1", "tile.j", "rest_tile(D, 16)"),
                             offset="0",
                         ),
                         runtime.Descriptor(
                             "v",
-                            when="config.loads == 'tma'",
+                            when="config.loads == 'tma' and main_tile(E, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "E"),
                             strides=("17179869168 // bytes.v", "16 // bytes.v", "stride2.v", "stride1.v"),
-                            block=("1", "1", "tile.j", "max(next_power_of_2(E), 16)"),
+                            block=("1", "1", "tile.j", "main_tile(E, 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "v",
+                            when="config.loads == 'tma' and rest_tile(E, 16) > 0",
+                            shape=("1073741825", "2147483647", "tile.j", "E"),
+                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride2.v", "stride1.v"),
+                            block=("1", "1", "tile.j", "rest_tile(E, 16)"),
                             offset="0",
                         ),
                     ),
                     options=(
-                        ("maxnreg", "168"),
+                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
                     ),
                 ),
             ),

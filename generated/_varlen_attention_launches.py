@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_attention",
-    digest="5fa2dbc013da",
+    digest="b8db7037c2ed",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -39,7 +39,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="87d8e6b9d22b",
+            digest="935c1222d7db",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -106,22 +106,23 @@ DESCRIPTION = runtime.Description(
                 " min(max(estimate.part5, estimate.part11, estimate.part16) + stream.rows, stream.columns) *"
                 " estimate.part28)) * fitted.stream_memory / rate.memory)) +"
                 " (fitted.stream_launch / 2.0 / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part41)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (float(min(1, B + 1) * 4) + estimate.part43 + estimate.part43 +"
-                " max(float(min(estimate.part44 * split.j, estimate.part42 * E) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + (estimate.part45 if abs(estimate.part45) >= 4.611686018427388e+18"
-                " else float(min(estimate.part44, N * G * R * E) * 2))) / rate.memory,"
-                " float(cdiv(estimate.part46, gpu.sms)) * estimate.part56 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part46, gpu.sms) * estimate.part41 * gpu.warp_size) * estimate.part70 *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part42)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (float(min(1, B + 1) * 4) + estimate.part44 + estimate.part44 +"
+                " max(float(min(estimate.part45 * split.j, estimate.part43 * E) * 4) - fitted.nest_l2_share *"
+                " rate.l2_bytes, 0.0) + (estimate.part46 if abs(estimate.part46) >= 4.611686018427388e+18"
+                " else float(min(estimate.part45, N * G * R * E) * 2))) / rate.memory,"
+                " float(cdiv(estimate.part47, gpu.sms)) * estimate.part56 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part47, gpu.sms) * estimate.part42 * gpu.warp_size) * estimate.part69 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part46, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part55 * float(estimate.part41 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part41 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part47, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part55 * float(estimate.part42 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part42 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + estimate.part67 + estimate.part67 + log2(float(estimate.part69)))) + estimate.part70 *"
-                " max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) + estimate.part56 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part46) * fitted.nest_dispatch / rate.clock)"
-                " if split.j > 1 else 0.0)"
+                " (0.0 + log2(float(min(estimate.part41, estimate.part66))) +"
+                " log2(float(min(estimate.part41, estimate.part66))) + log2(float(estimate.part68)))) +"
+                " estimate.part69 * max(float(estimate.part42) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part56 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part47) *"
+                " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "G * R * N"),
@@ -136,6 +137,15 @@ DESCRIPTION = runtime.Description(
                 ("stride1.partial_acc", "1"),
                 ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
                 ("stream.columns", "max(L // max(B, 1), 1)"),
+                (
+                    "stream.head_multiple",
+                    (
+                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.k % 8 == 0"
+                        " and stride2.k % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                        " and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+                    ),
+                ),
                 ("stream.width", "max(next_power_of_2(E), 16)"),
                 ("stream.query_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2"),
                 ("stream.key_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2"),
@@ -276,16 +286,18 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part30",
                     (
-                        "0 if aligned.k and stride1.k == 1 and stride3.k % 16 == 0 and stride2.k % 16 == 0"
-                        " and D % 16 == 0 else 1"
+                        "0 if aligned.k and stride1.k == 1"
+                        " and (stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
+                        " or stream.head_multiple > 1) else 1"
                     ),
                 ),
                 (
                     "estimate.part31",
                     (
                         "main_tile(D, 16) * estimate.part30 + rest_tile(D, 16) * estimate.part30 +"
-                        " max(next_power_of_2(E), 16) * (0 if aligned.v and stride1.v == 1 and stride3.v % 16 == 0"
-                        " and stride2.v % 16 == 0 and E % 16 == 0 else 1)"
+                        " max(next_power_of_2(E), 16) * (0 if aligned.v and stride1.v == 1"
+                        " and (stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
+                        " or stream.head_multiple > 1) else 1)"
                     ),
                 ),
                 ("estimate.part32", "float(tile.j * estimate.part31) * fitted.stream_narrow"),
@@ -323,8 +335,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part37",
                     (
-                        "0 if aligned.q and stride1.q == 1 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
-                        " and D % 16 == 0 else 1"
+                        "0 if aligned.q and stride1.q == 1"
+                        " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
+                        " or stream.head_multiple > 1) else 1"
                     ),
                 ),
                 (
@@ -350,80 +363,78 @@ DESCRIPTION = runtime.Description(
                         " fitted.stream_load_alone)"
                     ),
                 ),
-                ("estimate.part41", "fit(8, split.j * fit(E, config.merge) // 1024)"),
-                ("estimate.part42", "split.j * G * R * N"),
+                ("estimate.part41", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part42", "fit(8, estimate.part41 * fit(E, config.merge) // 1024)"),
+                ("estimate.part43", "split.j * G * R * N"),
                 (
-                    "estimate.part43",
+                    "estimate.part44",
                     (
-                        "max(float(min(G * R * N * split.j, estimate.part42) * 4) - fitted.nest_l2_share *"
+                        "max(float(min(G * R * N * split.j, estimate.part43) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part44", "G * R * E * N"),
+                ("estimate.part45", "G * R * E * N"),
                 (
-                    "estimate.part45",
+                    "estimate.part46",
                     "min(float(G * R) * float(E) * float(N), float(N) * float(G * R) * float(E)) * 2.0",
                 ),
-                ("estimate.part46", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part47", "float(max(G * R, 1))"),
-                ("estimate.part48", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part47", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part48", "float(max(G * R, 1))"),
+                ("estimate.part49", "float(max(N, 1)) / float(max(N, 1))"),
                 (
-                    "estimate.part49",
-                    "1.0 * (estimate.part47 / estimate.part47) * estimate.part48 * float(max(split.j, 1)) * 4.0",
+                    "estimate.part50",
+                    "1.0 * (estimate.part48 / estimate.part48) * estimate.part49 * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part50", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part51", "1.0 * estimate.part50 * (estimate.part47 / estimate.part47) * estimate.part48"),
-                ("estimate.part52", "cdiv(next_power_of_2(split.j), estimate.part41 * gpu.warp_size)"),
-                (
-                    "estimate.part53",
-                    "cdiv(fit(E, config.merge) * next_power_of_2(split.j), estimate.part41 * gpu.warp_size)",
-                ),
+                ("estimate.part51", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part52", "1.0 * estimate.part51 * (estimate.part48 / estimate.part48) * estimate.part49"),
+                ("estimate.part53", "cdiv(fit(E, config.merge) * estimate.part41, estimate.part42 * gpu.warp_size)"),
                 (
                     "estimate.part54",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part41 * gpu.warp_size) +"
-                        " estimate.part52 + estimate.part52 + estimate.part53) + 0.0) + 1.0"
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part42 * gpu.warp_size) +"
+                        " cdiv(estimate.part41, estimate.part42 * gpu.warp_size) +"
+                        " cdiv(estimate.part41, estimate.part42 * gpu.warp_size) + estimate.part53) + 0.0) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part55",
-                    "min(min(estimate.part54, 255.0), rate.registers / float(estimate.part41 * gpu.warp_size))",
+                    "min(min(estimate.part54, 255.0), rate.registers / float(estimate.part42 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part56",
                     (
-                        "0.0 + 1.0 * (32.0 + estimate.part49 *"
+                        "0.0 + 1.0 * (32.0 + estimate.part50 *"
                         " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_max == 1"
-                        " else 1.0, estimate.part47 / estimate.part47 *"
-                        " (float(max(split.j, 1)) if estimate.part47 / estimate.part47 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part48 *"
-                        " (estimate.part47 / estimate.part47 if estimate.part48 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part49 *"
+                        " else 1.0, estimate.part48 / estimate.part48 *"
+                        " (float(max(split.j, 1)) if estimate.part48 / estimate.part48 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part49 *"
+                        " (estimate.part48 / estimate.part48 if estimate.part49 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part50 *"
                         " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_sum == 1"
-                        " else 1.0, estimate.part47 / estimate.part47 *"
-                        " (float(max(split.j, 1)) if estimate.part47 / estimate.part47 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part48 *"
-                        " (estimate.part47 / estimate.part47 if estimate.part48 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part51 *"
+                        " else 1.0, estimate.part48 / estimate.part48 *"
+                        " (float(max(split.j, 1)) if estimate.part48 / estimate.part48 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part49 *"
+                        " (estimate.part48 / estimate.part48 if estimate.part49 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part52 *"
                         " float(max(split.j, 1)) * 4.0 * max(32.0 /"
                         " (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
-                        " else 1.0, estimate.part47 / estimate.part47 *"
-                        " (float(max(split.j, 1)) if estimate.part47 / estimate.part47 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part48 *"
-                        " (estimate.part47 / estimate.part47 if estimate.part48 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part50 *"
-                        " (estimate.part48 if estimate.part50 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0), 1.0) + estimate.part51 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part48 if stride3.o == 1"
-                        " else 1.0, estimate.part47 / estimate.part47 *"
-                        " (estimate.part48 if estimate.part47 / estimate.part47 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part50 *"
-                        " (estimate.part47 / estimate.part47 if estimate.part50 >= float(stride2.o) else 1.0)"
+                        " else 1.0, estimate.part48 / estimate.part48 *"
+                        " (float(max(split.j, 1)) if estimate.part48 / estimate.part48 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part49 *"
+                        " (estimate.part48 / estimate.part48 if estimate.part49 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part51 *"
+                        " (estimate.part49 if estimate.part51 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0), 1.0) + estimate.part52 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part49 if stride3.o == 1"
+                        " else 1.0, estimate.part48 / estimate.part48 *"
+                        " (estimate.part49 if estimate.part48 / estimate.part48 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part51 *"
+                        " (estimate.part48 / estimate.part48 if estimate.part51 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part54 - estimate.part55) * float(estimate.part41 * gpu.warp_size) * 1.0)"
+                        " ((estimate.part54 - estimate.part55) * float(estimate.part42 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part57", "cdiv(fit(E, config.merge), estimate.part41 * gpu.warp_size)"),
+                ("estimate.part57", "cdiv(fit(E, config.merge), estimate.part42 * gpu.warp_size)"),
                 ("estimate.part58", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
                 ("estimate.part59", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
                 ("estimate.part60", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
@@ -434,7 +445,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part64",
                     (
                         "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, next_power_of_2(split.j)),"
+                        " if stride4.partial_acc == 1 else 1, estimate.part41),"
                         " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
                         " if stride3.partial_acc == 1 else 1, 1),"
                         " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
@@ -447,40 +458,39 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part66",
                     (
-                        "estimate.part41 * gpu.warp_size *"
-                        " max(min(estimate.part64, cdiv(next_power_of_2(split.j) * fit(E, config.merge),"
-                        " estimate.part41 * gpu.warp_size)), 1)"
+                        "estimate.part42 * gpu.warp_size *"
+                        " max(min(estimate.part64, cdiv(estimate.part41 * fit(E, config.merge), estimate.part42 *"
+                        " gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part67", "log2(float(min(next_power_of_2(split.j), estimate.part66)))"),
                 (
-                    "estimate.part68",
+                    "estimate.part67",
                     (
-                        "float(cdiv(min(next_power_of_2(split.j), estimate.part66), estimate.part41 * gpu.warp_size))"
-                        " * estimate.part67"
+                        "float(cdiv(min(estimate.part41, estimate.part66), estimate.part42 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part41, estimate.part66)))"
                     ),
                 ),
-                ("estimate.part69", "min(next_power_of_2(split.j), cdiv(estimate.part66, fit(E, config.merge)))"),
+                ("estimate.part68", "min(estimate.part41, cdiv(estimate.part66, fit(E, config.merge)))"),
                 (
-                    "estimate.part70",
+                    "estimate.part69",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part41 * gpu.warp_size) * 4 + estimate.part57 * 10 + estimate.part52"
-                        " * 14 + estimate.part53 * 3) + fitted.nest_access *"
-                        " float(cdiv(1, estimate.part41 * gpu.warp_size) +"
-                        " cdiv(estimate.part52, max(min(min(1"
-                        " if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
+                        " (float(cdiv(1, estimate.part42 * gpu.warp_size) * 4 + estimate.part57 * 10 +"
+                        " cdiv(estimate.part41, estimate.part42 * gpu.warp_size) * 14 + estimate.part53 * 3) +"
+                        " fitted.nest_access * float(cdiv(1, estimate.part42 * gpu.warp_size) +"
+                        " cdiv(cdiv(estimate.part41, estimate.part42 * gpu.warp_size),"
+                        " max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, next_power_of_2(split.j)),"
+                        " if stride3.partial_max == 1 else 1, estimate.part41),"
                         " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))) +"
-                        " cdiv(estimate.part52, max(min(min(1"
-                        " if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
+                        " cdiv(cdiv(estimate.part41, estimate.part42 * gpu.warp_size),"
+                        " max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.j)),"
+                        " if stride3.partial_sum == 1 else 1, estimate.part41),"
                         " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
@@ -492,9 +502,9 @@ DESCRIPTION = runtime.Description(
                         " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
                         " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part68 + estimate.part68 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part69, estimate.part41 * gpu.warp_size)) *"
-                        " log2(float(estimate.part69)))))"
+                        " (0.0 + estimate.part67 + estimate.part67 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part68, estimate.part42 * gpu.warp_size)) *"
+                        " log2(float(estimate.part68)))))"
                     ),
                 ),
                 ("fitted.stream_launch", "3000.0"),
@@ -614,6 +624,7 @@ DESCRIPTION = runtime.Description(
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "2 * config.warps * gpu.warp_size",
                         "gpu.capability == 90 and tile.t >= 64",
+                        "stream.head_multiple",
                         "R",
                         "tile.t",
                         "stream.decodes",
@@ -690,6 +701,7 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "N",
                         "L",
+                        "stream.head_multiple",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(call.int)",
                         "R",
@@ -713,14 +725,29 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "varlen_attention_stream_merge",
                     programs="tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge)) if split.j > 1 else 0",
-                    warps="fit(8, split.j * fit(E, config.merge) // 1024)",
+                    warps=(
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(E, config.merge) // 1024)"
+                    ),
                     pdl="config.overlap != 'none'",
                     tensors=("cu_q", "o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))", "tiles(G * R, 1)", "E", "B", "N", "G", "R", "split.j",
-                        "dtype(call.int)", "1", "1", "fit(E, config.merge)", "divides(fit(E, config.merge), E)",
-                        "next_power_of_2(split.j)", "divides(next_power_of_2(split.j), split.j)", "config.overlap",
+                        "tiles(E, fit(E, config.merge))",
+                        "tiles(G * R, 1)",
+                        "E",
+                        "B",
+                        "N",
+                        "G",
+                        "R",
+                        "split.j",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(E, config.merge)",
+                        "divides(fit(E, config.merge), E)",
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "divides(8 if split.j <= 8 else 32 if split.j <= 32 else 128, split.j)",
+                        "config.overlap",
                         "dtype(T)",
                     ),
                 ),
@@ -728,23 +755,31 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="f9f450f02393",
+            digest="2d91be3c0033",
             applies=(
-                "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D > 32 and D <= 256 and D % 16 == 0"
-                " and E > 32 and E <= 256 and E % 16 == 0 and aligned.q and stride1.q == 1 and stride3.q % 16 == 0"
-                " and stride2.q % 16 == 0 and aligned.k and stride1.k == 1 and stride3.k % 16 == 0"
-                " and stride2.k % 16 == 0 and aligned.v and stride1.v == 1 and stride3.v % 16 == 0"
-                " and stride2.v % 16 == 0 and D <= 1024 and E <= 512 and R > 0"
+                "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
+                " and E <= 256 and aligned.q and stride1.q == 1"
+                " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
+                " and aligned.k and stride1.k == 1 and"
+                " (stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
+                " and aligned.v and stride1.v == 1 and"
+                " (stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1)"
+                " and D <= 1024 and E <= 512 and R > 0"
             ),
-            preferred="False",
+            preferred="stream.rows > 64 and stream.columns > 32",
             knobs=(
-                runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.key_bytes <= 512 else 64"),
+                runtime.Knob("tile.t", (128, 192), "128"),
+                runtime.Knob(
+                    "tile.j",
+                    (32, 64, 128, 256),
+                    "128 if stream.key_bytes <= 640 and stream.width <= 128 else 64",
+                ),
                 runtime.Knob("stages", (2, 3, 4), "2"),
-                runtime.Knob("weights", ("under", "after"), "'under'"),
+                runtime.Knob("weights", ("under", "after", "turns", "softmax"), "'under'"),
                 runtime.Knob(
                     "grid",
                     ("static", "dynamic"),
-                    "'static' if (N * R // 128 + B + 1) * tiles(G, 1) <= 2 * gpu.sms else 'dynamic'",
+                    "'static' if (N * R // tile.t + B + 1) * tiles(G, 1) <= 2 * gpu.sms else 'dynamic'",
                     is_fragile=True,
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
@@ -753,25 +788,34 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + ((fitted.stream_hopper_launch + estimate.part20 *"
-                " (fitted.stream_hopper_tile + float(128 * stream.width) * fitted.stream_hopper_store / rate.lanes) +"
-                " 3.0 * fitted.stream_search) / rate.clock +"
-                " overlapped(0.0 + max(estimate.part20 * estimate.part24, estimate.part23) * estimate.part25 *"
+                " (fitted.stream_hopper_tile + float(tile.t * stream.width) * fitted.stream_hopper_store / rate.lanes)"
+                " + 3.0 * fitted.stream_search) / rate.clock +"
+                " overlapped(0.0 + max(estimate.part20 * estimate.part24, estimate.part23) * estimate.part27 *"
                 " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part20 * estimate.part24, estimate.part23) *"
-                " estimate.part26 / rate.clock, max(estimate.part20 * estimate.part24, estimate.part23) *"
-                " ((estimate.part25 + estimate.part26) * 64.0 / 128.0 * fitted.stream_hopper_alone +"
+                " estimate.part28 / rate.clock, max(estimate.part20 * estimate.part24, estimate.part23) *"
+                " ((estimate.part27 + estimate.part28) * 64.0 / float(tile.t) * fitted.stream_hopper_alone +"
                 " fitted.stream_hopper_step) / rate.clock, max(estimate.part20 * estimate.part24, estimate.part23) *"
-                " (float(tile.j * estimate.part28) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+                " (float(tile.j * estimate.part29) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock,"
-                " float(tiles(G, 1) * B * (stream.rows * (estimate.part27 + stream.width * 2) +"
+                " float(tiles(G, 1) * B * (stream.rows * (min(D, estimate.part25) * 2 + stream.width * 2) +"
                 " min(max(estimate.part5, estimate.part11, estimate.part16) + stream.rows, stream.columns) *"
-                " estimate.part28)) * fitted.stream_memory / rate.memory))"
+                " estimate.part29)) * fitted.stream_memory / rate.memory))"
             ),
             terms=(
                 ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
                 ("stream.columns", "max(L // max(B, 1), 1)"),
-                ("stream.width", "max(next_power_of_2(E), 16)"),
-                ("stream.query_bytes", "next_power_of_2(D) * 2"),
-                ("stream.key_bytes", "next_power_of_2(D) * 2 + max(next_power_of_2(E), 16) * 2"),
+                (
+                    "stream.head_multiple",
+                    (
+                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.k % 8 == 0"
+                        " and stride2.k % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                        " and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+                    ),
+                ),
+                ("stream.width", "main_tile(E, 16) + rest_tile(E, 16)"),
+                ("stream.query_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16))"),
+                ("stream.key_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16))"),
                 (
                     "stream.allows_tma",
                     (
@@ -787,11 +831,12 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 *"
-                        " min(stream.width, 128) + 2048)) // (128 * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + tile.t *"
+                        " min(max(next_power_of_2(E), 16), 128) + 2048)) // (tile.t * stream.query_bytes))"
                     ),
                 ),
-                ("stream.works", "(N * R // 128 + B + 1) * tiles(G, 1)"),
+                ("stream.consumers", "tile.t // 64"),
+                ("stream.works", "(N * R // tile.t + B + 1) * tiles(G, 1)"),
                 ("invariance.batch", "N + G + R + L + B"),
                 ("estimate.part0", "max(B + 1 - 1, 1)"),
                 ("estimate.part1", "L // estimate.part0 + 1 - N // estimate.part0"),
@@ -854,7 +899,7 @@ DESCRIPTION = runtime.Description(
                         " or R < stream.rows"
                     ),
                 ),
-                ("estimate.part19", "max(tiles(G, 1) * B * tiles(stream.rows, 128), 1)"),
+                ("estimate.part19", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1)"),
                 (
                     "estimate.part20",
                     (
@@ -862,7 +907,7 @@ DESCRIPTION = runtime.Description(
                         " else float(cdiv(estimate.part19, gpu.sms))"
                     ),
                 ),
-                ("estimate.part21", "min(128, stream.rows) // max(R, 1)"),
+                ("estimate.part21", "min(tile.t, stream.rows) // max(R, 1)"),
                 (
                     "estimate.part22",
                     "estimate.part21 if max(estimate.part5, estimate.part11, estimate.part16) < stream.columns else 0",
@@ -881,24 +926,26 @@ DESCRIPTION = runtime.Description(
                         " float(tile.j), estimate.part23) / 1.0 if estimate.part18 else estimate.part23"
                     ),
                 ),
+                ("estimate.part25", "main_tile(D, 16) + rest_tile(D, 16)"),
+                ("estimate.part26", "main_tile(E, 16) + rest_tile(E, 16)"),
                 (
-                    "estimate.part25",
+                    "estimate.part27",
                     (
-                        "float(256 * (max(tile.j, 32 + tile.j // 2) * next_power_of_2(D) + tile.j *"
-                        " max(next_power_of_2(E), 16))) / rate.mma"
+                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * estimate.part25 + tile.j *"
+                        " estimate.part26)) / rate.mma"
                     ),
                 ),
                 (
-                    "estimate.part26",
+                    "estimate.part28",
                     (
-                        "128.0 * (float(tile.j) * (float(7 + (9 if given.cap else 0) if given.slope else 9"
-                        " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
-                        " fitted.stream_mask * (1.0 / max(estimate.part24, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax)"
-                        " + float(stream.width)) / rate.lanes * fitted.stream_hopper_lanes"
+                        "float(tile.t) * (float(tile.j) *"
+                        " (float(7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) *"
+                        " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
+                        " (1.0 / max(estimate.part24, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
+                        " float(stream.width)) / rate.lanes * fitted.stream_hopper_lanes"
                     ),
                 ),
-                ("estimate.part27", "min(D, next_power_of_2(D)) * 2"),
-                ("estimate.part28", "estimate.part27 + min(E, max(next_power_of_2(E), 16)) * 2"),
+                ("estimate.part29", "min(D, estimate.part25) * 2 + min(E, estimate.part26) * 2"),
                 ("fitted.stream_hopper_launch", "7000.0"),
                 ("fitted.stream_hopper_tile", "1500.0"),
                 ("fitted.stream_hopper_store", "5.0"),
@@ -916,14 +963,14 @@ DESCRIPTION = runtime.Description(
             ),
             legal=(
                 "stream.query_slots >= 1",
-                "2 * stream.width + 3 * tile.j <= 896",
+                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
                 "config.loads == 'pointers' or stream.allows_tma",
             ),
             sensible=(
                 "stream.rows >= 32",
                 "tile.j >= 64 or stream.width > 128",
                 "config.group == 1 or config.group < 8 * tiles(G, 1)",
-                "config.grid == 'dynamic' or (N * R // 128 + B + 1) * tiles(G, 1) <= 2 * gpu.sms",
+                "config.grid == 'dynamic' or (N * R // tile.t + B + 1) * tiles(G, 1) <= 2 * gpu.sms",
             ),
             scratch=(
                 runtime.Tensor(
@@ -945,7 +992,7 @@ DESCRIPTION = runtime.Description(
             launches=(
                 runtime.Launch(
                     "varlen_attention_hopper",
-                    programs="min((N * R // 128 + B + 1) * tiles(G, 1), gpu.sms)",
+                    programs="min((N * R // tile.t + B + 1) * tiles(G, 1), gpu.sms)",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "k", "v", "cu_q", "cu_k", "slope", "o", "redo_flags", "tile_counter"),
@@ -954,7 +1001,7 @@ DESCRIPTION = runtime.Description(
                         "B",
                         "D",
                         "E",
-                        "N * R // 128 + B + 1",
+                        "N * R // tile.t + B + 1",
                         "tiles(G, 1)",
                         "config.group",
                         "N",
@@ -962,51 +1009,79 @@ DESCRIPTION = runtime.Description(
                         "tiles(B + 1, 8 * gpu.warp_size) + tiles(B + 1, 8 * gpu.warp_size)",
                         "tiles(B + 1, 8 * gpu.warp_size)",
                         "B + 1",
+                        "stream.head_multiple",
+                        "stream.consumers",
                         "dtype(call.int)",
+                        "rest_tile(D, 16)",
                         "dtype(T)",
                         "stream.query_slots",
                         "64",
-                        "next_power_of_2(D)",
+                        "main_tile(D, 16)",
                         "config.stages",
                         "tile.j",
                         "config.loads == 'tma'",
-                        "max(next_power_of_2(E), 16)",
+                        "rest_tile(E, 16)",
+                        "main_tile(E, 16)",
                         "config.overlap",
                         "causal or given.window or given.ahead",
                         "R",
-                        "128",
+                        "tile.t",
                         "given.window",
                         "given.ahead",
                         "causal",
-                        "next_power_of_2(D) <= D",
-                        "max(next_power_of_2(E), 16) <= E",
+                        "main_tile(D, 16) <= D",
+                        "main_tile(D, 16) + rest_tile(D, 16) <= D",
+                        "main_tile(E, 16) <= E",
+                        "main_tile(E, 16) + rest_tile(E, 16) <= E",
                         "config.grid == 'dynamic'",
                         "8 * gpu.warp_size",
+                        "config.weights == 'turns'",
+                        "config.weights == 'softmax'",
+                        "max(next_power_of_2(E), 16)",
                         "given.slope",
                         "given.cap",
                         "gpu.capability >= 75",
-                        "config.weights == 'under'",
+                        "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
+                        "config.weights != 'after'",
+                        "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
+                        "max(next_power_of_2(E), 16) <= E",
                     ),
                     descriptors=(
                         runtime.Descriptor(
                             "k",
-                            when="config.loads == 'tma'",
+                            when="config.loads == 'tma' and main_tile(D, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "D"),
                             strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
-                            block=("1", "1", "tile.j", "next_power_of_2(D)"),
+                            block=("1", "1", "tile.j", "main_tile(D, 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "k",
+                            when="config.loads == 'tma' and rest_tile(D, 16) > 0",
+                            shape=("1073741825", "2147483647", "tile.j", "D"),
+                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                            block=("1", "1", "tile.j", "rest_tile(D, 16)"),
                             offset="0",
                         ),
                         runtime.Descriptor(
                             "v",
-                            when="config.loads == 'tma'",
+                            when="config.loads == 'tma' and main_tile(E, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "E"),
                             strides=("17179869168 // bytes.v", "16 // bytes.v", "stride3.v", "stride1.v"),
-                            block=("1", "1", "tile.j", "max(next_power_of_2(E), 16)"),
+                            block=("1", "1", "tile.j", "main_tile(E, 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "v",
+                            when="config.loads == 'tma' and rest_tile(E, 16) > 0",
+                            shape=("1073741825", "2147483647", "tile.j", "E"),
+                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride3.v", "stride1.v"),
+                            block=("1", "1", "tile.j", "rest_tile(E, 16)"),
                             offset="0",
                         ),
                     ),
                     options=(
-                        ("maxnreg", "168"),
+                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
                         ("debug", "True"),
                         ("sanitize_overflow", "False"),
                     ),

@@ -17,9 +17,10 @@ def mma_layout(width: int, bits: int) -> Any:
 
 
 @triton.constexpr_function
-def consumer_registers(is_light: bool) -> list[int]:
-    """The producer has what is left of 3 x 168, and needs more for pointers or a prepass."""
-    return [232, 232] if is_light else [216, 216]
+def consumer_registers(consumers: int, is_light: bool) -> list[int]:
+    """The producer has what is left of an SM's, and needs more for pointers or a prepass."""
+    light, heavy = (232, 216) if consumers == 2 else (160, 152)
+    return [light if is_light else heavy] * consumers
 
 
 @gluon.jit
@@ -31,6 +32,41 @@ def wgmma(a: gl.base_value, b: gl.base_value, acc: gl.tensor = None) -> Any:
         )
     else:
         return warpgroup_mma(a, b, acc, is_async=True)
+
+
+@gluon.jit
+def queries_by_keys(queries: gl.tuple, keys: gl.tuple) -> Any:
+    """Starts one sum over the features of all the tiles."""
+    total = wgmma(queries[0], keys[0].permute((1, 0)))
+    for n in gl.static_range(1, len(keys)):
+        total = wgmma(queries[n], keys[n].permute((1, 0)), total)
+    return total
+
+
+@gluon.jit
+def side_by_side(left: gl.tensor, right: gl.tensor) -> gl.tensor:
+    """Two accumulators as one of twice the left's width. Nothing leaves its thread."""
+    for _ in gl.static_range(3):
+        if right.shape[1] < left.shape[1]:
+            right = _joined(right, gl.zeros_like(right))
+    return _joined(left, right)
+
+
+@gluon.jit
+def _joined(left: gl.tensor, right: gl.tensor) -> gl.tensor:
+    WIDTH: gl.constexpr = 2 * left.shape[1]
+    both = gl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], WIDTH)
+    return gl.convert_layout(both, mma_layout(WIDTH, 16), assert_trivial=True)
+
+
+@gluon.jit
+def take_turn(CONSUMER: gl.constexpr) -> None:
+    gl.inline_asm_elementwise("bar.sync $1, 256; // $0", "=r,n", [gl.to_tensor(8 + CONSUMER)], gl.int32, False, 1)
+
+
+@gluon.jit
+def give_turn(CONSUMER: gl.constexpr) -> None:
+    gl.inline_asm_elementwise("bar.arrive $1, 256; // $0", "=r,n", [gl.to_tensor(8 + CONSUMER)], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -68,6 +104,12 @@ def as_operand(x: gl.tensor, dtype: gl.constexpr, LAYOUT: gl.constexpr) -> gl.te
         x = gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], gl.bfloat16, False, 2)
     else:
         x = gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [x], gl.float16, False, 2)
+    return operand_for(x, LAYOUT)
+
+
+@gluon.jit
+def operand_for(x: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    """The same registers, as the left operand of an accumulator with this layout."""
     return gl.convert_layout(x, gl.DotOperandLayout(operand_index=0, parent=LAYOUT, k_width=2))
 
 

@@ -13,12 +13,20 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from kdsl.runtime.internals.gluon_names import barrier, copy_in, copy_lanes, copy_out, reinterpret
 
-COPY_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # eight threads move 128 bytes
+
+@triton.constexpr_function
+def copy_layout(width: int) -> Any:
+    """Each thread moves eight elements, and up to eight threads share a row."""
+    across = min(max(width // 8, 1), 8)
+    return gl.BlockedLayout([1, 8], [32 // across, across], [4, 1], [1, 0])
 
 
 @gluon.jit
 def allocate(dtype: gl.constexpr, SLOTS: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr) -> Any:
-    return gl.allocate_shared_memory(dtype, [SLOTS, ROWS, WIDTH], gl.NVMMASharedLayout(128, dtype.primitive_bitwidth))
+    BITS: gl.constexpr = dtype.primitive_bitwidth
+    return gl.allocate_shared_memory(
+        dtype, [SLOTS, ROWS, WIDTH], gl.NVMMASharedLayout(min(WIDTH * BITS // 8, 128), BITS)
+    )
 
 
 @gluon.jit
@@ -50,24 +58,37 @@ def slot(ring: gl.tuple, number: gl.tensor, BUFFER: gl.constexpr = 0) -> Any:
 
 
 @gluon.jit
-def tma_load(ring: gl.tuple, number: gl.tensor, descriptors: gl.tuple, coordinates: gl.tuple) -> None:
-    """Fills a slot, with a descriptor for each buffer."""
-    buffers, full, free = ring
-    at, phase = slot_and_phase(ring, number)
-    mbarrier.wait(free.index(at), phase ^ 1)
-    mbarrier.expect(full.index(at), _total([each.block_type.nbytes for each in descriptors]))
-    for n in gl.static_range(len(buffers)):
-        tile = _as_block(buffers[n].index(at), descriptors[n])
-        copy_in(descriptors[n], _as_int32(coordinates[n]), full.index(at), tile)
+def tiles(ring: gl.tuple, number: gl.tensor) -> Any:
+    """All those of a slot."""
+    return [each.index(slot_and_phase(ring, number)[0]) for each in ring[0]]
 
 
 @gluon.jit
-def gather(ring: gl.tuple, number: gl.tensor, pointers: gl.tensor, mask: gl.tensor, TMA: gl.constexpr) -> None:
-    """Fills a slot from pointers, with zeros where the mask fails. `TMA` says that the ring was made for that."""
-    buffers, full, free = ring
+def wait_free(ring: gl.tuple, number: gl.tensor) -> None:
     at, phase = slot_and_phase(ring, number)
-    mbarrier.wait(free.index(at), phase ^ 1)
-    copy_lanes(buffers[0].index(at), pointers, mask)
+    mbarrier.wait(ring[2].index(at), phase ^ 1)
+
+
+@gluon.jit
+def tma_load(ring: gl.tuple, number: gl.tensor, descriptors: gl.tuple, coordinates: gl.tuple) -> None:
+    """Fills a slot, with a descriptor for each buffer."""
+    wait_free(ring, number)
+    full = ring[1].index(slot_and_phase(ring, number)[0])
+    mbarrier.expect(full, _total([each.block_type.nbytes for each in descriptors]))
+    for n in gl.static_range(len(descriptors)):
+        copy_in(descriptors[n], _as_int32(coordinates[n]), full, _as_block(slot(ring, number, n), descriptors[n]))
+
+
+@gluon.jit
+def gather(tile: gl.base_value, pointers: gl.tensor, mask: gl.tensor) -> None:
+    """Starts to fill a free slot's tile, with zeros where the mask fails."""
+    copy_lanes(tile, pointers, mask)
+
+
+@gluon.jit
+def commit(ring: gl.tuple, number: gl.tensor, TMA: gl.constexpr) -> None:
+    """The slot is full once its gathers end. `TMA` says that the ring was made for that."""
+    at, full = slot_and_phase(ring, number)[0], ring[1]
     if TMA:
         async_copy.commit_group()
         async_copy.wait_group(0)

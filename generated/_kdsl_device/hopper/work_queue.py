@@ -52,9 +52,10 @@ def read(queue: gl.tuple, number: gl.tensor, COUNT: gl.constexpr) -> Any:
 
 
 @gluon.jit
-def make_flags() -> Any:
-    """One for each consumer, and a barrier that both have been set."""
-    return gl.allocate_shared_memory(gl.int32, [2, 4], gl.SwizzledSharedLayout(1, 1, 1, [0])), make_barriers(1, 2)
+def make_flags(CONSUMERS: gl.constexpr) -> Any:
+    """One for each consumer, and a barrier that all have been set."""
+    flags = gl.allocate_shared_memory(gl.int32, [CONSUMERS, 4], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return flags, make_barriers(1, CONSUMERS)
 
 
 @gluon.jit
@@ -69,7 +70,11 @@ def set_flag(flags: gl.tuple, CONSUMER: gl.constexpr, rows: gl.tensor) -> None:
 def any_flag(flags: gl.tuple) -> gl.tensor:
     mbarrier.wait(flags[1].index(0), 0)
     LAYOUT: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])  # every thread has all of it
-    return gl.max(flags[0].index(0).load(LAYOUT) | flags[0].index(1).load(LAYOUT), 0) != 0
+    found = flags[0].index(0).load(LAYOUT)
+    CONSUMERS: gl.constexpr = flags[0].shape[0]
+    for consumer in gl.static_range(1, CONSUMERS):
+        found |= flags[0].index(consumer).load(LAYOUT)
+    return gl.max(found, 0) != 0
 
 
 @gluon.jit

@@ -12,6 +12,12 @@ _FLAG = tl.constexpr(0x7FC5A3E1)
 
 
 @triton.jit
+def multiples_of(FACTOR: tl.constexpr, numbers: tl.tuple) -> tl.tuple:
+    """Numbers that are such multiples already, in a form that shows it. `tl.multiple_of` ignores an argument."""
+    return [each // FACTOR * FACTOR for each in numbers]
+
+
+@triton.jit
 def size_of_scale(scale: tl.tensor) -> tl.tensor:
     """1 for a scale that is 0, infinite or NaN. That goes into the sign, which only the scores that are seen meet."""
     size = tl.abs(scale)
