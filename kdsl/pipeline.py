@@ -31,7 +31,7 @@ STAGES = ("check", *TRANSFORMS, "plan", "lower", *PASSES, "triton")
 
 
 def launch_name(plan: Plan, variant: Variant, launch: Launch) -> str:
-    return "_".join(filter(None, (plan.kernel.name, variant.name, launch.fusion.purpose)))
+    return "_".join(filter(None, (plan.kernel.name, (launch.owner or variant).name, launch.fusion.purpose)))
 
 
 def launch_stages(plan: Plan, variant: Variant, launch: Launch, name: str) -> Iterator[tuple[str, Function]]:

@@ -124,7 +124,9 @@ def _variant(variant: Variant) -> Iterator[str]:
     for each in variant.scratch:
         yield f"scratch {each.tensor.name}[{', '.join(map(show, each.tensor.shape))}]"
     for launch in (*variant.checks, *variant.launches):
-        yield from _launch(launch)
+        if launch.owner is not None and launch.fusion is launch.owner.launches[0].fusion:
+            yield f"earlier stage{'' if launch.when is TRUE else f', if {text(launch.when)}'}: {launch.owner.summary}"
+        yield from (f"{'  ' * (launch.owner is not None)}{line}" for line in _launch(launch))
         yield from (f"  in extra programs, {_action(check)}" for check in launch.checks)
     yield "knobs: " + "; ".join(map(_knob, variant.knobs))
 

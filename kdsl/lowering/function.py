@@ -39,13 +39,15 @@ def lower_launch(plan: Plan, variant: Variant, launch: Launch, name: str) -> Fun
     rule, build = _LOWERINGS[type(launch.body)]
     build(scope := Scope(plan, launch, rule), launch.body)
     is_gluon = isinstance(launch.body, HopperGemm | HopperStream)
-    return Function(name, _summary(variant, launch), scope.builder.body, is_gluon, tuple(plan.kernel.tensors))
+    return Function(
+        name, _summary(launch.owner or variant, launch), scope.builder.body, is_gluon, tuple(plan.kernel.tensors)
+    )
 
 
 def _summary(variant: Variant, launch: Launch) -> str:
     targets = dict.fromkeys(each.target.name for each in launch.fusion.equations if each.target.role != "check")
     if not targets:
         return "Asserts that the subscripts are in range."
-    is_main = launch.body is not None or all(each.body is None for each in variant.launches)
+    is_main = launch.body is not None or all(each.body is None for each in variant.launches if not each.owner)
     purpose = _PURPOSES.get(launch.fusion.purpose, f"{variant.summary[0].upper()}{variant.summary[1:]}." * is_main)
     return f"{purpose} Writes {', '.join(targets)}.".strip()

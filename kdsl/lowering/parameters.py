@@ -87,7 +87,8 @@ class Variables:
         # A division by a constant is a multiplication.
         self._divisors = set(walk(*(n.args[1] for n in divisions if n.is_integer and n.args[1].is_static)))
         # A compile for multiples of 16 helps only where a size bounds a row in memory.
-        matrices = [tensor.shape for tensor in kernel.tensors if len(tensor.shape) > 1]
+        staged = (each.tensor for each in fusion.accesses if each.tensor.strides)
+        matrices = [tensor.shape for tensor in (*kernel.tensors, *staged) if len(tensor.shape) > 1]
         self._counts: set[Expr] = {node for shape in matrices for node in walk(*shape[:-1])}
         self._counts -= {node for shape in matrices for node in walk(shape[-1])}
 

@@ -6,10 +6,11 @@ from kdsl.ir import ops
 from kdsl.ir.statements import Evaluate, If, Statement, Store, statements
 from kdsl.ir.values import POINTER, TRUE, Type, Value
 from kdsl.lowering.casts import narrowed
-from kdsl.lowering.memory import access
+from kdsl.lowering.memory import access, load_as_stored
 from kdsl.lowering.parameters import constant, presence
 from kdsl.lowering.scope import Scope, spec_line
 from kdsl.schedules.plan import BoundsCheck
+from kdsl.semantics.expr import Load
 from kdsl.semantics.formula import config, equal, where
 from kdsl.semantics.kernel import Equation
 
@@ -17,6 +18,9 @@ _EVICT = constant("EVICT_STORES", where(equal(config.cache, "bypass"), "evict_fi
 
 
 def rounded(scope: Scope, equation: Equation) -> Value:
+    source, target = equation.value, equation.target
+    if target.role == "scratch" and isinstance(source, Load) and source.tensor.element == target.element:
+        return ops.hinted(source.tensor.name, load_as_stored(scope, source))  # rounding would saturate an infinity
     value = ops.hinted(equation.target.name, scope.tensor(equation.value), comment(equation))
     return ops.hinted(f"{equation.target.name}_out", narrowed(value, equation.value, equation.target.element))
 

@@ -8,7 +8,7 @@ from kdsl.ir.values import Role
 from kdsl.lowering.checks import checker_count
 from kdsl.package.dependence import output_sources
 from kdsl.package.printing import Call
-from kdsl.schedules.plan import KnobRange, Launch, Plan, Variant
+from kdsl.schedules.plan import KnobRange, Launch, Plan, Scratch, Variant
 from kdsl.schedules.stream.body import HopperStream
 from kdsl.schedules.tma import View
 from kdsl.semantics import Program
@@ -47,7 +47,7 @@ def describe_variant(variant: Variant, launches: list[Call], checks: list[Call])
         terms=[(text(term), text(value)) for term, value in variant.terms.items()],
         legal=_conditions(variant.legal),
         sensible=_conditions(variant.sensible),
-        scratch=[_tensor(each.tensor, TRUE if each.zeroed else None, each.renames) for each in variant.scratch],
+        scratch=list(map(_scratch, variant.scratch)),
         checks=checks,
         launches=launches,
     )
@@ -63,9 +63,12 @@ def describe_launch(launch: Launch, function: Function, has_work: tuple[Expr, ..
     def sources(*roles: Role) -> list[Any]:
         return [each.source for each in function.parameters if each.role in roles]
 
+    def passed(tensor: Tensor) -> str:
+        return python_name(launch.passed.get(tensor.name, tensor.name))
+
     def descriptor(view: View, when: Formula) -> Call:
         extents = {key: tuple(map(own, getattr(view, key))) for key in ("shape", "strides", "block")}
-        return _call("Descriptor", python_name(view.tensor.name), when=own(when), **extents, offset=own(view.offset))
+        return _call("Descriptor", passed(view.tensor), when=own(when), **extents, offset=own(view.offset))
 
     checkers = "0" if isinstance(launch.body, HopperStream) else own(checker_count(launch))
     return _call(
@@ -77,7 +80,7 @@ def describe_launch(launch: Launch, function: Function, has_work: tuple[Expr, ..
         is_rare=launch.fusion.purpose == "redo",
         warps=own(launch.warps),
         pdl=text(launch.starts_early),
-        tensors=tuple(python_name(each.name) for each in sources("pointer")),
+        tensors=tuple(map(passed, sources("pointer"))),
         scalars=tuple(python_name(each.name) for each in sources("scalar")),
         values=tuple(map(own, sources("size", "count", "constexpr"))),
         descriptors=[descriptor(view, when) for view, when in sources("descriptor")],
@@ -128,7 +131,13 @@ def _conditions(conditions: tuple[Formula, ...]) -> list[str]:
     return [text(each) for each in dict.fromkeys(conditions) if each is not TRUE]
 
 
-def _tensor(tensor: Tensor, cleared: Formula | None, renames: Substitution) -> Call:
+def _scratch(scratch: Scratch) -> Call:
+    tensor, otherwise = scratch.tensor, scratch.otherwise and python_name(scratch.otherwise.name)
+    strides = tuple(map(text, tensor.strides)) if tensor.strides else None
+    return _tensor(tensor, TRUE if scratch.zeroed else None, scratch.renames, strides=strides, otherwise=otherwise)
+
+
+def _tensor(tensor: Tensor, cleared: Formula | None, renames: Substitution, **more: object) -> Call:
     return _call(
         "Tensor",
         python_name(tensor.name),
@@ -139,6 +148,7 @@ def _tensor(tensor: Tensor, cleared: Formula | None, renames: Substitution) -> C
         optional=tensor.optional,
         exists=None if tensor.condition is TRUE or tensor.optional else text(replaced(tensor.condition, renames)),
         cleared=None if cleared is None else text(cleared),
+        **more,
     )
 
 

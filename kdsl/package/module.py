@@ -64,20 +64,20 @@ def render_module(plan: Plan, program: Program, spec: str, description_module: s
 def _compile_variants(plan: Plan, namer: Namer) -> tuple[list[str], list[Call]]:
     """The source of every Triton function, and each variant's description."""
     kernel, variants, has_work = plan.kernel, [], launch_conditions(plan.kernel.equations)
-    functions: list[Function] = []
+    functions: dict[object, Function] = {}
     checks: dict[Fusion, Function] = {}  # the variants share them
     for variant in plan.variants:
-        launches = []
+        launches, code = [], None
         for launch in variant.launches:
-            if not isinstance(launch.body, TailLaunch):
-                name = namer.claim(launch_name(plan, variant, launch))
-                functions.append(compile_launch(plan, variant, launch, name))
-            launches.append(describe_launch(launch, functions[-1], has_work))
+            code = code if isinstance(launch.body, TailLaunch) else launch.code
+            if code not in functions:
+                functions[code] = compile_launch(plan, variant, launch, namer.claim(launch_name(plan, variant, launch)))
+            launches.append(describe_launch(launch, functions[code], has_work))
         for launch in (launch for launch in variant.checks if launch.fusion not in checks):
             checks[launch.fusion] = compile_launch(plan, variant, launch, namer.claim(f"{kernel.name}_check"))
         ahead = [describe_launch(launch, checks[launch.fusion], ()) for launch in variant.checks]
         variants.append(describe_variant(variant, launches, ahead))
-    return [text for each in (*functions, *checks.values()) for text in print_functions(each)], variants
+    return [text for each in (*functions.values(), *checks.values()) for text in print_functions(each)], variants
 
 
 def _header(spec: str) -> str:

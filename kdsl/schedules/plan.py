@@ -142,6 +142,13 @@ class Launch:
     checks: tuple[BoundsCheck, ...] = ()  # for extra programs at the front of its grid
     once: bool = False  # a check that depends on sizes alone, so that only the first call with them needs it
     estimate: Estimate | None = None
+    passed: Mapping[str, str] = field(default_factory=dict)  # the tensors that it gets in place of its function's own
+    owner: "Variant | None" = None  # the variant of an earlier stage that it belongs to
+
+    @property
+    def code(self) -> object:
+        """The same for the launches of different plans that can share a function."""
+        return self.fusion, id(self.body), id(self.tiles), self.overlap, self.checks
 
     @property
     def is_needed(self) -> Formula:
@@ -179,6 +186,7 @@ class KnobRange:
 class Scratch:
     tensor: Tensor
     zeroed: bool = False
+    otherwise: Tensor | None = None  # what launches get in its place, in a call in which it does not exist
     renames: Substitution = field(default_factory=dict)
 
 

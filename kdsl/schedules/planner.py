@@ -3,47 +3,48 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from kdsl.analysis.contraction import streams_in
 from kdsl.diagnostics import Diagnostic, warning
 from kdsl.schedules.bounds.placement import BoundsChecks
-from kdsl.schedules.estimate import with_estimate
 from kdsl.schedules.invariance import with_invariance
-from kdsl.schedules.nest.knobs import make_variant
 from kdsl.schedules.nest.l2_resident import with_rows_in_l2
-from kdsl.schedules.nest.variants import arrangements
 from kdsl.schedules.overrides import apply_tuning
-from kdsl.schedules.plan import Missed, Plan, Scratch, Variant
-from kdsl.schedules.selection import fast_variants, slow_product, with_fallback
+from kdsl.schedules.plan import Plan, Scratch, Variant
+from kdsl.schedules.plans.stages import stagings
+from kdsl.schedules.plans.variants import staged_variants, when_linear
+from kdsl.schedules.selection import Offer, general_variants, offer_for
+from kdsl.semantics.expr import Knob, Term, walk
+from kdsl.semantics.formula import Formula
 from kdsl.semantics.kernel import Kernel
 from kdsl.transforms import writes
-from kdsl.transforms.normalise import equation_stages, without_fast_sums
+from kdsl.transforms.normalise import for_the_kernel
 from kdsl.transforms.rewriter import Rewriter
-from kdsl.transforms.unrolling import unrolled
 
 
 def plan_kernel(kernel: Kernel) -> Plan:
     rewriter = Rewriter(kernel)
-    *_, (_, equations) = equation_stages(kernel.equations, rewriter)
+    equations = for_the_kernel(kernel.equations, rewriter)
     # So far, the only scratch is for the totals of `+=`.
     totals = dict.fromkeys(each.target for each in equations if each.target.role == "scratch")
-    fast, missed = fast_variants(equations, rewriter)
-    equations = without_fast_sums(equations, rewriter)
-    if fast:
-        variants = with_fallback(fast, equations, rewriter)
-    else:
-        equations = rewriter.apply(equations, lambda node: unrolled(node, rewriter))
-        variants = [make_variant(each) for each in arrangements(equations, rewriter)]
-    variants = [replace(each, scratch=(*(Scratch(t, zeroed=True) for t in totals), *each.scratch)) for each in variants]
-    warnings = list(_missed_fast_paths(kernel, variants, missed, rewriter))
-    variants, ignored = apply_tuning(variants, kernel.tuning)
-    variants = variants if fast else with_rows_in_l2(variants)
-    general = "reduce" if any(launch.fusion.reducers for launch in variants[-1].launches) else "map"
-    cleared = {output.name: writes.when_to_clear(output, equations, rewriter) for output in kernel.outputs}
-    variants = [with_estimate(with_invariance(variant, kernel)) for variant in variants]
+    whole, plans = offer_for(equations, rewriter), list(stagings(equations, rewriter))
+    quick = [each for each in plans if not each.is_slow]
+    is_slow = whole.is_slow and not quick
+    general = [] if whole.fast or (whole.missed and quick) else general_variants(whole, rewriter)
     checks = BoundsChecks(kernel, rewriter)
+    fused = [checks.placed_in(each) for each in (*_sparing_scratch(whole, kernel), *general)]
+    staged = list(staged_variants(plans if is_slow else quick, kernel, rewriter, checks.placed_in))
+    variants = staged + fused if whole.is_slow and quick else fused + staged
+    variants += [] if general else map(checks.placed_in, general_variants(whole, rewriter, variants))
+    warnings = [*(_missed_tensor_cores(kernel, whole, rewriter) if is_slow else ()), *_copies(kernel, variants[0])]
+    variants = [replace(each, scratch=(*(Scratch(t, zeroed=True) for t in totals), *each.scratch)) for each in variants]
+    variants, ignored = apply_tuning(variants, kernel.tuning)
+    variants = with_rows_in_l2(variants) if general else variants
+    reduces = any(launch.fusion.reducers for variant in variants for launch in variant.launches)
+    cleared = {output.name: writes.when_to_clear(output, whole.equations, rewriter) for output in kernel.outputs}
     return Plan(
         kernel,
-        variants[0].schedule or general,
-        tuple(map(checks.placed_in, variants)),
+        variants[0].schedule or ("reduce" if reduces else "map"),
+        tuple(with_invariance(variant, kernel) for variant in variants),
         {name: condition for name, condition in cleared.items() if condition is not None},
         tuple(rewriter.magnitudes),
         rewriter.origins,
@@ -53,17 +54,29 @@ def plan_kernel(kernel: Kernel) -> Plan:
     )
 
 
-def _missed_fast_paths(
-    kernel: Kernel, variants: list[Variant], missed: Missed | None, rewriter: Rewriter
-) -> Iterator[Diagnostic]:
-    if missed is not None:
-        origin = rewriter.origins.get(missed.node)
+def _sparing_scratch(whole: Offer, kernel: Kernel) -> Iterator[Variant]:
+    """A GEMM may keep in scratch the scores that a stream would not, so it is a default only while they are small."""
+    for variant in whole.fast:
+        tensors = (each.tensor for each in variant.scratch if streams_in(whole.equations))
+        fixed = [each for each in tensors if all(map(_has_no_knobs, (*each.shape, each.condition)))]
+        yield replace(variant, preferred=variant.preferred & when_linear(fixed, kernel))
+
+
+def _has_no_knobs(formula: Formula) -> bool:
+    return not any(isinstance(node, Knob | Term) for node in walk(formula))
+
+
+def _missed_tensor_cores(kernel: Kernel, whole: Offer, rewriter: Rewriter) -> Iterator[Diagnostic]:
+    if whole.missed is not None:
         message = f"'{kernel.name}' runs on the general schedule, which is slow for a matrix product"
-        yield warning(message, origin.span if origin else kernel.span, missed.reason)
-    elif (slow := slow_product(variants[0])) is not None and any(each.body for each in variants[0].launches):
-        origin, hint = rewriter.origins.get(slow), "work it out in a kernel of its own"
+        yield warning(message, (rewriter.origins.get(whole.missed.node) or kernel).span, whole.missed.reason)
+    elif whole.slow_matmul is not None:
+        origin, hint = rewriter.origins.get(whole.slow_matmul), "work it out in a kernel of its own"
         yield warning(f"a product in '{kernel.name}' misses the tensor cores", (origin or kernel).span, hint)
-    if variants[0].name == "snapshot":
+
+
+def _copies(kernel: Kernel, first: Variant) -> Iterator[Diagnostic]:
+    if first.name == "snapshot":
         message = f"'{kernel.name}' copies its inout on every call, since its slices cannot be held in registers"
         written = next(each for each in kernel.equations if each.target.role == "inout")
         yield warning(message, written.span, "write to an output instead")

@@ -7,6 +7,7 @@ from kdsl.semantics import build
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import TRUE, ZERO, Tensor, Term
 from kdsl.semantics.formula import Formula, equal, host_call, type_bytes
+from kdsl.transforms.scratch import scratch_strides
 
 MOST_DIMENSIONS = 5
 
@@ -51,5 +52,7 @@ def scratch_facts(tensors: Sequence[Tensor], with_spans: bool = False) -> dict[F
     facts: dict[Formula, Formula] = {}
     for tensor in tensors:
         facts |= {fact("aligned", tensor): TRUE, fact("bytes", tensor): type_bytes(tensor.element)}
-        facts |= {stride_of(tensor, at): build.product(tensor.shape[at + 1 :]) for at in range(len(tensor.shape))}
-    return facts | {fact("span", tensor): build.product(tensor.shape) for tensor in tensors if with_spans}
+        facts |= {stride_of(tensor, at): step for at, step in enumerate(scratch_strides(tensor))}
+        if with_spans:
+            facts[fact("span", tensor)] = build.product((*tensor.shape[:1], *scratch_strides(tensor)[:1]))
+    return facts

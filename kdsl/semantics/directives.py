@@ -15,7 +15,7 @@ from kdsl.syntax import tree
 
 _NAMED_KNOBS = ("variant", "cache", "order", "overlap", "loads", "grid", "weights", "empty")
 _COUNTED_KNOBS = ("merge", "warps", "stages", "group", "registers")
-_STAGES = ("", "_1", "_2", "_3")  # what the knobs of a staged kernel's launches end in
+_STAGES = ("", *(f"_{n + 1}" for n in range(limits.MOST_EARLIER_STAGES)))  # what the knobs of a plan's stages end in
 
 
 def kernel_named(name: tree.Name, kernels: Mapping[str, Kernel]) -> Kernel:
@@ -61,7 +61,8 @@ def _knob_value(knob: str, node: tree.Node, scope: Scope) -> Value:
 
 def _named_knobs(condition: tree.Node, knobs: Mapping[str, KnobSetting], scope: Scope) -> dict[str, Meaning]:
     """The meanings that `variant == row` needs: a knob whose values are names, and the name."""
-    named = {*_NAMED_KNOBS, *(name for name, knob in knobs.items() if isinstance(knob.values[0], str))}
+    named = {name + stage for name in _NAMED_KNOBS for stage in _STAGES}
+    named |= {name for name, knob in knobs.items() if isinstance(knob.values[0], str)}
     meanings: dict[str, Meaning] = {name: Knob(name, max(Const(k.values[0]).types)) for name, k in knobs.items()}
     for part in tree.descendants(condition):
         if isinstance(part, tree.Operation) and part.operator in ("==", "!="):

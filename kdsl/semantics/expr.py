@@ -187,6 +187,7 @@ class Tensor:
     unique: bool = False
     splits: Expr | None = None
     drawn_from: tuple[Expr, Expr] | None = None
+    strides: tuple[Expr, ...] | None = None  # of scratch that one stage leaves for another, as if it were an argument
 
     def __hash__(self) -> int:
         return hash(self.name)  # every load hashes its tensor, and the other fields seldom set two apart

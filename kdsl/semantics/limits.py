@@ -19,6 +19,7 @@ MOST_PARAMETERS = 256
 MOST_ARGUMENTS = 64  # of an op in PyTorch's dispatcher, which takes a buffer for each output too
 MOST_DIMENSIONS = 16
 MOST_CHOICES = 64
+MOST_EARLIER_STAGES = 8  # of a plan; a kernel that would need more has no such plan
 MOST_EQUATIONS = 128  # every pair of them is checked for overlap
 MOST_REQUIRES = 128
 MOST_WORKLOAD_LINES = 128

@@ -40,12 +40,22 @@ _OF_VALUES: dict[str, Transform] = {
     "exact_division": simplify.divide_exactly_before_rounding,
     "index_width": widen_integers,
 }
-TRANSFORMS: dict[str, Transform] = {
+_OF_THE_KERNEL: dict[str, Transform] = {
     "capped_ranges": end_capped_ranges,
     "accumulation": lower_accumulation,
     **_OF_VALUES,
-    "ragged_tails": cover_tails,
 }
+_OF_A_STAGE: dict[str, Transform] = {"ragged_tails": cover_tails}  # these follow the planner's cuts
+TRANSFORMS = _OF_THE_KERNEL | _OF_A_STAGE
+
+
+def _in_turn(*transforms: Transform) -> Transform:
+    return lambda equations, rewriter: functools.reduce(lambda done, each: each(done, rewriter), transforms, equations)
+
+
+for_the_kernel, for_one_stage = _in_turn(*_OF_THE_KERNEL.values()), _in_turn(*_OF_A_STAGE.values())
+# Does to bounds checks what was done to the equations' values, so that they share those.
+normalise_checks = _in_turn(*_OF_VALUES.values(), without_fast_sums)
 
 
 def equation_stages(equations: Equations, rewriter: Rewriter) -> Iterator[tuple[str, Equations]]:
@@ -53,10 +63,3 @@ def equation_stages(equations: Equations, rewriter: Rewriter) -> Iterator[tuple[
     yield "check", equations
     for stage, transform in TRANSFORMS.items():
         yield stage, (equations := transform(equations, rewriter))
-
-
-def normalise_checks(checks: Equations, rewriter: Rewriter) -> Equations:
-    """Does to bounds checks what was done to the equations' values, so that they share those."""
-    for transform in (*_OF_VALUES.values(), without_fast_sums):
-        checks = transform(checks, rewriter)
-    return checks

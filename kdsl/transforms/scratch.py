@@ -1,14 +1,18 @@
 """The materialiser: an earlier launch leaves a value in scratch memory, and later ones load it."""
 
+from dataclasses import replace
+
 from kdsl.diagnostics import Span
+from kdsl.semantics import build
 from kdsl.semantics.dtypes import INT_ELEMENT, Element
-from kdsl.semantics.expr import F32, I64, INT, TRUE, Cast, Expr, Index, Tensor
+from kdsl.semantics.expr import F32, I64, INT, ONE, TRUE, Cast, Const, Expr, Index, Tensor
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.prover import Prover
 from kdsl.semantics.reducers import points_in
 from kdsl.transforms.rewriter import Rewriter
 from kdsl.transforms.segments import segments_of
 
+_ALIGNMENT = Const(16)
 _ELEMENTS = {F32: Element.fixed("f32"), INT: INT_ELEMENT, I64: Element.fixed("i64")}
 
 
@@ -36,6 +40,18 @@ def layout(indices: tuple[Index, ...], prover: Prover) -> dict[Expr, Expr]:
 
 def scratch_like(tensor: Tensor, name: str, element: Element) -> Tensor:
     return Tensor(name, element, tensor.shape, "scratch", condition=tensor.condition)
+
+
+def with_aligned_rows(tensor: Tensor, row: int) -> Tensor:
+    """The last `row` dimensions, if any, are padded as one to a multiple of 16 elements, for TMA and vector loads."""
+    outer, inner = tensor.shape[: len(tensor.shape) - row], tensor.shape[len(tensor.shape) - row :]
+    pitch = build.op("cdiv", build.product(inner), _ALIGNMENT) * _ALIGNMENT if inner else ONE
+    strides = [build.product((*outer[at + 1 :], pitch)) for at in range(len(outer))]
+    return replace(tensor, strides=(*strides, *(build.product(inner[at + 1 :]) for at in range(len(inner)))))
+
+
+def scratch_strides(tensor: Tensor) -> tuple[Expr, ...]:
+    return tensor.strides or tuple(build.product(tensor.shape[at + 1 :]) for at in range(len(tensor.shape)))
 
 
 class Materialiser:

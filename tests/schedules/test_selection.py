@@ -1,12 +1,10 @@
 from dataclasses import replace
 
-import pytest
-
 from kdsl.schedules import plan_kernel, selection
 from kdsl.schedules.nest.knobs import make_variant
 from kdsl.schedules.nest.variants import fallback_arrangement
 from kdsl.semantics import load_text
-from kdsl.semantics.expr import TRUE, Size
+from kdsl.semantics.expr import Size
 from kdsl.semantics.formula import text
 
 ROW_SUM = "kernel f(x: f32[M, N]) -> (y: f32[M]):\n    y[m] = sum(n: x[m, n])"
@@ -18,13 +16,12 @@ def few_rows(equations, rewriter):
 
 
 def test_the_general_schedule_takes_the_calls_that_a_new_one_leaves(monkeypatch):
-    monkeypatch.setitem(selection.SCHEDULES, "new", selection.Schedule(few_rows))
+    monkeypatch.setitem(selection.SCHEDULES, "new", few_rows)
     plan = plan_kernel(load_text(ROW_SUM).kernel("f"))
     assert plan.schedule == "new"
     assert [(each.name, text(each.applies)) for each in plan.variants] == [("few", "M < 4"), ("looped", "M >= 4")]
 
 
-@pytest.mark.parametrize(("overtakes", "names"), [({}, ["product"]), ({"few": TRUE}, ["few", "product"])])
-def test_a_new_schedule_is_asked_about_a_served_kernel_only_if_it_overtakes(monkeypatch, overtakes, names):
-    monkeypatch.setitem(selection.SCHEDULES, "new", selection.Schedule(few_rows, overtakes=lambda _: overtakes))
-    assert [each.name for each in plan_kernel(load_text(GEMM).kernel("f")).variants] == names
+def test_every_schedule_is_asked_so_that_the_estimate_can_pick(monkeypatch):
+    monkeypatch.setitem(selection.SCHEDULES, "new", few_rows)
+    assert {"product", "few"} <= {each.name for each in plan_kernel(load_text(GEMM).kernel("f")).variants}

@@ -11,7 +11,7 @@ from kdsl.schedules.contract.hopper import hopper_variant
 from kdsl.schedules.contract.launches import launches_of, with_partials
 from kdsl.schedules.contract.loops import arrange
 from kdsl.schedules.contract.matmul import matmuls_in, with_sum_inside
-from kdsl.schedules.contract.model import TUNED, Settings, points
+from kdsl.schedules.contract.model import Settings, points
 from kdsl.schedules.contract.partition import Job, plan_jobs
 from kdsl.schedules.contract.roles import with_contiguous_axes
 from kdsl.schedules.contract.space import CHOICES, Space, tuned_settings
@@ -23,11 +23,10 @@ from kdsl.schedules.plan import Launch, Missed, Scratch, Variant
 from kdsl.schedules.tma import scratch_facts
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, TRUE, Knob, Reduce, walk
-from kdsl.semantics.formula import Formula, Terms, minimum
+from kdsl.semantics.formula import Formula, Terms
 from kdsl.semantics.kernel import expressions_of
 from kdsl.transforms.rewriter import Equations, Rewriter
 
-FILLS_TILES = minimum(TUNED.height, TUNED.width) >= 32
 _MOST_SEGMENTS = 16384  # a program holds a count of tiles for each
 
 

@@ -6,7 +6,7 @@ A value that a matmul needs whole, such as a row's statistic, is worked out once
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from kdsl.analysis.contraction import is_matmul, summand_of
+from kdsl.analysis.contraction import is_matmul
 from kdsl.schedules.contract.epilogue_reduction import TileReduce, narrowed_to, split_by_tiles, topmost
 from kdsl.schedules.contract.matmul import Matmul, matmuls_in
 from kdsl.schedules.contract.roles import Roles, blocks_of, main_matmul, roles_of
@@ -142,19 +142,9 @@ def _epilogue_roles(equation: Equation, reducer: Reduce) -> Roles | None:
     return None if set(reducer.indices).isdisjoint(roles.rows + roles.columns) else roles
 
 
-def has_matmul_result(equations: Equations) -> bool:
-    """Whether an equation uses a matmul outside any reducer, where a stream would not have it on the tensor cores."""
-    return any(is_matmul(each) and not topmost(*each.children) for each in topmost(*expressions_of(equations)))
-
-
-def sums_whole_matmuls(equations: Equations) -> bool:
-    """Whether each term of a sum has a matmul with rows and columns of its own, and no values to weigh."""
-    for total in (each for each in topmost(*expressions_of(equations)) if each.kind == "sum"):
-        for matmul in filter(is_matmul, topmost(total.body)):
-            has_values, varies = not total.axes <= matmul.axes, not matmul.axes.isdisjoint(total.indices)
-            if varies and not has_values and summand_of(matmul).is_matmul(total.indices):
-                return True
-    return False
+def matmul_results(equations: Equations) -> list[Reduce]:
+    """The matmuls that are outside any reducer, and have none inside."""
+    return [each for each in topmost(*expressions_of(equations)) if is_matmul(each) and not topmost(*each.children)]
 
 
 def _breadth(total: Reduce) -> tuple[int, int]:
@@ -219,7 +209,7 @@ def _refuse_scores(node: Expr, user: Equation) -> None:
     weighs_values = any(each.value is not reducers.UNWEIGHTED for each in softmaxes)
     for matmul in matmuls_in(node):
         is_batched = frozenset.intersection(*matmul.free)
-        if weighs_values or (is_batched and not has_matmul_result((user,))):
+        if weighs_values or (is_batched and not matmul_results((user,))):
             raise Missed(matmul, "another reducer needs it whole, for every batch, and so it would have to be stored")
 
 

@@ -9,12 +9,19 @@ from kdsl.schedules.tma import stride_of
 from kdsl.semantics import build
 from kdsl.semantics.expr import ONE, Index, Load, Tensor, loads_in
 from kdsl.semantics.formula import Formula, equal, largest, maximum, minimum, type_bytes, where
+from kdsl.transforms.scratch import scratch_strides
 
 VECTOR_BYTES, SECTOR_BYTES = 16, 32
 
 
 def if_present(tensor: Tensor, amount: Formula) -> Formula:
     return where(alignment.when_present(tensor), amount, 0)
+    return where(Given(tensor.name) if tensor.optional else tensor.condition, amount, 0)
+
+
+def stride(tensor: Tensor, dimension: int) -> Formula:
+    is_packed = tensor.role in ("scratch", "output")
+    return scratch_strides(tensor)[dimension] if is_packed else stride_of(tensor, dimension)
 
 
 def distinct_bytes(tensor: Tensor, accesses: Iterable[Load], fusion: Fusion) -> Formula:

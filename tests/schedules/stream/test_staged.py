@@ -10,7 +10,7 @@ from kdsl.runtime import configs
 from kdsl.schedules import plan_kernel
 from kdsl.semantics import load_text
 from kdsl.semantics.formula import config
-from tests.building import ROOT, check_variants
+from tests.building import H100, ROOT, check_variants
 from tests.schedules.exercising import watched
 from tests.schedules.stream.support import made_up
 
@@ -21,7 +21,8 @@ TEXT = (ROOT / "tests/schedules/stream/staged.kspec").read_text(encoding="utf-8"
 def test_staged(build, device, name):
     built = build(TEXT)
     trial = built.trial(name, made_up(built.program.kernel(name), device, H=2, I=19, N=23))
-    assert trial.built.choose(trial.binding).config["variant"].startswith("staged")
+    long = trial.binding.known | H100 | dict.fromkeys({"I", "J", "L", "N"} & trial.binding.known.keys(), 8192)
+    assert configs.default_config(trial.built.variants, long)["variant"].startswith("staged")
     with watched(device):
         assert [each for each in check_variants(trial) if each.fault] == []
 

@@ -1,39 +1,36 @@
-"""Takes one stream out of a kernel that has more to it, such as a second attention or a projection of the first."""
+"""Takes one stream out of a kernel that has more to it, such as a second attention or a sum of the first."""
 
 import functools
-from dataclasses import replace
 
 from kdsl.analysis.contraction import streams_in
+from kdsl.schedules.plans.coordinates import Coordinates
+from kdsl.schedules.plans.stores import Cut, Stores
 from kdsl.schedules.stream.roles import in_memory_order
 from kdsl.semantics.accesses import guarded_children
 from kdsl.semantics.expr import F32, TRUE, Expr, Index, Reduce, reducers_in, reduces, walk
 from kdsl.semantics.kernel import expressions_of
 from kdsl.transforms.rewriter import Equations, Rewriter
-from kdsl.transforms.scratch import Materialiser, has_layout
+from kdsl.transforms.scratch import has_layout
 from kdsl.transforms.segments import segments_of
 
 
-def peel(equations: Equations, rewriter: Rewriter) -> tuple[Equations, Equations] | None:
-    """Equations that leave an innermost stream's results in scratch, and the rest of the kernel, which loads them."""
+def peel(equations: Equations, stores: Stores, rewriter: Rewriter) -> tuple[list[Cut], Equations] | None:
+    """Cuts that leave an innermost stream's results in scratch, and the equations that load them."""
     streams, alike = set(streams_in(equations)), dict[object, set[Reduce]]()
     for reducer in reducers_in(*expressions_of(equations)):
         alike.setdefault((reducer.indices, reducer.predicate), set()).add(reducer)
     innermost = (loops for loops in alike.values() if loops & streams and streams.intersection(walk(*loops)) <= loops)
-    if (loops := next(innermost, None)) is None:
+    results = _results_of(loops, equations) if (loops := next(innermost, None)) else None
+    if not results or set(results) == {each.value for each in equations} or not all(map(has_layout, results.values())):
         return None
-    cuts = _find_cuts(equations, loops)
-    if not cuts or set(cuts) == {each.value for each in equations} or not all(map(has_layout, cuts.values())):
-        return None
-    scratch, stores = Materialiser(rewriter), []
-    for node, indices in cuts.items():
-        store = scratch.store(node, rewriter.let_name(node) or "attended", indices, equations[0].span)
-        rewriter.reserve(store.target.name)  # the rest is planned with scratch of its own
-        stores.append(replace(store, indices=tuple(sorted(indices, key=lambda index: not index.is_rectangular))))
-    loads = {node: store.destination for node, store in scratch.stores.items()}
-    return tuple(stores), rewriter.replace(equations, loads)
+    cuts = {}
+    for node, indices in results.items():
+        found, name = Coordinates({index: index for index in indices}, node, TRUE), rewriter.let_name(node)
+        cuts[node] = stores.cut(found, [*indices], 1, name or "attended", (), equations[0].span)
+    return list(cuts.values()), rewriter.replace(equations, {node: cut.load for node, cut in cuts.items()})
 
 
-def _find_cuts(equations: Equations, loops: set[Reduce]) -> dict[Expr, tuple[Index, ...]] | None:
+def _results_of(loops: set[Reduce], equations: Equations) -> dict[Expr, tuple[Index, ...]] | None:
     """The largest values that need no reducers but the stream's own, each with its indices.
 
     None if one is not always used, since it could then read what the spec never does.

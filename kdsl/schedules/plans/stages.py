@@ -1,0 +1,116 @@
+"""Lists a kernel's plans. Each cuts it into stages for a set of reasons, and each stage is planned as a kernel is."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from kdsl.analysis.contraction import is_matmul, streams_in
+from kdsl.schedules.plans.cuts import Reason, find_cuts
+from kdsl.schedules.plans.peeling import peel
+from kdsl.schedules.plans.stores import Cut, Stores
+from kdsl.schedules.plans.streams import is_attention
+from kdsl.schedules.selection import Offer, offer_for
+from kdsl.semantics import build
+from kdsl.semantics.expr import Tensor, reducers_in
+from kdsl.semantics.formula import Formula
+from kdsl.semantics.kernel import Equation
+from kdsl.semantics.limits import MOST_EARLIER_STAGES
+from kdsl.transforms.rewriter import Equations, Rewriter
+
+# What a call gains from a cut depends mostly on whether it has few rows or many, so these few sets of cuts will do.
+_PLANS = {
+    "staged": {Reason.NESTED},
+    "staged_operands": {Reason.NESTED, Reason.OPERAND},
+    "staged_matmuls": {Reason.NESTED, Reason.SCORES},
+    "staged_all": set(Reason),
+}
+
+
+@dataclass(frozen=True)
+class Staging:
+    name: str
+    earlier: tuple[Offer, ...]
+    last: Offer
+    scratch: tuple[Tensor, ...]  # that the earlier stages write
+    assumes: Formula
+
+    @property
+    def is_slow(self) -> bool:
+        return any(each.is_slow for each in (*self.earlier, self.last))
+
+
+def stagings(equations: Equations, rewriter: Rewriter) -> Iterator[Staging]:
+    stores, seen = Stores(rewriter), {(equations,)}
+    offer = functools.cache(functools.partial(offer_for, rewriter=rewriter))
+    for name, reasons in _PLANS.items():
+        cutter = _Cutter(reasons, stores, offer, rewriter)
+        last = cutter.cut(equations)
+        if (stages := (*cutter.stages, last)) not in seen and len(cutter.stages) <= MOST_EARLIER_STAGES:
+            seen.add(stages)
+            scratch = tuple(each.target for stage in cutter.stages for each in stage)
+            yield Staging(name, tuple(map(offer, cutter.stages)), offer(last), scratch, build.all_of(cutter.assumes))
+
+
+class _Cutter:
+    def __init__(
+        self, reasons: set[Reason], stores: Stores, offer: Callable[[Equations], Offer], rewriter: Rewriter
+    ) -> None:
+        self._reasons, self._stores, self._offer, self._rewriter = reasons, stores, offer, rewriter
+        self._stored: set[Tensor] = set()
+        self.stages: list[Equations] = []  # each after those that it reads
+        self.assumes: list[Formula] = []
+
+    def cut(self, equations: Equations) -> Equations:
+        """What is left of the equations, once stages have been added for all that they can leave to scratch."""
+        while len(self._stored) <= 2 * MOST_EARLIER_STAGES:
+            cuts, rest = find_cuts(equations, self._reasons, self._stores, self._rewriter)
+            if cuts:
+                groups = _fused(self._fresh(cuts), self._rewriter)
+            elif (peeled := peel(equations, self._stores, self._rewriter)) and self._is_worth_peeling(equations):
+                cuts, rest = peeled
+                groups = list(filter(None, [tuple(self._fresh(cuts))]))
+            else:
+                break
+            for group in groups:
+                self.stages.append(self.cut(group))
+            equations = rest
+        return equations
+
+    def _is_worth_peeling(self, equations: Equations) -> bool:
+        """A stream that is no attention is a GEMM too, which the contract schedule may keep with the rest."""
+        return any(map(is_attention, streams_in(equations))) or self._offer(equations).is_slow
+
+    def _fresh(self, cuts: list[Cut]) -> list[Equation]:
+        self.assumes += [each.assumes for each in cuts]
+        stores = dict.fromkeys(each.store for each in cuts if each.store.target not in self._stored)
+        self._stored.update(each.target for each in stores)
+        return list(stores)
+
+
+def _fused(stores: list[Equation], rewriter: Rewriter) -> list[Equations]:
+    """A stage for each store, but that loop nests share one if they share a reducer or have the same domain."""
+    groups: list[list[Equation]] = []
+    for store in stores:
+        for group in groups if _is_loop_nest(store) else ():
+            if _is_loop_nest(group[0]) and (joined := _joined(store, group[0], rewriter)) is not None:
+                group.append(joined)
+                break
+        else:
+            groups.append([store])
+    return list(map(tuple, groups))
+
+
+def _is_loop_nest(store: Equation) -> bool:
+    return not streams_in([store]) and not any(map(is_matmul, reducers_in(store.value)))
+
+
+def _joined(store: Equation, other: Equation, rewriter: Rewriter) -> Equation | None:
+    """The store, in the other's indices if it needs them to share a launch."""
+    reducers = reducers_in(store.value)
+    if not set(reducers).isdisjoint(reducers_in(other.value)):
+        return store
+    is_captured = any(index in other.indices and index not in store.indices for r in reducers for index in r.indices)
+    if is_captured or [each.children for each in store.indices] != [each.children for each in other.indices]:
+        return None
+    changes = {old: new for old, new in zip(store.indices, other.indices, strict=True) if old is not new}
+    return None if any(not changes.keys().isdisjoint(r.indices) for r in reducers) else rewriter.rebind(store, changes)

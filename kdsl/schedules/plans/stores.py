@@ -1,0 +1,43 @@
+"""The equations that leave values in scratch. Plans that store the same value share its equation, and so its code."""
+
+from dataclasses import dataclass, replace
+
+from kdsl.diagnostics import Span
+from kdsl.schedules.plans.coordinates import Coordinates
+from kdsl.semantics import build
+from kdsl.semantics.expr import Expr, Given, Index, Option, substitute, walk
+from kdsl.semantics.formula import Formula
+from kdsl.semantics.guards import Conditions
+from kdsl.semantics.kernel import Equation
+from kdsl.transforms.rewriter import Rewriter
+from kdsl.transforms.scratch import Materialiser, with_aligned_rows
+
+
+@dataclass(frozen=True)
+class Cut:
+    store: Equation
+    load: Expr  # of the value, in the indices that its user has
+    assumes: Formula  # a call that fails this cannot use the cut
+
+
+class Stores:
+    def __init__(self, rewriter: Rewriter) -> None:
+        self._rewriter = rewriter
+        self._made: dict[object, tuple[Equation, tuple[Index, ...]]] = {}
+
+    def cut(self, found: Coordinates, order: list[Expr], row: int, name: str, guards: Conditions, span: Span) -> Cut:
+        """`order` has the coordinates as they should lie in memory. The last `row` of them make an aligned row."""
+        found = replace(found, indices={each: found.indices[each] for each in order})
+        static = [each for each in guards if each.is_static]
+        by_options = [each for each in static if any(isinstance(node, Option | Given) for node in walk(each))]
+        when = build.all_of(by_options)
+        if (key := (found.identity, row, when)) not in self._made:
+            indices = tuple(found.indices.values())
+            store = Materialiser(self._rewriter).store(found.value, name, indices, span, when)
+            self._rewriter.reserve(store.target.name)
+            domain = tuple(sorted(indices, key=lambda index: not index.is_rectangular))
+            self._made[key] = replace(store, target=with_aligned_rows(store.target, row), indices=domain), indices
+        store, indices = self._made[key]
+        load = substitute(store.destination, dict(zip(indices, order, strict=True)))
+        # Scratch that may be absent costs a dot its quickest loads, so conditions on sizes go to the plan instead.
+        return Cut(store, load, build.all_of((found.assumes, *(each for each in static if each not in by_options))))
