@@ -75,8 +75,6 @@ DESCRIPTION = runtime.Description(
                     "estimate.cost",
                     "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
                 ),
-                ("invariance.batch", "M"),
-                ("invariance.columns", "N"),
                 ("estimate.part0", "min(M * N + M * N, M * 2 * N) * bytes_of(T)"),
                 ("estimate.part1", "tiles(M, tile.m) * tiles(N, tile.n)"),
                 ("estimate.part2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
@@ -176,6 +174,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "M"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

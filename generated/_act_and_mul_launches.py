@@ -78,8 +78,6 @@ DESCRIPTION = runtime.Description(
                     "estimate.cost",
                     "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
                 ),
-                ("invariance.batch", "M"),
-                ("invariance.columns", "N"),
                 ("estimate.part0", "tiles(M, tile.m) * tiles(N, tile.n)"),
                 ("estimate.part1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
                 ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
@@ -153,6 +151,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "M"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

@@ -189,8 +189,6 @@ DESCRIPTION = runtime.Description(
                         " > 8 * gpu.sms"
                     ),
                 ),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.columns", "I"),
                 ("estimate.part0", "min(J, J + 1 - I) if causal else J"),
                 ("estimate.part1", "max(min(estimate.part0, 1024 + J + 1 - I) if given.ahead else estimate.part0, 0)"),
                 (
@@ -672,6 +670,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "B + G + R + J"),
+                ("invariance.columns", "I"),
             ),
             legal=(
                 "tile.i * max(stream.width, tile.j) <= 65536",
@@ -1000,8 +1000,6 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.consumers", "tile.i // 64"),
                 ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1)"),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.columns", "I"),
                 ("estimate.part0", "min(J, J + 1 - I) if causal else J"),
                 ("estimate.part1", "max(min(estimate.part0, 1024 + J + 1 - I) if given.ahead else estimate.part0, 0)"),
                 (
@@ -1105,6 +1103,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_mask", "1.5"),
                 ("fitted.stream_softmax", "7.0"),
                 ("fitted.stream_hopper_lanes", "1.4"),
+                ("invariance.batch", "B + G + R + J"),
+                ("invariance.columns", "I"),
             ),
             legal=(
                 "stream.query_slots >= 1",
@@ -1282,8 +1282,6 @@ DESCRIPTION = runtime.Description(
                     "launch.elements",
                     "max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.j * tile.e)",
                 ),
-                ("invariance.batch", "B + G + R + J"),
-                ("invariance.columns", "I + E"),
                 ("estimate.part0", "float(B) * float(G * R)"),
                 ("estimate.part1", "estimate.part0 * float(I) * float(D) * 2.0"),
                 ("estimate.part2", "B * G * R * I"),
@@ -1544,6 +1542,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_shuffle", "3.0"),
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_pipelined", "0.8"),
+                ("invariance.batch", "B + G + R + J"),
+                ("invariance.columns", "I + E"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

@@ -22,7 +22,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="product",
             digest="7243a4c4f3e9",
-            preferred="not (K <= 9 and (N <= 9 or M <= 9))",
+            preferred="True",
             knobs=(
                 runtime.Knob(
                     "tile.m",
@@ -367,8 +367,6 @@ DESCRIPTION = runtime.Description(
                         " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))))"
                     ),
                 ),
-                ("invariance.batch", "B + M"),
-                ("invariance.columns", "N"),
                 ("fitted.gemm_launch_cycles", "2500.0"),
                 ("fitted.gemm_throttle", "0.05"),
                 ("fitted.gemm_memory", "1.0"),
@@ -397,6 +395,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_store", "0.03"),
                 ("fitted.gemm_epilogue", "1.5"),
                 ("fitted.gemm_shared_epilogue", "0.6"),
+                ("invariance.batch", "B + M"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",
@@ -598,8 +598,6 @@ DESCRIPTION = runtime.Description(
             ),
             terms=(
                 ("launch.elements", "tile.i * tile.m * tile.n * tile.k"),
-                ("invariance.batch", "B + M"),
-                ("invariance.columns", "N"),
                 ("estimate.part0", "tiles(B, tile.i) * tiles(M, tile.m) * tiles(N, tile.n)"),
                 ("estimate.part1", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
                 ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
@@ -708,6 +706,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "B + M"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

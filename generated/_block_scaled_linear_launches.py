@@ -384,8 +384,6 @@ DESCRIPTION = runtime.Description(
                         " max((tile.m * tile.i * 8 + tile.n // 2 * tile.i * 8) // 8, 1), 8)"
                     ),
                 ),
-                ("invariance.batch", "M"),
-                ("invariance.columns", "N"),
                 ("fitted.gemm_launch_cycles", "2500.0"),
                 ("fitted.gemm_throttle", "0.05"),
                 ("fitted.gemm_memory", "1.0"),
@@ -413,6 +411,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_store", "0.03"),
                 ("fitted.gemm_epilogue", "1.5"),
                 ("fitted.gemm_shared_epilogue", "0.6"),
+                ("invariance.batch", "M"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",
@@ -689,8 +689,6 @@ DESCRIPTION = runtime.Description(
             ),
             terms=(
                 ("launch.tiles", "tiles(M, tile.m) * tiles(N, 128)"),
-                ("invariance.batch", "M"),
-                ("invariance.columns", "N"),
                 ("estimate.part0", "tiles(M, tile.m) * tiles(N, 128)"),
                 ("fitted.gemm_launch_cycles", "2500.0"),
                 ("fitted.gemm_hopper_blocks", "1.3"),
@@ -700,6 +698,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_hopper_cycles", "2000.0"),
                 ("fitted.gemm_throttle", "0.05"),
                 ("fitted.gemm_memory", "1.0"),
+                ("invariance.batch", "M"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "config.stages * (tile.m + 128) * 128 <= gpu.shared_bytes - 1024 - 32768",

@@ -89,15 +89,6 @@ DESCRIPTION = runtime.Description(
                 ("stride2.partial_sum", "M"),
                 ("stride1.partial_sum", "1"),
                 ("launch.elements", "max(tile.m * tile.v, tile.m * next_power_of_2(split.v))"),
-                (
-                    "launch.l2_tile",
-                    (
-                        "(32768 if max(bytes_of(T), 2) <= 2 else 16384) if gpu.capability"
-                        " and max(bytes_of(T), 2) <= 4 and divides(16, V) and V > 24576"
-                        " and V * bytes_of(T) <= 524288 else 0"
-                    ),
-                ),
-                ("invariance.batch", "M"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "M * V * bytes_of(T)"),
                 ("estimate.part2", "max(float(split.v * M * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)"),
@@ -303,6 +294,15 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
                 ("fitted.nest_instruction_latency", "2.0"),
+                (
+                    "launch.l2_tile",
+                    (
+                        "(32768 if max(bytes_of(T), 2) <= 2 else 16384) if gpu.capability"
+                        " and max(bytes_of(T), 2) <= 4 and divides(16, V) and V > 24576"
+                        " and V * bytes_of(T) <= 524288 else 0"
+                    ),
+                ),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -430,7 +430,6 @@ DESCRIPTION = runtime.Description(
                     "estimate.cost",
                     "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
                 ),
-                ("invariance.batch", "M"),
                 ("estimate.part0", "M * V * bytes_of(T)"),
                 ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
@@ -530,6 +529,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -622,15 +622,6 @@ DESCRIPTION = runtime.Description(
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.v"),
-                (
-                    "launch.l2_tile",
-                    (
-                        "(32768 if max(bytes_of(T), 2) <= 2 else 16384) if gpu.capability"
-                        " and max(bytes_of(T), 2) <= 4 and divides(16, V) and V > 24576"
-                        " and V * bytes_of(T) <= 524288 else 0"
-                    ),
-                ),
-                ("invariance.batch", "M"),
                 ("estimate.part0", "float(M * V * bytes_of(T))"),
                 ("estimate.part1", "cdiv(tile.v * tile.m, config.warps * gpu.warp_size)"),
                 (
@@ -760,6 +751,15 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
                 ("fitted.nest_pipelined", "0.8"),
+                (
+                    "launch.l2_tile",
+                    (
+                        "(32768 if max(bytes_of(T), 2) <= 2 else 16384) if gpu.capability"
+                        " and max(bytes_of(T), 2) <= 4 and divides(16, V) and V > 24576"
+                        " and V * bytes_of(T) <= 524288 else 0"
+                    ),
+                ),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

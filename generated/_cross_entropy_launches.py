@@ -101,7 +101,6 @@ DESCRIPTION = runtime.Description(
                 ("stride2.partial_sum", "M"),
                 ("stride1.partial_sum", "1"),
                 ("launch.elements", "tile.m * tile.v"),
-                ("invariance.batch", "M"),
                 ("estimate.part0", "max(float(split.v * M * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)"),
                 ("estimate.part1", "tiles(M, tile.m) * tiles(split.v, 1)"),
                 ("estimate.part2", "float(cdiv(cdiv(V, tile.v), split.v))"),
@@ -290,6 +289,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "max(launch.elements, next_power_of_2(split.v)) <= 65536",
@@ -414,7 +414,6 @@ DESCRIPTION = runtime.Description(
                     "estimate.cost",
                     "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
                 ),
-                ("invariance.batch", "M"),
                 ("estimate.part0", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 ("estimate.part1", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
                 ("estimate.part2", "estimate.part1 if folded2.logits == 1 else 1.0"),
@@ -503,6 +502,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -586,7 +586,6 @@ DESCRIPTION = runtime.Description(
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.v"),
-                ("invariance.batch", "M"),
                 ("estimate.part0", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 ("estimate.part1", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
                 ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
@@ -681,6 +680,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

@@ -169,7 +169,6 @@ DESCRIPTION = runtime.Description(
                         " config.warps > 8 * gpu.sms"
                     ),
                 ),
-                ("invariance.batch", "B + G + R + N"),
                 ("estimate.part0", "tiles(B, 1) * tiles(G, 1)"),
                 ("estimate.part1", "max(estimate.part0 * tiles(stream.rows, tile.i), 1) * split.j"),
                 ("estimate.part2", "max(min(max(min(N, 1) if causal else N, 0), stream.columns), 1)"),
@@ -478,6 +477,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "B + G + R + N"),
             ),
             legal=(
                 "tile.i * max(stream.width, tile.j) <= 65536",
@@ -758,7 +758,6 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.consumers", "tile.i // 64"),
                 ("stream.works", "tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1)"),
-                ("invariance.batch", "B + G + R + N"),
                 ("estimate.part0", "tiles(B, 1) * tiles(G, 1)"),
                 (
                     "estimate.part1",
@@ -825,6 +824,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_mask", "1.5"),
                 ("fitted.stream_softmax", "7.0"),
                 ("fitted.stream_hopper_lanes", "1.4"),
+                ("invariance.batch", "B + G + R + N"),
             ),
             legal=(
                 "stream.query_slots >= 1",
@@ -975,8 +975,6 @@ DESCRIPTION = runtime.Description(
             ),
             terms=(
                 ("launch.elements", "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)"),
-                ("invariance.batch", "B + G + R + N"),
-                ("invariance.columns", "E"),
                 ("estimate.part0", "float(B) * float(G * R)"),
                 ("estimate.part1", "estimate.part0 * float(N) * float(D)"),
                 ("estimate.part2", "float(B * G) * float(N)"),
@@ -1151,6 +1149,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
                 ("fitted.nest_pipelined", "0.8"),
+                ("invariance.batch", "B + G + R + N"),
+                ("invariance.columns", "E"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

@@ -332,8 +332,6 @@ DESCRIPTION = runtime.Description(
                         " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))))"
                     ),
                 ),
-                ("invariance.batch", "M + E + P"),
-                ("invariance.columns", "N"),
                 ("estimate.part0", "min(float(N * (E + 1)) * float(K), float(E * N) * float(K)) * 2.0"),
                 ("fitted.gemm_launch_cycles", "2500.0"),
                 ("fitted.gemm_throttle", "0.05"),
@@ -361,6 +359,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_store", "0.03"),
                 ("fitted.gemm_epilogue", "1.5"),
                 ("fitted.gemm_shared_epilogue", "0.6"),
+                ("invariance.batch", "M + E + P"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",
@@ -538,8 +538,6 @@ DESCRIPTION = runtime.Description(
             ),
             terms=(
                 ("launch.elements", "tile.p * tile.n * tile.k"),
-                ("invariance.batch", "M + E + P"),
-                ("invariance.columns", "N"),
                 ("estimate.part0", "min(P * K, M * K) * 2"),
                 ("estimate.part1", "min(N * P, P * N) * 2"),
                 (
@@ -649,6 +647,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "M + E + P"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

@@ -209,8 +209,6 @@ DESCRIPTION = runtime.Description(
                     "stream.redo_launch",
                     "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j * config.warps > 8 * gpu.sms",
                 ),
-                ("invariance.batch", "G + R + P + S + B + W"),
-                ("invariance.columns", "N"),
                 (
                     "estimate.part0",
                     (
@@ -866,6 +864,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "G + R + P + S + B + W"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "tile.t * max(stream.width, tile.j) <= 65536",
@@ -1233,8 +1233,6 @@ DESCRIPTION = runtime.Description(
             ),
             terms=(
                 ("launch.elements", "max(tile.h * tile.t * tile.j * tile.d, tile.h * tile.t * tile.e * tile.j)"),
-                ("invariance.batch", "G + R + P + S + B + W"),
-                ("invariance.columns", "N + E"),
                 ("estimate.part0", "float(min(G * R * N * D, N * G * R * D) * bytes_of(T))"),
                 ("estimate.part1", "cdiv(1, config.warps * gpu.warp_size) if given.v_scale else 0"),
                 ("estimate.part2", "cdiv(1, config.warps * gpu.warp_size) if given.first else 0"),
@@ -1566,6 +1564,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
                 ("fitted.nest_prologue", "30.0"),
+                ("invariance.batch", "G + R + P + S + B + W"),
+                ("invariance.columns", "N + E"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

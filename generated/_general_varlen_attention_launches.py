@@ -189,8 +189,6 @@ DESCRIPTION = runtime.Description(
                         " gpu.sms and not stream.decodes"
                     ),
                 ),
-                ("invariance.batch", "G + R + L + B"),
-                ("invariance.columns", "N"),
                 ("estimate.part0", "max(B + 1 - 1, 1)"),
                 ("estimate.part1", "L // estimate.part0 + 1 - N // estimate.part0"),
                 ("estimate.part2", "min(L // estimate.part0, estimate.part1) if causal else L // estimate.part0"),
@@ -667,6 +665,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "G + R + L + B"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "tile.t * max(stream.width, tile.j) <= 65536",
@@ -990,8 +990,6 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.consumers", "tile.t // 64"),
                 ("stream.works", "(N * R // tile.t + B + 1) * tiles(G, 1)"),
-                ("invariance.batch", "G + R + L + B"),
-                ("invariance.columns", "N"),
                 ("estimate.part0", "max(B + 1 - 1, 1)"),
                 ("estimate.part1", "L // estimate.part0 + 1 - N // estimate.part0"),
                 ("estimate.part2", "min(L // estimate.part0, estimate.part1) if causal else L // estimate.part0"),
@@ -1114,6 +1112,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_mask", "1.5"),
                 ("fitted.stream_softmax", "7.0"),
                 ("fitted.stream_hopper_lanes", "1.4"),
+                ("invariance.batch", "G + R + L + B"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "stream.query_slots >= 1",
@@ -1322,8 +1322,6 @@ DESCRIPTION = runtime.Description(
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e)"),
-                ("invariance.batch", "G + R + L + B"),
-                ("invariance.columns", "N + E"),
                 ("estimate.part0", "float(G * R) * float(N)"),
                 ("estimate.part1", "float(N) * float(G * R)"),
                 ("estimate.part2", "min(estimate.part0 * float(D), estimate.part1 * float(D)) * 2.0"),
@@ -1568,6 +1566,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_shuffle", "3.0"),
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_pipelined", "0.8"),
+                ("invariance.batch", "G + R + L + B"),
+                ("invariance.columns", "N + E"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

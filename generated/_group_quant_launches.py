@@ -116,16 +116,6 @@ DESCRIPTION = runtime.Description(
                 ("stride2.partial_max", "N / group"),
                 ("stride1.partial_max", "1"),
                 ("launch.elements", "max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m * tile.g)"),
-                (
-                    "launch.l2_tile",
-                    (
-                        "(32768 if max(bytes_of(T), 1, 2) <= 2 else 16384) if gpu.capability"
-                        " and max(bytes_of(T), 1, 2) <= 4 and divides(16, group) and group > 24576"
-                        " and group * bytes_of(T) <= 524288 else 0"
-                    ),
-                ),
-                ("invariance.batch", "M"),
-                ("invariance.columns", "N"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "min(M * (N / group) * group, M * N)"),
                 ("estimate.part2", "split.i * M * (N / group)"),
@@ -376,6 +366,16 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                (
+                    "launch.l2_tile",
+                    (
+                        "(32768 if max(bytes_of(T), 1, 2) <= 2 else 16384) if gpu.capability"
+                        " and max(bytes_of(T), 1, 2) <= 4 and divides(16, group) and group > 24576"
+                        " and group * bytes_of(T) <= 524288 else 0"
+                    ),
+                ),
+                ("invariance.batch", "M"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "max(launch.elements, next_power_of_2(split.i)) <= 65536",
@@ -550,8 +550,6 @@ DESCRIPTION = runtime.Description(
                     "estimate.cost",
                     "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
                 ),
-                ("invariance.batch", "M"),
-                ("invariance.columns", "N"),
                 ("estimate.part0", "min(M * (N / group) * group, M * N)"),
                 ("estimate.part1", "tiles(M, tile.m) * tiles(N / group, tile.g)"),
                 ("estimate.part2", "float(max(N / group, 1)) / float(cdiv(max(N / group, 1), tile.g))"),
@@ -639,6 +637,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "M"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -740,16 +740,6 @@ DESCRIPTION = runtime.Description(
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.g * tile.i"),
-                (
-                    "launch.l2_tile",
-                    (
-                        "(32768 if max(bytes_of(T), 1, 2) <= 2 else 16384) if gpu.capability"
-                        " and max(bytes_of(T), 1, 2) <= 4 and divides(16, group) and group > 24576"
-                        " and group * bytes_of(T) <= 524288 else 0"
-                    ),
-                ),
-                ("invariance.batch", "M"),
-                ("invariance.columns", "N"),
                 ("estimate.part0", "min(M * (N / group) * group, M * N)"),
                 ("estimate.part1", "cdiv(tile.i * tile.g * tile.m, config.warps * gpu.warp_size)"),
                 (
@@ -873,6 +863,16 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
                 ("fitted.nest_pipelined", "0.8"),
+                (
+                    "launch.l2_tile",
+                    (
+                        "(32768 if max(bytes_of(T), 1, 2) <= 2 else 16384) if gpu.capability"
+                        " and max(bytes_of(T), 1, 2) <= 4 and divides(16, group) and group > 24576"
+                        " and group * bytes_of(T) <= 524288 else 0"
+                    ),
+                ),
+                ("invariance.batch", "M"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

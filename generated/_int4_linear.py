@@ -150,4 +150,153 @@ def int4_linear_product_merge(
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, total.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="8a55a8ef95e3")
+@triton.jit
+def int4_linear_w_staged_tiled(
+    w_ptr, scale_ptr, zero_ptr, w_staged_ptr,
+    w_stride_0, w_stride_1, scale_stride_0, scale_stride_1, zero_stride_0, zero_stride_1, w_staged_stride_0,
+    w_staged_stride_1,
+    n_tiles, k_tiles, N, K,
+    OUTER_FIRST: tl.constexpr, INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, OVERLAP: tl.constexpr, HAS_ZERO: tl.constexpr, Z: tl.constexpr,
+    N_SECTORS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
+):
+    """Each program computes one tile. Writes w_staged."""
+    pid = tl.program_id(0).to(INT)
+    pid_n = pid % n_tiles if OUTER_FIRST else pid // k_tiles
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[:, None]
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    pid_k = pid // n_tiles if OUTER_FIRST else pid % k_tiles
+    k = pid_k * BLOCK_K + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+    if OVERLAP == "prefetch":
+        w_ptrs = w_ptr + n * w_stride_0 + k // 2 * w_stride_1
+        kl.prefetch(w_ptrs, n_mask & k_mask)
+        if HAS_ZERO:
+            k_multiple_of = kl.multiple_of(k // Z * zero_stride_0, ALIGN)
+            n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[:, None] * 16
+            zero_ptrs = zero_ptr + k_multiple_of + n_sector * zero_stride_1
+            kl.prefetch(zero_ptrs, (n_sector < kl.multiple_of(N, ALIGN)) & k_mask & (Z != 0))
+        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[:, None] * 16
+        scale_ptrs = scale_ptr + kl.multiple_of(k // Z * scale_stride_0, ALIGN) + n_sector * scale_stride_1
+        kl.prefetch(scale_ptrs, (n_sector < kl.multiple_of(N, ALIGN)) & k_mask & (Z != 0))
+    kl.pdl_wait(OVERLAP)
+
+    # let code = (w[n, k // 2] >> 4 * (k % 2)) & 15
+    w_ptrs = w_ptr + n * w_stride_0 + k // 2 * w_stride_1
+    w = tl.load(w_ptrs, n_mask & k_mask, other=0, eviction_policy=EVICT).to(INT)
+
+    # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
+    k_multiple_of = kl.multiple_of(k // Z * zero_stride_0, ALIGN)
+    if HAS_ZERO:
+        zero = tl.load(
+            zero_ptr + k_multiple_of + n * zero_stride_1, n_mask & k_mask & (Z != 0), other=0, eviction_policy=EVICT
+        ).to(INT)
+    else:
+        zero = 0
+    scale_ptrs = scale_ptr + kl.multiple_of(k // Z * scale_stride_0, ALIGN) + n * scale_stride_1
+    scale = tl.load(scale_ptrs, n_mask & k_mask & (Z != 0), eviction_policy=EVICT).to(tl.float32)
+
+    # let code = (w[n, k // 2] >> 4 * (k % 2)) & 15
+    code = w >> 4 * (k % 2) & 15
+    w_staged_ptrs = w_staged_ptr + kl.multiple_of(n * w_staged_stride_0, ALIGN) + k * w_staged_stride_1
+    w_staged_out = ((code - (zero if HAS_ZERO else 8)).to(tl.float32) * scale).to(T)
+    tl.store(w_staged_ptrs, w_staged_out, n_mask & k_mask)
+
+
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "first_n_tile"])
+def int4_linear_staged_operands_product(
+    x_ptr, y_ptr, w_staged_ptr, partial_ptr,
+    x_stride_0, x_stride_1, y_stride_0, y_stride_1, w_staged_stride_0, w_staged_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, K, m_tiles, n_tiles, M, first_n_tile,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    SWAP: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    W_STAGED_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr,
+    x_desc, w_staged_desc, y_desc,
+):
+    """With w_staged in scratch from earlier launches, each program multiplies tiles on the tensor cores. Writes y."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    turns = tl.cdiv(SPLIT * m_tiles * n_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    for turn in tl.range(turns, flatten=FLATTEN):
+        tile = pid + turn * tl.num_programs(0)
+        batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        split = batch % SPLIT
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        n_start = (first_n_tile + n_tile) * BLOCK_N
+        m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_mask = m < M
+        n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+        n_mask = (n < N) | EVEN_N
+
+        # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
+        acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        k_first, k_end = kl.split_k_range(0, K, split, SPLIT, BLOCK_K)
+        if FLATTEN or k_first < k_end:
+            for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
+                k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+                k_mask = (k < K) | EVEN_K
+                if x_desc is not None:
+                    x = kl.tma_load(x_desc, (m_start, k_start), X_TRANSPOSED)
+                else:
+                    x = tl.load(x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1, m_mask & k_mask, other=0.0)
+                w_staged_ptrs = w_staged_ptr + n * w_staged_stride_0 + k * w_staged_stride_1
+                if w_staged_desc is not None:
+                    w_staged = kl.tma_load(w_staged_desc, (n_start, k_start), W_STAGED_TRANSPOSED)
+                else:
+                    w_staged = tl.load(w_staged_ptrs, n_mask & k_mask, other=0.0)
+                acc = tl.dot(w_staged, x.T, acc) if SWAP else tl.dot(x, w_staged.T, acc)
+        if SWAP:
+            acc = acc.T
+        if SPLIT > 1:
+            m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+            m_out_mask = m_out < M
+            n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+            n_out_mask = (n_out < N) | EVEN_N
+            partial_ptrs = partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + n_out * partial_stride_3
+            tl.store(partial_ptrs, acc, m_out_mask & n_out_mask)
+        else:
+            for piece in tl.static_range(PIECES):
+                piece_start = n_start + piece * (BLOCK_N // PIECES)
+                m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+                m_out_mask = m_out < M
+                n_out = piece_start + tl.arange(0, BLOCK_N // PIECES).to(INT)[None, :]
+                n_out_mask = (n_out < N) | EVEN_N
+                total = kl.subtile(acc, piece, PIECES)
+
+                # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
+                if y_desc is not None:
+                    kl.tma_store(y_desc, (m_start, piece_start), total.to(T))
+                else:
+                    y_ptrs = y_ptr + kl.unfold(m_out, y_stride_0) + n_out * y_stride_1
+                    tl.store(y_ptrs, total.to(T), m_out_mask & n_out_mask)
+
+
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M"])
+def int4_linear_staged_operands_product_merge(
+    y_ptr, partial_ptr,
+    y_stride_0, y_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, m_tiles, n_tiles, M,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
+    T: tl.constexpr,
+):
+    """Merges the partial results. Writes y."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, m_tile, n_tile = kl.grouped_order(pid, m_tiles, n_tiles, 1)
+    m_start = m_tile * BLOCK_M
+    n_start = n_tile * BLOCK_N
+    m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+    n_mask = n < N
+    partial_ptrs = partial_ptr + m * partial_stride_2 + n * partial_stride_3
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, SPLIT, tl.float32)
+
+    # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
+    tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, total.to(T), m_mask & n_mask)
+
+
+KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="98989cbffd81")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="int4_linear",
-    digest="8a55a8ef95e3",
+    digest="98989cbffd81",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -362,8 +362,6 @@ DESCRIPTION = runtime.Description(
                         " max((tile.m * tile.k * 16 + tile.n // 2 * tile.k * 6) // 8, 1), 8)"
                     ),
                 ),
-                ("invariance.batch", "M"),
-                ("invariance.columns", "N"),
                 ("estimate.part0", "min(N * K, K / Z * N)"),
                 ("fitted.gemm_launch_cycles", "2500.0"),
                 ("fitted.gemm_throttle", "0.05"),
@@ -394,6 +392,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_store", "0.03"),
                 ("fitted.gemm_epilogue", "1.5"),
                 ("fitted.gemm_shared_epilogue", "0.6"),
+                ("invariance.batch", "M"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",
@@ -592,6 +592,800 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "int4_linear_product_merge",
+                    programs=(
+                        "tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16)) *"
+                        " tiles(N, fit(launch.width, 128)) if split.k > 1 else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("y", "partial"),
+                    scalars=(),
+                    values=(
+                        "N",
+                        "tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16))",
+                        "tiles(N, fit(launch.width, 128))",
+                        "M",
+                        "dtype(call.int)",
+                        "config.overlap",
+                        "fit(launch.height, 4 if launch.height <= 64 else 16)",
+                        "fit(launch.width, 128)",
+                        "split.k",
+                        "dtype(T)",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="staged_operands_product",
+            digest="b967fb3a1226",
+            applies="N * K <= 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144)",
+            preferred="True",
+            knobs=(
+                runtime.Knob(
+                    "tile.k_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64))",
+                    group="_1",
+                ),
+                runtime.Knob("cache_1", ("default", "stream", "bypass"), "'default'", group="_1"),
+                runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1"),
+                runtime.Knob(
+                    "tile.n_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(N, min(gpu.tile, max(512, N * K // (2 * gpu.sms))) // tile.k_1)",
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "warps_1",
+                    (1, 2, 4, 8, 16, 32),
+                    "fit(16, max(launch.elements_1 // 512, min(launch.elements_1 // 128, 4)))",
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "overlap_1",
+                    ("none", "late", "early", "prefetch"),
+                    "('late' if launch.crowds_1 else 'early') if gpu.pdl else 'none'",
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.m",
+                    (16, 32, 64, 128, 256),
+                    "max(fit(launch.height, 128), 16)",
+                    alternatives=(
+                        "max(fit(launch.height, 64), 16)",
+                        (
+                            "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
+                            " else 128, 256)), 16)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.n",
+                    (16, 32, 64, 128, 256),
+                    (
+                        "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
+                        " if tile.m > 32 else 128)), max(3 * launch.batches * cdiv(launch.height, tile.m) *"
+                        " launch.width // (2 * gpu.sms), 64)),"
+                        " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
+                        " if tile.m > 32 else 128)), 32), 16)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
+                            " if tile.m > 32 else 128)), fit(launch.width,"
+                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
+                            " // launch.accumulators // tile.m, 256 if tile.m > 32 else 128))),"
+                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
+                            " if tile.m > 32 else 128)), 32), 16)"
+                        ),
+                        (
+                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
+                            " if tile.m > 32 else 128)), fit(launch.width,"
+                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
+                            " // launch.accumulators // tile.m, 256 if tile.m > 32 else 128)) // 2),"
+                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
+                            " if tile.m > 32 else 128)), 32), 16)"
+                        ),
+                        (
+                            "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
+                            " if tile.m > 32 else 128)), fit(launch.width,"
+                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
+                            " // launch.accumulators // tile.m, 256 if tile.m > 32 else 128)) // 4),"
+                            " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
+                            " if tile.m > 32 else 128)), 32), 16)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.k",
+                    (16, 32, 64, 128, 256, 512),
+                    (
+                        "max(fit(launch.length, min((128 if tile.m * tile.n >= 8192 or launch.bytes > 2"
+                        " or gpu.shared_bytes <= 160000 else 256 if tile.n > 32 or tile.m > 32 else 512) //"
+                        " launch.bytes, 32 if tile.m * tile.n >= 8192 else 64) if launch.is_narrow"
+                        " else (128 if tile.m * tile.n >= 8192 or launch.bytes > 2 or gpu.shared_bytes <= 160000"
+                        " else 256 if tile.n > 32 or tile.m > 32 else 512) // launch.bytes), 16, 32 // launch.bytes)"
+                    ),
+                ),
+                runtime.Knob(
+                    "split.k",
+                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+                    (
+                        "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
+                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                        " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
+                        " min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                        " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
+                        " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
+                    ),
+                    alternatives=(
+                        "1",
+                        (
+                            "max(fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
+                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
+                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
+                            " if min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "warps",
+                    (2, 4, 8),
+                    (
+                        "8 if tile.m * tile.n * max(launch.bytes // 2, 1) >"
+                        " (16384 if gpu.shared_bytes > 160000 else 8192)"
+                        " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow"
+                        " and tile.m * tile.n >= 8192 else 4"
+                    ),
+                ),
+                runtime.Knob(
+                    "loads",
+                    ("pointers", "tma"),
+                    (
+                        "'tma' if gpu.tma and (tile.m > 32"
+                        " or not (aligned.x and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0"
+                        " or folded2.x == 1 and M % 16 == 0 and stride1.x % 16 == 0) and aligned.w_staged"
+                        " and (stride1.w_staged == 1 and K % 16 == 0 and stride2.w_staged % 16 == 0"
+                        " or stride2.w_staged == 1 and N % 16 == 0 and stride1.w_staged % 16 == 0))) else 'pointers'"
+                    ),
+                ),
+                runtime.Knob(
+                    "swap",
+                    ("no", "yes"),
+                    "'yes' if gpu.capability == 90 and tile.n >= 64 and tile.m < 64 else 'no'",
+                ),
+                runtime.Knob(
+                    "grid",
+                    ("tiles", "persistent", "paired"),
+                    (
+                        "'persistent' if (1 if split.k * launch.tiles > gpu.sms and launch.tma"
+                        " and config.warps == 8 else 0) else 'tiles'"
+                    ),
+                ),
+                runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.n > 128 else 1"),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4, 5, 6, 7, 8),
+                    (
+                        "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000"
+                        " and split.k * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32"
+                        " and tile.m <= 128 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.m > 32"
+                        " and split.k * launch.tiles <= gpu.sms else 4, launch.steps + 1), 1)"
+                    ),
+                ),
+                runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob(
+                    "tail",
+                    ("whole", "halved"),
+                    "'whole'",
+                    alternatives=(
+                        (
+                            "'halved' if launch.full_waves > 0 and launch.tail_tiles > 0"
+                            " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64"
+                            " and tile.n >= (128 if launch.swap else 64) and config.warps == 8 else 'whole'"
+                        ),
+                    ),
+                ),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (float(min(N * K, N * (K / 2)) +"
+                " (estimate.part0_1 if given.zero else 0) + estimate.part0_1 * 2) +"
+                " max(float(N * K * 2) - fitted.nest_l2_share * rate.l2_bytes, 0.0)) / rate.memory,"
+                " float(cdiv(estimate.part1_1, gpu.sms)) * estimate.part9_1 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part1_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part13_1 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part1_1, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part8_1 * float(config.warps_1 * gpu.warp_size)),"
+                " rate.threads // float(config.warps_1 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) +"
+                " estimate.part13_1 * max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part9_1 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part1_1) *"
+                " fitted.nest_dispatch / rate.clock)) +"
+                " (0.0 + (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.k, gpu.sms)) *"
+                " estimate.gemm.tile / rate.clock *"
+                " (1.0 + fitted.gemm_throttle * (estimate.gemm.tiles * float(split.k) /"
+                " (estimate.gemm.turns * float(gpu.sms)))), fitted.gemm_memory *"
+                " float(M * K * 2 + N * K * 2 + M * N * 2) / rate.memory)) +"
+                " ((fitted.gemm_tail_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
+                " if config.tail == 'halved' else 0.0) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic * 4.0 * float(split.k) *"
+                " float(launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0))"
+            ),
+            terms=(
+                ("aligned.w_staged", "True"),
+                ("bytes.w_staged", "2"),
+                ("stride2.w_staged", "cdiv(K, 16) * 16"),
+                ("stride1.w_staged", "1"),
+                ("span.w_staged", "N * cdiv(K, 16) * 16"),
+                ("launch.elements_1", "tile.n_1 * tile.k_1"),
+                (
+                    "launch.crowds_1",
+                    (
+                        "cdiv(N, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 > 16384 * gpu.sms"
+                        " and cdiv(N, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 <= 32768 * gpu.sms"
+                    ),
+                ),
+                (
+                    "estimate.cost_1",
+                    "4 if launch.crowds_1 and (config.overlap_1 == 'early' or config.overlap_1 == 'prefetch') else 3",
+                ),
+                ("estimate.part0_1", "min(N * K, K / Z * N)"),
+                ("estimate.part1_1", "tiles(N, tile.n_1) * tiles(K, tile.k_1)"),
+                ("estimate.part2_1", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_1))"),
+                ("estimate.part3_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))"),
+                ("estimate.part4_1", "1.0 * estimate.part2_1 * estimate.part3_1 * 1.0"),
+                ("estimate.part5_1", "1.0 * estimate.part2_1 * estimate.part3_1 * 2.0"),
+                ("estimate.part6_1", "cdiv(tile.k_1 * tile.n_1, config.warps_1 * gpu.warp_size)"),
+                (
+                    "estimate.part7_1",
+                    (
+                        "16.0 + (fitted.nest_registers * float(estimate.part6_1 +"
+                        " (estimate.part6_1 if given.zero else 0) + estimate.part6_1) + 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part8_1",
+                    "min(min(estimate.part7_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part9_1",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part4_1 *"
+                        " max(32.0 / ((estimate.part3_1 if stride2.w == 1 else 1.0) * 1.0), 1.0) +"
+                        " (estimate.part4_1 * max(32.0 / ((estimate.part3_1 if stride1.zero == 1 else 1.0) * 1.0),"
+                        " 1.0) if given.zero else 0.0) + estimate.part5_1 *"
+                        " max(32.0 / ((estimate.part3_1 if stride1.scale == 1 else 1.0) * 2.0), 1.0) +"
+                        " estimate.part5_1 * max(32.0 / (max(estimate.part3_1 if stride2.w_staged == 1"
+                        " else 1.0, estimate.part2_1 * (estimate.part3_1"
+                        " if estimate.part2_1 >= float(stride2.w_staged) else 1.0) if stride1.w_staged == 1 else 1.0)"
+                        " * 2.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part7_1 - estimate.part8_1) * float(config.warps_1 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part10_1", "gcd(16, stride2.zero if given.zero else 0, N)"),
+                (
+                    "estimate.part11_1",
+                    "gcd(16, N, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged)",
+                ),
+                ("estimate.part12_1", "estimate.part11_1 if estimate.part11_1 < 16 else 1"),
+                (
+                    "estimate.part13_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(cdiv(tile.k_1, config.warps_1 * gpu.warp_size) * 25 + estimate.part6_1 *"
+                        " (8 + (1 if given.zero else 0))) + fitted.nest_access *"
+                        " float(cdiv(estimate.part6_1, min(min(1 if gcd(16, stride1.w, N) < 16"
+                        " else gcd(16, stride1.w, N), 16) if stride2.w == 1 else 1, tile.n_1)) +"
+                        " (cdiv(estimate.part6_1, min(min(estimate.part12_1 if estimate.part10_1 < 16"
+                        " else estimate.part10_1, 16) if stride1.zero == 1 else 1, tile.n_1)) if given.zero else 0) +"
+                        " cdiv(estimate.part6_1, min(min(estimate.part12_1 if gcd(16, stride2.scale, N) < 16"
+                        " else gcd(16, stride2.scale, N), 16, 8) if stride1.scale == 1 else 1, tile.n_1)) +"
+                        " cdiv(estimate.part6_1, max(min(min(estimate.part12_1"
+                        " if gcd(16, stride1.w_staged, N) < 16 else gcd(16, stride1.w_staged, N), 16, 8)"
+                        " if stride2.w_staged == 1 else 1, tile.n_1),"
+                        " min(min(estimate.part12_1 if gcd(16, stride2.w_staged, K) < 16"
+                        " else gcd(16, stride2.w_staged, K), 16, 8) if stride1.w_staged == 1 else 1, tile.k_1)))) +"
+                        " fitted.nest_shuffle * 0.0))"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
+                ("launch.tma", "config.loads == 'tma'"),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
+                ("launch.height", "M"),
+                ("launch.width", "N"),
+                ("launch.length", "K"),
+                ("launch.batches", "1"),
+                ("launch.bytes", "2"),
+                ("launch.needs_work", "False"),
+                (
+                    "launch.is_narrow",
+                    (
+                        "not (gpu.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
+                        " and (M if folded2.x == 1 else K) > 0"
+                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
+                        " else folded2.x, bytes.x) or aligned.x"
+                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
+                        " and M % 16 == 0 and stride1.x % 16 == 0)) and K == launch.length"
+                        " or not (gpu.tma and aligned.w_staged"
+                        " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
+                        " and (N if stride2.w_staged == 1 else K) > 0"
+                        " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
+                        " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged) or aligned.w_staged"
+                        " and (stride1.w_staged == 1 and K % 16 == 0 and stride2.w_staged % 16 == 0"
+                        " or stride2.w_staged == 1 and N % 16 == 0 and stride1.w_staged % 16 == 0))"
+                        " and K == launch.length"
+                    ),
+                ),
+                ("launch.accumulators", "1"),
+                ("launch.registers", "launch.accumulators * tile.m * tile.n // (config.warps * gpu.warp_size)"),
+                ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
+                ("launch.steps", "cdiv(launch.length, tile.k)"),
+                ("launch.first_tile", "0"),
+                ("launch.column_tiles", "launch.full_waves if config.tail == 'halved' else tiles(N, tile.n)"),
+                ("launch.stage_bytes", "max((tile.m * tile.k * 16 + tile.n * tile.k * 16) // 8, 1)"),
+                ("launch.result_bytes", "2 * tile.m * tile.n // config.pieces"),
+                ("launch.other_bytes", "2048 + (launch.result_bytes if launch.resident else 0)"),
+                (
+                    "launch.shared_bytes",
+                    "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
+                ),
+                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(N, tile.n))"),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.k) / float(gpu.sms))"),
+                (
+                    "estimate.gemm.registers",
+                    (
+                        "float(launch.registers + 56) + float(3 *"
+                        " (tile.m * tile.k * (0 if launch.tma and aligned.x"
+                        " and (folded2.x if folded2.x == 1 else stride1.x) == 1"
+                        " and (M if folded2.x == 1 else K) > 0"
+                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
+                        " else folded2.x, bytes.x) or aligned.x"
+                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
+                        " and M % 16 == 0 and stride1.x % 16 == 0) else 1) + tile.n * tile.k *"
+                        " (0 if launch.tma and aligned.w_staged"
+                        " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
+                        " and (N if stride2.w_staged == 1 else K) > 0"
+                        " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
+                        " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged) or aligned.w_staged"
+                        " and (stride1.w_staged == 1 and K % 16 == 0 and stride2.w_staged % 16 == 0"
+                        " or stride2.w_staged == 1 and N % 16 == 0 and stride1.w_staged % 16 == 0) else 1))) /"
+                        " float(config.warps * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.gemm.occupancy",
+                    (
+                        "max(min(estimate.gemm.turns, floor(min(float(gpu.shared_bytes) / float(launch.shared_bytes),"
+                        " rate.registers / (float(config.warps * gpu.warp_size) *"
+                        " min(estimate.gemm.registers, 255.0))))), 1.0)"
+                    ),
+                ),
+                ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+                        " (0.0 + float(tile.m * tile.n * tile.k * 2) *"
+                        " ((1.0 + fitted.gemm_narrow_wgmma / float(tile.m if launch.swap else tile.n)"
+                        " if (tile.n if launch.swap else tile.m) >= 64 and config.warps >= 4"
+                        " else fitted.gemm_mma_sync * (1.0 + fitted.gemm_narrow_mma / float(tile.m) +"
+                        " fitted.gemm_narrow_mma / float(tile.n))) if gpu.capability >= 90 else 1.25) / rate.mma)"
+                    ),
+                ),
+                (
+                    "estimate.gemm.narrow",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+                        " (0.0 + float(tile.m * tile.k) *"
+                        " (0.0 if launch.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
+                        " and (M if folded2.x == 1 else K) > 0"
+                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
+                        " else folded2.x, bytes.x) or aligned.x"
+                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
+                        " and M % 16 == 0 and stride1.x % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.x == 1 else 16 if folded2.x == 1 else 1)) +"
+                        " float(tile.n * tile.k) * (0.0 if launch.tma and aligned.w_staged"
+                        " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
+                        " and (N if stride2.w_staged == 1 else K) > 0"
+                        " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
+                        " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged) or aligned.w_staged"
+                        " and (stride1.w_staged == 1 and K % 16 == 0 and stride2.w_staged % 16 == 0"
+                        " or stride2.w_staged == 1 and N % 16 == 0 and stride1.w_staged % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.w_staged == 1 else 16 if stride2.w_staged == 1 else 1)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+                        " (float((tile.m * tile.k * 16 + tile.n * tile.k * 16) // 8) * fitted.gemm_load /"
+                        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+                    ),
+                ),
+                (
+                    "estimate.gemm.computing",
+                    (
+                        "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
+                        " (0.0 + (0.0 + float(tile.m * tile.k) *"
+                        " (0.0 if launch.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
+                        " and (M if folded2.x == 1 else K) > 0"
+                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
+                        " else folded2.x, bytes.x) else fitted.gemm_address * 1.0) + float(tile.n * tile.k) *"
+                        " (0.0 if launch.tma and aligned.w_staged"
+                        " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
+                        " and (N if stride2.w_staged == 1 else K) > 0"
+                        " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
+                        " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged)"
+                        " else fitted.gemm_address * 1.0)) + float(tile.m * tile.k) * 0.0 + float(tile.n * tile.k) *"
+                        " 0.0 + fitted.gemm_promote * float(tile.m) * float(tile.n) *"
+                        " (float((launch.accumulators - 1) * tile.k) / 128.0)) + fitted.gemm_rescale * float(tile.m) *"
+                        " float(tile.n) * 0.0) / rate.lanes *"
+                        " (1.0 + fitted.gemm_idle_warps / (estimate.gemm.occupancy * float(config.warps)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
+                    ),
+                ),
+                ("estimate.gemm.spilling", "1.0 + fitted.gemm_spill * max(estimate.gemm.registers - 255.0, 0.0)"),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "(overlapped(estimate.gemm.multiplying, estimate.gemm.loading, estimate.gemm.computing,"
+                        " estimate.gemm.fetching) + (estimate.gemm.steps *"
+                        " ((fitted.gemm_tma_step_cycles if launch.tma else fitted.gemm_step_cycles) +"
+                        " (fitted.gemm_wait_cycles if launch.accumulators > 1 else 0.0)) + fitted.gemm_serial *"
+                        " min(estimate.gemm.multiplying, estimate.gemm.computing + estimate.gemm.narrow)) /"
+                        " estimate.gemm.occupancy) * estimate.gemm.spilling +"
+                        " overlapped(((fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.k == 1"
+                        " else fitted.gemm_tile_cycles) + 0.0 + float(tile.m * tile.n) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else fitted.gemm_epilogue * 0.0 / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                        " and describable(M, folded2.y, bytes.y) or aligned.y"
+                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
+                        " and M % 16 == 0 and stride1.y % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))) /"
+                        " estimate.gemm.occupancy, fitted.gemm_shared_epilogue *"
+                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else fitted.gemm_epilogue * 0.0 / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                        " and describable(M, folded2.y, bytes.y) or aligned.y"
+                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
+                        " and M % 16 == 0 and stride1.y % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))))"
+                    ),
+                ),
+                ("launch.row_tiles", "max(tiles(M, tile.m), 1)"),
+                ("launch.full_waves", "launch.row_tiles * tiles(N, tile.n) // gpu.sms * gpu.sms // launch.row_tiles"),
+                ("launch.tail_tiles", "tiles(N - launch.full_waves * tile.n, tile.n // 2)"),
+                (
+                    "launch.tail_stages",
+                    (
+                        "min(config.stages * launch.stage_bytes //"
+                        " max((tile.m * tile.k * 16 + tile.n // 2 * tile.k * 16) // 8, 1), 8)"
+                    ),
+                ),
+                ("fitted.gemm_launch_cycles", "2500.0"),
+                ("fitted.gemm_throttle", "0.05"),
+                ("fitted.gemm_memory", "1.0"),
+                ("fitted.gemm_tail_cycles", "2500.0"),
+                ("fitted.gemm_tail_share", "0.55"),
+                ("fitted.gemm_merge_cycles", "2500.0"),
+                ("fitted.gemm_partial_traffic", "2.0"),
+                ("fitted.gemm_narrow_wgmma", "8.0"),
+                ("fitted.gemm_mma_sync", "1.5"),
+                ("fitted.gemm_narrow_mma", "16.0"),
+                ("fitted.gemm_narrow_cycles", "0.1"),
+                ("fitted.gemm_sector_cycles", "1.5"),
+                ("fitted.gemm_load", "0.5"),
+                ("fitted.gemm_address", "0.5"),
+                ("fitted.gemm_promote", "1.0"),
+                ("fitted.gemm_rescale", "1.0"),
+                ("fitted.gemm_idle_warps", "4.0"),
+                ("fitted.gemm_latency_cycles", "1100.0"),
+                ("fitted.gemm_spill", "0.02"),
+                ("fitted.gemm_tma_step_cycles", "30.0"),
+                ("fitted.gemm_step_cycles", "50.0"),
+                ("fitted.gemm_wait_cycles", "100.0"),
+                ("fitted.gemm_serial", "0.7"),
+                ("fitted.gemm_flat_tile_cycles", "500.0"),
+                ("fitted.gemm_tile_cycles", "1800.0"),
+                ("fitted.gemm_store", "0.03"),
+                ("fitted.gemm_epilogue", "1.5"),
+                ("fitted.gemm_shared_epilogue", "0.6"),
+                ("invariance.follows_sizes", "True"),
+                ("invariance.batch", "M"),
+                ("invariance.columns", "N"),
+            ),
+            legal=(
+                "launch.shared_bytes <= gpu.shared_bytes",
+                "launch.registers <= 512",
+                "tile.k >= max(16, 32 // launch.bytes)",
+                "gpu.tma or not launch.tma",
+                "tile.n >= 16 * config.pieces",
+                "config.tail != 'halved' or split.k == 1 and tile.n >= 64",
+                "gpu.pdl or config.overlap == 'none'",
+                "max(launch.elements_1, 1) <= 65536",
+                "config.warps_1 * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap_1 == 'none'",
+            ),
+            sensible=(
+                "tile.m <= max(next_power_of_2(launch.height), 16)",
+                "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
+                "tile.n <= max(next_power_of_2(launch.width), 16)",
+                "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
+                "tile.k <= max(next_power_of_2(launch.length), 16, 32 // launch.bytes)",
+                "tile.k * launch.bytes >= min(64, launch.length)",
+                "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 8 * gpu.sms",
+                "config.warps == 4 or launch.registers >= 4",
+                "launch.registers <= 128 * launch.accumulators",
+                "not launch.resident or launch.resident * gpu.sms < split.k * launch.tiles",
+                "config.pieces == 1 or split.k == 1 and tile.m * tile.n >= 8192 * config.pieces",
+                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
+                "config.stages >= min(launch.steps, 2)",
+                (
+                    "config.tail != 'halved' or launch.full_waves > 0 and launch.tail_tiles > 0"
+                    " and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64"
+                    " and tile.n >= (128 if launch.swap else 64)"
+                ),
+                "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
+                "tile.k_1 <= next_power_of_2(K)",
+                "tile.n_1 <= next_power_of_2(N)",
+                "min(64, next_power_of_2(K) * next_power_of_2(N)) <= launch.elements_1",
+                "config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_1",
+                "launch.elements_1 <= 64 * config.warps_1 * gpu.warp_size",
+            ),
+            scratch=(
+                runtime.Tensor("w_staged", "T", ("N", "K"), role="scratch", strides=("cdiv(K, 16) * 16", "1")),
+                runtime.Tensor("partial", "f32", ("1", "split.k", "M", "N"), role="scratch", exists="split.k > 1"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "int4_linear_w_staged_tiled",
+                    programs="tiles(N, tile.n_1) * tiles(K, tile.k_1)",
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("w", "scale", "zero", "w_staged"),
+                    scalars=(),
+                    values=(
+                        "tiles(N, tile.n_1)",
+                        "tiles(K, tile.k_1)",
+                        "N",
+                        "K",
+                        "config.order_1 == 'outer'",
+                        "dtype(call.int)",
+                        "tile.n_1",
+                        (
+                            "gcd(16, N, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged)"
+                            " if gcd(16, N, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged) <"
+                            " 16 else 1"
+                        ),
+                        "divides(tile.n_1, N)",
+                        "tile.k_1",
+                        "divides(tile.k_1, K)",
+                        "config.overlap_1",
+                        "given.zero",
+                        "Z",
+                        "cdiv(tile.n_1, 16)",
+                        "'' if config.cache_1 == 'default' else 'evict_first'",
+                        "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "int4_linear_staged_operands_product",
+                    programs=(
+                        "min(split.k * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
+                        " if launch.resident else split.k * tiles(M, tile.m) * launch.column_tiles"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "y", "w_staged", "partial"),
+                    scalars=(),
+                    values=(
+                        "N",
+                        "K",
+                        "tiles(M, tile.m)",
+                        "launch.column_tiles",
+                        "M",
+                        "launch.first_tile",
+                        "dtype(call.int)",
+                        "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
+                        "launch.resident > 0",
+                        "split.k",
+                        "launch.resident > 0 and split.k == 1",
+                        "config.group",
+                        "launch.tma and not (launch.tma and folded2.x == 1)",
+                        "tile.m",
+                        "tile.n",
+                        "divides(tile.n, N)",
+                        "launch.swap",
+                        "tile.k",
+                        "config.stages",
+                        "divides(tile.k, K)",
+                        "launch.tma and folded2.x == 1",
+                        "launch.tma and stride2.w_staged == 1",
+                        "config.pieces",
+                        "dtype(T)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "x",
+                            when=(
+                                "launch.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
+                                " and (M if folded2.x == 1 else K) > 0"
+                                " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
+                                " else folded2.x, bytes.x)"
+                            ),
+                            shape=("K if folded2.x == 1 else M", "M if folded2.x == 1 else K"),
+                            strides=(
+                                "stride1.x if folded2.x == 1 else folded2.x",
+                                "folded2.x if folded2.x == 1 else stride1.x",
+                            ),
+                            block=("tile.k if folded2.x == 1 else tile.m", "tile.m if folded2.x == 1 else tile.k"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_staged",
+                            when=(
+                                "launch.tma and aligned.w_staged"
+                                " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
+                                " and (N if stride2.w_staged == 1 else K) > 0"
+                                " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
+                                " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged)"
+                            ),
+                            shape=("K if stride2.w_staged == 1 else N", "N if stride2.w_staged == 1 else K"),
+                            strides=(
+                                "stride1.w_staged if stride2.w_staged == 1 else stride2.w_staged",
+                                "stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged",
+                            ),
+                            block=(
+                                "tile.k if stride2.w_staged == 1 else tile.n",
+                                "tile.n if stride2.w_staged == 1 else tile.k",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "y",
+                            when=(
+                                "launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                                " and describable(M, folded2.y, bytes.y)"
+                            ),
+                            shape=("M", "N"),
+                            strides=("folded2.y", "stride1.y"),
+                            block=("tile.m", "tile.n // config.pieces"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("num_stages", "config.stages"),
+                    ),
+                ),
+                runtime.Launch(
+                    "int4_linear_staged_operands_product",
+                    programs="launch.row_tiles * launch.tail_tiles if config.tail == 'halved' else 0",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "y", "w_staged", "partial"),
+                    scalars=(),
+                    values=(
+                        "N",
+                        "K",
+                        "tiles(M, tile.m)",
+                        "launch.tail_tiles",
+                        "M",
+                        "2 * launch.full_waves",
+                        "dtype(call.int)",
+                        "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
+                        "False",
+                        "split.k",
+                        "False",
+                        "config.group",
+                        "launch.tma and not (launch.tma and folded2.x == 1)",
+                        "tile.m",
+                        "tile.n // 2",
+                        "divides(tile.n // 2, N)",
+                        "launch.swap",
+                        "tile.k",
+                        "launch.tail_stages",
+                        "divides(tile.k, K)",
+                        "launch.tma and folded2.x == 1",
+                        "launch.tma and stride2.w_staged == 1",
+                        "1",
+                        "dtype(T)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "x",
+                            when=(
+                                "launch.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
+                                " and (M if folded2.x == 1 else K) > 0"
+                                " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
+                                " else folded2.x, bytes.x)"
+                            ),
+                            shape=("K if folded2.x == 1 else M", "M if folded2.x == 1 else K"),
+                            strides=(
+                                "stride1.x if folded2.x == 1 else folded2.x",
+                                "folded2.x if folded2.x == 1 else stride1.x",
+                            ),
+                            block=("tile.k if folded2.x == 1 else tile.m", "tile.m if folded2.x == 1 else tile.k"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_staged",
+                            when=(
+                                "launch.tma and aligned.w_staged"
+                                " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
+                                " and (N if stride2.w_staged == 1 else K) > 0"
+                                " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
+                                " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged)"
+                            ),
+                            shape=("K if stride2.w_staged == 1 else N", "N if stride2.w_staged == 1 else K"),
+                            strides=(
+                                "stride1.w_staged if stride2.w_staged == 1 else stride2.w_staged",
+                                "stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged",
+                            ),
+                            block=(
+                                "tile.k if stride2.w_staged == 1 else tile.n // 2",
+                                "tile.n // 2 if stride2.w_staged == 1 else tile.k",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "y",
+                            when=(
+                                "launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                                " and describable(M, folded2.y, bytes.y)"
+                            ),
+                            shape=("M", "N"),
+                            strides=("folded2.y", "stride1.y"),
+                            block=("tile.m", "tile.n // 2"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("num_stages", "launch.tail_stages"),
+                    ),
+                ),
+                runtime.Launch(
+                    "int4_linear_staged_operands_product_merge",
                     programs=(
                         "tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16)) *"
                         " tiles(N, fit(launch.width, 128)) if split.k > 1 else 0"

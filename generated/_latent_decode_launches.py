@@ -144,7 +144,6 @@ DESCRIPTION = runtime.Description(
                         " and E == min(D, main_tile(D, 16)) else 0)"
                     ),
                 ),
-                ("invariance.batch", "B + H + P + S + W"),
                 ("estimate.part0", "max(min(max(stream.columns, 0), stream.columns), 1)"),
                 ("estimate.part1", "max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) * split.j"),
                 ("estimate.part2", "min(tile.h, stream.rows) if estimate.part0 < stream.columns else 0"),
@@ -420,6 +419,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "B + H + P + S + W"),
             ),
             legal=(
                 "tile.h * max(stream.width, tile.j) <= 65536",
@@ -614,7 +614,6 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.consumers", "tile.h // 64"),
                 ("stream.works", "tiles(H, tile.h) * tiles(B, 1)"),
-                ("invariance.batch", "B + H + P + S + W"),
                 ("estimate.part0", "max(min(max(stream.columns, 0), stream.columns), 1)"),
                 ("estimate.part1", "max(tiles(B, 1) * tiles(stream.rows, tile.h), 1)"),
                 (
@@ -667,6 +666,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_mask", "1.5"),
                 ("fitted.stream_softmax", "7.0"),
                 ("fitted.stream_hopper_lanes", "1.4"),
+                ("invariance.batch", "B + H + P + S + W"),
             ),
             legal=(
                 "stream.query_slots >= 1",
@@ -806,7 +806,6 @@ DESCRIPTION = runtime.Description(
             ),
             terms=(
                 ("launch.elements", "max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)"),
-                ("invariance.batch", "B + H + P + S + W"),
                 ("estimate.part0", "min(B * 128 * D + B * E * 128, P * S * D) * 2"),
                 ("estimate.part1", "min(B * 128, B * W) * 4"),
                 ("estimate.part2", "B * H * E * 2"),
@@ -942,6 +941,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
                 ("fitted.nest_pipelined", "0.8"),
+                ("invariance.batch", "B + H + P + S + W"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

@@ -95,7 +95,6 @@ DESCRIPTION = runtime.Description(
                 ("stride2.partial_sum_2", "N"),
                 ("stride1.partial_sum_2", "1"),
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
-                ("invariance.batch", "M"),
                 ("estimate.part0", "M * N * bytes_of(T)"),
                 ("estimate.part1", "N * bytes_of(W) if given.w else 0"),
                 ("estimate.part2", "max(float(split.m * N * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)"),
@@ -311,6 +310,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "max(launch.elements, next_power_of_2(split.m)) <= 65536",
@@ -518,7 +518,6 @@ DESCRIPTION = runtime.Description(
                 ("stride2.partial_sum_5", "N"),
                 ("stride1.partial_sum_5", "1"),
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
-                ("invariance.batch", "M"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "M * N * bytes_of(T)"),
                 ("estimate.part2", "N * bytes_of(W) if given.w else 0"),
@@ -1118,6 +1117,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
                 ("fitted.nest_pipelined", "0.8"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "max(launch.elements, next_power_of_2(split.m)) <= 65536",
@@ -1370,7 +1370,6 @@ DESCRIPTION = runtime.Description(
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
-                ("invariance.batch", "M"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "M * N * bytes_of(T)"),
                 ("estimate.part2", "16.0 + (fitted.nest_registers * 0.0 + 0.0)"),
@@ -1635,6 +1634,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_shuffle", "3.0"),
                 ("fitted.nest_pipelined", "0.8"),
                 ("fitted.nest_instruction_latency", "2.0"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

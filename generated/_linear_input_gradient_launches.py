@@ -747,7 +747,6 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("invariance.follows_sizes", "act != 'identity'"),
-                ("invariance.batch", "M"),
                 ("estimate.part0", "M * N * bytes_of(T)"),
                 ("estimate.part1", "M * K * bytes_of(T)"),
                 ("estimate.part2", "estimate.part0 if act != 'identity' else 0"),
@@ -781,6 +780,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_store", "0.03"),
                 ("fitted.gemm_epilogue", "1.5"),
                 ("fitted.gemm_shared_epilogue", "0.6"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",

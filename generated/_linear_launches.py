@@ -416,8 +416,6 @@ DESCRIPTION = runtime.Description(
                         " max((tile.m * tile.k * 8 * bytes_of(T) + tile.n // 2 * tile.k * 8 * bytes_of(T)) // 8, 1), 8)"
                     ),
                 ),
-                ("invariance.batch", "M"),
-                ("invariance.columns", "N"),
                 ("fitted.gemm_launch_cycles", "2500.0"),
                 ("fitted.gemm_throttle", "0.05"),
                 ("fitted.gemm_memory", "1.0"),
@@ -448,6 +446,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_store", "0.03"),
                 ("fitted.gemm_epilogue", "1.5"),
                 ("fitted.gemm_shared_epilogue", "0.6"),
+                ("invariance.batch", "M"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",

@@ -764,8 +764,6 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("invariance.follows_sizes", "act != 'identity' or given.bias"),
-                ("invariance.batch", "M"),
-                ("invariance.columns", "N"),
                 ("estimate.part0", "min(N * M, M * N) * bytes_of(T)"),
                 ("estimate.part1", "N * K * bytes_of(T)"),
                 ("estimate.part2", "N * M * bytes_of(T)"),
@@ -893,6 +891,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "M"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",

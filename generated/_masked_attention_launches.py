@@ -178,7 +178,6 @@ DESCRIPTION = runtime.Description(
                         " gpu.sms"
                     ),
                 ),
-                ("invariance.batch", "B + G + R + I + J"),
                 ("estimate.part0", "max(min(max(J, 0), stream.columns), 1)"),
                 ("estimate.part1", "tiles(B, 1) * tiles(G, 1)"),
                 ("estimate.part2", "max(estimate.part1 * tiles(stream.rows, tile.i), 1) * split.j"),
@@ -499,6 +498,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "B + G + R + I + J"),
             ),
             legal=(
                 "tile.i * max(stream.width, tile.j) <= 65536",
@@ -772,8 +772,6 @@ DESCRIPTION = runtime.Description(
             ),
             terms=(
                 ("launch.elements", "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.e * tile.j)"),
-                ("invariance.batch", "B + G + R + I + J"),
-                ("invariance.columns", "E"),
                 ("estimate.part0", "B * G * R * I"),
                 ("estimate.part1", "tiles(B, 1) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(E, tile.e)"),
                 ("estimate.part2", "cdiv(J, tile.j) * cdiv(D, tile.d)"),
@@ -969,6 +967,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
                 ("fitted.nest_pipelined", "0.8"),
+                ("invariance.batch", "B + G + R + I + J"),
+                ("invariance.columns", "E"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

@@ -161,7 +161,6 @@ DESCRIPTION = runtime.Description(
                         " config.warps > 8 * gpu.sms and not stream.decodes"
                     ),
                 ),
-                ("invariance.batch", "N + G + R + P + S + B + W"),
                 ("estimate.part0", "N // max(B + 1 - 1, 1)"),
                 ("estimate.part1", "min(stream.columns, stream.columns + 1 - estimate.part0)"),
                 ("estimate.part2", "max(min(estimate.part1, -2147483647) if 0 >= B else estimate.part1, 0)"),
@@ -543,6 +542,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "N + G + R + P + S + B + W"),
             ),
             legal=(
                 "tile.t * max(stream.width, tile.j) <= 65536",
@@ -824,7 +824,6 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.consumers", "tile.t // 64"),
                 ("stream.works", "(N * R // tile.t + B + 1) * tiles(G, 1)"),
-                ("invariance.batch", "N + G + R + P + S + B + W"),
                 ("estimate.part0", "N // max(B + 1 - 1, 1)"),
                 ("estimate.part1", "min(stream.columns, stream.columns + 1 - estimate.part0)"),
                 ("estimate.part2", "max(min(estimate.part1, -2147483647) if 0 >= B else estimate.part1, 0)"),
@@ -935,6 +934,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_mask", "1.5"),
                 ("fitted.stream_softmax", "7.0"),
                 ("fitted.stream_hopper_lanes", "1.4"),
+                ("invariance.batch", "N + G + R + P + S + B + W"),
             ),
             legal=(
                 "stream.query_slots >= 1",
@@ -1111,8 +1111,6 @@ DESCRIPTION = runtime.Description(
             ),
             terms=(
                 ("launch.elements", "max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e)"),
-                ("invariance.batch", "N + G + R + P + S + B + W"),
-                ("invariance.columns", "E"),
                 ("estimate.part0", "tiles(B + 1, 1) * tiles(G * R, tile.h) * tiles(E, tile.e) * tiles(split.t, 1)"),
                 ("estimate.part1", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
                 ("estimate.part2", "estimate.part1 * cdiv(128, tile.j) * cdiv(D, tile.d)"),
@@ -1291,6 +1289,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "N + G + R + P + S + B + W"),
+                ("invariance.columns", "E"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

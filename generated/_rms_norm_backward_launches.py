@@ -93,7 +93,6 @@ DESCRIPTION = runtime.Description(
                 ("stride2.partial_sum", "N"),
                 ("stride1.partial_sum", "1"),
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
-                ("invariance.batch", "M"),
                 ("estimate.part0", "M * N * bytes_of(T)"),
                 ("estimate.part1", "float(cdiv(tiles(split.m, 1), gpu.sms))"),
                 ("estimate.part2", "float(cdiv(cdiv(M, tile.m), split.m))"),
@@ -263,6 +262,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "max(launch.elements, next_power_of_2(split.m)) <= 65536",
@@ -436,7 +436,6 @@ DESCRIPTION = runtime.Description(
                 ("stride2.partial_sum_3", "N"),
                 ("stride1.partial_sum_3", "1"),
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
-                ("invariance.batch", "M"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "M * N * bytes_of(T)"),
                 ("estimate.part2", "max(float(split.n * M * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)"),
@@ -798,6 +797,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
                 ("fitted.nest_pipelined", "0.8"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "max(launch.elements, next_power_of_2(split.m)) <= 65536",
@@ -982,7 +982,6 @@ DESCRIPTION = runtime.Description(
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
-                ("invariance.batch", "M"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "float(M * N * bytes_of(T))"),
                 ("estimate.part2", "16.0 + (fitted.nest_registers * 0.0 + 0.0)"),
@@ -1221,6 +1220,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_shuffle", "3.0"),
                 ("fitted.nest_pipelined", "0.8"),
                 ("fitted.nest_instruction_latency", "2.0"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

@@ -92,15 +92,6 @@ DESCRIPTION = runtime.Description(
                 ("stride2.partial_sum", "M"),
                 ("stride1.partial_sum", "1"),
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
-                (
-                    "launch.l2_tile",
-                    (
-                        "(32768 if max(bytes_of(T), bytes_of(W), 2) <= 2 else 16384) if gpu.capability"
-                        " and max(bytes_of(T), bytes_of(W), 2) <= 4 and divides(16, N) and N > 24576"
-                        " and N * bytes_of(T) <= 524288 else 0"
-                    ),
-                ),
-                ("invariance.batch", "M"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "float(M * N * bytes_of(T))"),
                 ("estimate.part2", "tiles(M, tile.m) * tiles(split.n, 1)"),
@@ -260,6 +251,15 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
                 ("fitted.nest_instruction_latency", "2.0"),
+                (
+                    "launch.l2_tile",
+                    (
+                        "(32768 if max(bytes_of(T), bytes_of(W), 2) <= 2 else 16384) if gpu.capability"
+                        " and max(bytes_of(T), bytes_of(W), 2) <= 4 and divides(16, N) and N > 24576"
+                        " and N * bytes_of(T) <= 524288 else 0"
+                    ),
+                ),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -371,7 +371,6 @@ DESCRIPTION = runtime.Description(
                     "estimate.cost",
                     "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
                 ),
-                ("invariance.batch", "M"),
                 ("estimate.part0", "M * N * bytes_of(T)"),
                 ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 ("estimate.part2", "1.0 * float(max(N, 1))"),
@@ -453,6 +452,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -540,15 +540,6 @@ DESCRIPTION = runtime.Description(
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
-                (
-                    "launch.l2_tile",
-                    (
-                        "(32768 if max(bytes_of(T), bytes_of(W), 2) <= 2 else 16384) if gpu.capability"
-                        " and max(bytes_of(T), bytes_of(W), 2) <= 4 and divides(16, N) and N > 24576"
-                        " and N * bytes_of(T) <= 524288 else 0"
-                    ),
-                ),
-                ("invariance.batch", "M"),
                 ("estimate.part0", "float(M * N * bytes_of(T))"),
                 ("estimate.part1", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
                 (
@@ -661,6 +652,15 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
                 ("fitted.nest_pipelined", "0.8"),
+                (
+                    "launch.l2_tile",
+                    (
+                        "(32768 if max(bytes_of(T), bytes_of(W), 2) <= 2 else 16384) if gpu.capability"
+                        " and max(bytes_of(T), bytes_of(W), 2) <= 4 and divides(16, N) and N > 24576"
+                        " and N * bytes_of(T) <= 524288 else 0"
+                    ),
+                ),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

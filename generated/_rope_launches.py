@@ -85,8 +85,6 @@ DESCRIPTION = runtime.Description(
                     "estimate.cost",
                     "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
                 ),
-                ("invariance.batch", "N + H + P"),
-                ("invariance.columns", "D + R"),
                 ("estimate.part0", "min(N * H * R + N * H * R, N * H * D) * bytes_of(T)"),
                 ("estimate.part1", "tiles(N, tile.t) * tiles(H, tile.h) * tiles(R, tile.i)"),
                 ("estimate.part2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.i))"),
@@ -178,6 +176,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "N + H + P"),
+                ("invariance.columns", "D + R"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

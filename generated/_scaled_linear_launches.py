@@ -378,8 +378,6 @@ DESCRIPTION = runtime.Description(
                         " max((tile.m * tile.k * 8 + tile.n // 2 * tile.k * 8) // 8, 1), 8)"
                     ),
                 ),
-                ("invariance.batch", "M"),
-                ("invariance.columns", "N"),
                 ("fitted.gemm_launch_cycles", "2500.0"),
                 ("fitted.gemm_throttle", "0.05"),
                 ("fitted.gemm_memory", "1.0"),
@@ -408,6 +406,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_store", "0.03"),
                 ("fitted.gemm_epilogue", "1.5"),
                 ("fitted.gemm_shared_epilogue", "0.6"),
+                ("invariance.batch", "M"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",
@@ -687,8 +687,6 @@ DESCRIPTION = runtime.Description(
             ),
             terms=(
                 ("launch.tiles", "tiles(M, tile.m) * tiles(N, 128)"),
-                ("invariance.batch", "M"),
-                ("invariance.columns", "N"),
                 ("estimate.part0", "tiles(M, tile.m) * tiles(N, 128)"),
                 ("fitted.gemm_launch_cycles", "2500.0"),
                 ("fitted.gemm_hopper", "1.2"),
@@ -698,6 +696,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_hopper_cycles", "2000.0"),
                 ("fitted.gemm_throttle", "0.05"),
                 ("fitted.gemm_memory", "1.0"),
+                ("invariance.batch", "M"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "config.stages * (tile.m + 128) * 128 <= gpu.shared_bytes - 1024 - 32768",
@@ -809,8 +809,6 @@ DESCRIPTION = runtime.Description(
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n * tile.k"),
-                ("invariance.batch", "M"),
-                ("invariance.columns", "N"),
                 ("estimate.part0", "tiles(M, tile.m) * tiles(N, tile.n)"),
                 ("estimate.part1", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
                 ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
@@ -913,6 +911,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "M"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

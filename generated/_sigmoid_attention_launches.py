@@ -149,7 +149,6 @@ DESCRIPTION = runtime.Description(
                         " and (span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
-                ("invariance.batch", "B + G + R + I + J"),
                 ("estimate.part0", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
                 ("estimate.part1", "max(stream.rows // max(R, 1) - 1, 0)"),
                 (
@@ -422,6 +421,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "B + G + R + I + J"),
             ),
             legal=(
                 "tile.i * max(stream.width, tile.j) <= 65536",
@@ -651,7 +651,6 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.consumers", "tile.i // 64"),
                 ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1)"),
-                ("invariance.batch", "B + G + R + I + J"),
                 ("estimate.part0", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
                 ("estimate.part1", "max(stream.rows // max(R, 1) - 1, 0)"),
                 (
@@ -725,6 +724,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_mask", "1.5"),
                 ("fitted.stream_softmax", "7.0"),
                 ("fitted.stream_hopper_lanes", "1.4"),
+                ("invariance.batch", "B + G + R + I + J"),
             ),
             legal=(
                 "stream.query_slots >= 1",
@@ -875,8 +875,6 @@ DESCRIPTION = runtime.Description(
             ),
             terms=(
                 ("launch.elements", "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)"),
-                ("invariance.batch", "B + G + R + I + J"),
-                ("invariance.columns", "E"),
                 ("estimate.part0", "float(B) * float(G * R)"),
                 ("estimate.part1", "float(B * G) * float(J)"),
                 (
@@ -1032,6 +1030,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
                 ("fitted.nest_pipelined", "0.8"),
+                ("invariance.batch", "B + G + R + I + J"),
+                ("invariance.columns", "E"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

@@ -84,15 +84,6 @@ DESCRIPTION = runtime.Description(
                 ("stride2.partial_sum", "M"),
                 ("stride1.partial_sum", "1"),
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
-                (
-                    "launch.l2_tile",
-                    (
-                        "(32768 if max(bytes_of(T) + bytes_of(T), bytes_of(T), 2) <= 2 else 16384)"
-                        " if gpu.capability and max(bytes_of(T) + bytes_of(T), bytes_of(T), 2) <= 4"
-                        " and divides(16, N) and N > 24576 and N * (bytes_of(T) + bytes_of(T)) <= 524288 else 0"
-                    ),
-                ),
-                ("invariance.batch", "M"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "M * N * bytes_of(T)"),
                 ("estimate.part2", "tiles(M, tile.m) * tiles(split.n, 1)"),
@@ -269,6 +260,15 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
                 ("fitted.nest_instruction_latency", "2.0"),
+                (
+                    "launch.l2_tile",
+                    (
+                        "(32768 if max(bytes_of(T) + bytes_of(T), bytes_of(T), 2) <= 2 else 16384)"
+                        " if gpu.capability and max(bytes_of(T) + bytes_of(T), bytes_of(T), 2) <= 4"
+                        " and divides(16, N) and N > 24576 and N * (bytes_of(T) + bytes_of(T)) <= 524288 else 0"
+                    ),
+                ),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -391,7 +391,6 @@ DESCRIPTION = runtime.Description(
                     "estimate.cost",
                     "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3",
                 ),
-                ("invariance.batch", "M"),
                 ("estimate.part0", "M * N * bytes_of(T)"),
                 ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 ("estimate.part2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
@@ -476,6 +475,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -565,15 +565,6 @@ DESCRIPTION = runtime.Description(
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
-                (
-                    "launch.l2_tile",
-                    (
-                        "(32768 if max(bytes_of(T) + bytes_of(T), bytes_of(T), 2) <= 2 else 16384)"
-                        " if gpu.capability and max(bytes_of(T) + bytes_of(T), bytes_of(T), 2) <= 4"
-                        " and divides(16, N) and N > 24576 and N * (bytes_of(T) + bytes_of(T)) <= 524288 else 0"
-                    ),
-                ),
-                ("invariance.batch", "M"),
                 ("estimate.part0", "float(M * N * bytes_of(T))"),
                 ("estimate.part1", "cdiv(tile.n * tile.m, config.warps * gpu.warp_size)"),
                 ("estimate.part2", "fitted.nest_registers * float(estimate.part1 + estimate.part1)"),
@@ -705,6 +696,15 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
                 ("fitted.nest_pipelined", "0.8"),
+                (
+                    "launch.l2_tile",
+                    (
+                        "(32768 if max(bytes_of(T) + bytes_of(T), bytes_of(T), 2) <= 2 else 16384)"
+                        " if gpu.capability and max(bytes_of(T) + bytes_of(T), bytes_of(T), 2) <= 4"
+                        " and divides(16, N) and N > 24576 and N * (bytes_of(T) + bytes_of(T)) <= 524288 else 0"
+                    ),
+                ),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",

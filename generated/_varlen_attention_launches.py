@@ -171,7 +171,6 @@ DESCRIPTION = runtime.Description(
                         " gpu.sms and not stream.decodes"
                     ),
                 ),
-                ("invariance.batch", "N + G + R + L + B"),
                 ("estimate.part0", "max(B + 1 - 1, 1)"),
                 ("estimate.part1", "L // estimate.part0 + 1 - N // estimate.part0"),
                 ("estimate.part2", "min(L // estimate.part0, estimate.part1) if causal else L // estimate.part0"),
@@ -542,6 +541,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "N + G + R + L + B"),
             ),
             legal=(
                 "tile.t * max(stream.width, tile.j) <= 65536",
@@ -837,7 +837,6 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.consumers", "tile.t // 64"),
                 ("stream.works", "(N * R // tile.t + B + 1) * tiles(G, 1)"),
-                ("invariance.batch", "N + G + R + L + B"),
                 ("estimate.part0", "max(B + 1 - 1, 1)"),
                 ("estimate.part1", "L // estimate.part0 + 1 - N // estimate.part0"),
                 ("estimate.part2", "min(L // estimate.part0, estimate.part1) if causal else L // estimate.part0"),
@@ -960,6 +959,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_mask", "1.5"),
                 ("fitted.stream_softmax", "7.0"),
                 ("fitted.stream_hopper_lanes", "1.4"),
+                ("invariance.batch", "N + G + R + L + B"),
             ),
             legal=(
                 "stream.query_slots >= 1",
@@ -1161,8 +1161,6 @@ DESCRIPTION = runtime.Description(
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e)"),
-                ("invariance.batch", "N + G + R + L + B"),
-                ("invariance.columns", "E"),
                 ("estimate.part0", "float(N) * float(G * R)"),
                 ("estimate.part1", "float(G * R) * float(E)"),
                 ("estimate.part2", "float((B + 1) * 4)"),
@@ -1332,6 +1330,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("invariance.batch", "N + G + R + L + B"),
+                ("invariance.columns", "E"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
