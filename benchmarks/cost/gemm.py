@@ -7,10 +7,13 @@ from types import SimpleNamespace
 from benchmarks import gemm
 from benchmarks.cost.subjects import Subject
 from benchmarks.cost.sweep import Effort
+from benchmarks.kernel_contest import ROOT
+from kdsl import semantics
 from kdsl.semantics.kernel import Value
 
 PEERS = SimpleNamespace(**gemm.PEERS)
 EFFORT = Effort(candidates=8, climbs=1)
+_FORMS = "benchmarks/cost/gemm.kspec"
 
 # Rows, columns and terms.
 _DENSE = (
@@ -55,15 +58,14 @@ def _families() -> Iterator[list[Subject]]:
         *_layers("linear_input_gradient", ((1100, 4096, 2048), (48, 7168, 2048)), peer=True),
     ]
     yield [
-        Subject("conv_norm_relu", spec="examples/drafts/vision.kspec"),
         Subject("awq_linear", {"M": 16, "N": 10240}, spec="examples/contract.kspec"),
         Subject("mxfp4_experts", {"E": 8, "P": 2048, "rows": 256}, spec="examples/contract.kspec"),
         Subject("lightning_indexer", spec="examples/contract.kspec"),
         Subject("awq_linear", {"M": 1024, "N": 10240}, spec="examples/contract.kspec"),
         Subject("mxfp4_experts", spec="examples/contract.kspec"),
-        Subject("expert_weight_gradient", spec="examples/drafts/training.kspec"),
-        Subject("patch_embed", {"B": 16}, spec="examples/drafts/vision.kspec"),
     ]
+    forms = semantics.load_files([ROOT / _FORMS]).kernels
+    yield [Subject(kernel.name, workload=case.label, spec=_FORMS) for kernel in forms for case in kernel.cases]
 
 
 # The families take turns, so that a sweep that is cut short has some of each.
