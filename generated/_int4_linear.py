@@ -299,4 +299,4 @@ def int4_linear_staged_operands_product_merge(
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, total.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="98989cbffd81")
+KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="0692cdb45944")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="int4_linear",
-    digest="98989cbffd81",
+    digest="0692cdb45944",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="cb8c98eedd2c",
+            digest="be4ef23aa841",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -64,8 +64,8 @@ def unpack_biased(
     else:
         mark: tl.constexpr = 0x43004300 if dtype == tl.bfloat16 else 0x64006400
         pairs = _marked(_pairs(words, SHIFTS, BITS, 0, 2), ((1 << BITS) - 1) * 0x10001, mark, NATIVE)
-        bits = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
-        return _in_order(bits, words, INNER).to(dtype, bitcast=True)
+        first, second = _halves(pairs, NATIVE)
+        return _in_order(tl.join(first, second), words, INNER).to(dtype, bitcast=True)
 
 
 @triton.jit
@@ -116,6 +116,15 @@ def _marked(bits: tl.tensor, MASK: tl.constexpr, MARK: tl.constexpr, NATIVE: tl.
         return tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", operands, tl.int32, True, 1)
     else:
         return bits & MASK | MARK
+
+
+@triton.jit
+def _halves(pairs: tl.tensor, NATIVE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The low and the high. After Triton 3.9's own casts, ptxas swaps them before and after their arithmetic."""
+    if NATIVE:
+        return tl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (tl.uint16, tl.uint16), True, 1)
+    else:
+        return pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)
 
 
 @triton.jit
