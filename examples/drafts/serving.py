@@ -105,3 +105,8 @@ def sink_attention(q: Tensor, k: Tensor, v: Tensor, sink: Tensor, window: int, m
 
 def moe_combine(routed: Tensor, row: Tensor, weight: Tensor, shared: Tensor) -> Tensor:
     return (shared + (routed[row] * weight[..., None]).sum(1)).to(shared.dtype)
+
+
+def moe_combine_as_unrolled(routed: Tensor, row: Tensor, weight: Tensor, shared: Tensor) -> Tensor:
+    terms = (routed[row[:, a]] * weight[:, a, None] for a in range(row.shape[1]))
+    return sum(terms, shared.float()).to(shared.dtype)

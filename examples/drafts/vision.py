@@ -1,6 +1,6 @@
 """The kernels of vision.kspec in plain PyTorch."""
 
-from typing import Any
+import itertools
 
 import torch
 import torch.nn.functional as F
@@ -40,23 +40,18 @@ def depthwise_conv_as_channels_last(x: Tensor, w: Tensor, bias: Tensor) -> Tenso
     return depthwise_conv(x.contiguous(memory_format=torch.channels_last), w, bias).contiguous()
 
 
-def prepare_deformable_attention(size: Tensor, start: Tensor, **_: Any) -> dict[str, Any]:
-    return {"levels": [(first, *sides) for first, sides in zip(start.tolist(), size.tolist(), strict=True)]}
-
-
 def deformable_attention(
-    value: Tensor,
-    size: Tensor,
-    start: Tensor,
-    centre: Tensor,
-    offset: Tensor,
-    weight: Tensor,
-    levels: list[tuple[int, int, int]],
+    value: Tensor, size: Tensor, start: Tensor, centre: Tensor, offset: Tensor, weight: Tensor
 ) -> Tensor:
-    grids = (2 * (centre[:, None, None, None] + offset / size[:, None]) - 1).transpose(1, 2).flatten(0, 1)
-    weights, totals = weight.transpose(1, 2).flatten(0, 1), []
-    for level, (first, width, height) in enumerate(levels):
-        features = value[:, first : first + width * height].permute(0, 2, 3, 1).flatten(0, 1)
-        samples = F.grid_sample(torch.unflatten(features, 2, (height, width)), grids[:, :, level], align_corners=False)
-        totals.append((samples * weights[:, None, :, level]).sum(-1))
-    return torch.unflatten(sum(totals[1:], totals[0]), 0, (len(value), -1)).permute(0, 3, 1, 2).contiguous()
+    """By gathers, which compile to faster code than the model's own grid_sample of each level."""
+    x, y = (centre[:, None, None, None] * size[:, None] + offset - 0.5).unbind(-1)
+    width, height = size[:, None].unbind(-1)
+    batch = torch.arange(len(value), device=value.device).view(-1, 1, 1, 1, 1)
+    head = torch.arange(value.shape[2], device=value.device).view(-1, 1, 1)
+    terms = []
+    for i, j in itertools.product(range(2), repeat=2):
+        row, column = y.floor().int() + i, x.floor().int() + j
+        inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
+        share = weight * (1 - (x - column).abs()) * (1 - (y - row).abs()) * inside
+        terms.append(share[..., None] * value[batch, (start[:, None] + row * width + column) * inside, head])
+    return sum(terms[1:], terms[0]).sum((3, 4)).to(value.dtype)
