@@ -30,6 +30,7 @@ _LOWERINGS: dict[type, tuple[Rule, Callable[[Scope, Any], None]]] = {
 _PURPOSES = {
     "merge": "Merges the partial results.",
     "copy": "Copies what will be overwritten.",
+    "align": "Copies an operand, so that its rows are contiguous and aligned.",
     "redo": "Does the flagged tiles again, keeping NaN and infinity out of the dots.",
     "early": "Works out what a later launch needs whole.",
 }

@@ -31,5 +31,5 @@ def _whole_rows(variant: Variant, kernel: Kernel) -> set[Expr]:
     """The sizes that a reducer runs along, or that a tile must cover."""
     reducers = reducers_in(*expressions_of(kernel.equations))
     bounds = (index.hi for reducer in reducers for index in reducer.indices if index.hi.is_static)
-    main = (variant.launches[0], *(launch for launch in variant.launches if launch.body is not None))
+    main = (variant.main, *(launch for launch in variant.launches if launch.body is not None))
     return set(walk(*bounds, *(tile for launch in main for tile in launch.tiles.values())))

@@ -148,7 +148,7 @@ class Launch:
     @property
     def code(self) -> object:
         """The same for the launches of different plans that can share a function."""
-        return self.fusion, id(self.body), id(self.tiles), self.overlap, self.checks
+        return self.fusion, id(self.body), tuple(self.tiles.items()), self.knobs, self.overlap, self.checks
 
     @property
     def is_needed(self) -> Formula:
@@ -179,7 +179,7 @@ class KnobRange:
 
     def renamed(self, names: Substitution) -> "KnobRange":
         default, *alternatives = (replaced(each, names) for each in (self.default, *self.alternatives))
-        return replace(self, knob=names[self.knob], default=default, alternatives=tuple(alternatives))
+        return replace(self, knob=names.get(self.knob, self.knob), default=default, alternatives=tuple(alternatives))
 
 
 @dataclass(frozen=True)
@@ -206,6 +206,11 @@ class Variant:
     checks: tuple[Launch, ...] = ()  # bounds checks that run ahead of the launches
     schedule: str = ""  # the fast schedule that offers it, if any
     estimate: Formula | None = None  # microseconds for all its launches
+
+    @property
+    def main(self) -> Launch:
+        """The first launch that is neither an earlier stage's nor a copy of an operand."""
+        return next(each for each in self.launches if each.owner is None and each.fusion.purpose != "align")
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from kdsl.schedules.bounds.placement import BoundsChecks
 from kdsl.schedules.invariance import with_invariance
 from kdsl.schedules.nest.l2_resident import with_rows_in_l2
 from kdsl.schedules.overrides import apply_tuning
-from kdsl.schedules.plan import Plan, Scratch, Variant
+from kdsl.schedules.plan import Plan, Variant
 from kdsl.schedules.plans.stages import stagings
 from kdsl.schedules.plans.variants import staged_variants, when_linear
 from kdsl.schedules.selection import Offer, general_variants, offer_for
@@ -24,27 +24,24 @@ from kdsl.transforms.rewriter import Rewriter
 def plan_kernel(kernel: Kernel) -> Plan:
     rewriter = Rewriter(kernel)
     equations = for_the_kernel(kernel.equations, rewriter)
-    # So far, the only scratch is for the totals of `+=`.
-    totals = dict.fromkeys(each.target for each in equations if each.target.role == "scratch")
     whole, plans = offer_for(equations, rewriter), list(stagings(equations, rewriter))
     quick = [each for each in plans if not each.is_slow]
     is_slow = whole.is_slow and not quick
     general = [] if whole.fast or (whole.missed and quick) else general_variants(whole, rewriter)
-    checks = BoundsChecks(kernel, rewriter)
-    fused = [checks.placed_in(each) for each in (*_sparing_scratch(whole, kernel), *general)]
-    staged = list(staged_variants(plans if is_slow else quick, kernel, rewriter, checks.placed_in))
+    fused = [*_sparing_scratch(whole, kernel), *general]
+    staged = list(staged_variants(plans if is_slow else quick, kernel, rewriter))
     variants = staged + fused if whole.is_slow and quick else fused + staged
-    variants += [] if general else map(checks.placed_in, general_variants(whole, rewriter, variants))
+    variants += [] if general else general_variants(whole, rewriter, variants)
     warnings = [*(_missed_tensor_cores(kernel, whole, rewriter) if is_slow else ()), *_copies(kernel, variants[0])]
-    variants = [replace(each, scratch=(*(Scratch(t, zeroed=True) for t in totals), *each.scratch)) for each in variants]
     variants, ignored = apply_tuning(variants, kernel.tuning)
     variants = with_rows_in_l2(variants) if general else variants
     reduces = any(launch.fusion.reducers for variant in variants for launch in variant.launches)
     cleared = {output.name: writes.when_to_clear(output, whole.equations, rewriter) for output in kernel.outputs}
+    checks = BoundsChecks(kernel, rewriter)
     return Plan(
         kernel,
         variants[0].schedule or ("reduce" if reduces else "map"),
-        tuple(with_invariance(variant, kernel) for variant in variants),
+        tuple(checks.placed_in(with_invariance(variant, kernel)) for variant in variants),
         {name: condition for name, condition in cleared.items() if condition is not None},
         tuple(rewriter.magnitudes),
         rewriter.origins,

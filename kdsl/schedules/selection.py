@@ -10,8 +10,10 @@ from kdsl.schedules.contract.partition import matmul_results
 from kdsl.schedules.estimate import with_estimate
 from kdsl.schedules.nest.knobs import make_variant
 from kdsl.schedules.nest.variants import arrangements, fallback_arrangement
-from kdsl.schedules.plan import Missed, Variant
+from kdsl.schedules.plan import Missed, Scratch, Variant
+from kdsl.schedules.plans.alignment import with_aligned_operands
 from kdsl.schedules.stream import stream_variants
+from kdsl.schedules.tma import scratch_facts
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, TRUE, ZERO, Op, Reduce, walk
 from kdsl.semantics.formula import Formula
@@ -47,7 +49,8 @@ def offer_for(equations: Equations, rewriter: Rewriter) -> Offer:
         try:
             for variant in _offered(schedule, equations, rewriter):
                 name = f"{variant.name}_{schedule}" if variant.name in fast else variant.name
-                fast[name] = with_estimate(replace(variant, name=name))
+                variant = with_aligned_operands(replace(variant, name=name), equations[0].span, rewriter)
+                fast[name] = _finished(variant, equations)
         except Missed as reason:
             missed = missed or reason
     slow = {name: _slow_matmul(variant, equations) for name, variant in fast.items()}
@@ -63,15 +66,25 @@ def general_variants(offer: Offer, rewriter: Rewriter, others: Iterable[Variant]
     """
     if not offer.fast and others is None:
         equations = rewriter.apply(offer.equations, lambda node: unrolled(node, rewriter))
-        return [with_estimate(make_variant(each)) for each in arrangements(equations, rewriter)]
+        return [_finished(make_variant(each), equations) for each in arrangements(equations, rewriter)]
     applies = when_tiny(offer.equations) | (FALSE if others is None else ~when_served(others))
     if applies is FALSE:
         return []
-    return [with_estimate(replace(make_variant(fallback_arrangement(offer.equations, rewriter)), applies=applies))]
+    fallback = make_variant(fallback_arrangement(offer.equations, rewriter))
+    return [_finished(replace(fallback, applies=applies), offer.equations)]
 
 
 def when_served(variants: Iterable[Variant]) -> Formula:
     return build.any_of(variant.applies for variant in variants if variant.is_portable)
+
+
+def _finished(variant: Variant, equations: Equations) -> Variant:
+    """With its estimate, and with scratch for the totals that a `+=` adds to."""
+    totals = list(
+        dict.fromkeys(each.target for each in equations if each.accumulates and each.target.role == "scratch")
+    )
+    scratch = (*(Scratch(each, zeroed=True) for each in totals), *variant.scratch)
+    return with_estimate(replace(variant, scratch=scratch, terms={**scratch_facts(totals), **variant.terms}))
 
 
 def _slow_matmul(variant: Variant, equations: Equations) -> Reduce | None:

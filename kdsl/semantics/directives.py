@@ -13,7 +13,7 @@ from kdsl.semantics.names import Meaning, Place, Scope, check_distinct
 from kdsl.semantics.signature import literal_value, static_value
 from kdsl.syntax import tree
 
-_NAMED_KNOBS = ("variant", "cache", "order", "overlap", "loads", "grid", "weights", "empty")
+_NAMED_KNOBS = ("variant", "cache", "order", "overlap", "loads", "grid", "weights", "empty", "operands")
 _COUNTED_KNOBS = ("merge", "warps", "stages", "group", "registers")
 _STAGES = ("", *(f"_{n + 1}" for n in range(limits.MOST_EARLIER_STAGES)))  # what the knobs of a plan's stages end in
 

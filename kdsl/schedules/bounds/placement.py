@@ -61,8 +61,8 @@ class BoundsChecks:
             hosts = (_inlined(each.inline, launch, self._rewriter) for launch in launches if each.inline)
             if is_stable and (host := next(((at, new) for at, new in enumerate(hosts) if new), None)):
                 launches[host[0]] = host[1]
-            elif is_stable and each.is_flat and not isinstance(launches[0].body, HopperGemm):
-                if each.may_be_large and launches[0].body is not None:
+            elif is_stable and each.is_flat and not isinstance(variant.main.body, HopperGemm):
+                if each.may_be_large and variant.main.body is not None:
                     is_small = build.product(map(build.length, each.compact.indices)) <= _MOST_POINTS_BESIDE
                     beside.append(_only_when(each.compact, is_small))
                     ahead.append(self._own_launch(_only_when(each.compact, ~is_small)))
@@ -72,8 +72,9 @@ class BoundsChecks:
                 if any(map(may_be_junk, each.compact.indices)):  # a bad bound has to be found before this runs to it
                     ahead, beside = [*ahead, *map(self._own_launch, beside)], []
                 ahead.append(self._own_launch(each.compact))
-        for at, launch in enumerate(launches[:2] if beside else ()):
-            if at == 0 or isinstance(launch.body, TailLaunch):
+        main = next(at for at, launch in enumerate(variant.launches) if launch is variant.main)
+        for at, launch in enumerate(launches[main : main + 2] if beside else (), main):
+            if at == main or isinstance(launch.body, TailLaunch):
                 launches[at] = _asserting(replace(launch, checks=tuple(beside)))
         return replace(variant, launches=tuple(launches), checks=tuple(ahead))
 
@@ -123,7 +124,7 @@ def _asserting(launch: Launch) -> Launch:
 
 def _inlined(check: BoundsCheck, launch: Launch, rewriter: Rewriter) -> Launch | None:
     fusion = launch.fusion
-    if launch.body is not None or launch.when is not TRUE:
+    if launch.body is not None or launch.when is not TRUE or launch.owner is not None:
         return None
     split = (each for each in fusion.indices if isinstance(each, Strided))
     strided = {expr.Index(each.name, each.lo, each.hi, each.tag): each for each in split}

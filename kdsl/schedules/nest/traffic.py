@@ -16,7 +16,6 @@ VECTOR_BYTES, SECTOR_BYTES = 16, 32
 
 def if_present(tensor: Tensor, amount: Formula) -> Formula:
     return where(alignment.when_present(tensor), amount, 0)
-    return where(Given(tensor.name) if tensor.optional else tensor.condition, amount, 0)
 
 
 def stride(tensor: Tensor, dimension: int) -> Formula:

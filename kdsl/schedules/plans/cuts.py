@@ -12,7 +12,7 @@ from kdsl.schedules.contract.exactness import is_exact
 from kdsl.schedules.plans.coordinates import Coordinates, coordinates_of
 from kdsl.schedules.plans.layouts import Dot, dot_of, in_source_order
 from kdsl.schedules.plans.stores import Cut, Stores
-from kdsl.schedules.plans.streams import dots_of, is_attention, weights_and_values, with_owners
+from kdsl.schedules.plans.streams import dots_of, is_attention, rows_of, weights_and_values, with_owners
 from kdsl.semantics.dtypes import TYPE_CLASSES
 from kdsl.semantics.expr import (
     BOOL,
@@ -24,6 +24,7 @@ from kdsl.semantics.expr import (
     Op,
     Reduce,
     Select,
+    axes_in_order,
     loads_in,
     reducers_in,
     reduces,
@@ -70,7 +71,7 @@ class _Finder:
         self._roots = expressions_of(equations)
         self._reducers = reducers_in(*self._roots)
         keys = {each.indices for each in streams_in(equations)}
-        self._streams = {each for each in self._reducers if each.indices in keys and reduces(each.body)}
+        self._streams = {each for each in self._reducers if each.indices in keys and dots_of(each, each.body)}
         scores = (dot for each in self._streams for dot in dots_of(each, each.body))
         self._dots = {*filter(is_matmul, self._reducers), *self._streams, *scores}
         self._seen: set[tuple[Expr, _Place]] = set()
@@ -87,7 +88,8 @@ class _Finder:
         self._seen.add((node, place))
         is_transparent = place.dot is not None and _is_transparent(node)
         may_cut = not is_transparent or self._dots_in(node)
-        if may_cut and self._reason(node, place) in self._wanted and self._cut(node, place.dot):
+        dot = place.dot or self._score_tile(node, place)
+        if may_cut and self._reason(node, place, dot) in self._wanted and self._cut(node, dot):
             return
         if isinstance(node, Reduce):
             self._enter(node, place)
@@ -95,6 +97,13 @@ class _Finder:
             for child in node.children:
                 is_factor = is_transparent and child.types != BOOL
                 self._visit(child, place if is_factor else replace(place, dot=None))
+
+    def _score_tile(self, node: Expr, place: _Place) -> Dot | None:
+        """A bias or a matmul that has an element for each of attention's scores should have the keys last."""
+        if (stream := place.stream) is None or not self._is_attention(stream) or node.axes.isdisjoint(rows_of(stream)):
+            return None
+        is_bias = isinstance(node, Load) and stream.indices[-1] in node.subscripts
+        return Dot(stream.indices[-1:]) if is_bias or self._dots_in(node) else None
 
     def _enter(self, reducer: Reduce, place: _Place) -> None:
         span, stream = reducer.axes.union(reducer.indices), place.stream
@@ -155,11 +164,11 @@ class _Finder:
         dot = Dot(tuple(index for index in written if index not in batch)[-1:], batch, may_transpose=True)
         return bool(dot.inner) and self._cut(node, dot, stored)
 
-    def _reason(self, node: Expr, place: _Place) -> Reason | None:
+    def _reason(self, node: Expr, place: _Place, dot: Dot | None) -> Reason | None:
         if node.types != F32 and not (place.dot is not None and isinstance(node, Cast | Load)):
             return None
         if not reduces(node):
-            return Reason.OPERAND if place.dot is not None and _is_slow_operand(node, place.dot) else None
+            return Reason.OPERAND if dot is not None and _is_slow_operand(node, dot) else None
         is_repeated = self._is_repeated(node)
         if not is_repeated and place.span <= with_owners(node):
             return None
@@ -193,13 +202,13 @@ class _Finder:
             return False
         if (found := coordinates_of(stored, self._rewriter, dot.batch if dot else frozenset())) is None:
             return False
+        if dot is None and self._dots_in(node):  # its operands have no order for both its rows and its columns
+            dot = Dot(tuple(in_source_order(self._equations[0].destination, axes_in_order(node)))[-1:])
         if dot is None:
-            # A matmul's operands have no order for both its rows and its columns, so it takes the result's.
-            source = self._equations[0].destination if self._dots_in(node) else node
-            order, row = in_source_order(source, found.indices), 0
+            order, row = in_source_order(node, found.indices), 0
         else:
             order = dot.order(stored, found.indices, is_elementwise=not self._dots_in(node))
-            row = max(sum(each in dot.inner for each in order) if order and order[-1] in dot.inner else 1, 1)
+            row = len(dot.inner) if tuple(order[-len(dot.inner) :]) == dot.inner else 1
         name = self._rewriter.let_name(node) or _name_for(node, bool(self._dots_in(node)))
         guards = self._guards.get(node, ()) if used_in is None else self._guards[used_in]
         self.cuts[node] = self._stores.cut(found, order, row, name, guards, self._equations[0].span)

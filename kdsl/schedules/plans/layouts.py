@@ -34,9 +34,13 @@ class Dot:
         ordered = in_source_order(value, coordinates)
         if is_elementwise and self._can_transpose(value, ordered):
             return ordered
+        # A window's index, such as the `k` of `t + k`, is no coordinate by itself.
         inner: list[Expr] = [index for index in self.inner if index in ordered]
+        inner = inner or [each for each in ordered if not each.axes.isdisjoint(self.inner)]
         outer = [each for each in ordered if each not in inner]
-        if self.may_transpose:  # a GEMM takes several indices as one axis only if they are neighbours
+        if not is_elementwise:  # the GEMM that writes it needs its own columns side by side
+            outer = _rows_then_columns(value, outer, self.inner)
+        if self.may_transpose:  # likewise for the one that reads it
             outer.sort(key=lambda each: not each.axes <= self.batch)
         return outer + inner
 
@@ -71,13 +75,20 @@ def _is_patch(subscript: Expr, summed: list[Index]) -> bool:
     return len(inner) == 1 and rest.is_multiple_of(polynomial(build.length(inner[0])))
 
 
+def _rows_then_columns(matmul: Expr, coordinates: list[Expr], last: tuple[Index, ...]) -> list[Expr]:
+    """The rows are those of the largest load that lacks the last index."""
+    loads = [each for each in loads_in(matmul, skipping=matmul.axes) if each.axes.isdisjoint(last[-1:])]
+    left = max(loads, key=lambda each: len(each.axes), default=matmul)
+    return sorted(in_source_order(left, coordinates), key=lambda each: not each.axes <= left.reach)
+
+
 def in_source_order(value: Expr, coordinates: Iterable[E]) -> list[E]:
     """As the value's largest load has them. Those that it lacks come first."""
     source = next(iter(_sources(value)), None)
 
     def place(coordinate: Expr) -> tuple[int, bool]:
         subscripts = enumerate(source.subscripts if source else ())
-        found = [(at, each) for at, each in subscripts if not each.axes.isdisjoint(coordinate.axes)]
+        found = [(at, each) for at, each in subscripts if not each.reach.isdisjoint(coordinate.axes)]
         at, subscript = found[-1] if found else (-1, coordinate)
         return at, isinstance(coordinate, Index) and steps_by_one(subscript, coordinate)
 

@@ -1,12 +1,15 @@
 """Tells attention from a chain of GEMMs. The stream schedule can run both, but only a chain's scores may be stored."""
 
 from kdsl.analysis.contraction import query_and_key, summand_of
-from kdsl.semantics.expr import Expr, Index, Reduce, loads_in, reducers_in
+from kdsl.semantics.expr import Expr, Index, Reduce, loads_in
+from kdsl.semantics.graph import descend
 from kdsl.semantics.primitives import SUMS
 
 
 def dots_of(stream: Reduce, part: Expr) -> list[Reduce]:
-    return [each for each in reducers_in(part) if query_and_key(each, stream.indices)]
+    """The dots in a part of the stream's term that give a score for each key, and are inside no other reducer."""
+    nodes = descend([part], lambda node: () if isinstance(node, Reduce) else node.children)
+    return [each for each in nodes if isinstance(each, Reduce) and query_and_key(each, stream.indices)]
 
 
 def weights_and_values(stream: Reduce) -> tuple[list[Expr], list[Expr]]:
@@ -22,9 +25,13 @@ def weights_and_values(stream: Reduce) -> tuple[list[Expr], list[Expr]]:
 
 def is_attention(stream: Reduce) -> bool:
     """Whether it weighs values by a softmax, or under a mask that differs from row to row."""
+    has_values = bool(weights_and_values(stream)[1] and dots_of(stream, stream.body))
+    return has_values and (stream.kind not in SUMS or not _mask_indices(stream).isdisjoint(rows_of(stream)))
+
+
+def rows_of(stream: Reduce) -> frozenset[Index]:
     weights, values = weights_and_values(stream)
-    rows = frozenset().union(*(each.axes for each in weights)).difference(*map(with_owners, values))
-    return bool(values) and (stream.kind not in SUMS or not _mask_indices(stream).isdisjoint(rows))
+    return frozenset().union(*(each.axes for each in weights)).difference(*map(with_owners, values))
 
 
 def with_owners(node: Expr) -> frozenset[Index]:

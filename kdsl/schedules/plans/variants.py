@@ -1,7 +1,7 @@
 """The variants of a kernel's staged plans: one for each plan, and each variant of its last stage."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from kdsl.schedules.invariance import INVARIANCE
@@ -21,18 +21,19 @@ _MOST_GROWTH = 16  # elements of scratch for each of the arguments', which an ML
 _NEGLIGIBLE = 2**18  # elements of the arguments
 
 
-def staged_variants(
-    stagings: Iterable[Staging], kernel: Kernel, rewriter: Rewriter, with_checks: Callable[[Variant], Variant]
-) -> Iterator[Variant]:
-    """The bounds checks go with the last stage, whose launches run under every choice for the others."""
+def staged_variants(stagings: Iterable[Staging], kernel: Kernel, rewriter: Rewriter) -> Iterator[Variant]:
     variants = functools.cache(lambda offer: (*offer.fast, *general_variants(offer, rewriter)))
-    stage: Callable[[Offer, int], Variant] = functools.cache(lambda offer, number: numbered(variants(offer), number))
+
+    @functools.cache
+    def stage(offer: Offer, number: int) -> Variant:
+        return numbered(variants(offer), number, offer.equations[0].target.name)
+
     for staging in stagings:
         last, is_small = variants(staging.last), when_linear(staging.scratch, kernel)
         earlier = list(map(stage, staging.earlier, free_numbers(last)))
         *others, final = (each.name for each in staging.scratch)
         names = f"{', '.join(others)} and {final}" if others else final
-        for variant in map(with_checks, last):
+        for variant in last:
             chain = functools.reduce(lambda later, each: after(each, later), reversed(earlier), variant)
             terms = {**scratch_facts(staging.scratch, with_spans=True), **chain.terms}
             yield replace(

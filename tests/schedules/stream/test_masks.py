@@ -113,9 +113,7 @@ def test_a_mask_that_is_solved_in_part(build, device, condition):
     ],
 )
 def test_a_mask_by_blocks(build, device, condition):
-    assert (
-        plan_kernel(load_text(SPEC.format(condition)).kernel("masked")).variants[0].launches[0].body.stream.spans.blocks
-    )
+    assert plan_kernel(load_text(SPEC.format(condition)).kernel("masked")).variants[0].main.body.stream.spans.blocks
     check_mask(build, device, condition)
 
 
@@ -155,7 +153,7 @@ def test_a_window_that_is_empty_or_endless(build, device, window):
     ],
 )
 def test_bounds_are_explained(condition, expected):
-    launch = plan_kernel(load_text(SPEC.format(condition)).kernel("masked")).variants[0].launches[0]
+    launch = plan_kernel(load_text(SPEC.format(condition)).kernel("masked")).variants[0].main
     described = "\n".join(launch.body.describe())
     assert [each for each in expected if each not in described] == []
 
