@@ -89,6 +89,8 @@ def digits(node: Expr) -> Digits:
             return Digits(most, 0, most)
         case _ if table := (node if isinstance(node, LookupTable) else as_table(node)):
             return _widest(map(digits, table.entries))
+        case Op("maximum" | "minimum" | "abs" | "neg", operands):
+            return _widest(map(digits, operands))
         case Op("exp2", (Op("float", (exponent,)),)) if exponent.is_integer:
             least, greatest = limits(exponent)
             return Digits(1, least, 2.0 ** max(min(greatest, _BEYOND_F32 - 1), 0))

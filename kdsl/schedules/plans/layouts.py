@@ -25,7 +25,7 @@ class Dot:
     def suits(self, load: Load) -> bool:
         if any(as_division(node) and not node.axes.isdisjoint(self.inner) for node in walk(*load.subscripts)):
             return True  # a scale or a packed word, which several terms share
-        if steps_by_one(load.subscripts[-1], self.inner[-1]):
+        if steps_by_one(load.subscripts[-1], [index for index in self.inner if index in load.axes][-1]):
             return not self.gathers_windows
         return self._can_transpose(load, load.subscripts)
 
