@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="attention",
-    digest="40b562e69911",
+    digest="374429c4b9f0",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -38,10 +38,26 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="c0162f76a5fb",
+            digest="158f1916d02a",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    "'given' if D <= 1024 and E <= 512 and R > 0 else 'aligned'",
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
+                            " if D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "tile.i",
                     (16, 32, 64, 128, 256),
@@ -91,51 +107,60 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + (fitted.stream_launch / rate.clock +"
-                " overlapped(0.0 + estimate.part20 * estimate.part22 * fitted.stream_mma_share / rate.clock +"
-                " estimate.part20 * estimate.part25 / rate.lanes / rate.clock + estimate.part20 * estimate.part28 /"
-                " rate.lanes / rate.clock + estimate.part20 * 0.0 / rate.lanes / rate.clock + estimate.part20 *"
-                " estimate.part31 / rate.lanes / rate.clock,"
-                " max((max(float(estimate.part15) / estimate.part32, 1.0) if estimate.part13"
-                " else cdiv(float(estimate.part15), estimate.part32)) *"
-                " (estimate.part34 + estimate.part19 * estimate.part36), estimate.part34 +"
-                " float(cdiv(estimate.part18, split.j)) * estimate.part36) / rate.clock, estimate.part20 *"
-                " estimate.part35 / rate.clock, float(estimate.part14 *"
-                " (stream.rows * (estimate.part23 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(max(estimate.part2, estimate.part7, estimate.part11) + stream.rows, stream.columns) *"
-                " estimate.part24)) * fitted.stream_memory / rate.memory)) +"
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
+                " else float(estimate.part2 * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " and estimate.part0 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
+                " * (estimate.part4 * float(D) if abs(estimate.part4 * float(D)) >= 4.611686018427388e+18"
+                " else float(B * G * J * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " and estimate.part3 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
+                " * (estimate.part4 * float(E) if abs(estimate.part4 * float(E)) >= 4.611686018427388e+18"
+                " else float(B * G * J * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " and estimate.part5 else 0.0) + (fitted.stream_launch / rate.clock +"
+                " overlapped(0.0 + estimate.part26 * estimate.part28 * fitted.stream_mma_share / rate.clock +"
+                " estimate.part26 * estimate.part31 / rate.lanes / rate.clock + estimate.part26 * estimate.part34 /"
+                " rate.lanes / rate.clock + estimate.part26 * 0.0 / rate.lanes / rate.clock + estimate.part26 *"
+                " estimate.part37 / rate.lanes / rate.clock,"
+                " max((max(float(estimate.part21) / estimate.part38, 1.0) if estimate.part19"
+                " else cdiv(float(estimate.part21), estimate.part38)) *"
+                " (estimate.part40 + estimate.part25 * estimate.part42), estimate.part40 +"
+                " float(cdiv(estimate.part24, split.j)) * estimate.part42) / rate.clock, estimate.part26 *"
+                " estimate.part41 / rate.clock, float(estimate.part20 *"
+                " (stream.rows * (estimate.part29 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(max(estimate.part8, estimate.part13, estimate.part17) + stream.rows, stream.columns) *"
+                " estimate.part30)) * fitted.stream_memory / rate.memory)) +"
                 " (fitted.stream_launch / 2.0 / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part41 + estimate.part41 +"
-                " max(float(min(estimate.part39 * E * split.j, estimate.part40 * E) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + (estimate.part43 if abs(estimate.part43) >= 4.611686018427388e+18"
-                " else float(estimate.part39 * E * 2))) / rate.memory, float(cdiv(estimate.part45, gpu.sms)) *"
-                " estimate.part56 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part45, gpu.sms) * estimate.part38 * gpu.warp_size) * estimate.part81 *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part44)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part46 + estimate.part46 +"
+                " max(float(min(estimate.part2 * E * split.j, estimate.part45 * E) * 4) - fitted.nest_l2_share *"
+                " rate.l2_bytes, 0.0) + (estimate.part47 if abs(estimate.part47) >= 4.611686018427388e+18"
+                " else float(estimate.part2 * E * 2))) / rate.memory, float(cdiv(estimate.part49, gpu.sms)) *"
+                " estimate.part60 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part49, gpu.sms) * estimate.part44 * gpu.warp_size) * estimate.part85 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part45, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part55 * float(estimate.part38 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part38 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part49, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part59 * float(estimate.part44 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part44 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part37, estimate.part78))) +"
-                " log2(float(min(estimate.part37, estimate.part78))) + log2(float(estimate.part80)))) +"
-                " estimate.part81 * max(float(estimate.part38) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part56 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part45) *"
+                " (0.0 + log2(float(min(estimate.part43, estimate.part82))) +"
+                " log2(float(min(estimate.part43, estimate.part82))) + log2(float(estimate.part84)))) +"
+                " estimate.part85 * max(float(estimate.part44) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part60 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part49) *"
                 " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part82)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part41 + estimate.part41 +"
-                " (estimate.part83 if abs(estimate.part83) >= 4.611686018427388e+18"
-                " else float(estimate.part39 * 4 if with_lse else 0))) / rate.memory,"
-                " float(cdiv(estimate.part84, gpu.sms)) * estimate.part92 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part84, gpu.sms) * estimate.part82 * gpu.warp_size) * estimate.part102 *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part86)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part46 + estimate.part46 +"
+                " (estimate.part87 if abs(estimate.part87) >= 4.611686018427388e+18"
+                " else float(estimate.part2 * 4 if with_lse else 0))) / rate.memory,"
+                " float(cdiv(estimate.part88, gpu.sms)) * estimate.part96 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part88, gpu.sms) * estimate.part86 * gpu.warp_size) * estimate.part106 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part84, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part91 * float(estimate.part82 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part82 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part88, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part95 * float(estimate.part86 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part86 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part100)) + log2(float(estimate.part100)))) + estimate.part102 *"
-                " max(float(estimate.part82) / 4.0, fitted.nest_instruction_latency) + estimate.part92 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part84) * fitted.nest_dispatch / rate.clock)"
+                " (0.0 + log2(float(estimate.part104)) + log2(float(estimate.part104)))) + estimate.part106 *"
+                " max(float(estimate.part86) / 4.0, fitted.nest_instruction_latency) + estimate.part96 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part88) * fitted.nest_dispatch / rate.clock)"
                 " if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
@@ -152,16 +177,180 @@ DESCRIPTION = runtime.Description(
                 ("stride3.partial_acc", "I * E"),
                 ("stride2.partial_acc", "E"),
                 ("stride1.partial_acc", "1"),
+                ("aligned.q_aligned", "True"),
+                ("bytes.q_aligned", "2"),
+                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16"),
+                ("stride3.q_aligned", "I * cdiv(D, 16) * 16"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
+                ("stride1.q_aligned", "1"),
+                ("aligned.k_aligned", "True"),
+                ("bytes.k_aligned", "2"),
+                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16"),
+                ("stride3.k_aligned", "J * cdiv(D, 16) * 16"),
+                ("stride2.k_aligned", "cdiv(D, 16) * 16"),
+                ("stride1.k_aligned", "1"),
+                ("aligned.v_aligned", "True"),
+                ("bytes.v_aligned", "2"),
+                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16"),
+                ("stride3.v_aligned", "J * cdiv(E, 16) * 16"),
+                ("stride2.v_aligned", "cdiv(E, 16) * 16"),
+                ("stride1.v_aligned", "1"),
+                (
+                    "operands.aligned.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
+                    ),
+                ),
+                (
+                    "operands.span.q",
+                    (
+                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
+                    ),
+                ),
+                (
+                    "operands.stride4.q",
+                    (
+                        "G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
+                    ),
+                ),
+                (
+                    "operands.stride3.q",
+                    (
+                        "I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
+                    ),
+                ),
+                (
+                    "operands.stride2.q",
+                    (
+                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
+                    ),
+                ),
+                (
+                    "operands.stride1.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
+                    ),
+                ),
+                (
+                    "operands.aligned.k",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
+                    ),
+                ),
+                (
+                    "operands.span.k",
+                    (
+                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
+                    ),
+                ),
+                (
+                    "operands.stride4.k",
+                    (
+                        "G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
+                    ),
+                ),
+                (
+                    "operands.stride3.k",
+                    (
+                        "J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
+                    ),
+                ),
+                (
+                    "operands.stride2.k",
+                    (
+                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
+                    ),
+                ),
+                (
+                    "operands.stride1.k",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
+                    ),
+                ),
+                (
+                    "operands.aligned.v",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
+                    ),
+                ),
+                (
+                    "operands.span.v",
+                    (
+                        "B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
+                    ),
+                ),
+                (
+                    "operands.stride4.v",
+                    (
+                        "G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
+                    ),
+                ),
+                (
+                    "operands.stride3.v",
+                    (
+                        "J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
+                    ),
+                ),
+                (
+                    "operands.stride2.v",
+                    (
+                        "cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
+                    ),
+                ),
+                (
+                    "operands.stride1.v",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
+                    ),
+                ),
                 ("stream.rows", "max(I * R, 1)"),
                 ("stream.columns", "max(J, 1)"),
                 (
                     "stream.head_multiple",
                     (
                         "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+                        " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
+                        " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
+                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
+                        " and operands.stride4.v % 8 == 0 and operands.stride3.v % 8 == 0"
+                        " and operands.stride2.v % 8 == 0 and stride4.o % 8 == 0 and stride3.o % 8 == 0"
+                        " and stride2.o % 8 == 0 else 1"
                     ),
                 ),
                 ("stream.width", "max(next_power_of_2(E), 16)"),
@@ -170,14 +359,15 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.allows_tma",
                     (
-                        "gpu.tma and aligned.k and stride1.k == 1 and D > 0"
-                        " and describable(256, stride2.k, bytes.k) and stride4.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 17179869184"
-                        " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.v"
-                        " and stride1.v == 1 and E > 0 and describable(256, stride2.v, bytes.v)"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0"
-                        " and (span.v + 256 * stride2.v) * bytes.v < 17179869184"
-                        " and (span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
+                        " and describable(256, operands.stride2.k, bytes.k)"
+                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
+                        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
+                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
+                        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride2.v, bytes.v)"
+                        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride3.v * bytes.v % 16 == 0"
+                        " and (operands.span.v + 256 * operands.stride2.v) * bytes.v < 17179869184"
+                        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
                 ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"),
@@ -189,452 +379,479 @@ DESCRIPTION = runtime.Description(
                         " > 8 * gpu.sms"
                     ),
                 ),
-                ("estimate.part0", "min(J, J + 1 - I) if causal else J"),
-                ("estimate.part1", "max(min(estimate.part0, 1024 + J + 1 - I) if given.ahead else estimate.part0, 0)"),
                 (
-                    "estimate.part2",
+                    "estimate.part0",
                     (
-                        "max(min(estimate.part1 - min(max(0, J + 1 - I - 1024) if given.window"
-                        " else 0, estimate.part1), stream.columns), 1)"
+                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
                     ),
                 ),
-                ("estimate.part3", "max(stream.rows // max(R, 1) - 1, 0)"),
-                ("estimate.part4", "J + estimate.part3 // 2 + 1 - I"),
-                ("estimate.part5", "min(J, estimate.part4) if causal else J"),
+                ("estimate.part1", "float(B) * float(G * R) * float(I)"),
+                ("estimate.part2", "B * G * R * I"),
                 (
-                    "estimate.part6",
+                    "estimate.part3",
                     (
-                        "max(min(estimate.part5, 1024 + J + estimate.part3 // 2 + 1 - I) if given.ahead"
-                        " else estimate.part5, 0)"
+                        "not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                    ),
+                ),
+                ("estimate.part4", "float(B * G) * float(J)"),
+                (
+                    "estimate.part5",
+                    (
+                        "not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
+                    ),
+                ),
+                ("estimate.part6", "min(J, J + 1 - I) if causal else J"),
+                ("estimate.part7", "max(min(estimate.part6, 1024 + J + 1 - I) if given.ahead else estimate.part6, 0)"),
+                (
+                    "estimate.part8",
+                    (
+                        "max(min(estimate.part7 - min(max(0, J + 1 - I - 1024) if given.window"
+                        " else 0, estimate.part7), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part9", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part10", "J + estimate.part9 // 2 + 1 - I"),
+                ("estimate.part11", "min(J, estimate.part10) if causal else J"),
+                (
+                    "estimate.part12",
+                    (
+                        "max(min(estimate.part11, 1024 + J + estimate.part9 // 2 + 1 - I) if given.ahead"
+                        " else estimate.part11, 0)"
                     ),
                 ),
                 (
-                    "estimate.part7",
+                    "estimate.part13",
                     (
-                        "max(min(estimate.part6 - min(max(0, estimate.part4 - 1024) if given.window"
-                        " else 0, estimate.part6), stream.columns), 1)"
+                        "max(min(estimate.part12 - min(max(0, estimate.part10 - 1024) if given.window"
+                        " else 0, estimate.part12), stream.columns), 1)"
                     ),
                 ),
-                ("estimate.part8", "J + estimate.part3 + 1 - I"),
-                ("estimate.part9", "min(J, estimate.part8) if causal else J"),
+                ("estimate.part14", "J + estimate.part9 + 1 - I"),
+                ("estimate.part15", "min(J, estimate.part14) if causal else J"),
                 (
-                    "estimate.part10",
-                    "max(min(estimate.part9, 1024 + J + estimate.part3 + 1 - I) if given.ahead else estimate.part9, 0)",
-                ),
-                (
-                    "estimate.part11",
+                    "estimate.part16",
                     (
-                        "max(min(estimate.part10 - min(max(0, estimate.part8 - 1024) if given.window"
-                        " else 0, estimate.part10), stream.columns), 1)"
+                        "max(min(estimate.part15, 1024 + J + estimate.part9 + 1 - I) if given.ahead"
+                        " else estimate.part15, 0)"
                     ),
                 ),
-                ("estimate.part12", "(estimate.part2 + 2 * estimate.part7 + estimate.part11) // 4"),
-                ("estimate.part13", "estimate.part12 + tile.j < max(estimate.part2, estimate.part7, estimate.part11)"),
-                ("estimate.part14", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part15", "max(estimate.part14 * tiles(stream.rows, tile.i), 1) * split.j"),
-                ("estimate.part16", "min(tile.i, stream.rows) // max(R, 1)"),
                 (
                     "estimate.part17",
-                    "estimate.part16 if max(estimate.part2, estimate.part7, estimate.part11) < stream.columns else 0",
+                    (
+                        "max(min(estimate.part16 - min(max(0, estimate.part14 - 1024) if given.window"
+                        " else 0, estimate.part16), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part18", "(estimate.part8 + 2 * estimate.part13 + estimate.part17) // 4"),
+                ("estimate.part19", "estimate.part18 + tile.j < max(estimate.part8, estimate.part13, estimate.part17)"),
+                ("estimate.part20", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part21", "max(estimate.part20 * tiles(stream.rows, tile.i), 1) * split.j"),
+                ("estimate.part22", "min(tile.i, stream.rows) // max(R, 1)"),
+                (
+                    "estimate.part23",
+                    "estimate.part22 if max(estimate.part8, estimate.part13, estimate.part17) < stream.columns else 0",
                 ),
                 (
-                    "estimate.part18",
+                    "estimate.part24",
                     (
-                        "cdiv(min(max(estimate.part2, estimate.part7, estimate.part11) + estimate.part17,"
+                        "cdiv(min(max(estimate.part8, estimate.part13, estimate.part17) + estimate.part23,"
                         " stream.columns), tile.j)"
                     ),
                 ),
                 (
-                    "estimate.part19",
-                    (
-                        "min((float(estimate.part12) + float(max(estimate.part16, tile.j) + estimate.part17) / 2.0) /"
-                        " float(tile.j), float(estimate.part18)) / float(split.j) if estimate.part13"
-                        " else float(cdiv(estimate.part18, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "(max(float(estimate.part15) / float(gpu.sms), 1.0) if estimate.part13"
-                        " else float(cdiv(estimate.part15, gpu.sms))) * estimate.part19"
-                    ),
-                ),
-                ("estimate.part21", "gpu.capability >= 90 and tile.i >= 16 * config.warps and config.warps >= 4"),
-                (
-                    "estimate.part22",
-                    (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
-                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part21 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                ("estimate.part23", "min(D, main_tile(D, 16)) * 2 + min(D, rest_tile(D, 16)) * 2"),
-                ("estimate.part24", "estimate.part23 + min(E, max(next_power_of_2(E), 16)) * 2"),
-                (
                     "estimate.part25",
                     (
-                        "float(tile.i) * (float(tile.j) *"
-                        " (float(7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) *"
-                        " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
-                        " (1.0 / max(estimate.part19, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
-                        " float(stream.width)) + float(config.warps * gpu.warp_size) * fitted.stream_step +"
-                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part24) * fitted.stream_pointers)"
+                        "min((float(estimate.part18) + float(max(estimate.part22, tile.j) + estimate.part23) / 2.0) /"
+                        " float(tile.j), float(estimate.part24)) / float(split.j) if estimate.part19"
+                        " else float(cdiv(estimate.part24, split.j))"
                     ),
                 ),
                 (
                     "estimate.part26",
                     (
-                        "0 if aligned.k and stride1.k == 1"
-                        " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
+                        "(max(float(estimate.part21) / float(gpu.sms), 1.0) if estimate.part19"
+                        " else float(cdiv(estimate.part21, gpu.sms))) * estimate.part25"
                     ),
                 ),
+                ("estimate.part27", "gpu.capability >= 90 and tile.i >= 16 * config.warps and config.warps >= 4"),
                 (
-                    "estimate.part27",
+                    "estimate.part28",
                     (
-                        "main_tile(D, 16) * estimate.part26 + rest_tile(D, 16) * estimate.part26 +"
-                        " max(next_power_of_2(E), 16) * (0 if aligned.v and stride1.v == 1"
-                        " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
-                        " or stream.head_multiple > 1) else 1)"
+                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
+                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
+                        " (fitted.stream_wgmma if estimate.part27 else fitted.stream_mma_sync)"
                     ),
                 ),
-                ("estimate.part28", "float(tile.j * estimate.part27) * fitted.stream_narrow"),
-                (
-                    "estimate.part29",
-                    (
-                        "float((tile.i * (stream.width + tile.j * 3 // 2 +"
-                        " (0 if estimate.part21 else stream.query_bytes * max(16 * config.warps // tile.i, 1) // 4)) +"
-                        " tile.j * (estimate.part27 * 2 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + 40)"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
+                ("estimate.part29", "min(D, main_tile(D, 16)) * 2 + min(D, rest_tile(D, 16)) * 2"),
+                ("estimate.part30", "estimate.part29 + min(E, max(next_power_of_2(E), 16)) * 2"),
                 (
                     "estimate.part31",
                     (
-                        "max(estimate.part29 - estimate.part30, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill"
+                        "float(tile.i) * (float(tile.j) *"
+                        " (float(7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) *"
+                        " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
+                        " (1.0 / max(estimate.part25, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
+                        " float(stream.width)) + float(config.warps * gpu.warp_size) * fitted.stream_step +"
+                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part30) * fitted.stream_pointers)"
                     ),
                 ),
                 (
                     "estimate.part32",
                     (
-                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + max(config.stages - (0 if estimate.part21 else 1), 1) *"
-                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part29, estimate.part30))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part15, gpu.sms))), 1.0) *"
-                        " float(gpu.sms)"
+                        "0 if operands.aligned.k and operands.stride1.k == 1"
+                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
+                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
                     ),
                 ),
                 (
                     "estimate.part33",
                     (
-                        "0 if aligned.q and stride1.q == 1"
-                        " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
+                        "main_tile(D, 16) * estimate.part32 + rest_tile(D, 16) * estimate.part32 +"
+                        " max(next_power_of_2(E), 16) * (0 if operands.aligned.v and operands.stride1.v == 1"
+                        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
+                        " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
+                    ),
+                ),
+                ("estimate.part34", "float(tile.j * estimate.part33) * fitted.stream_narrow"),
+                (
+                    "estimate.part35",
+                    (
+                        "float((tile.i * (stream.width + tile.j * 3 // 2 +"
+                        " (0 if estimate.part27 else stream.query_bytes * max(16 * config.warps // tile.i, 1) // 4)) +"
+                        " tile.j * (estimate.part33 * 2 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + 40)"
                     ),
                 ),
                 (
-                    "estimate.part34",
+                    "estimate.part36",
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part37",
+                    (
+                        "max(estimate.part35 - estimate.part36, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill"
+                    ),
+                ),
+                (
+                    "estimate.part38",
+                    (
+                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.i * stream.query_bytes + max(config.stages - (0 if estimate.part27 else 1), 1) *"
+                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part35, estimate.part36))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part21, gpu.sms))), 1.0) *"
+                        " float(gpu.sms)"
+                    ),
+                ),
+                (
+                    "estimate.part39",
+                    (
+                        "0 if operands.aligned.q and operands.stride1.q == 1"
+                        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
+                        " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part40",
                     (
                         "fitted.stream_program + float(tile.i) *"
-                        " (float(main_tile(D, 16) * estimate.part33 + rest_tile(D, 16) * estimate.part33) *"
+                        " (float(main_tile(D, 16) * estimate.part39 + rest_tile(D, 16) * estimate.part39) *"
                         " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
                         " fitted.stream_search"
                     ),
                 ),
                 (
-                    "estimate.part35",
-                    "float(tile.j * estimate.part24) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    "estimate.part41",
+                    "float(tile.j * estimate.part30) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
-                    "estimate.part36",
+                    "estimate.part42",
                     (
-                        "overlapped((estimate.part22 + (0.0 + estimate.part25 + estimate.part28 + 0.0 +"
-                        " estimate.part31) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        "overlapped((estimate.part28 + (0.0 + estimate.part31 + estimate.part34 + 0.0 +"
+                        " estimate.part37) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
                         " fitted.stream_step_latency, fitted.stream_load_latency /"
-                        " float(1 if estimate.part27 > 0 else max(config.stages - 1, 1)) + estimate.part35 *"
+                        " float(1 if estimate.part33 > 0 else max(config.stages - 1, 1)) + estimate.part41 *"
                         " fitted.stream_load_alone)"
                     ),
                 ),
-                ("estimate.part37", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part38", "fit(8, estimate.part37 * fit(E, config.merge) // 1024)"),
-                ("estimate.part39", "B * G * R * I"),
-                ("estimate.part40", "split.j * B * G * R * I"),
+                ("estimate.part43", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part44", "fit(8, estimate.part43 * fit(E, config.merge) // 1024)"),
+                ("estimate.part45", "split.j * B * G * R * I"),
                 (
-                    "estimate.part41",
+                    "estimate.part46",
                     (
-                        "max(float(min(estimate.part39 * split.j, estimate.part40) * 4) - fitted.nest_l2_share *"
+                        "max(float(min(estimate.part2 * split.j, estimate.part45) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part42", "float(B) * float(G * R) * float(I)"),
-                ("estimate.part43", "estimate.part42 * float(E) * 2.0"),
-                ("estimate.part44", "tiles(B, 1) * tiles(G * R, 1)"),
-                ("estimate.part45", "estimate.part44 * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part46", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part47", "float(max(G * R, 1))"),
+                ("estimate.part47", "estimate.part1 * float(E) * 2.0"),
+                ("estimate.part48", "tiles(B, 1) * tiles(G * R, 1)"),
+                ("estimate.part49", "estimate.part48 * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part50", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part51", "float(max(G * R, 1))"),
                 (
-                    "estimate.part48",
-                    "1.0 * estimate.part46 * (estimate.part47 / estimate.part47) * float(max(split.j, 1)) * 4.0",
+                    "estimate.part52",
+                    "1.0 * estimate.part50 * (estimate.part51 / estimate.part51) * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part49", "float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0"),
-                ("estimate.part50", "float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0"),
-                ("estimate.part51", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part52", "1.0 * estimate.part51 * estimate.part46 * (estimate.part47 / estimate.part47)"),
-                ("estimate.part53", "cdiv(fit(E, config.merge) * estimate.part37, estimate.part38 * gpu.warp_size)"),
+                ("estimate.part53", "float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0"),
+                ("estimate.part54", "float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0"),
+                ("estimate.part55", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part56", "1.0 * estimate.part55 * estimate.part50 * (estimate.part51 / estimate.part51)"),
+                ("estimate.part57", "cdiv(fit(E, config.merge) * estimate.part43, estimate.part44 * gpu.warp_size)"),
                 (
-                    "estimate.part54",
+                    "estimate.part58",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part37, estimate.part38 * gpu.warp_size)"
-                        " + cdiv(estimate.part37, estimate.part38 * gpu.warp_size) + estimate.part53) + 0.0) + 1.0"
+                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part43, estimate.part44 * gpu.warp_size)"
+                        " + cdiv(estimate.part43, estimate.part44 * gpu.warp_size) + estimate.part57) + 0.0) + 1.0"
                     ),
                 ),
-                (
-                    "estimate.part55",
-                    "min(min(estimate.part54, 255.0), rate.registers / float(estimate.part38 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "0.0 + 1.0 * (0.0 + estimate.part48 *"
-                        " max(32.0 / (max(max(estimate.part49, estimate.part47 / estimate.part47"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part47 / estimate.part47 if estimate.part46 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part48 *"
-                        " max(32.0 / (max(max(estimate.part50, estimate.part47 / estimate.part47"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part47 / estimate.part47 if estimate.part46 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part52 *"
-                        " float(max(split.j, 1)) * 4.0 * max(32.0 /"
-                        " (max(max(max(float(max(split.j, 1)) if stride5.partial_acc == 1"
-                        " else 1.0, estimate.part47 / estimate.part47 if stride3.partial_acc == 1 else 1.0),"
-                        " estimate.part46 * (estimate.part47 / estimate.part47"
-                        " if estimate.part46 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
-                        " else 1.0), estimate.part51 * (estimate.part46"
-                        " if estimate.part51 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part52 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part47 / estimate.part47 if stride3.o == 1"
-                        " else 1.0, estimate.part46 * (estimate.part47 / estimate.part47"
-                        " if estimate.part46 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part51 * (estimate.part46 if estimate.part51 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part54 - estimate.part55) * float(estimate.part38 * gpu.warp_size) * 1.0)"
-                    ),
-                ),
-                ("estimate.part57", "cdiv(fit(E, config.merge), estimate.part38 * gpu.warp_size)"),
-                ("estimate.part58", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
                 (
                     "estimate.part59",
-                    (
-                        "min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part37)"
-                    ),
+                    "min(min(estimate.part58, 255.0), rate.registers / float(estimate.part44 * gpu.warp_size))",
                 ),
-                ("estimate.part60", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
-                    "estimate.part61",
+                    "estimate.part60",
                     (
-                        "min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
-                        " if stride2.partial_max == 1 else 1, 1)"
+                        "0.0 + 1.0 * (0.0 + estimate.part52 *"
+                        " max(32.0 / (max(max(estimate.part53, estimate.part51 / estimate.part51"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part50 *"
+                        " (estimate.part51 / estimate.part51 if estimate.part50 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part52 *"
+                        " max(32.0 / (max(max(estimate.part54, estimate.part51 / estimate.part51"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part50 *"
+                        " (estimate.part51 / estimate.part51 if estimate.part50 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part56 *"
+                        " float(max(split.j, 1)) * 4.0 * max(32.0 /"
+                        " (max(max(max(float(max(split.j, 1)) if stride5.partial_acc == 1"
+                        " else 1.0, estimate.part51 / estimate.part51 if stride3.partial_acc == 1 else 1.0),"
+                        " estimate.part50 * (estimate.part51 / estimate.part51"
+                        " if estimate.part50 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
+                        " else 1.0), estimate.part55 * (estimate.part50"
+                        " if estimate.part55 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part56 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part51 / estimate.part51 if stride3.o == 1"
+                        " else 1.0, estimate.part50 * (estimate.part51 / estimate.part51"
+                        " if estimate.part50 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+                        " estimate.part55 * (estimate.part50 if estimate.part55 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part58 - estimate.part59) * float(estimate.part44 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part62", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
+                ("estimate.part61", "cdiv(fit(E, config.merge), estimate.part44 * gpu.warp_size)"),
+                ("estimate.part62", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
                 (
                     "estimate.part63",
-                    "min(1 if estimate.part62 < 16 else estimate.part62, 16, 4) if stride1.partial_max == 1 else 1",
+                    (
+                        "min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, estimate.part43)"
+                    ),
                 ),
-                ("estimate.part64", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part64", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
                     "estimate.part65",
                     (
                         "min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part37)"
+                        " if stride2.partial_max == 1 else 1, 1)"
                     ),
                 ),
-                ("estimate.part66", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part66", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
                 (
                     "estimate.part67",
+                    "min(1 if estimate.part66 < 16 else estimate.part66, 16, 4) if stride1.partial_max == 1 else 1",
+                ),
+                ("estimate.part68", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                (
+                    "estimate.part69",
                     (
-                        "min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 4)"
+                        "min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part43)"
+                    ),
+                ),
+                ("estimate.part70", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                (
+                    "estimate.part71",
+                    (
+                        "min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1)"
                     ),
                 ),
-                ("estimate.part68", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
+                ("estimate.part72", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
                 (
-                    "estimate.part69",
-                    "min(1 if estimate.part68 < 16 else estimate.part68, 16, 4) if stride1.partial_sum == 1 else 1",
+                    "estimate.part73",
+                    "min(1 if estimate.part72 < 16 else estimate.part72, 16, 4) if stride1.partial_sum == 1 else 1",
                 ),
                 (
-                    "estimate.part70",
+                    "estimate.part74",
                     (
                         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part71",
+                    "estimate.part75",
                     (
                         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part72",
+                    "estimate.part76",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
                 ),
                 (
-                    "estimate.part73",
+                    "estimate.part77",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
                 ),
                 (
-                    "estimate.part74",
+                    "estimate.part78",
                     (
-                        "max(min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part37),"
-                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
+                        "max(min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 4)"
+                        " if stride5.partial_acc == 1 else 1, estimate.part43),"
+                        " min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 4)"
                         " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 4)"
+                        " min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4)"
                         " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4)"
+                        " min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4)"
                         " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
-                ("estimate.part75", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part76", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part77", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                ("estimate.part79", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part80", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part81", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
-                    "estimate.part78",
+                    "estimate.part82",
                     (
-                        "estimate.part38 * gpu.warp_size *"
-                        " max(min(estimate.part74, cdiv(estimate.part37 * fit(E, config.merge), estimate.part38 *"
+                        "estimate.part44 * gpu.warp_size *"
+                        " max(min(estimate.part78, cdiv(estimate.part43 * fit(E, config.merge), estimate.part44 *"
                         " gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part79",
+                    "estimate.part83",
                     (
-                        "float(cdiv(min(estimate.part37, estimate.part78), estimate.part38 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part37, estimate.part78)))"
+                        "float(cdiv(min(estimate.part43, estimate.part82), estimate.part44 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part43, estimate.part82)))"
                     ),
                 ),
-                ("estimate.part80", "min(estimate.part37, cdiv(estimate.part78, fit(E, config.merge)))"),
+                ("estimate.part84", "min(estimate.part43, cdiv(estimate.part82, fit(E, config.merge)))"),
                 (
-                    "estimate.part81",
+                    "estimate.part85",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part38 * gpu.warp_size) * 2 + estimate.part57 * 9 +"
-                        " cdiv(estimate.part37, estimate.part38 * gpu.warp_size) * 14 + estimate.part53 * 3) +"
-                        " fitted.nest_access * float(cdiv(cdiv(estimate.part37, estimate.part38 * gpu.warp_size),"
-                        " max(estimate.part59, estimate.part61, min(estimate.part63, 1))) +"
-                        " cdiv(cdiv(estimate.part37, estimate.part38 * gpu.warp_size),"
-                        " max(estimate.part65, estimate.part67, min(estimate.part69, 1))) +"
-                        " cdiv(estimate.part53, estimate.part74) +"
-                        " cdiv(estimate.part57, max(min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 8)"
-                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 8)"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 8)"
+                        " (float(cdiv(1, estimate.part44 * gpu.warp_size) * 2 + estimate.part61 * 9 +"
+                        " cdiv(estimate.part43, estimate.part44 * gpu.warp_size) * 14 + estimate.part57 * 3) +"
+                        " fitted.nest_access * float(cdiv(cdiv(estimate.part43, estimate.part44 * gpu.warp_size),"
+                        " max(estimate.part63, estimate.part65, min(estimate.part67, 1))) +"
+                        " cdiv(cdiv(estimate.part43, estimate.part44 * gpu.warp_size),"
+                        " max(estimate.part69, estimate.part71, min(estimate.part73, 1))) +"
+                        " cdiv(estimate.part57, estimate.part78) +"
+                        " cdiv(estimate.part61, max(min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 8)"
+                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part80 < 16 else estimate.part80, 16, 8)"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 8)"
                         " if stride1.o == 1 else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part79 + estimate.part79 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part80, estimate.part38 * gpu.warp_size)) *"
-                        " log2(float(estimate.part80)))))"
+                        " (0.0 + estimate.part83 + estimate.part83 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part84, estimate.part44 * gpu.warp_size)) *"
+                        " log2(float(estimate.part84)))))"
                     ),
                 ),
-                ("estimate.part82", "fit(8, estimate.part37 * fit(I, config.merge) // 1024)"),
-                ("estimate.part83", "estimate.part42 * 4.0 if with_lse else 0.0"),
-                ("estimate.part84", "estimate.part44 * tiles(I, fit(I, config.merge))"),
-                ("estimate.part85", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, config.merge)))"),
-                ("estimate.part86", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part87", "1.0 * estimate.part85 * (estimate.part47 / estimate.part47) * estimate.part86"),
-                ("estimate.part88", "estimate.part87 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part89", "cdiv(fit(I, config.merge) * estimate.part37, estimate.part82 * gpu.warp_size)"),
+                ("estimate.part86", "fit(8, estimate.part43 * fit(I, config.merge) // 1024)"),
+                ("estimate.part87", "estimate.part1 * 4.0 if with_lse else 0.0"),
+                ("estimate.part88", "estimate.part48 * tiles(I, fit(I, config.merge))"),
+                ("estimate.part89", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, config.merge)))"),
+                ("estimate.part90", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part91", "1.0 * estimate.part89 * (estimate.part51 / estimate.part51) * estimate.part90"),
+                ("estimate.part92", "estimate.part91 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part93", "cdiv(fit(I, config.merge) * estimate.part43, estimate.part86 * gpu.warp_size)"),
                 (
-                    "estimate.part90",
-                    "16.0 + (fitted.nest_registers * float(estimate.part89 + estimate.part89) + 0.0) + 1.0",
+                    "estimate.part94",
+                    "16.0 + (fitted.nest_registers * float(estimate.part93 + estimate.part93) + 0.0) + 1.0",
                 ),
-                (
-                    "estimate.part91",
-                    "min(min(estimate.part90, 255.0), rate.registers / float(estimate.part82 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part92",
-                    (
-                        "0.0 + 1.0 * (0.0 + estimate.part88 *"
-                        " max(32.0 / (max(max(max(estimate.part49, estimate.part86 *"
-                        " (float(max(split.j, 1)) if estimate.part86 >= float(stride4.partial_max) else 1.0)"
-                        " if stride3.partial_max == 1 else 1.0), estimate.part47 / estimate.part47 *"
-                        " (estimate.part86 if estimate.part47 / estimate.part47 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part85 *"
-                        " (estimate.part47 / estimate.part47 if estimate.part85 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part88 *"
-                        " max(32.0 / (max(max(max(estimate.part50, estimate.part86 *"
-                        " (float(max(split.j, 1)) if estimate.part86 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part47 / estimate.part47 *"
-                        " (estimate.part86 if estimate.part47 / estimate.part47 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part85 *"
-                        " (estimate.part47 / estimate.part47 if estimate.part85 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
-                        " (estimate.part87 * 4.0 * max(32.0 /"
-                        " (max(max(estimate.part86 if stride3.lse == 1"
-                        " else 1.0, estimate.part47 / estimate.part47 *"
-                        " (estimate.part86 if estimate.part47 / estimate.part47 >= float(stride3.lse) else 1.0)"
-                        " if stride2.lse == 1 else 1.0), estimate.part85 *"
-                        " (estimate.part47 / estimate.part47 if estimate.part85 >= float(stride2.lse) else 1.0)"
-                        " if stride1.lse == 1 else 1.0) * 4.0), 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes"
-                        " * ((estimate.part90 - estimate.part91) * float(estimate.part82 * gpu.warp_size) * 1.0)"
-                    ),
-                ),
-                ("estimate.part93", "cdiv(fit(I, config.merge), estimate.part82 * gpu.warp_size)"),
-                ("estimate.part94", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
                 (
                     "estimate.part95",
+                    "min(min(estimate.part94, 255.0), rate.registers / float(estimate.part86 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part96",
                     (
-                        "max(estimate.part59, min(min(1 if estimate.part94 < 16 else estimate.part94, 16, 4)"
-                        " if stride3.partial_max == 1 else 1, 1), estimate.part61,"
-                        " min(estimate.part63, fit(I, config.merge)))"
+                        "0.0 + 1.0 * (0.0 + estimate.part92 *"
+                        " max(32.0 / (max(max(max(estimate.part53, estimate.part90 *"
+                        " (float(max(split.j, 1)) if estimate.part90 >= float(stride4.partial_max) else 1.0)"
+                        " if stride3.partial_max == 1 else 1.0), estimate.part51 / estimate.part51 *"
+                        " (estimate.part90 if estimate.part51 / estimate.part51 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part89 *"
+                        " (estimate.part51 / estimate.part51 if estimate.part89 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part92 *"
+                        " max(32.0 / (max(max(max(estimate.part54, estimate.part90 *"
+                        " (float(max(split.j, 1)) if estimate.part90 >= float(stride4.partial_sum) else 1.0)"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part51 / estimate.part51 *"
+                        " (estimate.part90 if estimate.part51 / estimate.part51 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part89 *"
+                        " (estimate.part51 / estimate.part51 if estimate.part89 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
+                        " (estimate.part91 * 4.0 * max(32.0 /"
+                        " (max(max(estimate.part90 if stride3.lse == 1"
+                        " else 1.0, estimate.part51 / estimate.part51 *"
+                        " (estimate.part90 if estimate.part51 / estimate.part51 >= float(stride3.lse) else 1.0)"
+                        " if stride2.lse == 1 else 1.0), estimate.part89 *"
+                        " (estimate.part51 / estimate.part51 if estimate.part89 >= float(stride2.lse) else 1.0)"
+                        " if stride1.lse == 1 else 1.0) * 4.0), 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes"
+                        " * ((estimate.part94 - estimate.part95) * float(estimate.part86 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part96", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                ("estimate.part97", "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"),
-                ("estimate.part98", "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part99", "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"),
+                ("estimate.part97", "cdiv(fit(I, config.merge), estimate.part86 * gpu.warp_size)"),
+                ("estimate.part98", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
                 (
-                    "estimate.part100",
+                    "estimate.part99",
                     (
-                        "min(estimate.part37, cdiv(estimate.part82 * gpu.warp_size *"
-                        " max(min(estimate.part95, cdiv(estimate.part37 * fit(I, config.merge), estimate.part82 *"
+                        "max(estimate.part63, min(min(1 if estimate.part98 < 16 else estimate.part98, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, 1), estimate.part65,"
+                        " min(estimate.part67, fit(I, config.merge)))"
+                    ),
+                ),
+                ("estimate.part100", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
+                ("estimate.part101", "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"),
+                ("estimate.part102", "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part103", "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"),
+                (
+                    "estimate.part104",
+                    (
+                        "min(estimate.part43, cdiv(estimate.part86 * gpu.warp_size *"
+                        " max(min(estimate.part99, cdiv(estimate.part43 * fit(I, config.merge), estimate.part86 *"
                         " gpu.warp_size)), 1), fit(I, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part101",
+                    "estimate.part105",
                     (
-                        "float(cdiv(fit(I, config.merge) * estimate.part100, estimate.part82 * gpu.warp_size)) *"
-                        " log2(float(estimate.part100))"
+                        "float(cdiv(fit(I, config.merge) * estimate.part104, estimate.part86 * gpu.warp_size)) *"
+                        " log2(float(estimate.part104))"
                     ),
                 ),
                 (
-                    "estimate.part102",
+                    "estimate.part106",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(estimate.part93 * (1 + (21 if with_lse else 0)) + estimate.part89 *"
+                        " (float(estimate.part97 * (1 + (21 if with_lse else 0)) + estimate.part93 *"
                         " (4 + (10 if with_lse else 0))) + fitted.nest_access *"
-                        " float(cdiv(estimate.part89, estimate.part95) +"
-                        " cdiv(estimate.part89, max(estimate.part65,"
-                        " min(min(1 if estimate.part96 < 16 else estimate.part96, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1), estimate.part67,"
-                        " min(estimate.part69, fit(I, config.merge)))) +"
-                        " (cdiv(estimate.part93, max(min(min(1 if estimate.part97 < 16 else estimate.part97, 16, 4)"
+                        " float(cdiv(estimate.part93, estimate.part99) +"
+                        " cdiv(estimate.part93, max(estimate.part69,"
+                        " min(min(1 if estimate.part100 < 16 else estimate.part100, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, 1), estimate.part71,"
+                        " min(estimate.part73, fit(I, config.merge)))) +"
+                        " (cdiv(estimate.part97, max(min(min(1 if estimate.part101 < 16 else estimate.part101, 16, 4)"
                         " if stride3.lse == 1 else 1, 1),"
-                        " min(min(1 if estimate.part98 < 16 else estimate.part98, 16, 4) if stride2.lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part99 < 16 else estimate.part99, 16, 4)"
+                        " min(min(1 if estimate.part102 < 16 else estimate.part102, 16, 4) if stride2.lse == 1"
+                        " else 1, 1), min(min(1 if estimate.part103 < 16 else estimate.part103, 16, 4)"
                         " if stride1.lse == 1 else 1, fit(I, config.merge)))) if with_lse else 0)) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part101 + estimate.part101)))"
+                        " fitted.nest_shuffle * (0.0 + estimate.part105 + estimate.part105)))"
                     ),
                 ),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
                 ("fitted.stream_launch", "3000.0"),
                 ("fitted.stream_mma_share", "0.9"),
                 ("fitted.stream_memory", "1.0"),
@@ -683,6 +900,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "gpu.pdl or config.overlap == 'none'",
                 "config.loads == 'pointers' or stream.allows_tma",
+                "D <= 1024 and E <= 512 and R > 0",
             ),
             sensible=(
                 "tile.i <= max(16, next_power_of_2(stream.rows))",
@@ -706,8 +924,56 @@ DESCRIPTION = runtime.Description(
                     " gpu.sms and split.j * tile.j <= stream.columns"
                 ),
                 "split.j > 1 or config.overlap != 'within' and config.merge == 128",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
+                ),
             ),
             scratch=(
+                runtime.Tensor(
+                    "q_aligned",
+                    "T",
+                    ("B", "G * R", "I", "D"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                    ),
+                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="q",
+                ),
+                runtime.Tensor(
+                    "k_aligned",
+                    "T",
+                    ("B", "G", "J", "D"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                    ),
+                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="k",
+                ),
+                runtime.Tensor(
+                    "v_aligned",
+                    "T",
+                    ("B", "G", "J", "E"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
+                    ),
+                    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+                    otherwise="v",
+                ),
                 runtime.Tensor(
                     "partial_max",
                     "f32",
@@ -733,12 +999,141 @@ DESCRIPTION = runtime.Description(
             ),
             launches=(
                 runtime.Launch(
+                    "attention_stream_align",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
+                        " (fit(D, 2048 if stride1.q == 1 else 64) *"
+                        " fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(I, fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(D, fit(D, 2048 if stride1.q == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "q_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
+                        "tiles(I, fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
+                        (
+                            "tiles(G * R, fit(G * R, 2048 //"
+                            " (fit(D, 2048 if stride1.q == 1 else 64) *"
+                            " fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))))"
+                        ),
+                        "I",
+                        "D",
+                        "G",
+                        "R",
+                        "dtype(call.int)",
+                        (
+                            "fit(G * R, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
+                            " fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))"
+                        ),
+                        "fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64))",
+                        "fit(D, 2048 if stride1.q == 1 else 64)",
+                        (
+                            "gcd(16, D, stride4.q, stride3.q, stride2.q, stride4.q_aligned, stride3.q_aligned,"
+                            " stride2.q_aligned) if gcd(16, D, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
+                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
+                        "config.overlap",
+                        "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "attention_stream_align_2",
+                    programs=(
+                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
+                        " (fit(D, 2048 if stride1.k == 1 else 64) *"
+                        " fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))) *"
+                        " tiles(J, fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64))) *"
+                        " tiles(D, fit(D, 2048 if stride1.k == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("k", "k_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, fit(D, 2048 if stride1.k == 1 else 64))",
+                        "tiles(J, fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64)))",
+                        (
+                            "tiles(G, fit(G, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
+                            " fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64)))))"
+                        ),
+                        "D",
+                        "G",
+                        "J",
+                        "dtype(call.int)",
+                        (
+                            "fit(G, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
+                            " fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))"
+                        ),
+                        "fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64))",
+                        "fit(D, 2048 if stride1.k == 1 else 64)",
+                        (
+                            "gcd(16, D, stride4.k, stride3.k, stride2.k, stride4.k_aligned, stride3.k_aligned,"
+                            " stride2.k_aligned) if gcd(16, D, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
+                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(D, 2048 if stride1.k == 1 else 64), D)",
+                        "config.overlap",
+                        "cdiv(fit(D, 2048 if stride1.k == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "attention_stream_align_3",
+                    programs=(
+                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
+                        " (fit(E, 2048 if stride1.v == 1 else 64) *"
+                        " fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))) *"
+                        " tiles(J, fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64))) *"
+                        " tiles(E, fit(E, 2048 if stride1.v == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("v", "v_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(E, fit(E, 2048 if stride1.v == 1 else 64))",
+                        "tiles(J, fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64)))",
+                        (
+                            "tiles(G, fit(G, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
+                            " fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64)))))"
+                        ),
+                        "E",
+                        "G",
+                        "J",
+                        "dtype(call.int)",
+                        (
+                            "fit(G, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
+                            " fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))"
+                        ),
+                        "fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64))",
+                        "fit(E, 2048 if stride1.v == 1 else 64)",
+                        (
+                            "gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_aligned, stride3.v_aligned,"
+                            " stride2.v_aligned) if gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
+                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(E, 2048 if stride1.v == 1 else 64), E)",
+                        "config.overlap",
+                        "cdiv(fit(E, 2048 if stride1.v == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
                     "attention_stream",
                     programs="tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
-                        "q", "k", "v", "slope", "o", "lse", "redo_flags", "partial_max", "partial_sum", "partial_acc",
+                        "q_aligned", "k_aligned", "v_aligned", "slope", "o", "lse", "redo_flags", "partial_max",
+                        "partial_sum", "partial_acc",
                     ),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
@@ -778,26 +1173,32 @@ DESCRIPTION = runtime.Description(
                     ),
                     descriptors=(
                         runtime.Descriptor(
-                            "k",
+                            "k_aligned",
                             when="config.loads == 'tma' and main_tile(D, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"),
+                            strides=(
+                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
+                            ),
                             block=("1", "1", "tile.j", "main_tile(D, 16)"),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "k",
+                            "k_aligned",
                             when="config.loads == 'tma' and rest_tile(D, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"),
+                            strides=(
+                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
+                            ),
                             block=("1", "1", "tile.j", "rest_tile(D, 16)"),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "v",
+                            "v_aligned",
                             when="config.loads == 'tma' and max(next_power_of_2(E), 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride2.v", "stride1.v"),
+                            strides=(
+                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
+                            ),
                             block=("1", "1", "tile.j", "max(next_power_of_2(E), 16)"),
                             offset="0",
                         ),
@@ -813,7 +1214,8 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
-                        "q", "k", "v", "slope", "o", "lse", "redo_flags", "partial_max", "partial_sum", "partial_acc",
+                        "q_aligned", "k_aligned", "v_aligned", "slope", "o", "lse", "redo_flags", "partial_max",
+                        "partial_sum", "partial_acc",
                     ),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
@@ -916,19 +1318,177 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="cfe70bf57692",
+            digest="12d010ad7b13",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
-                " and E <= 256 and aligned.q and stride1.q == 1"
-                " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
-                " or stream.head_multiple > 1) and aligned.k and stride1.k == 1"
-                " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
-                " or stream.head_multiple > 1) and aligned.v and stride1.v == 1"
-                " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
-                " or stream.head_multiple > 1) and D <= 1024 and E <= 512 and R > 0"
+                " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q)"
+                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
+                " and ((G * R * I * cdiv(D, 16) * 16"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 16 == 0"
+                " and (I * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 16 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0"
+                " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and (G * R * I * cdiv(D, 16) * 16"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
+                " and (I * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
+                " and (G * J * cdiv(D, 16) * 16 if not"
+                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
+                " and (J * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
+                " and (G * J * cdiv(E, 16) * 16 if not"
+                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
+                " and (J * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
+                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
+                " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k)"
+                " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k) == 1"
+                " and ((G * J * cdiv(D, 16) * 16 if not"
+                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 16 == 0"
+                " and (J * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 16 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 16 == 0"
+                " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and (G * R * I * cdiv(D, 16) * 16"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
+                " and (I * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
+                " and (G * J * cdiv(D, 16) * 16 if not"
+                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
+                " and (J * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
+                " and (G * J * cdiv(E, 16) * 16 if not"
+                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
+                " and (J * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
+                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
+                " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                " and (1 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v)"
+                " and (1 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v) == 1"
+                " and ((G * J * cdiv(E, 16) * 16 if not"
+                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 16 == 0"
+                " and (J * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 16 == 0"
+                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 16 == 0"
+                " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and (G * R * I * cdiv(D, 16) * 16"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
+                " and (I * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
+                " and (G * J * cdiv(D, 16) * 16 if not"
+                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
+                " and (J * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
+                " and (G * J * cdiv(E, 16) * 16 if not"
+                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
+                " and (J * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
+                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
+                " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
+                " and E <= 512 and R > 0"
             ),
-            preferred="stream.rows > 64 and stream.columns > 32",
+            preferred="max(I * R, 1) > 64 and max(J, 1) > 32",
             knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
+                        " and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                        " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
+                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                        " and aligned.k and stride1.k == 1"
+                        " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
+                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                        " and aligned.v and stride1.v == 1"
+                        " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
+                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                        " and D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
+                            " if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
+                            " and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                            " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
+                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
+                            " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                            " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                            " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                            " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                            " and aligned.k and stride1.k == 1"
+                            " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0"
+                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
+                            " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                            " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                            " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                            " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                            " and aligned.v and stride1.v == 1"
+                            " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0"
+                            " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
+                            " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                            " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                            " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                            " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                            " and D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                        ),
+                    ),
+                ),
                 runtime.Knob("tile.i", (128, 192), "128"),
                 runtime.Knob(
                     "tile.j",
@@ -948,31 +1508,210 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + ((fitted.stream_hopper_launch + estimate.part16 *"
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * G * R * I * D)) * 2.0"
+                " / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
+                " else float(B * G * J * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
+                " else float(B * G * J * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
+                " ((fitted.stream_hopper_launch + estimate.part18 *"
                 " (fitted.stream_hopper_tile + float(tile.i * stream.width) * fitted.stream_hopper_store / rate.lanes)"
                 " + 0.0 * fitted.stream_search) / rate.clock +"
-                " overlapped(0.0 + max(estimate.part16 * estimate.part20, estimate.part19) * estimate.part23 *"
-                " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part16 * estimate.part20, estimate.part19) *"
-                " estimate.part24 / rate.clock, max(estimate.part16 * estimate.part20, estimate.part19) *"
-                " ((estimate.part23 + estimate.part24) * 64.0 / float(tile.i) * fitted.stream_hopper_alone +"
-                " fitted.stream_hopper_step) / rate.clock, max(estimate.part16 * estimate.part20, estimate.part19) *"
-                " (float(tile.j * estimate.part25) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+                " overlapped(0.0 + max(estimate.part18 * estimate.part22, estimate.part21) * estimate.part25 *"
+                " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part18 * estimate.part22, estimate.part21) *"
+                " estimate.part26 / rate.clock, max(estimate.part18 * estimate.part22, estimate.part21) *"
+                " ((estimate.part25 + estimate.part26) * 64.0 / float(tile.i) * fitted.stream_hopper_alone +"
+                " fitted.stream_hopper_step) / rate.clock, max(estimate.part18 * estimate.part22, estimate.part21) *"
+                " (float(tile.j * estimate.part27) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock,"
-                " float(estimate.part14 * (stream.rows * (min(D, estimate.part21) * 2 + stream.width * 2) +"
-                " min(max(estimate.part2, estimate.part7, estimate.part11) + stream.rows, stream.columns) *"
-                " estimate.part25)) * fitted.stream_memory / rate.memory))"
+                " float(estimate.part16 * (stream.rows * (min(D, estimate.part23) * 2 + stream.width * 2) +"
+                " min(max(estimate.part4, estimate.part9, estimate.part13) + stream.rows, stream.columns) *"
+                " estimate.part27)) * fitted.stream_memory / rate.memory))"
             ),
             terms=(
+                ("aligned.q_aligned", "True"),
+                ("bytes.q_aligned", "2"),
+                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16"),
+                ("stride3.q_aligned", "I * cdiv(D, 16) * 16"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
+                ("stride1.q_aligned", "1"),
+                ("aligned.k_aligned", "True"),
+                ("bytes.k_aligned", "2"),
+                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16"),
+                ("stride3.k_aligned", "J * cdiv(D, 16) * 16"),
+                ("stride2.k_aligned", "cdiv(D, 16) * 16"),
+                ("stride1.k_aligned", "1"),
+                ("aligned.v_aligned", "True"),
+                ("bytes.v_aligned", "2"),
+                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16"),
+                ("stride3.v_aligned", "J * cdiv(E, 16) * 16"),
+                ("stride2.v_aligned", "cdiv(E, 16) * 16"),
+                ("stride1.v_aligned", "1"),
+                (
+                    "operands.aligned.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
+                    ),
+                ),
+                (
+                    "operands.span.q",
+                    (
+                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
+                    ),
+                ),
+                (
+                    "operands.stride4.q",
+                    (
+                        "G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
+                    ),
+                ),
+                (
+                    "operands.stride3.q",
+                    (
+                        "I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
+                    ),
+                ),
+                (
+                    "operands.stride2.q",
+                    (
+                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
+                    ),
+                ),
+                (
+                    "operands.stride1.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
+                    ),
+                ),
+                (
+                    "operands.aligned.k",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
+                    ),
+                ),
+                (
+                    "operands.span.k",
+                    (
+                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
+                    ),
+                ),
+                (
+                    "operands.stride4.k",
+                    (
+                        "G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
+                    ),
+                ),
+                (
+                    "operands.stride3.k",
+                    (
+                        "J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
+                    ),
+                ),
+                (
+                    "operands.stride2.k",
+                    (
+                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
+                    ),
+                ),
+                (
+                    "operands.stride1.k",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
+                    ),
+                ),
+                (
+                    "operands.aligned.v",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
+                    ),
+                ),
+                (
+                    "operands.span.v",
+                    (
+                        "B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
+                    ),
+                ),
+                (
+                    "operands.stride4.v",
+                    (
+                        "G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
+                    ),
+                ),
+                (
+                    "operands.stride3.v",
+                    (
+                        "J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
+                    ),
+                ),
+                (
+                    "operands.stride2.v",
+                    (
+                        "cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
+                    ),
+                ),
+                (
+                    "operands.stride1.v",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
+                    ),
+                ),
                 ("stream.rows", "max(I * R, 1)"),
                 ("stream.columns", "max(J, 1)"),
                 (
                     "stream.head_multiple",
                     (
                         "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+                        " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
+                        " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
+                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
+                        " and operands.stride4.v % 8 == 0 and operands.stride3.v % 8 == 0"
+                        " and operands.stride2.v % 8 == 0 and stride4.o % 8 == 0 and stride3.o % 8 == 0"
+                        " and stride2.o % 8 == 0 else 1"
                     ),
                 ),
                 ("stream.width", "main_tile(E, 16) + rest_tile(E, 16)"),
@@ -981,14 +1720,15 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.allows_tma",
                     (
-                        "gpu.tma and aligned.k and stride1.k == 1 and D > 0"
-                        " and describable(256, stride2.k, bytes.k) and stride4.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 17179869184"
-                        " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.v"
-                        " and stride1.v == 1 and E > 0 and describable(256, stride2.v, bytes.v)"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0"
-                        " and (span.v + 256 * stride2.v) * bytes.v < 17179869184"
-                        " and (span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
+                        " and describable(256, operands.stride2.k, bytes.k)"
+                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
+                        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
+                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
+                        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride2.v, bytes.v)"
+                        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride3.v * bytes.v % 16 == 0"
+                        " and (operands.span.v + 256 * operands.stride2.v) * bytes.v < 17179869184"
+                        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
                 (
@@ -1000,95 +1740,102 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.consumers", "tile.i // 64"),
                 ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part0", "min(J, J + 1 - I) if causal else J"),
-                ("estimate.part1", "max(min(estimate.part0, 1024 + J + 1 - I) if given.ahead else estimate.part0, 0)"),
+                ("estimate.part0", "float(B) * float(G * R) * float(I) * float(D)"),
+                ("estimate.part1", "float(B * G) * float(J)"),
+                ("estimate.part2", "min(J, J + 1 - I) if causal else J"),
+                ("estimate.part3", "max(min(estimate.part2, 1024 + J + 1 - I) if given.ahead else estimate.part2, 0)"),
                 (
-                    "estimate.part2",
+                    "estimate.part4",
                     (
-                        "max(min(estimate.part1 - min(max(0, J + 1 - I - 1024) if given.window"
-                        " else 0, estimate.part1), stream.columns), 1)"
+                        "max(min(estimate.part3 - min(max(0, J + 1 - I - 1024) if given.window"
+                        " else 0, estimate.part3), stream.columns), 1)"
                     ),
                 ),
-                ("estimate.part3", "max(stream.rows // max(R, 1) - 1, 0)"),
-                ("estimate.part4", "J + estimate.part3 // 2 + 1 - I"),
-                ("estimate.part5", "min(J, estimate.part4) if causal else J"),
+                ("estimate.part5", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part6", "J + estimate.part5 // 2 + 1 - I"),
+                ("estimate.part7", "min(J, estimate.part6) if causal else J"),
                 (
-                    "estimate.part6",
+                    "estimate.part8",
                     (
-                        "max(min(estimate.part5, 1024 + J + estimate.part3 // 2 + 1 - I) if given.ahead"
-                        " else estimate.part5, 0)"
+                        "max(min(estimate.part7, 1024 + J + estimate.part5 // 2 + 1 - I) if given.ahead"
+                        " else estimate.part7, 0)"
                     ),
                 ),
                 (
-                    "estimate.part7",
+                    "estimate.part9",
                     (
-                        "max(min(estimate.part6 - min(max(0, estimate.part4 - 1024) if given.window"
-                        " else 0, estimate.part6), stream.columns), 1)"
+                        "max(min(estimate.part8 - min(max(0, estimate.part6 - 1024) if given.window"
+                        " else 0, estimate.part8), stream.columns), 1)"
                     ),
                 ),
-                ("estimate.part8", "J + estimate.part3 + 1 - I"),
-                ("estimate.part9", "min(J, estimate.part8) if causal else J"),
+                ("estimate.part10", "J + estimate.part5 + 1 - I"),
+                ("estimate.part11", "min(J, estimate.part10) if causal else J"),
                 (
-                    "estimate.part10",
-                    "max(min(estimate.part9, 1024 + J + estimate.part3 + 1 - I) if given.ahead else estimate.part9, 0)",
-                ),
-                (
-                    "estimate.part11",
+                    "estimate.part12",
                     (
-                        "max(min(estimate.part10 - min(max(0, estimate.part8 - 1024) if given.window"
-                        " else 0, estimate.part10), stream.columns), 1)"
+                        "max(min(estimate.part11, 1024 + J + estimate.part5 + 1 - I) if given.ahead"
+                        " else estimate.part11, 0)"
                     ),
                 ),
-                ("estimate.part12", "(estimate.part2 + 2 * estimate.part7 + estimate.part11) // 4"),
-                ("estimate.part13", "estimate.part12 + tile.j < max(estimate.part2, estimate.part7, estimate.part11)"),
-                ("estimate.part14", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part15", "max(estimate.part14 * tiles(stream.rows, tile.i), 1)"),
                 (
-                    "estimate.part16",
+                    "estimate.part13",
                     (
-                        "max(float(estimate.part15) / float(gpu.sms), 1.0) if estimate.part13"
-                        " else float(cdiv(estimate.part15, gpu.sms))"
+                        "max(min(estimate.part12 - min(max(0, estimate.part10 - 1024) if given.window"
+                        " else 0, estimate.part12), stream.columns), 1)"
                     ),
                 ),
-                ("estimate.part17", "min(tile.i, stream.rows) // max(R, 1)"),
+                ("estimate.part14", "(estimate.part4 + 2 * estimate.part9 + estimate.part13) // 4"),
+                ("estimate.part15", "estimate.part14 + tile.j < max(estimate.part4, estimate.part9, estimate.part13)"),
+                ("estimate.part16", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part17", "max(estimate.part16 * tiles(stream.rows, tile.i), 1)"),
                 (
                     "estimate.part18",
-                    "estimate.part17 if max(estimate.part2, estimate.part7, estimate.part11) < stream.columns else 0",
+                    (
+                        "max(float(estimate.part17) / float(gpu.sms), 1.0) if estimate.part15"
+                        " else float(cdiv(estimate.part17, gpu.sms))"
+                    ),
+                ),
+                ("estimate.part19", "min(tile.i, stream.rows) // max(R, 1)"),
+                (
+                    "estimate.part20",
+                    "estimate.part19 if max(estimate.part4, estimate.part9, estimate.part13) < stream.columns else 0",
                 ),
                 (
-                    "estimate.part19",
+                    "estimate.part21",
                     (
-                        "float(cdiv(min(max(estimate.part2, estimate.part7, estimate.part11) + estimate.part18,"
+                        "float(cdiv(min(max(estimate.part4, estimate.part9, estimate.part13) + estimate.part20,"
                         " stream.columns), tile.j))"
                     ),
                 ),
                 (
-                    "estimate.part20",
+                    "estimate.part22",
                     (
-                        "min((float(estimate.part12) + float(max(estimate.part17, tile.j) + estimate.part18) / 2.0) /"
-                        " float(tile.j), estimate.part19) / 1.0 if estimate.part13 else estimate.part19"
+                        "min((float(estimate.part14) + float(max(estimate.part19, tile.j) + estimate.part20) / 2.0) /"
+                        " float(tile.j), estimate.part21) / 1.0 if estimate.part15 else estimate.part21"
                     ),
                 ),
-                ("estimate.part21", "main_tile(D, 16) + rest_tile(D, 16)"),
-                ("estimate.part22", "main_tile(E, 16) + rest_tile(E, 16)"),
+                ("estimate.part23", "main_tile(D, 16) + rest_tile(D, 16)"),
+                ("estimate.part24", "main_tile(E, 16) + rest_tile(E, 16)"),
                 (
-                    "estimate.part23",
+                    "estimate.part25",
                     (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part21 + tile.j *"
-                        " estimate.part22)) / rate.mma"
+                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part23 + tile.j *"
+                        " estimate.part24)) / rate.mma"
                     ),
                 ),
                 (
-                    "estimate.part24",
+                    "estimate.part26",
                     (
                         "float(tile.i) * (float(tile.j) *"
                         " (float(7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) *"
                         " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
-                        " (1.0 / max(estimate.part20, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
+                        " (1.0 / max(estimate.part22, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
                         " float(stream.width)) / rate.lanes * fitted.stream_hopper_lanes"
                     ),
                 ),
-                ("estimate.part25", "min(D, estimate.part21) * 2 + min(E, estimate.part22) * 2"),
+                ("estimate.part27", "min(D, estimate.part23) * 2 + min(E, estimate.part24) * 2"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
                 ("fitted.stream_hopper_launch", "7000.0"),
                 ("fitted.stream_hopper_tile", "1500.0"),
                 ("fitted.stream_hopper_store", "5.0"),
@@ -1110,13 +1857,74 @@ DESCRIPTION = runtime.Description(
                 "stream.query_slots >= 1",
                 "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
                 "config.loads == 'pointers' or stream.allows_tma",
+                (
+                    "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
+                    " and E <= 256 and operands.aligned.q and operands.stride1.q == 1"
+                    " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
+                    " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
+                    " and operands.aligned.k and operands.stride1.k == 1"
+                    " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
+                    " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
+                    " and operands.aligned.v and operands.stride1.v == 1"
+                    " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
+                    " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) and D <= 1024"
+                    " and E <= 512 and R > 0"
+                ),
             ),
             sensible=(
                 "stream.rows >= 32",
                 "tile.j >= 64 or stream.width > 128",
                 "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
+                ),
             ),
             scratch=(
+                runtime.Tensor(
+                    "q_aligned",
+                    "T",
+                    ("B", "G * R", "I", "D"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                    ),
+                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="q",
+                ),
+                runtime.Tensor(
+                    "k_aligned",
+                    "T",
+                    ("B", "G", "J", "D"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                    ),
+                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="k",
+                ),
+                runtime.Tensor(
+                    "v_aligned",
+                    "T",
+                    ("B", "G", "J", "E"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
+                    ),
+                    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+                    otherwise="v",
+                ),
                 runtime.Tensor(
                     "tile_counter",
                     "i32",
@@ -1135,11 +1943,139 @@ DESCRIPTION = runtime.Description(
             ),
             launches=(
                 runtime.Launch(
+                    "attention_stream_align",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
+                        " (fit(D, 2048 if stride1.q == 1 else 64) *"
+                        " fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(I, fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(D, fit(D, 2048 if stride1.q == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "q_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
+                        "tiles(I, fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
+                        (
+                            "tiles(G * R, fit(G * R, 2048 //"
+                            " (fit(D, 2048 if stride1.q == 1 else 64) *"
+                            " fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))))"
+                        ),
+                        "I",
+                        "D",
+                        "G",
+                        "R",
+                        "dtype(call.int)",
+                        (
+                            "fit(G * R, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
+                            " fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))"
+                        ),
+                        "fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64))",
+                        "fit(D, 2048 if stride1.q == 1 else 64)",
+                        (
+                            "gcd(16, D, stride4.q, stride3.q, stride2.q, stride4.q_aligned, stride3.q_aligned,"
+                            " stride2.q_aligned) if gcd(16, D, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
+                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
+                        "config.overlap",
+                        "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "attention_stream_align_2",
+                    programs=(
+                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
+                        " (fit(D, 2048 if stride1.k == 1 else 64) *"
+                        " fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))) *"
+                        " tiles(J, fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64))) *"
+                        " tiles(D, fit(D, 2048 if stride1.k == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("k", "k_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, fit(D, 2048 if stride1.k == 1 else 64))",
+                        "tiles(J, fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64)))",
+                        (
+                            "tiles(G, fit(G, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
+                            " fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64)))))"
+                        ),
+                        "D",
+                        "G",
+                        "J",
+                        "dtype(call.int)",
+                        (
+                            "fit(G, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
+                            " fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))"
+                        ),
+                        "fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64))",
+                        "fit(D, 2048 if stride1.k == 1 else 64)",
+                        (
+                            "gcd(16, D, stride4.k, stride3.k, stride2.k, stride4.k_aligned, stride3.k_aligned,"
+                            " stride2.k_aligned) if gcd(16, D, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
+                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(D, 2048 if stride1.k == 1 else 64), D)",
+                        "config.overlap",
+                        "cdiv(fit(D, 2048 if stride1.k == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "attention_stream_align_3",
+                    programs=(
+                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
+                        " (fit(E, 2048 if stride1.v == 1 else 64) *"
+                        " fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))) *"
+                        " tiles(J, fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64))) *"
+                        " tiles(E, fit(E, 2048 if stride1.v == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("v", "v_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(E, fit(E, 2048 if stride1.v == 1 else 64))",
+                        "tiles(J, fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64)))",
+                        (
+                            "tiles(G, fit(G, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
+                            " fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64)))))"
+                        ),
+                        "E",
+                        "G",
+                        "J",
+                        "dtype(call.int)",
+                        (
+                            "fit(G, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
+                            " fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))"
+                        ),
+                        "fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64))",
+                        "fit(E, 2048 if stride1.v == 1 else 64)",
+                        (
+                            "gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_aligned, stride3.v_aligned,"
+                            " stride2.v_aligned) if gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
+                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(E, 2048 if stride1.v == 1 else 64), E)",
+                        "config.overlap",
+                        "cdiv(fit(E, 2048 if stride1.v == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
                     "attention_hopper",
                     programs="min(tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "slope", "o", "lse", "redo_flags", "tile_counter"),
+                    tensors=("q_aligned", "k_aligned", "v_aligned", "slope", "o", "lse", "redo_flags", "tile_counter"),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
                         "tiles(G, 1)", "I", "D", "E", "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)",
@@ -1157,34 +2093,42 @@ DESCRIPTION = runtime.Description(
                     ),
                     descriptors=(
                         runtime.Descriptor(
-                            "k",
+                            "k_aligned",
                             when="config.loads == 'tma' and main_tile(D, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"),
+                            strides=(
+                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
+                            ),
                             block=("1", "1", "tile.j", "main_tile(D, 16)"),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "k",
+                            "k_aligned",
                             when="config.loads == 'tma' and rest_tile(D, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"),
+                            strides=(
+                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
+                            ),
                             block=("1", "1", "tile.j", "rest_tile(D, 16)"),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "v",
+                            "v_aligned",
                             when="config.loads == 'tma' and main_tile(E, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride2.v", "stride1.v"),
+                            strides=(
+                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
+                            ),
                             block=("1", "1", "tile.j", "main_tile(E, 16)"),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "v",
+                            "v_aligned",
                             when="config.loads == 'tma' and rest_tile(E, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride2.v", "stride1.v"),
+                            strides=(
+                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
+                            ),
                             block=("1", "1", "tile.j", "rest_tile(E, 16)"),
                             offset="0",
                         ),

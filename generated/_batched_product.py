@@ -30,6 +30,74 @@ def batched_product(
     return KERNEL((a, b, y), (), ())
 
 
+@triton.jit(do_not_specialize=["B", "M"])
+def batched_product_product_align(
+    a_ptr, a_aligned_ptr,
+    a_stride_0, a_stride_1, a_stride_2,
+    a_aligned_stride_0, a_aligned_stride_1, a_aligned_stride_2,
+    i2_tiles, i1_tiles, K, B, M,
+    INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, I2_SECTORS: tl.constexpr,
+):
+    """Copies an operand, so that its rows are contiguous and aligned. Writes a_aligned."""
+    pid = tl.program_id(0).to(INT)
+    pid_i0 = pid // i2_tiles // i1_tiles
+    i0 = pid_i0 * BLOCK_I0 + tl.arange(0, BLOCK_I0).to(INT)[:, None, None]
+    i0_mask = i0 < B
+    pid_i1 = pid // i2_tiles % i1_tiles
+    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :, None]
+    i1_mask = i1 < M
+    pid_i2 = pid % i2_tiles
+    i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
+    i2_mask = (i2 < kl.multiple_of(K, ALIGN)) | EVEN_I2
+    if OVERLAP == "prefetch":
+        i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+        a_ptrs = a_ptr + kl.multiple_of(kl.unfold(i0, a_stride_0) + i1 * a_stride_1, ALIGN) + i2_sector * a_stride_2
+        kl.prefetch(a_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(K, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    a_aligned_ptrs = (
+        a_aligned_ptr + kl.multiple_of(i0 * a_aligned_stride_0 + i1 * a_aligned_stride_1, ALIGN)
+        + i2 * a_aligned_stride_2
+    )
+    a_ptrs = a_ptr + kl.multiple_of(kl.unfold(i0, a_stride_0) + i1 * a_stride_1, ALIGN) + i2 * a_stride_2
+    a = tl.load(a_ptrs, i0_mask & i1_mask & i2_mask, other=0.0)
+    tl.store(a_aligned_ptrs, a, i0_mask & i1_mask & i2_mask)
+
+
+@triton.jit(do_not_specialize=["B"])
+def batched_product_product_align_2(
+    b_ptr, b_aligned_ptr,
+    b_stride_0, b_stride_1, b_stride_2,
+    b_aligned_stride_0, b_aligned_stride_1, b_aligned_stride_2,
+    i2_tiles, i1_tiles, K, N, B,
+    INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, I2_SECTORS: tl.constexpr,
+):
+    """Copies an operand, so that its rows are contiguous and aligned. Writes b_aligned."""
+    pid = tl.program_id(0).to(INT)
+    pid_i0 = pid // i2_tiles // i1_tiles
+    i0 = pid_i0 * BLOCK_I0 + tl.arange(0, BLOCK_I0).to(INT)[:, None, None]
+    i0_mask = i0 < B
+    pid_i1 = pid // i2_tiles % i1_tiles
+    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :, None]
+    i1_mask = i1 < K
+    pid_i2 = pid % i2_tiles
+    i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
+    i2_mask = (i2 < kl.multiple_of(N, ALIGN)) | EVEN_I2
+    if OVERLAP == "prefetch":
+        i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+        b_ptrs = b_ptr + kl.multiple_of(kl.unfold(i0, b_stride_0) + i1 * b_stride_1, ALIGN) + i2_sector * b_stride_2
+        kl.prefetch(b_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(N, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    b_aligned_ptrs = (
+        b_aligned_ptr + kl.multiple_of(i0 * b_aligned_stride_0 + i1 * b_aligned_stride_1, ALIGN)
+        + i2 * b_aligned_stride_2
+    )
+    b_ptrs = b_ptr + kl.multiple_of(kl.unfold(i0, b_stride_0) + i1 * b_stride_1, ALIGN) + i2 * b_stride_2
+    b = tl.load(b_ptrs, i0_mask & i1_mask & i2_mask, other=0.0)
+    tl.store(b_aligned_ptrs, b, i0_mask & i1_mask & i2_mask)
+
+
 @triton.jit(do_not_specialize=["batches", "m_tiles", "n_tiles", "M"])
 def batched_product_product(
     a_ptr, b_ptr, y_ptr, partial_ptr,
@@ -189,4 +257,4 @@ def batched_product_looped(
     tl.store(y_ptrs, total.to(T), i_mask & m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="5dc3a0110ec9")
+KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="834532301d04")

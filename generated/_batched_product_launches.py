@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="batched_product",
-    digest="5dc3a0110ec9",
+    digest="834532301d04",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -21,9 +21,24 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="7243a4c4f3e9",
+            digest="941ec5e3ad1d",
             preferred="True",
             knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    "'given'",
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.a and"
+                            " (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
+                            " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0)"
+                            " or not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
+                            " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
+                            " else 'given'"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "tile.m",
                     (16, 32, 64, 128, 256),
@@ -130,12 +145,13 @@ DESCRIPTION = runtime.Description(
                     ("pointers", "tma"),
                     (
                         "'tma' if gpu.tma and (tile.m > 32"
-                        " or not (aligned.a and (stride1.a == 1 and K % 16 == 0 and folded3.a % 16 == 0"
-                        " and stride2.a % 16 == 0 or stride2.a == 1 and M % 16 == 0 and folded3.a % 16 == 0"
-                        " and stride1.a % 16 == 0) and aligned.b"
-                        " and (stride2.b == 1 and K % 16 == 0 and folded3.b % 16 == 0 and stride1.b % 16 == 0"
-                        " or stride1.b == 1 and N % 16 == 0 and folded3.b % 16 == 0 and stride2.b % 16 == 0)))"
-                        " else 'pointers'"
+                        " or not (operands.aligned.a and (operands.stride1.a == 1 and K % 16 == 0"
+                        " and operands.folded3.a % 16 == 0 and operands.stride2.a % 16 == 0"
+                        " or operands.stride2.a == 1 and M % 16 == 0 and operands.folded3.a % 16 == 0"
+                        " and operands.stride1.a % 16 == 0) and operands.aligned.b"
+                        " and (operands.stride2.b == 1 and K % 16 == 0 and operands.folded3.b % 16 == 0"
+                        " and operands.stride1.b % 16 == 0 or operands.stride1.b == 1 and N % 16 == 0"
+                        " and operands.folded3.b % 16 == 0 and operands.stride2.b % 16 == 0))) else 'pointers'"
                     ),
                 ),
                 runtime.Knob(
@@ -143,8 +159,8 @@ DESCRIPTION = runtime.Description(
                     ("no", "yes"),
                     (
                         "'yes' if gpu.capability == 90 and tile.n >= 64"
-                        " and (tile.m < 64 or bytes_of(T) == 4 and launch.tma and stride1.b == 1"
-                        " and not (launch.tma and stride2.a == 1)) else 'no'"
+                        " and (tile.m < 64 or bytes_of(T) == 4 and launch.tma and operands.stride1.b == 1"
+                        " and not (launch.tma and operands.stride2.a == 1)) else 'no'"
                     ),
                 ),
                 runtime.Knob(
@@ -170,7 +186,17 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + (fitted.gemm_launch_cycles / rate.clock +"
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * M * K)) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(B * K * N)) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
+                " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock *"
                 " (1.0 + fitted.gemm_throttle * (estimate.gemm.tiles * float(split.k) /"
                 " (estimate.gemm.turns * float(gpu.sms)))), fitted.gemm_memory *"
@@ -180,6 +206,106 @@ DESCRIPTION = runtime.Description(
                 " else 0.0)"
             ),
             terms=(
+                ("aligned.a_aligned", "True"),
+                ("bytes.a_aligned", "bytes_of(T)"),
+                ("stride3.a_aligned", "M * cdiv(K, 16) * 16"),
+                ("stride2.a_aligned", "cdiv(K, 16) * 16"),
+                ("stride1.a_aligned", "1"),
+                ("aligned.b_aligned", "True"),
+                ("bytes.b_aligned", "bytes_of(T)"),
+                ("stride3.b_aligned", "K * cdiv(N, 16) * 16"),
+                ("stride2.b_aligned", "cdiv(N, 16) * 16"),
+                ("stride1.b_aligned", "1"),
+                (
+                    "operands.aligned.a",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
+                        " and folded3.a * bytes.a % 16 == 0) else aligned.a"
+                    ),
+                ),
+                (
+                    "operands.span.a",
+                    (
+                        "B * M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
+                        " and folded3.a * bytes.a % 16 == 0) else span.a"
+                    ),
+                ),
+                (
+                    "operands.folded3.a",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
+                        " and folded3.a * bytes.a % 16 == 0) else folded3.a"
+                    ),
+                ),
+                (
+                    "operands.stride2.a",
+                    (
+                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
+                        " and folded3.a * bytes.a % 16 == 0) else stride2.a"
+                    ),
+                ),
+                (
+                    "operands.stride1.a",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
+                        " and folded3.a * bytes.a % 16 == 0) else stride1.a"
+                    ),
+                ),
+                (
+                    "operands.aligned.b",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
+                        " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
+                        " else aligned.b"
+                    ),
+                ),
+                (
+                    "operands.span.b",
+                    (
+                        "B * K * cdiv(N, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
+                        " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
+                        " else span.b"
+                    ),
+                ),
+                (
+                    "operands.folded3.b",
+                    (
+                        "K * cdiv(N, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
+                        " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
+                        " else folded3.b"
+                    ),
+                ),
+                (
+                    "operands.stride2.b",
+                    (
+                        "cdiv(N, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
+                        " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
+                        " else stride2.b"
+                    ),
+                ),
+                (
+                    "operands.stride1.b",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
+                        " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
+                        " else stride1.b"
+                    ),
+                ),
                 ("launch.tma", "config.loads == 'tma'"),
                 ("launch.swap", "config.swap == 'yes'"),
                 ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
@@ -192,20 +318,24 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch.is_narrow",
                     (
-                        "not (gpu.tma and aligned.a and (stride2.a if stride2.a == 1 else stride1.a) == 1"
-                        " and (M if stride2.a == 1 else K) > 0 and describable(B, folded3.a, bytes.a)"
-                        " and describable(K if stride2.a == 1 else M, stride1.a if stride2.a == 1"
-                        " else stride2.a, bytes.a) or aligned.a"
-                        " and (stride1.a == 1 and K % 16 == 0 and folded3.a % 16 == 0 and stride2.a % 16 == 0"
-                        " or stride2.a == 1 and M % 16 == 0 and folded3.a % 16 == 0 and stride1.a % 16 == 0))"
-                        " and K == launch.length or not (gpu.tma and aligned.b"
-                        " and (stride1.b if stride1.b == 1 else stride2.b) == 1"
-                        " and (N if stride1.b == 1 else K) > 0 and describable(B, folded3.b, bytes.b)"
-                        " and describable(K if stride1.b == 1 else N, stride2.b if stride1.b == 1"
-                        " else stride1.b, bytes.b) or aligned.b"
-                        " and (stride2.b == 1 and K % 16 == 0 and folded3.b % 16 == 0 and stride1.b % 16 == 0"
-                        " or stride1.b == 1 and N % 16 == 0 and folded3.b % 16 == 0 and stride2.b % 16 == 0))"
-                        " and K == launch.length"
+                        "not (gpu.tma and operands.aligned.a"
+                        " and (operands.stride2.a if operands.stride2.a == 1 else operands.stride1.a) == 1"
+                        " and (M if operands.stride2.a == 1 else K) > 0"
+                        " and describable(B, operands.folded3.a, bytes.a)"
+                        " and describable(K if operands.stride2.a == 1 else M, operands.stride1.a"
+                        " if operands.stride2.a == 1 else operands.stride2.a, bytes.a) or operands.aligned.a"
+                        " and (operands.stride1.a == 1 and K % 16 == 0 and operands.folded3.a % 16 == 0"
+                        " and operands.stride2.a % 16 == 0 or operands.stride2.a == 1 and M % 16 == 0"
+                        " and operands.folded3.a % 16 == 0 and operands.stride1.a % 16 == 0))"
+                        " and K == launch.length or not (gpu.tma and operands.aligned.b"
+                        " and (operands.stride1.b if operands.stride1.b == 1 else operands.stride2.b) == 1"
+                        " and (N if operands.stride1.b == 1 else K) > 0"
+                        " and describable(B, operands.folded3.b, bytes.b)"
+                        " and describable(K if operands.stride1.b == 1 else N, operands.stride2.b"
+                        " if operands.stride1.b == 1 else operands.stride1.b, bytes.b) or operands.aligned.b"
+                        " and (operands.stride2.b == 1 and K % 16 == 0 and operands.folded3.b % 16 == 0"
+                        " and operands.stride1.b % 16 == 0 or operands.stride1.b == 1 and N % 16 == 0"
+                        " and operands.folded3.b % 16 == 0 and operands.stride2.b % 16 == 0)) and K == launch.length"
                     ),
                 ),
                 ("launch.accumulators", "1 if bytes_of(T) == 2 else 2"),
@@ -236,21 +366,25 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.registers",
                     (
                         "float(launch.registers + 56) + float(3 *"
-                        " (tile.m * tile.k * (0 if launch.tma and aligned.a"
-                        " and (stride2.a if stride2.a == 1 else stride1.a) == 1"
-                        " and (M if stride2.a == 1 else K) > 0 and describable(B, folded3.a, bytes.a)"
-                        " and describable(K if stride2.a == 1 else M, stride1.a if stride2.a == 1"
-                        " else stride2.a, bytes.a) or aligned.a"
-                        " and (stride1.a == 1 and K % 16 == 0 and folded3.a % 16 == 0 and stride2.a % 16 == 0"
-                        " or stride2.a == 1 and M % 16 == 0 and folded3.a % 16 == 0 and stride1.a % 16 == 0) else 1) +"
-                        " tile.n * tile.k * (0 if launch.tma and aligned.b"
-                        " and (stride1.b if stride1.b == 1 else stride2.b) == 1"
-                        " and (N if stride1.b == 1 else K) > 0 and describable(B, folded3.b, bytes.b)"
-                        " and describable(K if stride1.b == 1 else N, stride2.b if stride1.b == 1"
-                        " else stride1.b, bytes.b) or aligned.b"
-                        " and (stride2.b == 1 and K % 16 == 0 and folded3.b % 16 == 0 and stride1.b % 16 == 0"
-                        " or stride1.b == 1 and N % 16 == 0 and folded3.b % 16 == 0 and stride2.b % 16 == 0) else 1)))"
-                        " / float(config.warps * gpu.warp_size)"
+                        " (tile.m * tile.k * (0 if launch.tma and operands.aligned.a"
+                        " and (operands.stride2.a if operands.stride2.a == 1 else operands.stride1.a) == 1"
+                        " and (M if operands.stride2.a == 1 else K) > 0"
+                        " and describable(B, operands.folded3.a, bytes.a)"
+                        " and describable(K if operands.stride2.a == 1 else M, operands.stride1.a"
+                        " if operands.stride2.a == 1 else operands.stride2.a, bytes.a) or operands.aligned.a"
+                        " and (operands.stride1.a == 1 and K % 16 == 0 and operands.folded3.a % 16 == 0"
+                        " and operands.stride2.a % 16 == 0 or operands.stride2.a == 1 and M % 16 == 0"
+                        " and operands.folded3.a % 16 == 0 and operands.stride1.a % 16 == 0) else 1) + tile.n * tile.k"
+                        " * (0 if launch.tma and operands.aligned.b"
+                        " and (operands.stride1.b if operands.stride1.b == 1 else operands.stride2.b) == 1"
+                        " and (N if operands.stride1.b == 1 else K) > 0"
+                        " and describable(B, operands.folded3.b, bytes.b)"
+                        " and describable(K if operands.stride1.b == 1 else N, operands.stride2.b"
+                        " if operands.stride1.b == 1 else operands.stride1.b, bytes.b) or operands.aligned.b"
+                        " and (operands.stride2.b == 1 and K % 16 == 0 and operands.folded3.b % 16 == 0"
+                        " and operands.stride1.b % 16 == 0 or operands.stride1.b == 1 and N % 16 == 0"
+                        " and operands.folded3.b % 16 == 0 and operands.stride2.b % 16 == 0) else 1))) /"
+                        " float(config.warps * gpu.warp_size)"
                     ),
                 ),
                 (
@@ -278,23 +412,28 @@ DESCRIPTION = runtime.Description(
                     (
                         "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
                         " (0.0 + float(tile.m * tile.k) *"
-                        " (0.0 if launch.tma and aligned.a and (stride2.a if stride2.a == 1 else stride1.a) == 1"
-                        " and (M if stride2.a == 1 else K) > 0 and describable(B, folded3.a, bytes.a)"
-                        " and describable(K if stride2.a == 1 else M, stride1.a if stride2.a == 1"
-                        " else stride2.a, bytes.a) or aligned.a"
-                        " and (stride1.a == 1 and K % 16 == 0 and folded3.a % 16 == 0 and stride2.a % 16 == 0"
-                        " or stride2.a == 1 and M % 16 == 0 and folded3.a % 16 == 0 and stride1.a % 16 == 0)"
+                        " (0.0 if launch.tma and operands.aligned.a"
+                        " and (operands.stride2.a if operands.stride2.a == 1 else operands.stride1.a) == 1"
+                        " and (M if operands.stride2.a == 1 else K) > 0"
+                        " and describable(B, operands.folded3.a, bytes.a)"
+                        " and describable(K if operands.stride2.a == 1 else M, operands.stride1.a"
+                        " if operands.stride2.a == 1 else operands.stride2.a, bytes.a) or operands.aligned.a"
+                        " and (operands.stride1.a == 1 and K % 16 == 0 and operands.folded3.a % 16 == 0"
+                        " and operands.stride2.a % 16 == 0 or operands.stride2.a == 1 and M % 16 == 0"
+                        " and operands.folded3.a % 16 == 0 and operands.stride1.a % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.a == 1 else 16 if stride2.a == 1 else 1)) +"
-                        " float(tile.n * tile.k) * (0.0 if launch.tma and aligned.b"
-                        " and (stride1.b if stride1.b == 1 else stride2.b) == 1"
-                        " and (N if stride1.b == 1 else K) > 0 and describable(B, folded3.b, bytes.b)"
-                        " and describable(K if stride1.b == 1 else N, stride2.b if stride1.b == 1"
-                        " else stride1.b, bytes.b) or aligned.b"
-                        " and (stride2.b == 1 and K % 16 == 0 and folded3.b % 16 == 0 and stride1.b % 16 == 0"
-                        " or stride1.b == 1 and N % 16 == 0 and folded3.b % 16 == 0 and stride2.b % 16 == 0)"
+                        " float(min(K, 16) if operands.stride1.a == 1 else 16 if operands.stride2.a == 1 else 1)) +"
+                        " float(tile.n * tile.k) * (0.0 if launch.tma and operands.aligned.b"
+                        " and (operands.stride1.b if operands.stride1.b == 1 else operands.stride2.b) == 1"
+                        " and (N if operands.stride1.b == 1 else K) > 0"
+                        " and describable(B, operands.folded3.b, bytes.b)"
+                        " and describable(K if operands.stride1.b == 1 else N, operands.stride2.b"
+                        " if operands.stride1.b == 1 else operands.stride1.b, bytes.b) or operands.aligned.b"
+                        " and (operands.stride2.b == 1 and K % 16 == 0 and operands.folded3.b % 16 == 0"
+                        " and operands.stride1.b % 16 == 0 or operands.stride1.b == 1 and N % 16 == 0"
+                        " and operands.folded3.b % 16 == 0 and operands.stride2.b % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride2.b == 1 else 16 if stride1.b == 1 else 1)))"
+                        " float(min(K, 16) if operands.stride2.b == 1 else 16 if operands.stride1.b == 1 else 1)))"
                     ),
                 ),
                 (
@@ -310,14 +449,19 @@ DESCRIPTION = runtime.Description(
                     (
                         "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
                         " (0.0 + (0.0 + float(tile.m * tile.k) *"
-                        " (0.0 if launch.tma and aligned.a and (stride2.a if stride2.a == 1 else stride1.a) == 1"
-                        " and (M if stride2.a == 1 else K) > 0 and describable(B, folded3.a, bytes.a)"
-                        " and describable(K if stride2.a == 1 else M, stride1.a if stride2.a == 1"
-                        " else stride2.a, bytes.a) else fitted.gemm_address * 1.0) + float(tile.n * tile.k) *"
-                        " (0.0 if launch.tma and aligned.b and (stride1.b if stride1.b == 1 else stride2.b) == 1"
-                        " and (N if stride1.b == 1 else K) > 0 and describable(B, folded3.b, bytes.b)"
-                        " and describable(K if stride1.b == 1 else N, stride2.b if stride1.b == 1"
-                        " else stride1.b, bytes.b) else fitted.gemm_address * 1.0)) + float(tile.m * tile.k) *"
+                        " (0.0 if launch.tma and operands.aligned.a"
+                        " and (operands.stride2.a if operands.stride2.a == 1 else operands.stride1.a) == 1"
+                        " and (M if operands.stride2.a == 1 else K) > 0"
+                        " and describable(B, operands.folded3.a, bytes.a)"
+                        " and describable(K if operands.stride2.a == 1 else M, operands.stride1.a"
+                        " if operands.stride2.a == 1 else operands.stride2.a, bytes.a) else fitted.gemm_address * 1.0)"
+                        " + float(tile.n * tile.k) * (0.0 if launch.tma and operands.aligned.b"
+                        " and (operands.stride1.b if operands.stride1.b == 1 else operands.stride2.b) == 1"
+                        " and (N if operands.stride1.b == 1 else K) > 0"
+                        " and describable(B, operands.folded3.b, bytes.b)"
+                        " and describable(K if operands.stride1.b == 1 else N, operands.stride2.b"
+                        " if operands.stride1.b == 1 else operands.stride1.b, bytes.b)"
+                        " else fitted.gemm_address * 1.0)) + float(tile.m * tile.k) *"
                         " ((fitted.gemm_widen if bytes_of(T) < bytes_of(T) else 0.0) +"
                         " (fitted.gemm_split_f32 if bytes_of(T) > 2 else 0.0)) + float(tile.n * tile.k) *"
                         " ((fitted.gemm_widen if bytes_of(T) < bytes_of(T) else 0.0) +"
@@ -367,6 +511,10 @@ DESCRIPTION = runtime.Description(
                         " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))))"
                     ),
                 ),
+                ("estimate.part0", "float(B * M) * float(K)"),
+                ("estimate.part1", "float(B * K) * float(N)"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
                 ("fitted.gemm_launch_cycles", "2500.0"),
                 ("fitted.gemm_throttle", "0.05"),
                 ("fitted.gemm_memory", "1.0"),
@@ -421,11 +569,118 @@ DESCRIPTION = runtime.Description(
                 "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
                 "config.stages >= min(launch.steps, 2)",
                 "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
+                    " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0)"
+                    " or not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
+                    " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
+                ),
             ),
             scratch=(
+                runtime.Tensor(
+                    "a_aligned",
+                    "T",
+                    ("B", "M", "K"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.a == 1 and stride1.a * bytes.a % 16 == 0) and folded3.a * bytes.a % 16 == 0)"
+                    ),
+                    strides=("M * cdiv(K, 16) * 16", "cdiv(K, 16) * 16", "1"),
+                    otherwise="a",
+                ),
+                runtime.Tensor(
+                    "b_aligned",
+                    "T",
+                    ("B", "K", "N"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0 or stride2.b == 1"
+                        " and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
+                    ),
+                    strides=("K * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1"),
+                    otherwise="b",
+                ),
                 runtime.Tensor("partial", "f32", ("1", "split.k", "B", "M", "N"), role="scratch", exists="split.k > 1"),
             ),
             launches=(
+                runtime.Launch(
+                    "batched_product_product_align",
+                    programs=(
+                        "tiles(B, fit(B, 2048 // (fit(K, 2048 if stride1.a == 1 else 64) *"
+                        " fit(M, 2048 // fit(K, 2048 if stride1.a == 1 else 64))))) *"
+                        " tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.a == 1 else 64))) *"
+                        " tiles(K, fit(K, 2048 if stride1.a == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
+                        " and folded3.a * bytes.a % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("a", "a_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, fit(K, 2048 if stride1.a == 1 else 64))",
+                        "tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.a == 1 else 64)))",
+                        "K",
+                        "B",
+                        "M",
+                        "dtype(call.int)",
+                        (
+                            "fit(B, 2048 // (fit(K, 2048 if stride1.a == 1 else 64) *"
+                            " fit(M, 2048 // fit(K, 2048 if stride1.a == 1 else 64))))"
+                        ),
+                        "fit(M, 2048 // fit(K, 2048 if stride1.a == 1 else 64))",
+                        "fit(K, 2048 if stride1.a == 1 else 64)",
+                        (
+                            "gcd(16, K, folded3.a, stride2.a, stride3.a_aligned, stride2.a_aligned)"
+                            " if gcd(16, K, folded3.a, stride2.a, stride3.a_aligned, stride2.a_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(K, 2048 if stride1.a == 1 else 64), K)",
+                        "config.overlap",
+                        "cdiv(fit(K, 2048 if stride1.a == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "batched_product_product_align_2",
+                    programs=(
+                        "tiles(B, fit(B, 2048 // (fit(N, 2048 if stride1.b == 1 else 64) *"
+                        " fit(K, 2048 // fit(N, 2048 if stride1.b == 1 else 64))))) *"
+                        " tiles(K, fit(K, 2048 // fit(N, 2048 if stride1.b == 1 else 64))) *"
+                        " tiles(N, fit(N, 2048 if stride1.b == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
+                        " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
+                        " else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("b", "b_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(N, fit(N, 2048 if stride1.b == 1 else 64))",
+                        "tiles(K, fit(K, 2048 // fit(N, 2048 if stride1.b == 1 else 64)))",
+                        "K",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        (
+                            "fit(B, 2048 // (fit(N, 2048 if stride1.b == 1 else 64) *"
+                            " fit(K, 2048 // fit(N, 2048 if stride1.b == 1 else 64))))"
+                        ),
+                        "fit(K, 2048 // fit(N, 2048 if stride1.b == 1 else 64))",
+                        "fit(N, 2048 if stride1.b == 1 else 64)",
+                        (
+                            "gcd(16, N, folded3.b, stride2.b, stride3.b_aligned, stride2.b_aligned)"
+                            " if gcd(16, N, folded3.b, stride2.b, stride3.b_aligned, stride2.b_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(N, 2048 if stride1.b == 1 else 64), N)",
+                        "config.overlap",
+                        "cdiv(fit(N, 2048 if stride1.b == 1 else 64), 16)",
+                    ),
+                ),
                 runtime.Launch(
                     "batched_product_product",
                     programs=(
@@ -434,7 +689,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("a", "b", "y", "partial"),
+                    tensors=("a_aligned", "b_aligned", "y", "partial"),
                     scalars=(),
                     values=(
                         "N",
@@ -449,7 +704,7 @@ DESCRIPTION = runtime.Description(
                         "split.k",
                         "launch.resident > 0 and split.k == 1",
                         "config.group",
-                        "launch.tma and not (launch.tma and stride2.a == 1)",
+                        "launch.tma and not (launch.tma and operands.stride2.a == 1)",
                         "tile.m",
                         "tile.n",
                         "divides(tile.n, N)",
@@ -457,43 +712,55 @@ DESCRIPTION = runtime.Description(
                         "tile.k",
                         "config.stages",
                         "divides(tile.k, K)",
-                        "launch.tma and stride2.a == 1",
-                        "launch.tma and stride1.b == 1",
+                        "launch.tma and operands.stride2.a == 1",
+                        "launch.tma and operands.stride1.b == 1",
                         "'tf32x3' if gpu.capability > 0 else 'ieee'",
                         "config.pieces",
                         "dtype(T)",
                     ),
                     descriptors=(
                         runtime.Descriptor(
-                            "a",
+                            "a_aligned",
                             when=(
-                                "launch.tma and aligned.a and (stride2.a if stride2.a == 1 else stride1.a) == 1"
-                                " and (M if stride2.a == 1 else K) > 0 and describable(B, folded3.a, bytes.a)"
-                                " and describable(K if stride2.a == 1 else M, stride1.a if stride2.a == 1"
-                                " else stride2.a, bytes.a)"
+                                "launch.tma and operands.aligned.a"
+                                " and (operands.stride2.a if operands.stride2.a == 1 else operands.stride1.a) == 1"
+                                " and (M if operands.stride2.a == 1 else K) > 0"
+                                " and describable(B, operands.folded3.a, bytes.a)"
+                                " and describable(K if operands.stride2.a == 1 else M, operands.stride1.a"
+                                " if operands.stride2.a == 1 else operands.stride2.a, bytes.a)"
                             ),
-                            shape=("B", "K if stride2.a == 1 else M", "M if stride2.a == 1 else K"),
+                            shape=("B", "K if operands.stride2.a == 1 else M", "M if operands.stride2.a == 1 else K"),
                             strides=(
-                                "folded3.a", "stride1.a if stride2.a == 1 else stride2.a",
-                                "stride2.a if stride2.a == 1 else stride1.a",
+                                "operands.folded3.a",
+                                "operands.stride1.a if operands.stride2.a == 1 else operands.stride2.a",
+                                "operands.stride2.a if operands.stride2.a == 1 else operands.stride1.a",
                             ),
-                            block=("1", "tile.k if stride2.a == 1 else tile.m", "tile.m if stride2.a == 1 else tile.k"),
+                            block=(
+                                "1", "tile.k if operands.stride2.a == 1 else tile.m",
+                                "tile.m if operands.stride2.a == 1 else tile.k",
+                            ),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "b",
+                            "b_aligned",
                             when=(
-                                "launch.tma and aligned.b and (stride1.b if stride1.b == 1 else stride2.b) == 1"
-                                " and (N if stride1.b == 1 else K) > 0 and describable(B, folded3.b, bytes.b)"
-                                " and describable(K if stride1.b == 1 else N, stride2.b if stride1.b == 1"
-                                " else stride1.b, bytes.b)"
+                                "launch.tma and operands.aligned.b"
+                                " and (operands.stride1.b if operands.stride1.b == 1 else operands.stride2.b) == 1"
+                                " and (N if operands.stride1.b == 1 else K) > 0"
+                                " and describable(B, operands.folded3.b, bytes.b)"
+                                " and describable(K if operands.stride1.b == 1 else N, operands.stride2.b"
+                                " if operands.stride1.b == 1 else operands.stride1.b, bytes.b)"
                             ),
-                            shape=("B", "K if stride1.b == 1 else N", "N if stride1.b == 1 else K"),
+                            shape=("B", "K if operands.stride1.b == 1 else N", "N if operands.stride1.b == 1 else K"),
                             strides=(
-                                "folded3.b", "stride2.b if stride1.b == 1 else stride1.b",
-                                "stride1.b if stride1.b == 1 else stride2.b",
+                                "operands.folded3.b",
+                                "operands.stride2.b if operands.stride1.b == 1 else operands.stride1.b",
+                                "operands.stride1.b if operands.stride1.b == 1 else operands.stride2.b",
                             ),
-                            block=("1", "tile.k if stride1.b == 1 else tile.n", "tile.n if stride1.b == 1 else tile.k"),
+                            block=(
+                                "1", "tile.k if operands.stride1.b == 1 else tile.n",
+                                "tile.n if operands.stride1.b == 1 else tile.k",
+                            ),
                             offset="0",
                         ),
                         runtime.Descriptor(

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="block_scaled_linear",
-    digest="165ac0166da8",
+    digest="bbc7a26e0ff8",
     signature=runtime.Signature(
         sizes=("M", "K", "N"),
         tensors=(
@@ -22,9 +22,20 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="3735682ea7d0",
+            digest="65ed95e9c036",
             preferred="True",
             knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    "'given'",
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                            " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 'given'"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "tile.m",
                     (16, 32, 64, 128, 256),
@@ -147,10 +158,11 @@ DESCRIPTION = runtime.Description(
                     ("pointers", "tma"),
                     (
                         "'tma' if gpu.tma and (tile.m > 32"
-                        " or not (aligned.x and (stride1.x == 1 and stride2.x % 16 == 0 or stride2.x == 1"
-                        " and M % 16 == 0 and stride1.x % 16 == 0) and aligned.w"
-                        " and (stride1.w == 1 and stride2.w % 16 == 0 or stride2.w == 1 and N % 16 == 0"
-                        " and stride1.w % 16 == 0))) else 'pointers'"
+                        " or not (operands.aligned.x and (operands.stride1.x == 1 and operands.stride2.x % 16 == 0"
+                        " or operands.stride2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
+                        " and operands.aligned.w and (operands.stride1.w == 1 and operands.stride2.w % 16 == 0"
+                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)))"
+                        " else 'pointers'"
                     ),
                 ),
                 runtime.Knob(
@@ -186,7 +198,13 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + (fitted.gemm_launch_cycles / rate.clock +"
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) * 1.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.g, gpu.sms)) *"
                 " estimate.gemm.tile / rate.clock *"
                 " (1.0 + fitted.gemm_throttle * (estimate.gemm.tiles * float(split.g) /"
@@ -199,6 +217,70 @@ DESCRIPTION = runtime.Description(
                 " float(launch.batches * launch.height * launch.width) / rate.l2 if split.g > 1 else 0.0)"
             ),
             terms=(
+                ("aligned.x_aligned", "True"),
+                ("bytes.x_aligned", "1"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16"),
+                ("stride1.x_aligned", "1"),
+                ("aligned.w_aligned", "True"),
+                ("bytes.w_aligned", "1"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16"),
+                ("stride1.w_aligned", "1"),
+                (
+                    "operands.aligned.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else span.x"
+                    ),
+                ),
+                (
+                    "operands.stride2.x",
+                    (
+                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x"
+                    ),
+                ),
+                (
+                    "operands.aligned.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w"
+                    ),
+                ),
+                (
+                    "operands.span.w",
+                    (
+                        "N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else span.w"
+                    ),
+                ),
+                (
+                    "operands.stride2.w",
+                    (
+                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
+                    ),
+                ),
+                (
+                    "operands.stride1.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
+                    ),
+                ),
                 ("launch.tma", "config.loads == 'tma'"),
                 ("launch.swap", "config.swap == 'yes'"),
                 ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
@@ -211,20 +293,22 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch.is_narrow",
                     (
-                        "not (gpu.tma and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
-                        " and (M if stride2.x == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * stride1.x, bytes.x)"
-                        " and describable(128 if stride2.x == 1 else M, stride1.x if stride2.x == 1"
-                        " else stride2.x, bytes.x) or aligned.x"
-                        " and (stride1.x == 1 and stride2.x % 16 == 0 or stride2.x == 1 and M % 16 == 0"
-                        " and stride1.x % 16 == 0)) and 128 == launch.length"
-                        " or not (gpu.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * stride1.w, bytes.w)"
-                        " and describable(128 if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) or aligned.w"
-                        " and (stride1.w == 1 and stride2.w % 16 == 0 or stride2.w == 1 and N % 16 == 0"
-                        " and stride1.w % 16 == 0)) and 128 == launch.length"
+                        "not (gpu.tma and operands.aligned.x"
+                        " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.stride2.x == 1 else 128) > 0"
+                        " and describable(K / 128, 128 * operands.stride1.x, bytes.x)"
+                        " and describable(128 if operands.stride2.x == 1 else M, operands.stride1.x"
+                        " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and operands.stride2.x % 16 == 0 or operands.stride2.x == 1"
+                        " and M % 16 == 0 and operands.stride1.x % 16 == 0)) and 128 == launch.length"
+                        " or not (gpu.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else 128) > 0"
+                        " and describable(K / 128, 128 * operands.stride1.w, bytes.w)"
+                        " and describable(128 if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride1.w == 1 and operands.stride2.w % 16 == 0 or operands.stride2.w == 1"
+                        " and N % 16 == 0 and operands.stride1.w % 16 == 0)) and 128 == launch.length"
                     ),
                 ),
                 ("launch.accumulators", "2"),
@@ -246,21 +330,23 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.registers",
                     (
                         "float(launch.registers + 56) + float(3 *"
-                        " (tile.m * tile.i * (0 if launch.tma and aligned.x"
-                        " and (stride2.x if stride2.x == 1 else stride1.x) == 1"
-                        " and (M if stride2.x == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * stride1.x, bytes.x)"
-                        " and describable(128 if stride2.x == 1 else M, stride1.x if stride2.x == 1"
-                        " else stride2.x, bytes.x) or aligned.x"
-                        " and (stride1.x == 1 and stride2.x % 16 == 0 or stride2.x == 1 and M % 16 == 0"
-                        " and stride1.x % 16 == 0) else 1) + tile.n * tile.i *"
-                        " (0 if launch.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * stride1.w, bytes.w)"
-                        " and describable(128 if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) or aligned.w"
-                        " and (stride1.w == 1 and stride2.w % 16 == 0 or stride2.w == 1 and N % 16 == 0"
-                        " and stride1.w % 16 == 0) else 1))) / float(config.warps * gpu.warp_size)"
+                        " (tile.m * tile.i * (0 if launch.tma and operands.aligned.x"
+                        " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.stride2.x == 1 else 128) > 0"
+                        " and describable(K / 128, 128 * operands.stride1.x, bytes.x)"
+                        " and describable(128 if operands.stride2.x == 1 else M, operands.stride1.x"
+                        " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and operands.stride2.x % 16 == 0 or operands.stride2.x == 1"
+                        " and M % 16 == 0 and operands.stride1.x % 16 == 0) else 1) + tile.n * tile.i *"
+                        " (0 if launch.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else 128) > 0"
+                        " and describable(K / 128, 128 * operands.stride1.w, bytes.w)"
+                        " and describable(128 if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride1.w == 1 and operands.stride2.w % 16 == 0 or operands.stride2.w == 1"
+                        " and N % 16 == 0 and operands.stride1.w % 16 == 0) else 1))) /"
+                        " float(config.warps * gpu.warp_size)"
                     ),
                 ),
                 (
@@ -288,22 +374,26 @@ DESCRIPTION = runtime.Description(
                     (
                         "0.0 + float(cdiv(K / 128, split.g) * cdiv(128, tile.i)) *"
                         " (0.0 + float(tile.m * tile.i) *"
-                        " (0.0 if launch.tma and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
-                        " and (M if stride2.x == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * stride1.x, bytes.x)"
-                        " and describable(128 if stride2.x == 1 else M, stride1.x if stride2.x == 1"
-                        " else stride2.x, bytes.x) or aligned.x"
-                        " and (stride1.x == 1 and stride2.x % 16 == 0 or stride2.x == 1 and M % 16 == 0"
-                        " and stride1.x % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(16 if stride1.x == 1 else 16 if stride2.x == 1 else 1)) + float(tile.n * tile.i) *"
-                        " (0.0 if launch.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * stride1.w, bytes.w)"
-                        " and describable(128 if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) or aligned.w"
-                        " and (stride1.w == 1 and stride2.w % 16 == 0 or stride2.w == 1 and N % 16 == 0"
-                        " and stride1.w % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(16 if stride1.w == 1 else 16 if stride2.w == 1 else 1)))"
+                        " (0.0 if launch.tma and operands.aligned.x"
+                        " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.stride2.x == 1 else 128) > 0"
+                        " and describable(K / 128, 128 * operands.stride1.x, bytes.x)"
+                        " and describable(128 if operands.stride2.x == 1 else M, operands.stride1.x"
+                        " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and operands.stride2.x % 16 == 0 or operands.stride2.x == 1"
+                        " and M % 16 == 0 and operands.stride1.x % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(16 if operands.stride1.x == 1 else 16 if operands.stride2.x == 1 else 1)) +"
+                        " float(tile.n * tile.i) * (0.0 if launch.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else 128) > 0"
+                        " and describable(K / 128, 128 * operands.stride1.w, bytes.w)"
+                        " and describable(128 if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride1.w == 1 and operands.stride2.w % 16 == 0 or operands.stride2.w == 1"
+                        " and N % 16 == 0 and operands.stride1.w % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(16 if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1)))"
                     ),
                 ),
                 (
@@ -319,17 +409,20 @@ DESCRIPTION = runtime.Description(
                     (
                         "(0.0 + float(cdiv(K / 128, split.g) * cdiv(128, tile.i)) *"
                         " (0.0 + (0.0 + float(tile.m * tile.i) *"
-                        " (0.0 if launch.tma and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
-                        " and (M if stride2.x == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * stride1.x, bytes.x)"
-                        " and describable(128 if stride2.x == 1 else M, stride1.x if stride2.x == 1"
-                        " else stride2.x, bytes.x) else fitted.gemm_address * 1.0) + float(tile.n * tile.i) *"
-                        " (0.0 if launch.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * stride1.w, bytes.w)"
-                        " and describable(128 if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) else fitted.gemm_address * 1.0)) + float(tile.m * tile.i) * 0.0 +"
-                        " float(tile.n * tile.i) * 0.0 + fitted.gemm_promote * float(tile.m) * float(tile.n) *"
+                        " (0.0 if launch.tma and operands.aligned.x"
+                        " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.stride2.x == 1 else 128) > 0"
+                        " and describable(K / 128, 128 * operands.stride1.x, bytes.x)"
+                        " and describable(128 if operands.stride2.x == 1 else M, operands.stride1.x"
+                        " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) else fitted.gemm_address * 1.0)"
+                        " + float(tile.n * tile.i) * (0.0 if launch.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else 128) > 0"
+                        " and describable(K / 128, 128 * operands.stride1.w, bytes.w)"
+                        " and describable(128 if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
+                        " else fitted.gemm_address * 1.0)) + float(tile.m * tile.i) * 0.0 + float(tile.n * tile.i) *"
+                        " 0.0 + fitted.gemm_promote * float(tile.m) * float(tile.n) *"
                         " (float((launch.accumulators - 2) * tile.i) / 128.0)) + fitted.gemm_rescale * float(tile.m) *"
                         " float(tile.n) * float(cdiv(K / 128, split.g))) / rate.lanes *"
                         " (1.0 + fitted.gemm_idle_warps / (estimate.gemm.occupancy * float(config.warps)))"
@@ -384,6 +477,8 @@ DESCRIPTION = runtime.Description(
                         " max((tile.m * tile.i * 8 + tile.n // 2 * tile.i * 8) // 8, 1), 8)"
                     ),
                 ),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
                 ("fitted.gemm_launch_cycles", "2500.0"),
                 ("fitted.gemm_throttle", "0.05"),
                 ("fitted.gemm_memory", "1.0"),
@@ -443,11 +538,94 @@ DESCRIPTION = runtime.Description(
                     " and tile.n >= (128 if launch.swap else 64)"
                 ),
                 "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                    " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                ),
             ),
             scratch=(
+                runtime.Tensor(
+                    "x_aligned",
+                    "e4m3",
+                    ("M", "K"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+                runtime.Tensor(
+                    "w_aligned",
+                    "e4m3",
+                    ("N", "K"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="w",
+                ),
                 runtime.Tensor("partial", "f32", ("1", "split.g", "M", "N"), role="scratch", exists="split.g > 1"),
             ),
             launches=(
+                runtime.Launch(
+                    "block_scaled_linear_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(K, fit(K, 2048 if stride1.x == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, fit(K, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))",
+                        "fit(K, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "gcd(16, K, stride2.x, stride2.x_aligned)"
+                            " if gcd(16, K, stride2.x, stride2.x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
+                        "config.overlap",
+                        "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "block_scaled_linear_product_align_2",
+                    programs=(
+                        "tiles(N, fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(K, fit(K, 2048 if stride1.w == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w", "w_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, fit(K, 2048 if stride1.w == 1 else 64))",
+                        "N",
+                        "K",
+                        "dtype(call.int)",
+                        "fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))",
+                        "fit(K, 2048 if stride1.w == 1 else 64)",
+                        (
+                            "gcd(16, K, stride2.w, stride2.w_aligned)"
+                            " if gcd(16, K, stride2.w, stride2.w_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(K, 2048 if stride1.w == 1 else 64), K)",
+                        "config.overlap",
+                        "cdiv(fit(K, 2048 if stride1.w == 1 else 64), 16)",
+                    ),
+                ),
                 runtime.Launch(
                     "block_scaled_linear_product",
                     programs=(
@@ -456,7 +634,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "x_scale", "w_scale", "y", "partial"),
+                    tensors=("x_aligned", "w_aligned", "x_scale", "w_scale", "y", "partial"),
                     scalars=(),
                     values=(
                         "N",
@@ -470,7 +648,7 @@ DESCRIPTION = runtime.Description(
                         "launch.resident > 0",
                         "split.g",
                         "config.group",
-                        "launch.tma and not (launch.tma and stride2.x == 1)",
+                        "launch.tma and not (launch.tma and operands.stride2.x == 1)",
                         "tile.m",
                         "tile.n",
                         "divides(tile.n, N)",
@@ -479,44 +657,60 @@ DESCRIPTION = runtime.Description(
                         "128",
                         "tile.i",
                         "divides(tile.i, 128)",
-                        "launch.tma and stride2.x == 1",
-                        "launch.tma and stride2.w == 1",
+                        "launch.tma and operands.stride2.x == 1",
+                        "launch.tma and operands.stride2.w == 1",
                         "max(tile.n // ((tile.n | 128) & -(tile.n | 128)), min(0, tile.n // 16))",
                         "config.pieces",
                     ),
                     descriptors=(
                         runtime.Descriptor(
-                            "x",
+                            "x_aligned",
                             when=(
-                                "launch.tma and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
-                                " and (M if stride2.x == 1 else 128) > 0"
-                                " and describable(K / 128, 128 * stride1.x, bytes.x)"
-                                " and describable(128 if stride2.x == 1 else M, stride1.x if stride2.x == 1"
-                                " else stride2.x, bytes.x)"
+                                "launch.tma and operands.aligned.x"
+                                " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
+                                " and (M if operands.stride2.x == 1 else 128) > 0"
+                                " and describable(K / 128, 128 * operands.stride1.x, bytes.x)"
+                                " and describable(128 if operands.stride2.x == 1 else M, operands.stride1.x"
+                                " if operands.stride2.x == 1 else operands.stride2.x, bytes.x)"
                             ),
-                            shape=("K / 128", "128 if stride2.x == 1 else M", "M if stride2.x == 1 else 128"),
+                            shape=(
+                                "K / 128", "128 if operands.stride2.x == 1 else M",
+                                "M if operands.stride2.x == 1 else 128",
+                            ),
                             strides=(
-                                "128 * stride1.x", "stride1.x if stride2.x == 1 else stride2.x",
-                                "stride2.x if stride2.x == 1 else stride1.x",
+                                "128 * operands.stride1.x",
+                                "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
+                                "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
                             ),
-                            block=("1", "tile.i if stride2.x == 1 else tile.m", "tile.m if stride2.x == 1 else tile.i"),
+                            block=(
+                                "1", "tile.i if operands.stride2.x == 1 else tile.m",
+                                "tile.m if operands.stride2.x == 1 else tile.i",
+                            ),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "w",
+                            "w_aligned",
                             when=(
-                                "launch.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                                " and (N if stride2.w == 1 else 128) > 0"
-                                " and describable(K / 128, 128 * stride1.w, bytes.w)"
-                                " and describable(128 if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                                " else stride2.w, bytes.w)"
+                                "launch.tma and operands.aligned.w"
+                                " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                                " and (N if operands.stride2.w == 1 else 128) > 0"
+                                " and describable(K / 128, 128 * operands.stride1.w, bytes.w)"
+                                " and describable(128 if operands.stride2.w == 1 else N, operands.stride1.w"
+                                " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
                             ),
-                            shape=("K / 128", "128 if stride2.w == 1 else N", "N if stride2.w == 1 else 128"),
+                            shape=(
+                                "K / 128", "128 if operands.stride2.w == 1 else N",
+                                "N if operands.stride2.w == 1 else 128",
+                            ),
                             strides=(
-                                "128 * stride1.w", "stride1.w if stride2.w == 1 else stride2.w",
-                                "stride2.w if stride2.w == 1 else stride1.w",
+                                "128 * operands.stride1.w",
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
                             ),
-                            block=("1", "tile.i if stride2.w == 1 else tile.n", "tile.n if stride2.w == 1 else tile.i"),
+                            block=(
+                                "1", "tile.i if operands.stride2.w == 1 else tile.n",
+                                "tile.n if operands.stride2.w == 1 else tile.i",
+                            ),
                             offset="0",
                         ),
                         runtime.Descriptor(
@@ -540,7 +734,7 @@ DESCRIPTION = runtime.Description(
                     programs="launch.row_tiles * launch.tail_tiles if config.tail == 'halved' else 0",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "x_scale", "w_scale", "y", "partial"),
+                    tensors=("x_aligned", "w_aligned", "x_scale", "w_scale", "y", "partial"),
                     scalars=(),
                     values=(
                         "N",
@@ -554,7 +748,7 @@ DESCRIPTION = runtime.Description(
                         "False",
                         "split.g",
                         "config.group",
-                        "launch.tma and not (launch.tma and stride2.x == 1)",
+                        "launch.tma and not (launch.tma and operands.stride2.x == 1)",
                         "tile.m",
                         "tile.n // 2",
                         "divides(tile.n // 2, N)",
@@ -563,46 +757,59 @@ DESCRIPTION = runtime.Description(
                         "128",
                         "tile.i",
                         "divides(tile.i, 128)",
-                        "launch.tma and stride2.x == 1",
-                        "launch.tma and stride2.w == 1",
+                        "launch.tma and operands.stride2.x == 1",
+                        "launch.tma and operands.stride2.w == 1",
                         "max(tile.n // 2 // ((tile.n // 2 | 128) & -(tile.n // 2 | 128)), min(0, tile.n // 2 // 16))",
                         "1",
                     ),
                     descriptors=(
                         runtime.Descriptor(
-                            "x",
+                            "x_aligned",
                             when=(
-                                "launch.tma and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
-                                " and (M if stride2.x == 1 else 128) > 0"
-                                " and describable(K / 128, 128 * stride1.x, bytes.x)"
-                                " and describable(128 if stride2.x == 1 else M, stride1.x if stride2.x == 1"
-                                " else stride2.x, bytes.x)"
+                                "launch.tma and operands.aligned.x"
+                                " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
+                                " and (M if operands.stride2.x == 1 else 128) > 0"
+                                " and describable(K / 128, 128 * operands.stride1.x, bytes.x)"
+                                " and describable(128 if operands.stride2.x == 1 else M, operands.stride1.x"
+                                " if operands.stride2.x == 1 else operands.stride2.x, bytes.x)"
                             ),
-                            shape=("K / 128", "128 if stride2.x == 1 else M", "M if stride2.x == 1 else 128"),
+                            shape=(
+                                "K / 128", "128 if operands.stride2.x == 1 else M",
+                                "M if operands.stride2.x == 1 else 128",
+                            ),
                             strides=(
-                                "128 * stride1.x", "stride1.x if stride2.x == 1 else stride2.x",
-                                "stride2.x if stride2.x == 1 else stride1.x",
+                                "128 * operands.stride1.x",
+                                "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
+                                "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
                             ),
-                            block=("1", "tile.i if stride2.x == 1 else tile.m", "tile.m if stride2.x == 1 else tile.i"),
+                            block=(
+                                "1", "tile.i if operands.stride2.x == 1 else tile.m",
+                                "tile.m if operands.stride2.x == 1 else tile.i",
+                            ),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "w",
+                            "w_aligned",
                             when=(
-                                "launch.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                                " and (N if stride2.w == 1 else 128) > 0"
-                                " and describable(K / 128, 128 * stride1.w, bytes.w)"
-                                " and describable(128 if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                                " else stride2.w, bytes.w)"
+                                "launch.tma and operands.aligned.w"
+                                " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                                " and (N if operands.stride2.w == 1 else 128) > 0"
+                                " and describable(K / 128, 128 * operands.stride1.w, bytes.w)"
+                                " and describable(128 if operands.stride2.w == 1 else N, operands.stride1.w"
+                                " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
                             ),
-                            shape=("K / 128", "128 if stride2.w == 1 else N", "N if stride2.w == 1 else 128"),
+                            shape=(
+                                "K / 128", "128 if operands.stride2.w == 1 else N",
+                                "N if operands.stride2.w == 1 else 128",
+                            ),
                             strides=(
-                                "128 * stride1.w", "stride1.w if stride2.w == 1 else stride2.w",
-                                "stride2.w if stride2.w == 1 else stride1.w",
+                                "128 * operands.stride1.w",
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
                             ),
                             block=(
-                                "1", "tile.i if stride2.w == 1 else tile.n // 2",
-                                "tile.n // 2 if stride2.w == 1 else tile.i",
+                                "1", "tile.i if operands.stride2.w == 1 else tile.n // 2",
+                                "tile.n // 2 if operands.stride2.w == 1 else tile.i",
                             ),
                             offset="0",
                         ),
@@ -648,21 +855,86 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="09a83a913c80",
+            digest="3b19c5f8ebc6",
             applies=(
-                "gpu.capability == 90 and gpu.tma and aligned.x"
-                " and (stride2.x if stride2.x == 1 else stride1.x) == 1 and (M if stride2.x == 1 else 128) > 0"
-                " and describable(K / 128, 128 * stride1.x, bytes.x)"
-                " and describable(128 if stride2.x == 1 else M, stride1.x if stride2.x == 1 else stride2.x, bytes.x)"
-                " and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                " and (N if stride2.w == 1 else 128) > 0 and describable(K / 128, 128 * stride1.w, bytes.w)"
-                " and describable(128 if stride2.w == 1 else N, stride1.w if stride2.w == 1 else stride2.w, bytes.w)"
+                "gpu.capability == 90 and gpu.tma and"
+                " (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x)"
+                " and ((cdiv(K, 16) * 16 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                " else stride2.x) if (cdiv(K, 16) * 16"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
+                " else 1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x) == 1"
+                " and (M if (cdiv(K, 16) * 16 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                " else stride2.x) == 1 else 128) > 0"
+                " and describable(K / 128, 128 * (1"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x), bytes.x)"
+                " and describable(128 if (cdiv(K, 16) * 16"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
+                " else M, (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x)"
+                " if (cdiv(K, 16) * 16 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                " else stride2.x) == 1 else cdiv(K, 16) * 16"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x, bytes.x)"
+                " and (1 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w)"
+                " and ((cdiv(K, 16) * 16 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                " else stride2.w) if (cdiv(K, 16) * 16"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
+                " else 1 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w) == 1"
+                " and (N if (cdiv(K, 16) * 16 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                " else stride2.w) == 1 else 128) > 0"
+                " and describable(K / 128, 128 * (1"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w), bytes.w)"
+                " and describable(128 if (cdiv(K, 16) * 16"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
+                " else N, (1 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w)"
+                " if (cdiv(K, 16) * 16 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                " else stride2.w) == 1 else cdiv(K, 16) * 16"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w, bytes.w)"
                 " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
                 " and describable(M, stride2.y, bytes.y)"
-                " and not (gpu.tma and stride2.x == 1 or gpu.tma and stride2.w == 1)"
+                " and not (gpu.tma and (cdiv(K, 16) * 16"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
+                " or gpu.tma and (cdiv(K, 16) * 16 if not"
+                " (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1)"
             ),
             preferred="True",
             knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and gpu.tma and aligned.x"
+                        " and (stride2.x if stride2.x == 1 else stride1.x) == 1"
+                        " and (M if stride2.x == 1 else 128) > 0"
+                        " and describable(K / 128, 128 * stride1.x, bytes.x)"
+                        " and describable(128 if stride2.x == 1 else M, stride1.x if stride2.x == 1"
+                        " else stride2.x, bytes.x) and aligned.w"
+                        " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                        " and (N if stride2.w == 1 else 128) > 0"
+                        " and describable(K / 128, 128 * stride1.w, bytes.w)"
+                        " and describable(128 if stride2.w == 1 else N, stride1.w if stride2.w == 1"
+                        " else stride2.w, bytes.w) and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1"
+                        " and N > 0 and describable(M, stride2.y, bytes.y)"
+                        " and not (gpu.tma and stride2.x == 1 or gpu.tma and stride2.w == 1) else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                            " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 'given'"
+                            " if gpu.capability == 90 and gpu.tma and aligned.x"
+                            " and (stride2.x if stride2.x == 1 else stride1.x) == 1"
+                            " and (M if stride2.x == 1 else 128) > 0"
+                            " and describable(K / 128, 128 * stride1.x, bytes.x)"
+                            " and describable(128 if stride2.x == 1 else M, stride1.x if stride2.x == 1"
+                            " else stride2.x, bytes.x) and aligned.w"
+                            " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                            " and (N if stride2.w == 1 else 128) > 0"
+                            " and describable(K / 128, 128 * stride1.w, bytes.w)"
+                            " and describable(128 if stride2.w == 1 else N, stride1.w if stride2.w == 1"
+                            " else stride2.w, bytes.w) and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1"
+                            " and N > 0 and describable(M, stride2.y, bytes.y)"
+                            " and not (gpu.tma and stride2.x == 1 or gpu.tma and stride2.w == 1) else 'aligned'"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "tile.m",
                     (128, 256),
@@ -676,7 +948,13 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + (fitted.gemm_launch_cycles / rate.clock +"
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) * 1.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped((float(cdiv(estimate.part0, gpu.sms)) *"
                 " (float(K / 128) * overlapped(float(tile.m * 128 * 128) * fitted.gemm_hopper_blocks / rate.mma,"
                 " float((tile.m + 128) * 128) * fitted.gemm_load * rate.clock * float(gpu.sms) / rate.l2,"
@@ -688,8 +966,74 @@ DESCRIPTION = runtime.Description(
                 " min(M * (K / 128) * 128, M * K) + min(N * (K / 128) * 128, N * K) + M * N * 2) / rate.memory))"
             ),
             terms=(
+                ("aligned.x_aligned", "True"),
+                ("bytes.x_aligned", "1"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16"),
+                ("stride1.x_aligned", "1"),
+                ("aligned.w_aligned", "True"),
+                ("bytes.w_aligned", "1"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16"),
+                ("stride1.w_aligned", "1"),
+                (
+                    "operands.aligned.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else span.x"
+                    ),
+                ),
+                (
+                    "operands.stride2.x",
+                    (
+                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x"
+                    ),
+                ),
+                (
+                    "operands.aligned.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w"
+                    ),
+                ),
+                (
+                    "operands.span.w",
+                    (
+                        "N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else span.w"
+                    ),
+                ),
+                (
+                    "operands.stride2.w",
+                    (
+                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
+                    ),
+                ),
+                (
+                    "operands.stride1.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
+                    ),
+                ),
                 ("launch.tiles", "tiles(M, tile.m) * tiles(N, 128)"),
                 ("estimate.part0", "tiles(M, tile.m) * tiles(N, 128)"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
                 ("fitted.gemm_launch_cycles", "2500.0"),
                 ("fitted.gemm_hopper_blocks", "1.3"),
                 ("fitted.gemm_load", "0.5"),
@@ -703,42 +1047,153 @@ DESCRIPTION = runtime.Description(
             ),
             legal=(
                 "config.stages * (tile.m + 128) * 128 <= gpu.shared_bytes - 1024 - 32768",
+                (
+                    "gpu.capability == 90 and gpu.tma and operands.aligned.x"
+                    " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
+                    " and (M if operands.stride2.x == 1 else 128) > 0"
+                    " and describable(K / 128, 128 * operands.stride1.x, bytes.x)"
+                    " and describable(128 if operands.stride2.x == 1 else M, operands.stride1.x"
+                    " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) and operands.aligned.w"
+                    " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                    " and (N if operands.stride2.w == 1 else 128) > 0"
+                    " and describable(K / 128, 128 * operands.stride1.w, bytes.w)"
+                    " and describable(128 if operands.stride2.w == 1 else N, operands.stride1.w"
+                    " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) and N * bytes.y % 16 == 0"
+                    " and aligned.y and stride1.y == 1 and N > 0 and describable(M, stride2.y, bytes.y)"
+                    " and not (gpu.tma and operands.stride2.x == 1 or gpu.tma and operands.stride2.w == 1)"
+                ),
             ),
             sensible=(
                 "tile.m < 2 * M",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                    " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                ),
+            ),
+            scratch=(
+                runtime.Tensor(
+                    "x_aligned",
+                    "e4m3",
+                    ("M", "K"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+                runtime.Tensor(
+                    "w_aligned",
+                    "e4m3",
+                    ("N", "K"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="w",
+                ),
             ),
             launches=(
+                runtime.Launch(
+                    "block_scaled_linear_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(K, fit(K, 2048 if stride1.x == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, fit(K, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))",
+                        "fit(K, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "gcd(16, K, stride2.x, stride2.x_aligned)"
+                            " if gcd(16, K, stride2.x, stride2.x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
+                        "config.overlap",
+                        "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "block_scaled_linear_product_align_2",
+                    programs=(
+                        "tiles(N, fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(K, fit(K, 2048 if stride1.w == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w", "w_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, fit(K, 2048 if stride1.w == 1 else 64))",
+                        "N",
+                        "K",
+                        "dtype(call.int)",
+                        "fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))",
+                        "fit(K, 2048 if stride1.w == 1 else 64)",
+                        (
+                            "gcd(16, K, stride2.w, stride2.w_aligned)"
+                            " if gcd(16, K, stride2.w, stride2.w_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(K, 2048 if stride1.w == 1 else 64), K)",
+                        "config.overlap",
+                        "cdiv(fit(K, 2048 if stride1.w == 1 else 64), 16)",
+                    ),
+                ),
                 runtime.Launch(
                     "block_scaled_linear_hopper",
                     programs="min(launch.tiles, gpu.sms)",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "x_scale", "w_scale", "y"),
+                    tensors=("x_aligned", "w_aligned", "x_scale", "w_scale", "y"),
                     scalars=(),
                     values=(
                         "K", "tiles(M, tile.m)", "tiles(N, 128)", "M", "config.stages", "tile.m", "config.overlap",
-                        "dtype(call.int)", "gpu.tma and not (gpu.tma and stride2.x == 1)", "config.group", "128",
-                        "tile.m // 128",
+                        "dtype(call.int)", "gpu.tma and not (gpu.tma and operands.stride2.x == 1)", "config.group",
+                        "128", "tile.m // 128",
                     ),
                     descriptors=(
                         runtime.Descriptor(
-                            "x",
+                            "x_aligned",
                             when="True",
-                            shape=("K / 128", "128 if stride2.x == 1 else M", "M if stride2.x == 1 else 128"),
-                            strides=(
-                                "128 * stride1.x", "stride1.x if stride2.x == 1 else stride2.x",
-                                "stride2.x if stride2.x == 1 else stride1.x",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.x == 1 else M",
+                                "M if operands.stride2.x == 1 else 128",
                             ),
-                            block=("1", "128 if stride2.x == 1 else tile.m", "tile.m if stride2.x == 1 else 128"),
+                            strides=(
+                                "128 * operands.stride1.x",
+                                "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
+                                "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
+                            ),
+                            block=(
+                                "1", "128 if operands.stride2.x == 1 else tile.m",
+                                "tile.m if operands.stride2.x == 1 else 128",
+                            ),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "w",
+                            "w_aligned",
                             when="True",
-                            shape=("K / 128", "128 if stride2.w == 1 else N", "N if stride2.w == 1 else 128"),
+                            shape=(
+                                "K / 128", "128 if operands.stride2.w == 1 else N",
+                                "N if operands.stride2.w == 1 else 128",
+                            ),
                             strides=(
-                                "128 * stride1.w", "stride1.w if stride2.w == 1 else stride2.w",
-                                "stride2.w if stride2.w == 1 else stride1.w",
+                                "128 * operands.stride1.w",
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
                             ),
                             block=("1", "128", "128"),
                             offset="0",

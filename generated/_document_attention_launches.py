@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="document_attention",
-    digest="c698637b8c7b",
+    digest="10f2494eca07",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -31,10 +31,26 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="4ad475f41733",
+            digest="4353fe2950c2",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    "'given' if D <= 1024 and E <= 512 and R > 0 else 'aligned'",
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
+                            " if D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "tile.i",
                     (16, 32, 64, 128, 256),
@@ -84,39 +100,48 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + (fitted.stream_launch / rate.clock +"
-                " overlapped(0.0 + estimate.part10 * estimate.part12 * fitted.stream_mma_share / rate.clock +"
-                " estimate.part10 * estimate.part15 / rate.lanes / rate.clock + estimate.part10 * estimate.part18 /"
-                " rate.lanes / rate.clock + estimate.part10 * 0.0 / rate.lanes / rate.clock + estimate.part10 *"
-                " estimate.part21 / rate.lanes / rate.clock,"
-                " max(max(float(estimate.part1) / (max(min(min(min(float((gpu.shared_bytes + 1024) //"
-                " (tile.i * stream.query_bytes + max(config.stages - (0 if estimate.part11 else 1), 1) * tile.j *"
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
+                " else float(estimate.part2 * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " and estimate.part0 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
+                " * (estimate.part4 * float(D) if abs(estimate.part4 * float(D)) >= 4.611686018427388e+18"
+                " else float(B * G * N * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " and estimate.part3 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
+                " * (estimate.part4 * float(E) if abs(estimate.part4 * float(E)) >= 4.611686018427388e+18"
+                " else float(B * G * N * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " and estimate.part5 else 0.0) + (fitted.stream_launch / rate.clock +"
+                " overlapped(0.0 + estimate.part16 * estimate.part18 * fitted.stream_mma_share / rate.clock +"
+                " estimate.part16 * estimate.part21 / rate.lanes / rate.clock + estimate.part16 * estimate.part24 /"
+                " rate.lanes / rate.clock + estimate.part16 * 0.0 / rate.lanes / rate.clock + estimate.part16 *"
+                " estimate.part27 / rate.lanes / rate.clock,"
+                " max(max(float(estimate.part7) / (max(min(min(min(float((gpu.shared_bytes + 1024) //"
+                " (tile.i * stream.query_bytes + max(config.stages - (0 if estimate.part17 else 1), 1) * tile.j *"
                 " stream.key_bytes + 1024)), rate.registers //"
-                " (float(config.warps * gpu.warp_size) * min(estimate.part19, estimate.part20))), rate.threads //"
-                " float(config.warps * gpu.warp_size)), float(cdiv(estimate.part1, gpu.sms))), 1.0) * float(gpu.sms)),"
-                " 1.0) * (estimate.part23 + estimate.part9 * estimate.part25), estimate.part23 +"
-                " float(cdiv(estimate.part8, split.j)) * estimate.part25) / rate.clock, estimate.part10 *"
-                " estimate.part24 / rate.clock, float(estimate.part0 *"
-                " (stream.rows * (estimate.part13 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(max(estimate.part2, estimate.part4, estimate.part5) + stream.rows, stream.columns) *"
-                " estimate.part14)) * fitted.stream_memory / rate.memory)) +"
+                " (float(config.warps * gpu.warp_size) * min(estimate.part25, estimate.part26))), rate.threads //"
+                " float(config.warps * gpu.warp_size)), float(cdiv(estimate.part7, gpu.sms))), 1.0) * float(gpu.sms)),"
+                " 1.0) * (estimate.part29 + estimate.part15 * estimate.part31), estimate.part29 +"
+                " float(cdiv(estimate.part14, split.j)) * estimate.part31) / rate.clock, estimate.part16 *"
+                " estimate.part30 / rate.clock, float(estimate.part6 *"
+                " (stream.rows * (estimate.part19 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(max(estimate.part8, estimate.part10, estimate.part11) + stream.rows, stream.columns) *"
+                " estimate.part20)) * fitted.stream_memory / rate.memory)) +"
                 " (fitted.stream_launch / 2.0 / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part30 + estimate.part30 +"
-                " max(float(min(estimate.part28 * E * split.j, estimate.part29 * E) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + (estimate.part31 if abs(estimate.part31) >= 4.611686018427388e+18"
-                " else float(estimate.part28 * E * 2))) / rate.memory, float(cdiv(estimate.part32, gpu.sms)) *"
-                " estimate.part41 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part32, gpu.sms) * estimate.part27 * gpu.warp_size) * estimate.part60 *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part35 + estimate.part35 +"
+                " max(float(min(estimate.part2 * E * split.j, estimate.part34 * E) * 4) - fitted.nest_l2_share *"
+                " rate.l2_bytes, 0.0) + (estimate.part36 if abs(estimate.part36) >= 4.611686018427388e+18"
+                " else float(estimate.part2 * E * 2))) / rate.memory, float(cdiv(estimate.part37, gpu.sms)) *"
+                " estimate.part46 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part37, gpu.sms) * estimate.part33 * gpu.warp_size) * estimate.part65 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part32, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part40 * float(estimate.part27 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part27 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part37, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part45 * float(estimate.part33 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part33 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part26, estimate.part57))) +"
-                " log2(float(min(estimate.part26, estimate.part57))) + log2(float(estimate.part59)))) +"
-                " estimate.part60 * max(float(estimate.part27) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part41 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part32) *"
+                " (0.0 + log2(float(min(estimate.part32, estimate.part62))) +"
+                " log2(float(min(estimate.part32, estimate.part62))) + log2(float(estimate.part64)))) +"
+                " estimate.part65 * max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part46 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part37) *"
                 " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
             ),
             terms=(
@@ -133,16 +158,180 @@ DESCRIPTION = runtime.Description(
                 ("stride3.partial_acc", "N * E"),
                 ("stride2.partial_acc", "E"),
                 ("stride1.partial_acc", "1"),
+                ("aligned.q_aligned", "True"),
+                ("bytes.q_aligned", "2"),
+                ("stride4.q_aligned", "G * R * N * cdiv(D, 16) * 16"),
+                ("stride3.q_aligned", "N * cdiv(D, 16) * 16"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
+                ("stride1.q_aligned", "1"),
+                ("aligned.k_aligned", "True"),
+                ("bytes.k_aligned", "2"),
+                ("stride4.k_aligned", "G * N * cdiv(D, 16) * 16"),
+                ("stride3.k_aligned", "N * cdiv(D, 16) * 16"),
+                ("stride2.k_aligned", "cdiv(D, 16) * 16"),
+                ("stride1.k_aligned", "1"),
+                ("aligned.v_aligned", "True"),
+                ("bytes.v_aligned", "2"),
+                ("stride4.v_aligned", "G * N * cdiv(E, 16) * 16"),
+                ("stride3.v_aligned", "N * cdiv(E, 16) * 16"),
+                ("stride2.v_aligned", "cdiv(E, 16) * 16"),
+                ("stride1.v_aligned", "1"),
+                (
+                    "operands.aligned.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
+                    ),
+                ),
+                (
+                    "operands.span.q",
+                    (
+                        "B * G * R * N * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
+                    ),
+                ),
+                (
+                    "operands.stride4.q",
+                    (
+                        "G * R * N * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
+                    ),
+                ),
+                (
+                    "operands.stride3.q",
+                    (
+                        "N * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
+                    ),
+                ),
+                (
+                    "operands.stride2.q",
+                    (
+                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
+                    ),
+                ),
+                (
+                    "operands.stride1.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
+                    ),
+                ),
+                (
+                    "operands.aligned.k",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
+                    ),
+                ),
+                (
+                    "operands.span.k",
+                    (
+                        "B * G * N * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
+                    ),
+                ),
+                (
+                    "operands.stride4.k",
+                    (
+                        "G * N * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
+                    ),
+                ),
+                (
+                    "operands.stride3.k",
+                    (
+                        "N * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
+                    ),
+                ),
+                (
+                    "operands.stride2.k",
+                    (
+                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
+                    ),
+                ),
+                (
+                    "operands.stride1.k",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
+                    ),
+                ),
+                (
+                    "operands.aligned.v",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
+                    ),
+                ),
+                (
+                    "operands.span.v",
+                    (
+                        "B * G * N * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
+                    ),
+                ),
+                (
+                    "operands.stride4.v",
+                    (
+                        "G * N * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
+                    ),
+                ),
+                (
+                    "operands.stride3.v",
+                    (
+                        "N * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
+                    ),
+                ),
+                (
+                    "operands.stride2.v",
+                    (
+                        "cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
+                    ),
+                ),
+                (
+                    "operands.stride1.v",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
+                    ),
+                ),
                 ("stream.rows", "max(N * R, 1)"),
                 ("stream.columns", "max(N, 1)"),
                 (
                     "stream.head_multiple",
                     (
                         "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+                        " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
+                        " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
+                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
+                        " and operands.stride4.v % 8 == 0 and operands.stride3.v % 8 == 0"
+                        " and operands.stride2.v % 8 == 0 and stride4.o % 8 == 0 and stride3.o % 8 == 0"
+                        " and stride2.o % 8 == 0 else 1"
                     ),
                 ),
                 ("stream.width", "max(next_power_of_2(E), 16)"),
@@ -151,14 +340,15 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.allows_tma",
                     (
-                        "gpu.tma and aligned.k and stride1.k == 1 and D > 0"
-                        " and describable(256, stride2.k, bytes.k) and stride4.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 17179869184"
-                        " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.v"
-                        " and stride1.v == 1 and E > 0 and describable(256, stride2.v, bytes.v)"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0"
-                        " and (span.v + 256 * stride2.v) * bytes.v < 17179869184"
-                        " and (span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
+                        " and describable(256, operands.stride2.k, bytes.k)"
+                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
+                        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
+                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
+                        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride2.v, bytes.v)"
+                        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride3.v * bytes.v % 16 == 0"
+                        " and (operands.span.v + 256 * operands.stride2.v) * bytes.v < 17179869184"
+                        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
                 ("stream.works", "tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"),
@@ -169,278 +359,303 @@ DESCRIPTION = runtime.Description(
                         " config.warps > 8 * gpu.sms"
                     ),
                 ),
-                ("estimate.part0", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part1", "max(estimate.part0 * tiles(stream.rows, tile.i), 1) * split.j"),
-                ("estimate.part2", "max(min(max(min(N, 1) if causal else N, 0), stream.columns), 1)"),
-                ("estimate.part3", "max(stream.rows // max(R, 1) - 1, 0)"),
                 (
-                    "estimate.part4",
-                    "max(min(max(min(N, estimate.part3 // 2 + 1) if causal else N, 0), stream.columns), 1)",
-                ),
-                ("estimate.part5", "max(min(max(min(N, estimate.part3 + 1) if causal else N, 0), stream.columns), 1)"),
-                ("estimate.part6", "min(tile.i, stream.rows) // max(R, 1)"),
-                (
-                    "estimate.part7",
-                    "estimate.part6 if max(estimate.part2, estimate.part4, estimate.part5) < stream.columns else 0",
-                ),
-                (
-                    "estimate.part8",
+                    "estimate.part0",
                     (
-                        "cdiv(min(max(estimate.part2, estimate.part4, estimate.part5) + estimate.part7,"
+                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                    ),
+                ),
+                ("estimate.part1", "float(B) * float(G * R) * float(N)"),
+                ("estimate.part2", "B * G * R * N"),
+                (
+                    "estimate.part3",
+                    (
+                        "not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                    ),
+                ),
+                ("estimate.part4", "float(B * G) * float(N)"),
+                (
+                    "estimate.part5",
+                    (
+                        "not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
+                    ),
+                ),
+                ("estimate.part6", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part7", "max(estimate.part6 * tiles(stream.rows, tile.i), 1) * split.j"),
+                ("estimate.part8", "max(min(max(min(N, 1) if causal else N, 0), stream.columns), 1)"),
+                ("estimate.part9", "max(stream.rows // max(R, 1) - 1, 0)"),
+                (
+                    "estimate.part10",
+                    "max(min(max(min(N, estimate.part9 // 2 + 1) if causal else N, 0), stream.columns), 1)",
+                ),
+                ("estimate.part11", "max(min(max(min(N, estimate.part9 + 1) if causal else N, 0), stream.columns), 1)"),
+                ("estimate.part12", "min(tile.i, stream.rows) // max(R, 1)"),
+                (
+                    "estimate.part13",
+                    "estimate.part12 if max(estimate.part8, estimate.part10, estimate.part11) < stream.columns else 0",
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "cdiv(min(max(estimate.part8, estimate.part10, estimate.part11) + estimate.part13,"
                         " stream.columns), tile.j)"
                     ),
                 ),
                 (
-                    "estimate.part9",
+                    "estimate.part15",
                     (
-                        "max(min((float((estimate.part2 + 2 * estimate.part4 + estimate.part5) // 4) +"
-                        " float(max(estimate.part6, tile.j) + estimate.part7) / 2.0) / float(tile.j),"
-                        " float(estimate.part8)) * fitted.stream_density, 1.0) / float(split.j)"
+                        "max(min((float((estimate.part8 + 2 * estimate.part10 + estimate.part11) // 4) +"
+                        " float(max(estimate.part12, tile.j) + estimate.part13) / 2.0) / float(tile.j),"
+                        " float(estimate.part14)) * fitted.stream_density, 1.0) / float(split.j)"
                     ),
                 ),
-                ("estimate.part10", "max(float(estimate.part1) / float(gpu.sms), 1.0) * estimate.part9"),
-                ("estimate.part11", "gpu.capability >= 90 and tile.i >= 16 * config.warps and config.warps >= 4"),
+                ("estimate.part16", "max(float(estimate.part7) / float(gpu.sms), 1.0) * estimate.part15"),
+                ("estimate.part17", "gpu.capability >= 90 and tile.i >= 16 * config.warps and config.warps >= 4"),
                 (
-                    "estimate.part12",
+                    "estimate.part18",
                     (
                         "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
                         " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part11 else fitted.stream_mma_sync)"
+                        " (fitted.stream_wgmma if estimate.part17 else fitted.stream_mma_sync)"
                     ),
                 ),
-                ("estimate.part13", "min(D, main_tile(D, 16)) * 2 + min(D, rest_tile(D, 16)) * 2"),
-                ("estimate.part14", "estimate.part13 + min(E, max(next_power_of_2(E), 16)) * 2"),
-                (
-                    "estimate.part15",
-                    (
-                        "float(tile.i) * (float(tile.j) *"
-                        " (0.0 * fitted.stream_score + 5.0 * fitted.stream_mask * (1.0 / max(estimate.part9, 1.0)) +"
-                        " 1.0 + 1.0 * fitted.stream_softmax) + float(stream.width)) +"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_step +"
-                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part14) * fitted.stream_pointers)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "0 if aligned.k and stride1.k == 1"
-                        " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "main_tile(D, 16) * estimate.part16 + rest_tile(D, 16) * estimate.part16 +"
-                        " max(next_power_of_2(E), 16) * (0 if aligned.v and stride1.v == 1"
-                        " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
-                        " or stream.head_multiple > 1) else 1)"
-                    ),
-                ),
-                ("estimate.part18", "float(tile.j * estimate.part17) * fitted.stream_narrow"),
-                (
-                    "estimate.part19",
-                    (
-                        "float((tile.i * (stream.width + tile.j * 3 // 2 +"
-                        " (0 if estimate.part11 else stream.query_bytes * max(16 * config.warps // tile.i, 1) // 4)) +"
-                        " tile.j * (estimate.part17 * 2 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + 40)"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
+                ("estimate.part19", "min(D, main_tile(D, 16)) * 2 + min(D, rest_tile(D, 16)) * 2"),
+                ("estimate.part20", "estimate.part19 + min(E, max(next_power_of_2(E), 16)) * 2"),
                 (
                     "estimate.part21",
                     (
-                        "max(estimate.part19 - estimate.part20, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill"
+                        "float(tile.i) * (float(tile.j) *"
+                        " (0.0 * fitted.stream_score + 5.0 * fitted.stream_mask * (1.0 / max(estimate.part15, 1.0)) +"
+                        " 1.0 + 1.0 * fitted.stream_softmax) + float(stream.width)) +"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_step +"
+                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part20) * fitted.stream_pointers)"
                     ),
                 ),
                 (
                     "estimate.part22",
                     (
-                        "0 if aligned.q and stride1.q == 1"
-                        " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
+                        "0 if operands.aligned.k and operands.stride1.k == 1"
+                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
+                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
                     ),
                 ),
                 (
                     "estimate.part23",
                     (
+                        "main_tile(D, 16) * estimate.part22 + rest_tile(D, 16) * estimate.part22 +"
+                        " max(next_power_of_2(E), 16) * (0 if operands.aligned.v and operands.stride1.v == 1"
+                        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
+                        " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
+                    ),
+                ),
+                ("estimate.part24", "float(tile.j * estimate.part23) * fitted.stream_narrow"),
+                (
+                    "estimate.part25",
+                    (
+                        "float((tile.i * (stream.width + tile.j * 3 // 2 +"
+                        " (0 if estimate.part17 else stream.query_bytes * max(16 * config.warps // tile.i, 1) // 4)) +"
+                        " tile.j * (estimate.part23 * 2 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + 40)"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "max(estimate.part25 - estimate.part26, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "0 if operands.aligned.q and operands.stride1.q == 1"
+                        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
+                        " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
                         "fitted.stream_program + float(tile.i) *"
-                        " (float(main_tile(D, 16) * estimate.part22 + rest_tile(D, 16) * estimate.part22) *"
+                        " (float(main_tile(D, 16) * estimate.part28 + rest_tile(D, 16) * estimate.part28) *"
                         " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes +"
                         " float(cdiv(stream.columns, 2048)) * fitted.stream_search"
                     ),
                 ),
                 (
-                    "estimate.part24",
-                    "float(tile.j * estimate.part14) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    "estimate.part30",
+                    "float(tile.j * estimate.part20) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
-                    "estimate.part25",
+                    "estimate.part31",
                     (
-                        "overlapped((estimate.part12 + (0.0 + estimate.part15 + estimate.part18 + 0.0 +"
-                        " estimate.part21) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        "overlapped((estimate.part18 + (0.0 + estimate.part21 + estimate.part24 + 0.0 +"
+                        " estimate.part27) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
                         " fitted.stream_step_latency, fitted.stream_load_latency /"
-                        " float(1 if estimate.part17 > 0 else max(config.stages - 1, 1)) + estimate.part24 *"
+                        " float(1 if estimate.part23 > 0 else max(config.stages - 1, 1)) + estimate.part30 *"
                         " fitted.stream_load_alone)"
                     ),
                 ),
-                ("estimate.part26", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part27", "fit(8, estimate.part26 * fit(E, config.merge) // 1024)"),
-                ("estimate.part28", "B * G * R * N"),
-                ("estimate.part29", "split.j * B * G * R * N"),
+                ("estimate.part32", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part33", "fit(8, estimate.part32 * fit(E, config.merge) // 1024)"),
+                ("estimate.part34", "split.j * B * G * R * N"),
                 (
-                    "estimate.part30",
+                    "estimate.part35",
                     (
-                        "max(float(min(estimate.part28 * split.j, estimate.part29) * 4) - fitted.nest_l2_share *"
+                        "max(float(min(estimate.part2 * split.j, estimate.part34) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part31", "float(B) * float(G * R) * float(N) * float(E) * 2.0"),
-                ("estimate.part32", "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part33", "float(max(N, 1)) / float(max(N, 1))"),
-                ("estimate.part34", "float(max(G * R, 1))"),
-                (
-                    "estimate.part35",
-                    "1.0 * estimate.part33 * (estimate.part34 / estimate.part34) * float(max(split.j, 1)) * 4.0",
-                ),
-                ("estimate.part36", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part37", "1.0 * estimate.part36 * estimate.part33 * (estimate.part34 / estimate.part34)"),
-                ("estimate.part38", "cdiv(fit(E, config.merge) * estimate.part26, estimate.part27 * gpu.warp_size)"),
-                (
-                    "estimate.part39",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part26, estimate.part27 * gpu.warp_size)"
-                        " + cdiv(estimate.part26, estimate.part27 * gpu.warp_size) + estimate.part38) + 0.0) + 1.0"
-                    ),
-                ),
+                ("estimate.part36", "estimate.part1 * float(E) * 2.0"),
+                ("estimate.part37", "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part38", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part39", "float(max(G * R, 1))"),
                 (
                     "estimate.part40",
-                    "min(min(estimate.part39, 255.0), rate.registers / float(estimate.part27 * gpu.warp_size))",
+                    "1.0 * estimate.part38 * (estimate.part39 / estimate.part39) * float(max(split.j, 1)) * 4.0",
                 ),
+                ("estimate.part41", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part42", "1.0 * estimate.part41 * estimate.part38 * (estimate.part39 / estimate.part39)"),
+                ("estimate.part43", "cdiv(fit(E, config.merge) * estimate.part32, estimate.part33 * gpu.warp_size)"),
                 (
-                    "estimate.part41",
+                    "estimate.part44",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part35 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_max == 1"
-                        " else 1.0, estimate.part34 / estimate.part34 if stride2.partial_max == 1 else 1.0),"
-                        " estimate.part33 * (estimate.part34 / estimate.part34"
-                        " if estimate.part33 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part35 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_sum == 1"
-                        " else 1.0, estimate.part34 / estimate.part34 if stride2.partial_sum == 1 else 1.0),"
-                        " estimate.part33 * (estimate.part34 / estimate.part34"
-                        " if estimate.part33 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part37 * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride5.partial_acc == 1"
-                        " else 1.0, estimate.part34 / estimate.part34 if stride3.partial_acc == 1 else 1.0),"
-                        " estimate.part33 * (estimate.part34 / estimate.part34"
-                        " if estimate.part33 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
-                        " else 1.0), estimate.part36 * (estimate.part33"
-                        " if estimate.part36 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part37 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part34 / estimate.part34 if stride3.o == 1"
-                        " else 1.0, estimate.part33 * (estimate.part34 / estimate.part34"
-                        " if estimate.part33 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part36 * (estimate.part33 if estimate.part36 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part39 - estimate.part40) * float(estimate.part27 * gpu.warp_size) * 1.0)"
+                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part32, estimate.part33 * gpu.warp_size)"
+                        " + cdiv(estimate.part32, estimate.part33 * gpu.warp_size) + estimate.part43) + 0.0) + 1.0"
                     ),
                 ),
-                ("estimate.part42", "cdiv(fit(E, config.merge), estimate.part27 * gpu.warp_size)"),
-                ("estimate.part43", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
-                ("estimate.part44", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
-                ("estimate.part45", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, N)"),
-                ("estimate.part46", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part47", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part48", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, N)"),
                 (
-                    "estimate.part49",
+                    "estimate.part45",
+                    "min(min(estimate.part44, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part46",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part40 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_max == 1"
+                        " else 1.0, estimate.part39 / estimate.part39 if stride2.partial_max == 1 else 1.0),"
+                        " estimate.part38 * (estimate.part39 / estimate.part39"
+                        " if estimate.part38 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part40 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_sum == 1"
+                        " else 1.0, estimate.part39 / estimate.part39 if stride2.partial_sum == 1 else 1.0),"
+                        " estimate.part38 * (estimate.part39 / estimate.part39"
+                        " if estimate.part38 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part42 * float(max(split.j, 1)) * 4.0 *"
+                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride5.partial_acc == 1"
+                        " else 1.0, estimate.part39 / estimate.part39 if stride3.partial_acc == 1 else 1.0),"
+                        " estimate.part38 * (estimate.part39 / estimate.part39"
+                        " if estimate.part38 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
+                        " else 1.0), estimate.part41 * (estimate.part38"
+                        " if estimate.part41 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part42 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part39 / estimate.part39 if stride3.o == 1"
+                        " else 1.0, estimate.part38 * (estimate.part39 / estimate.part39"
+                        " if estimate.part38 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+                        " estimate.part41 * (estimate.part38 if estimate.part41 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part44 - estimate.part45) * float(estimate.part33 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part47", "cdiv(fit(E, config.merge), estimate.part33 * gpu.warp_size)"),
+                ("estimate.part48", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
+                ("estimate.part49", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part50", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, N)"),
+                ("estimate.part51", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part52", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part53", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, N)"),
+                (
+                    "estimate.part54",
                     (
                         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part50",
+                    "estimate.part55",
                     (
                         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part51",
+                    "estimate.part56",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)",
                 ),
                 (
-                    "estimate.part52",
-                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "max(min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part26),"
-                        " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                ("estimate.part54", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part55", "gcd(16, stride4.o, stride3.o, stride1.o, N)"),
-                ("estimate.part56", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
                     "estimate.part57",
-                    (
-                        "estimate.part27 * gpu.warp_size *"
-                        " max(min(estimate.part53, cdiv(estimate.part26 * fit(E, config.merge), estimate.part27 *"
-                        " gpu.warp_size)), 1)"
-                    ),
+                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
                 ),
                 (
                     "estimate.part58",
                     (
-                        "float(cdiv(min(estimate.part26, estimate.part57), estimate.part27 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part26, estimate.part57)))"
+                        "max(min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
+                        " if stride5.partial_acc == 1 else 1, estimate.part32),"
+                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
-                ("estimate.part59", "min(estimate.part26, cdiv(estimate.part57, fit(E, config.merge)))"),
+                ("estimate.part59", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part60", "gcd(16, stride4.o, stride3.o, stride1.o, N)"),
+                ("estimate.part61", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
-                    "estimate.part60",
+                    "estimate.part62",
+                    (
+                        "estimate.part33 * gpu.warp_size *"
+                        " max(min(estimate.part58, cdiv(estimate.part32 * fit(E, config.merge), estimate.part33 *"
+                        " gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part63",
+                    (
+                        "float(cdiv(min(estimate.part32, estimate.part62), estimate.part33 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part32, estimate.part62)))"
+                    ),
+                ),
+                ("estimate.part64", "min(estimate.part32, cdiv(estimate.part62, fit(E, config.merge)))"),
+                (
+                    "estimate.part65",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part27 * gpu.warp_size) * 2 + estimate.part42 * 9 +"
-                        " cdiv(estimate.part26, estimate.part27 * gpu.warp_size) * 14 + estimate.part38 * 3) +"
-                        " fitted.nest_access * float(cdiv(cdiv(estimate.part26, estimate.part27 * gpu.warp_size),"
-                        " max(min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part26),"
-                        " min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4)"
+                        " (float(cdiv(1, estimate.part33 * gpu.warp_size) * 2 + estimate.part47 * 9 +"
+                        " cdiv(estimate.part32, estimate.part33 * gpu.warp_size) * 14 + estimate.part43 * 3) +"
+                        " fitted.nest_access * float(cdiv(cdiv(estimate.part32, estimate.part33 * gpu.warp_size),"
+                        " max(min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, estimate.part32),"
+                        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
-                        " min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
+                        " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))) +"
-                        " cdiv(cdiv(estimate.part26, estimate.part27 * gpu.warp_size),"
-                        " max(min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part26),"
-                        " min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
+                        " cdiv(cdiv(estimate.part32, estimate.part33 * gpu.warp_size),"
+                        " max(min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part32),"
+                        " min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part38, estimate.part53) +"
-                        " cdiv(estimate.part42, max(min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 8)"
-                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 8)"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 8)"
+                        " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part43, estimate.part58) +"
+                        " cdiv(estimate.part47, max(min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 8)"
+                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 8)"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 8)"
                         " if stride1.o == 1 else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part58 + estimate.part58 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part59, estimate.part27 * gpu.warp_size)) *"
-                        " log2(float(estimate.part59)))))"
+                        " (0.0 + estimate.part63 + estimate.part63 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part64, estimate.part33 * gpu.warp_size)) *"
+                        " log2(float(estimate.part64)))))"
                     ),
                 ),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
                 ("fitted.stream_launch", "3000.0"),
                 ("fitted.stream_mma_share", "0.9"),
                 ("fitted.stream_memory", "1.0"),
@@ -489,6 +704,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "gpu.pdl or config.overlap == 'none'",
                 "config.loads == 'pointers' or stream.allows_tma",
+                "D <= 1024 and E <= 512 and R > 0",
             ),
             sensible=(
                 "tile.i <= max(16, next_power_of_2(stream.rows))",
@@ -512,8 +728,56 @@ DESCRIPTION = runtime.Description(
                     " gpu.sms and split.j * tile.j <= stream.columns"
                 ),
                 "split.j > 1 or config.overlap != 'within' and config.merge == 128",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
+                ),
             ),
             scratch=(
+                runtime.Tensor(
+                    "q_aligned",
+                    "T",
+                    ("B", "G * R", "N", "D"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                    ),
+                    strides=("G * R * N * cdiv(D, 16) * 16", "N * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="q",
+                ),
+                runtime.Tensor(
+                    "k_aligned",
+                    "T",
+                    ("B", "G", "N", "D"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                    ),
+                    strides=("G * N * cdiv(D, 16) * 16", "N * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="k",
+                ),
+                runtime.Tensor(
+                    "v_aligned",
+                    "T",
+                    ("B", "G", "N", "E"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
+                    ),
+                    strides=("G * N * cdiv(E, 16) * 16", "N * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+                    otherwise="v",
+                ),
                 runtime.Tensor(
                     "partial_max",
                     "f32",
@@ -539,11 +803,142 @@ DESCRIPTION = runtime.Description(
             ),
             launches=(
                 runtime.Launch(
+                    "document_attention_stream_align",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
+                        " (fit(D, 2048 if stride1.q == 1 else 64) *"
+                        " fit(N, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(N, fit(N, 2048 // fit(D, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(D, fit(D, 2048 if stride1.q == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "q_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
+                        "tiles(N, fit(N, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
+                        (
+                            "tiles(G * R, fit(G * R, 2048 //"
+                            " (fit(D, 2048 if stride1.q == 1 else 64) *"
+                            " fit(N, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))))"
+                        ),
+                        "N",
+                        "D",
+                        "G",
+                        "R",
+                        "dtype(call.int)",
+                        (
+                            "fit(G * R, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
+                            " fit(N, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))"
+                        ),
+                        "fit(N, 2048 // fit(D, 2048 if stride1.q == 1 else 64))",
+                        "fit(D, 2048 if stride1.q == 1 else 64)",
+                        (
+                            "gcd(16, D, stride4.q, stride3.q, stride2.q, stride4.q_aligned, stride3.q_aligned,"
+                            " stride2.q_aligned) if gcd(16, D, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
+                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
+                        "config.overlap",
+                        "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "document_attention_stream_align_2",
+                    programs=(
+                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
+                        " (fit(D, 2048 if stride1.k == 1 else 64) *"
+                        " fit(N, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))) *"
+                        " tiles(N, fit(N, 2048 // fit(D, 2048 if stride1.k == 1 else 64))) *"
+                        " tiles(D, fit(D, 2048 if stride1.k == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("k", "k_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, fit(D, 2048 if stride1.k == 1 else 64))",
+                        "tiles(N, fit(N, 2048 // fit(D, 2048 if stride1.k == 1 else 64)))",
+                        (
+                            "tiles(G, fit(G, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
+                            " fit(N, 2048 // fit(D, 2048 if stride1.k == 1 else 64)))))"
+                        ),
+                        "N",
+                        "D",
+                        "G",
+                        "dtype(call.int)",
+                        (
+                            "fit(G, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
+                            " fit(N, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))"
+                        ),
+                        "fit(N, 2048 // fit(D, 2048 if stride1.k == 1 else 64))",
+                        "fit(D, 2048 if stride1.k == 1 else 64)",
+                        (
+                            "gcd(16, D, stride4.k, stride3.k, stride2.k, stride4.k_aligned, stride3.k_aligned,"
+                            " stride2.k_aligned) if gcd(16, D, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
+                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(D, 2048 if stride1.k == 1 else 64), D)",
+                        "config.overlap",
+                        "cdiv(fit(D, 2048 if stride1.k == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "document_attention_stream_align_3",
+                    programs=(
+                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
+                        " (fit(E, 2048 if stride1.v == 1 else 64) *"
+                        " fit(N, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))) *"
+                        " tiles(N, fit(N, 2048 // fit(E, 2048 if stride1.v == 1 else 64))) *"
+                        " tiles(E, fit(E, 2048 if stride1.v == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("v", "v_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(E, fit(E, 2048 if stride1.v == 1 else 64))",
+                        "tiles(N, fit(N, 2048 // fit(E, 2048 if stride1.v == 1 else 64)))",
+                        (
+                            "tiles(G, fit(G, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
+                            " fit(N, 2048 // fit(E, 2048 if stride1.v == 1 else 64)))))"
+                        ),
+                        "N",
+                        "E",
+                        "G",
+                        "dtype(call.int)",
+                        (
+                            "fit(G, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
+                            " fit(N, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))"
+                        ),
+                        "fit(N, 2048 // fit(E, 2048 if stride1.v == 1 else 64))",
+                        "fit(E, 2048 if stride1.v == 1 else 64)",
+                        (
+                            "gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_aligned, stride3.v_aligned,"
+                            " stride2.v_aligned) if gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
+                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(E, 2048 if stride1.v == 1 else 64), E)",
+                        "config.overlap",
+                        "cdiv(fit(E, 2048 if stride1.v == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
                     "document_attention_stream",
                     programs="tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "document", "o", "redo_flags", "partial_max", "partial_sum", "partial_acc"),
+                    tensors=(
+                        "q_aligned", "k_aligned", "v_aligned", "document", "o", "redo_flags", "partial_max",
+                        "partial_sum", "partial_acc",
+                    ),
                     scalars=("scale",),
                     values=(
                         "tiles(G, 1)",
@@ -575,26 +970,32 @@ DESCRIPTION = runtime.Description(
                     ),
                     descriptors=(
                         runtime.Descriptor(
-                            "k",
+                            "k_aligned",
                             when="config.loads == 'tma' and main_tile(D, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"),
+                            strides=(
+                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
+                            ),
                             block=("1", "1", "tile.j", "main_tile(D, 16)"),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "k",
+                            "k_aligned",
                             when="config.loads == 'tma' and rest_tile(D, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"),
+                            strides=(
+                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
+                            ),
                             block=("1", "1", "tile.j", "rest_tile(D, 16)"),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "v",
+                            "v_aligned",
                             when="config.loads == 'tma' and max(next_power_of_2(E), 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride2.v", "stride1.v"),
+                            strides=(
+                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
+                            ),
                             block=("1", "1", "tile.j", "max(next_power_of_2(E), 16)"),
                             offset="0",
                         ),
@@ -609,7 +1010,10 @@ DESCRIPTION = runtime.Description(
                     is_rare=True,
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "document", "o", "redo_flags", "partial_max", "partial_sum", "partial_acc"),
+                    tensors=(
+                        "q_aligned", "k_aligned", "v_aligned", "document", "o", "redo_flags", "partial_max",
+                        "partial_sum", "partial_acc",
+                    ),
                     scalars=("scale",),
                     values=(
                         "tiles(G, 1)",
@@ -674,19 +1078,177 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="2608fcaf6cf0",
+            digest="1c75316c69f0",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
-                " and E <= 256 and aligned.q and stride1.q == 1"
-                " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
-                " or stream.head_multiple > 1) and aligned.k and stride1.k == 1"
-                " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
-                " or stream.head_multiple > 1) and aligned.v and stride1.v == 1"
-                " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
-                " or stream.head_multiple > 1) and D <= 1024 and E <= 512 and R > 0"
+                " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q)"
+                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
+                " and ((G * R * N * cdiv(D, 16) * 16"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 16 == 0"
+                " and (N * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 16 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0"
+                " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and (G * R * N * cdiv(D, 16) * 16"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
+                " and (N * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
+                " and (G * N * cdiv(D, 16) * 16 if not"
+                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
+                " and (N * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
+                " and (G * N * cdiv(E, 16) * 16 if not"
+                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
+                " and (N * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
+                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
+                " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k)"
+                " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k) == 1"
+                " and ((G * N * cdiv(D, 16) * 16 if not"
+                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 16 == 0"
+                " and (N * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 16 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 16 == 0"
+                " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and (G * R * N * cdiv(D, 16) * 16"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
+                " and (N * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
+                " and (G * N * cdiv(D, 16) * 16 if not"
+                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
+                " and (N * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
+                " and (G * N * cdiv(E, 16) * 16 if not"
+                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
+                " and (N * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
+                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
+                " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                " and (1 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v)"
+                " and (1 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v) == 1"
+                " and ((G * N * cdiv(E, 16) * 16 if not"
+                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 16 == 0"
+                " and (N * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 16 == 0"
+                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 16 == 0"
+                " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and (G * R * N * cdiv(D, 16) * 16"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
+                " and (N * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
+                " and (G * N * cdiv(D, 16) * 16 if not"
+                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
+                " and (N * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
+                " and (G * N * cdiv(E, 16) * 16 if not"
+                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
+                " and (N * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
+                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
+                " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
+                " and E <= 512 and R > 0"
             ),
-            preferred="stream.rows > 64 and stream.columns > 32",
+            preferred="max(N * R, 1) > 64 and max(N, 1) > 32",
             knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
+                        " and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                        " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
+                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                        " and aligned.k and stride1.k == 1"
+                        " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
+                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                        " and aligned.v and stride1.v == 1"
+                        " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
+                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                        " and D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
+                            " if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
+                            " and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                            " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
+                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
+                            " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                            " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                            " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                            " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                            " and aligned.k and stride1.k == 1"
+                            " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0"
+                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
+                            " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                            " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                            " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                            " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                            " and aligned.v and stride1.v == 1"
+                            " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0"
+                            " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
+                            " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                            " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                            " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                            " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                            " and D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                        ),
+                    ),
+                ),
                 runtime.Knob("tile.i", (128,), "128"),
                 runtime.Knob(
                     "tile.j",
@@ -706,31 +1268,210 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + ((fitted.stream_hopper_launch + estimate.part1 *"
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * G * R * N * D)) * 2.0"
+                " / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
+                " else float(B * G * N * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
+                " else float(B * G * N * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
+                " ((fitted.stream_hopper_launch + estimate.part3 *"
                 " (fitted.stream_hopper_tile + float(tile.i * stream.width) * fitted.stream_hopper_store / rate.lanes)"
                 " + float(cdiv(stream.columns, 2048)) * fitted.stream_search) / rate.clock +"
-                " overlapped(0.0 + max(estimate.part1 * estimate.part9, estimate.part8) * estimate.part12 *"
-                " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part1 * estimate.part9, estimate.part8) *"
-                " estimate.part13 / rate.clock, max(estimate.part1 * estimate.part9, estimate.part8) *"
-                " ((estimate.part12 + estimate.part13) * 64.0 / float(tile.i) * fitted.stream_hopper_alone +"
-                " fitted.stream_hopper_step) / rate.clock, max(estimate.part1 * estimate.part9, estimate.part8) *"
-                " (float(tile.j * estimate.part14) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+                " overlapped(0.0 + max(estimate.part3 * estimate.part11, estimate.part10) * estimate.part14 *"
+                " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part3 * estimate.part11, estimate.part10) *"
+                " estimate.part15 / rate.clock, max(estimate.part3 * estimate.part11, estimate.part10) *"
+                " ((estimate.part14 + estimate.part15) * 64.0 / float(tile.i) * fitted.stream_hopper_alone +"
+                " fitted.stream_hopper_step) / rate.clock, max(estimate.part3 * estimate.part11, estimate.part10) *"
+                " (float(tile.j * estimate.part16) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock,"
-                " float(estimate.part0 * (stream.rows * (min(D, estimate.part10) * 2 + stream.width * 2) +"
-                " min(max(estimate.part2, estimate.part4, estimate.part5) + stream.rows, stream.columns) *"
-                " estimate.part14)) * fitted.stream_memory / rate.memory))"
+                " float(estimate.part2 * (stream.rows * (min(D, estimate.part12) * 2 + stream.width * 2) +"
+                " min(max(estimate.part4, estimate.part6, estimate.part7) + stream.rows, stream.columns) *"
+                " estimate.part16)) * fitted.stream_memory / rate.memory))"
             ),
             terms=(
+                ("aligned.q_aligned", "True"),
+                ("bytes.q_aligned", "2"),
+                ("stride4.q_aligned", "G * R * N * cdiv(D, 16) * 16"),
+                ("stride3.q_aligned", "N * cdiv(D, 16) * 16"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
+                ("stride1.q_aligned", "1"),
+                ("aligned.k_aligned", "True"),
+                ("bytes.k_aligned", "2"),
+                ("stride4.k_aligned", "G * N * cdiv(D, 16) * 16"),
+                ("stride3.k_aligned", "N * cdiv(D, 16) * 16"),
+                ("stride2.k_aligned", "cdiv(D, 16) * 16"),
+                ("stride1.k_aligned", "1"),
+                ("aligned.v_aligned", "True"),
+                ("bytes.v_aligned", "2"),
+                ("stride4.v_aligned", "G * N * cdiv(E, 16) * 16"),
+                ("stride3.v_aligned", "N * cdiv(E, 16) * 16"),
+                ("stride2.v_aligned", "cdiv(E, 16) * 16"),
+                ("stride1.v_aligned", "1"),
+                (
+                    "operands.aligned.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
+                    ),
+                ),
+                (
+                    "operands.span.q",
+                    (
+                        "B * G * R * N * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
+                    ),
+                ),
+                (
+                    "operands.stride4.q",
+                    (
+                        "G * R * N * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
+                    ),
+                ),
+                (
+                    "operands.stride3.q",
+                    (
+                        "N * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
+                    ),
+                ),
+                (
+                    "operands.stride2.q",
+                    (
+                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
+                    ),
+                ),
+                (
+                    "operands.stride1.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
+                    ),
+                ),
+                (
+                    "operands.aligned.k",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
+                    ),
+                ),
+                (
+                    "operands.span.k",
+                    (
+                        "B * G * N * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
+                    ),
+                ),
+                (
+                    "operands.stride4.k",
+                    (
+                        "G * N * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
+                    ),
+                ),
+                (
+                    "operands.stride3.k",
+                    (
+                        "N * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
+                    ),
+                ),
+                (
+                    "operands.stride2.k",
+                    (
+                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
+                    ),
+                ),
+                (
+                    "operands.stride1.k",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
+                    ),
+                ),
+                (
+                    "operands.aligned.v",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
+                    ),
+                ),
+                (
+                    "operands.span.v",
+                    (
+                        "B * G * N * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
+                    ),
+                ),
+                (
+                    "operands.stride4.v",
+                    (
+                        "G * N * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
+                    ),
+                ),
+                (
+                    "operands.stride3.v",
+                    (
+                        "N * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
+                    ),
+                ),
+                (
+                    "operands.stride2.v",
+                    (
+                        "cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
+                    ),
+                ),
+                (
+                    "operands.stride1.v",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
+                    ),
+                ),
                 ("stream.rows", "max(N * R, 1)"),
                 ("stream.columns", "max(N, 1)"),
                 (
                     "stream.head_multiple",
                     (
                         "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+                        " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
+                        " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
+                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
+                        " and operands.stride4.v % 8 == 0 and operands.stride3.v % 8 == 0"
+                        " and operands.stride2.v % 8 == 0 and stride4.o % 8 == 0 and stride3.o % 8 == 0"
+                        " and stride2.o % 8 == 0 else 1"
                     ),
                 ),
                 ("stream.width", "main_tile(E, 16) + rest_tile(E, 16)"),
@@ -739,14 +1480,15 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.allows_tma",
                     (
-                        "gpu.tma and aligned.k and stride1.k == 1 and D > 0"
-                        " and describable(256, stride2.k, bytes.k) and stride4.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 17179869184"
-                        " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.v"
-                        " and stride1.v == 1 and E > 0 and describable(256, stride2.v, bytes.v)"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0"
-                        " and (span.v + 256 * stride2.v) * bytes.v < 17179869184"
-                        " and (span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
+                        " and describable(256, operands.stride2.k, bytes.k)"
+                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
+                        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
+                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
+                        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride2.v, bytes.v)"
+                        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride3.v * bytes.v % 16 == 0"
+                        " and (operands.span.v + 256 * operands.stride2.v) * bytes.v < 17179869184"
+                        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
                 (
@@ -758,57 +1500,61 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.consumers", "tile.i // 64"),
                 ("stream.works", "tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part0", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part0", "float(B) * float(G * R) * float(N) * float(D)"),
+                ("estimate.part1", "float(B * G) * float(N)"),
+                ("estimate.part2", "tiles(B, 1) * tiles(G, 1)"),
                 (
-                    "estimate.part1",
-                    "max(float(max(estimate.part0 * tiles(stream.rows, tile.i), 1)) / float(gpu.sms), 1.0)",
+                    "estimate.part3",
+                    "max(float(max(estimate.part2 * tiles(stream.rows, tile.i), 1)) / float(gpu.sms), 1.0)",
                 ),
-                ("estimate.part2", "max(min(max(min(N, 1) if causal else N, 0), stream.columns), 1)"),
-                ("estimate.part3", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part4", "max(min(max(min(N, 1) if causal else N, 0), stream.columns), 1)"),
+                ("estimate.part5", "max(stream.rows // max(R, 1) - 1, 0)"),
                 (
-                    "estimate.part4",
-                    "max(min(max(min(N, estimate.part3 // 2 + 1) if causal else N, 0), stream.columns), 1)",
+                    "estimate.part6",
+                    "max(min(max(min(N, estimate.part5 // 2 + 1) if causal else N, 0), stream.columns), 1)",
                 ),
-                ("estimate.part5", "max(min(max(min(N, estimate.part3 + 1) if causal else N, 0), stream.columns), 1)"),
-                ("estimate.part6", "min(tile.i, stream.rows) // max(R, 1)"),
+                ("estimate.part7", "max(min(max(min(N, estimate.part5 + 1) if causal else N, 0), stream.columns), 1)"),
+                ("estimate.part8", "min(tile.i, stream.rows) // max(R, 1)"),
                 (
-                    "estimate.part7",
-                    "estimate.part6 if max(estimate.part2, estimate.part4, estimate.part5) < stream.columns else 0",
+                    "estimate.part9",
+                    "estimate.part8 if max(estimate.part4, estimate.part6, estimate.part7) < stream.columns else 0",
                 ),
                 (
-                    "estimate.part8",
+                    "estimate.part10",
                     (
-                        "float(cdiv(min(max(estimate.part2, estimate.part4, estimate.part5) + estimate.part7,"
+                        "float(cdiv(min(max(estimate.part4, estimate.part6, estimate.part7) + estimate.part9,"
                         " stream.columns), tile.j))"
                     ),
                 ),
                 (
-                    "estimate.part9",
+                    "estimate.part11",
                     (
-                        "max(min((float((estimate.part2 + 2 * estimate.part4 + estimate.part5) // 4) +"
-                        " float(max(estimate.part6, tile.j) + estimate.part7) / 2.0) / float(tile.j), estimate.part8)"
+                        "max(min((float((estimate.part4 + 2 * estimate.part6 + estimate.part7) // 4) +"
+                        " float(max(estimate.part8, tile.j) + estimate.part9) / 2.0) / float(tile.j), estimate.part10)"
                         " * fitted.stream_density, 1.0) / 1.0"
                     ),
                 ),
-                ("estimate.part10", "main_tile(D, 16) + rest_tile(D, 16)"),
-                ("estimate.part11", "main_tile(E, 16) + rest_tile(E, 16)"),
+                ("estimate.part12", "main_tile(D, 16) + rest_tile(D, 16)"),
+                ("estimate.part13", "main_tile(E, 16) + rest_tile(E, 16)"),
                 (
-                    "estimate.part12",
+                    "estimate.part14",
                     (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part10 + tile.j *"
-                        " estimate.part11)) / rate.mma"
+                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part12 + tile.j *"
+                        " estimate.part13)) / rate.mma"
                     ),
                 ),
                 (
-                    "estimate.part13",
+                    "estimate.part15",
                     (
                         "float(tile.i) * (float(tile.j) *"
-                        " (0.0 * fitted.stream_score + 5.0 * fitted.stream_mask * (1.0 / max(estimate.part9, 1.0)) +"
+                        " (0.0 * fitted.stream_score + 5.0 * fitted.stream_mask * (1.0 / max(estimate.part11, 1.0)) +"
                         " 1.0 + 1.0 * fitted.stream_softmax) + float(stream.width)) / rate.lanes *"
                         " fitted.stream_hopper_lanes"
                     ),
                 ),
-                ("estimate.part14", "min(D, estimate.part10) * 2 + min(E, estimate.part11) * 2"),
+                ("estimate.part16", "min(D, estimate.part12) * 2 + min(E, estimate.part13) * 2"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
                 ("fitted.stream_hopper_launch", "7000.0"),
                 ("fitted.stream_hopper_tile", "1500.0"),
                 ("fitted.stream_hopper_store", "5.0"),
@@ -830,13 +1576,74 @@ DESCRIPTION = runtime.Description(
                 "stream.query_slots >= 1",
                 "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
                 "config.loads == 'pointers' or stream.allows_tma",
+                (
+                    "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
+                    " and E <= 256 and operands.aligned.q and operands.stride1.q == 1"
+                    " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
+                    " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
+                    " and operands.aligned.k and operands.stride1.k == 1"
+                    " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
+                    " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
+                    " and operands.aligned.v and operands.stride1.v == 1"
+                    " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
+                    " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) and D <= 1024"
+                    " and E <= 512 and R > 0"
+                ),
             ),
             sensible=(
                 "stream.rows >= 32",
                 "tile.j >= 64 or stream.width > 128",
                 "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
+                ),
             ),
             scratch=(
+                runtime.Tensor(
+                    "q_aligned",
+                    "T",
+                    ("B", "G * R", "N", "D"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                    ),
+                    strides=("G * R * N * cdiv(D, 16) * 16", "N * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="q",
+                ),
+                runtime.Tensor(
+                    "k_aligned",
+                    "T",
+                    ("B", "G", "N", "D"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                    ),
+                    strides=("G * N * cdiv(D, 16) * 16", "N * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="k",
+                ),
+                runtime.Tensor(
+                    "v_aligned",
+                    "T",
+                    ("B", "G", "N", "E"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
+                    ),
+                    strides=("G * N * cdiv(E, 16) * 16", "N * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+                    otherwise="v",
+                ),
                 runtime.Tensor(
                     "tile_counter",
                     "i32",
@@ -849,11 +1656,139 @@ DESCRIPTION = runtime.Description(
             ),
             launches=(
                 runtime.Launch(
+                    "document_attention_stream_align",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
+                        " (fit(D, 2048 if stride1.q == 1 else 64) *"
+                        " fit(N, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(N, fit(N, 2048 // fit(D, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(D, fit(D, 2048 if stride1.q == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "q_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
+                        "tiles(N, fit(N, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
+                        (
+                            "tiles(G * R, fit(G * R, 2048 //"
+                            " (fit(D, 2048 if stride1.q == 1 else 64) *"
+                            " fit(N, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))))"
+                        ),
+                        "N",
+                        "D",
+                        "G",
+                        "R",
+                        "dtype(call.int)",
+                        (
+                            "fit(G * R, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
+                            " fit(N, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))"
+                        ),
+                        "fit(N, 2048 // fit(D, 2048 if stride1.q == 1 else 64))",
+                        "fit(D, 2048 if stride1.q == 1 else 64)",
+                        (
+                            "gcd(16, D, stride4.q, stride3.q, stride2.q, stride4.q_aligned, stride3.q_aligned,"
+                            " stride2.q_aligned) if gcd(16, D, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
+                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
+                        "config.overlap",
+                        "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "document_attention_stream_align_2",
+                    programs=(
+                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
+                        " (fit(D, 2048 if stride1.k == 1 else 64) *"
+                        " fit(N, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))) *"
+                        " tiles(N, fit(N, 2048 // fit(D, 2048 if stride1.k == 1 else 64))) *"
+                        " tiles(D, fit(D, 2048 if stride1.k == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("k", "k_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, fit(D, 2048 if stride1.k == 1 else 64))",
+                        "tiles(N, fit(N, 2048 // fit(D, 2048 if stride1.k == 1 else 64)))",
+                        (
+                            "tiles(G, fit(G, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
+                            " fit(N, 2048 // fit(D, 2048 if stride1.k == 1 else 64)))))"
+                        ),
+                        "N",
+                        "D",
+                        "G",
+                        "dtype(call.int)",
+                        (
+                            "fit(G, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
+                            " fit(N, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))"
+                        ),
+                        "fit(N, 2048 // fit(D, 2048 if stride1.k == 1 else 64))",
+                        "fit(D, 2048 if stride1.k == 1 else 64)",
+                        (
+                            "gcd(16, D, stride4.k, stride3.k, stride2.k, stride4.k_aligned, stride3.k_aligned,"
+                            " stride2.k_aligned) if gcd(16, D, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
+                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(D, 2048 if stride1.k == 1 else 64), D)",
+                        "config.overlap",
+                        "cdiv(fit(D, 2048 if stride1.k == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "document_attention_stream_align_3",
+                    programs=(
+                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
+                        " (fit(E, 2048 if stride1.v == 1 else 64) *"
+                        " fit(N, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))) *"
+                        " tiles(N, fit(N, 2048 // fit(E, 2048 if stride1.v == 1 else 64))) *"
+                        " tiles(E, fit(E, 2048 if stride1.v == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("v", "v_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(E, fit(E, 2048 if stride1.v == 1 else 64))",
+                        "tiles(N, fit(N, 2048 // fit(E, 2048 if stride1.v == 1 else 64)))",
+                        (
+                            "tiles(G, fit(G, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
+                            " fit(N, 2048 // fit(E, 2048 if stride1.v == 1 else 64)))))"
+                        ),
+                        "N",
+                        "E",
+                        "G",
+                        "dtype(call.int)",
+                        (
+                            "fit(G, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
+                            " fit(N, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))"
+                        ),
+                        "fit(N, 2048 // fit(E, 2048 if stride1.v == 1 else 64))",
+                        "fit(E, 2048 if stride1.v == 1 else 64)",
+                        (
+                            "gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_aligned, stride3.v_aligned,"
+                            " stride2.v_aligned) if gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
+                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(E, 2048 if stride1.v == 1 else 64), E)",
+                        "config.overlap",
+                        "cdiv(fit(E, 2048 if stride1.v == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
                     "document_attention_hopper",
                     programs="min(tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "document", "o", "redo_flags", "tile_counter"),
+                    tensors=("q_aligned", "k_aligned", "v_aligned", "document", "o", "redo_flags", "tile_counter"),
                     scalars=("scale",),
                     values=(
                         "tiles(G, 1)", "N", "D", "E", "tiles(N * R, tile.i)", "tiles(B, 1) * tiles(G, 1)",
@@ -869,34 +1804,42 @@ DESCRIPTION = runtime.Description(
                     ),
                     descriptors=(
                         runtime.Descriptor(
-                            "k",
+                            "k_aligned",
                             when="config.loads == 'tma' and main_tile(D, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"),
+                            strides=(
+                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
+                            ),
                             block=("1", "1", "tile.j", "main_tile(D, 16)"),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "k",
+                            "k_aligned",
                             when="config.loads == 'tma' and rest_tile(D, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"),
+                            strides=(
+                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
+                            ),
                             block=("1", "1", "tile.j", "rest_tile(D, 16)"),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "v",
+                            "v_aligned",
                             when="config.loads == 'tma' and main_tile(E, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride2.v", "stride1.v"),
+                            strides=(
+                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
+                            ),
                             block=("1", "1", "tile.j", "main_tile(E, 16)"),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "v",
+                            "v_aligned",
                             when="config.loads == 'tma' and rest_tile(E, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride2.v", "stride1.v"),
+                            strides=(
+                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
+                            ),
                             block=("1", "1", "tile.j", "rest_tile(E, 16)"),
                             offset="0",
                         ),

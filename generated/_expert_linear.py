@@ -34,6 +34,66 @@ def expert_linear(
     return KERNEL((x, w, starts, token, y), (), ())
 
 
+@triton.jit(do_not_specialize=["M"])
+def expert_linear_product_align(
+    x_ptr, x_aligned_ptr,
+    x_stride_0, x_stride_1, x_aligned_stride_0, x_aligned_stride_1,
+    i1_tiles, K, M,
+    INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, ALIGN: tl.constexpr, EVEN_I1: tl.constexpr,
+    OVERLAP: tl.constexpr, I1_SECTORS: tl.constexpr,
+):
+    """Copies an operand, so that its rows are contiguous and aligned. Writes x_aligned."""
+    pid = tl.program_id(0).to(INT)
+    pid_i0 = pid // i1_tiles
+    i0 = pid_i0 * BLOCK_I0 + tl.arange(0, BLOCK_I0).to(INT)[:, None]
+    i0_mask = i0 < M
+    pid_i1 = pid % i1_tiles
+    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :]
+    i1_mask = (i1 < kl.multiple_of(K, ALIGN)) | EVEN_I1
+    if OVERLAP == "prefetch":
+        i1_sector = pid_i1 * BLOCK_I1 + tl.arange(0, I1_SECTORS).to(INT)[None, :] * 16
+        x_ptrs = x_ptr + kl.multiple_of(i0 * x_stride_0, ALIGN) + i1_sector * x_stride_1
+        kl.prefetch(x_ptrs, i0_mask & (i1_sector < kl.multiple_of(K, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    x_aligned_ptrs = x_aligned_ptr + kl.multiple_of(i0 * x_aligned_stride_0, ALIGN) + i1 * x_aligned_stride_1
+    x_ptrs = x_ptr + kl.multiple_of(i0 * x_stride_0, ALIGN) + i1 * x_stride_1
+    tl.store(x_aligned_ptrs, tl.load(x_ptrs, i0_mask & i1_mask, other=0.0), i0_mask & i1_mask)
+
+
+@triton.jit(do_not_specialize=["E"])
+def expert_linear_product_align_2(
+    w_ptr, w_aligned_ptr,
+    w_stride_0, w_stride_1, w_stride_2,
+    w_aligned_stride_0, w_aligned_stride_1, w_aligned_stride_2,
+    i2_tiles, i1_tiles, N, K, E,
+    INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, I2_SECTORS: tl.constexpr,
+):
+    """Copies an operand, so that its rows are contiguous and aligned. Writes w_aligned."""
+    pid = tl.program_id(0).to(INT)
+    pid_i0 = pid // i2_tiles // i1_tiles
+    i0 = pid_i0 * BLOCK_I0 + tl.arange(0, BLOCK_I0).to(INT)[:, None, None]
+    i0_mask = i0 < E
+    pid_i1 = pid // i2_tiles % i1_tiles
+    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :, None]
+    i1_mask = i1 < N
+    pid_i2 = pid % i2_tiles
+    i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
+    i2_mask = (i2 < kl.multiple_of(K, ALIGN)) | EVEN_I2
+    if OVERLAP == "prefetch":
+        i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+        w_ptrs = w_ptr + kl.multiple_of(i0 * w_stride_0 + i1 * w_stride_1, ALIGN) + i2_sector * w_stride_2
+        kl.prefetch(w_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(K, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    w_aligned_ptrs = (
+        w_aligned_ptr + kl.multiple_of(i0 * w_aligned_stride_0 + i1 * w_aligned_stride_1, ALIGN)
+        + i2 * w_aligned_stride_2
+    )
+    w_ptrs = w_ptr + kl.multiple_of(i0 * w_stride_0 + i1 * w_stride_1, ALIGN) + i2 * w_stride_2
+    w = tl.load(w_ptrs, i0_mask & i1_mask & i2_mask, other=0.0)
+    tl.store(w_aligned_ptrs, w, i0_mask & i1_mask & i2_mask)
+
+
 @triton.jit(do_not_specialize=["checkers", "checks_end", "points", "P", "points_2", "E", "M", "n_tiles"])
 def expert_linear_product(
     x_ptr, w_ptr, starts_ptr, token_ptr, y_ptr, partial_ptr,
@@ -270,4 +330,4 @@ def expert_linear_looped(
         tl.store(y_ptrs, tl.where(e < E, total, 0.0).to(T), p_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(expert_linear, DESCRIPTION, digest="e6e2eadfe74d")
+KERNEL = runtime.Kernel(expert_linear, DESCRIPTION, digest="a95143a536c0")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="expert_linear",
-    digest="e6e2eadfe74d",
+    digest="a95143a536c0",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,10 +25,25 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="97c81d0a1996",
+            digest="3ae4e3040ec8",
             applies="E + 1 <= 16384",
             preferred="True",
             knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    "'given' if E + 1 <= 16384 else 'aligned'",
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.x and"
+                            " (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
+                            " and stride1.x * bytes.x % 16 == 0))"
+                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                            " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                            " else 'given' if E + 1 <= 16384 else 'aligned'"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "tile.p",
                     (16, 32, 64, 128, 256),
@@ -135,10 +150,11 @@ DESCRIPTION = runtime.Description(
                     ("pointers", "tma"),
                     (
                         "'tma' if gpu.tma and (tile.p > 32"
-                        " or not (aligned.x and stride1.x == 1 and K % 16 == 0 and stride2.x % 16 == 0"
-                        " and aligned.w and (stride1.w == 1 and K % 16 == 0 and stride3.w % 16 == 0"
-                        " and stride2.w % 16 == 0 or stride2.w == 1 and N % 16 == 0 and stride3.w % 16 == 0"
-                        " and stride1.w % 16 == 0))) else 'pointers'"
+                        " or not (operands.aligned.x and operands.stride1.x == 1 and K % 16 == 0"
+                        " and operands.stride2.x % 16 == 0 and operands.aligned.w"
+                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride3.w % 16 == 0"
+                        " and operands.stride2.w % 16 == 0 or operands.stride2.w == 1 and N % 16 == 0"
+                        " and operands.stride3.w % 16 == 0 and operands.stride1.w % 16 == 0))) else 'pointers'"
                     ),
                 ),
                 runtime.Knob(
@@ -168,17 +184,112 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + (fitted.gemm_launch_cycles / rate.clock +"
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 2.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(E * N * K)) * 2.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock *"
                 " (1.0 + fitted.gemm_throttle * (estimate.gemm.tiles * float(split.k) /"
                 " (estimate.gemm.turns * float(gpu.sms)))), fitted.gemm_memory *"
-                " (float(min(P * K, M * K) * 2) + (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18"
+                " (float(min(P * K, M * K) * 2) + (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18"
                 " else float(min(N * (E + 1) * K, E * N * K) * 2)) * (1.0 - exp(float(-P) / float(max(E, 1)))) +"
                 " float(min(N * P, P * N) * 2)) / rate.memory)) +"
                 " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic * 4.0 * float(split.k) *"
                 " float(launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
             ),
             terms=(
+                ("aligned.x_aligned", "True"),
+                ("bytes.x_aligned", "2"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16"),
+                ("stride1.x_aligned", "1"),
+                ("aligned.w_aligned", "True"),
+                ("bytes.w_aligned", "2"),
+                ("stride3.w_aligned", "N * cdiv(K, 16) * 16"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16"),
+                ("stride1.w_aligned", "1"),
+                (
+                    "operands.aligned.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
+                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
+                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
+                    ),
+                ),
+                (
+                    "operands.stride2.x",
+                    (
+                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
+                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
+                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
+                    ),
+                ),
+                (
+                    "operands.aligned.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                        " else aligned.w"
+                    ),
+                ),
+                (
+                    "operands.span.w",
+                    (
+                        "E * N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                        " else span.w"
+                    ),
+                ),
+                (
+                    "operands.stride3.w",
+                    (
+                        "N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                        " else stride3.w"
+                    ),
+                ),
+                (
+                    "operands.stride2.w",
+                    (
+                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                        " else stride2.w"
+                    ),
+                ),
+                (
+                    "operands.stride1.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                        " else stride1.w"
+                    ),
+                ),
                 ("launch.tma", "config.loads == 'tma'"),
                 ("launch.swap", "config.swap == 'yes'"),
                 ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
@@ -191,15 +302,17 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch.is_narrow",
                     (
-                        "not (aligned.x and stride1.x == 1 and K % 16 == 0 and stride2.x % 16 == 0)"
-                        " and K == launch.length or not (gpu.tma and aligned.w"
-                        " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else K) > 0 and describable(E, stride3.w, bytes.w)"
-                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) or aligned.w"
-                        " and (stride1.w == 1 and K % 16 == 0 and stride3.w % 16 == 0 and stride2.w % 16 == 0"
-                        " or stride2.w == 1 and N % 16 == 0 and stride3.w % 16 == 0 and stride1.w % 16 == 0))"
-                        " and K == launch.length"
+                        "not (operands.aligned.x and operands.stride1.x == 1 and K % 16 == 0"
+                        " and operands.stride2.x % 16 == 0) and K == launch.length"
+                        " or not (gpu.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else K) > 0"
+                        " and describable(E, operands.stride3.w, bytes.w)"
+                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride3.w % 16 == 0"
+                        " and operands.stride2.w % 16 == 0 or operands.stride2.w == 1 and N % 16 == 0"
+                        " and operands.stride3.w % 16 == 0 and operands.stride1.w % 16 == 0)) and K == launch.length"
                     ),
                 ),
                 ("launch.accumulators", "1"),
@@ -227,15 +340,18 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.registers",
                     (
                         "float(launch.registers + 56) + float(3 *"
-                        " (tile.p * tile.k * (0 if aligned.x and stride1.x == 1 and K % 16 == 0"
-                        " and stride2.x % 16 == 0 else 1) + tile.n * tile.k *"
-                        " (0 if launch.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else K) > 0 and describable(E, stride3.w, bytes.w)"
-                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) or aligned.w"
-                        " and (stride1.w == 1 and K % 16 == 0 and stride3.w % 16 == 0 and stride2.w % 16 == 0"
-                        " or stride2.w == 1 and N % 16 == 0 and stride3.w % 16 == 0 and stride1.w % 16 == 0) else 1)))"
-                        " / float(config.warps * gpu.warp_size)"
+                        " (tile.p * tile.k * (0 if operands.aligned.x and operands.stride1.x == 1 and K % 16 == 0"
+                        " and operands.stride2.x % 16 == 0 else 1) + tile.n * tile.k *"
+                        " (0 if launch.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else K) > 0"
+                        " and describable(E, operands.stride3.w, bytes.w)"
+                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride3.w % 16 == 0"
+                        " and operands.stride2.w % 16 == 0 or operands.stride2.w == 1 and N % 16 == 0"
+                        " and operands.stride3.w % 16 == 0 and operands.stride1.w % 16 == 0) else 1))) /"
+                        " float(config.warps * gpu.warp_size)"
                     ),
                 ),
                 (
@@ -263,17 +379,21 @@ DESCRIPTION = runtime.Description(
                     (
                         "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
                         " (0.0 + float(tile.p * tile.k) *"
-                        " (0.0 if aligned.x and stride1.x == 1 and K % 16 == 0 and stride2.x % 16 == 0"
+                        " (0.0 if operands.aligned.x and operands.stride1.x == 1 and K % 16 == 0"
+                        " and operands.stride2.x % 16 == 0"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.x == 1 else 1)) + float(tile.n * tile.k) *"
-                        " (0.0 if launch.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else K) > 0 and describable(E, stride3.w, bytes.w)"
-                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) or aligned.w"
-                        " and (stride1.w == 1 and K % 16 == 0 and stride3.w % 16 == 0 and stride2.w % 16 == 0"
-                        " or stride2.w == 1 and N % 16 == 0 and stride3.w % 16 == 0 and stride1.w % 16 == 0)"
+                        " float(min(K, 16) if operands.stride1.x == 1 else 1)) + float(tile.n * tile.k) *"
+                        " (0.0 if launch.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else K) > 0"
+                        " and describable(E, operands.stride3.w, bytes.w)"
+                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride3.w % 16 == 0"
+                        " and operands.stride2.w % 16 == 0 or operands.stride2.w == 1 and N % 16 == 0"
+                        " and operands.stride3.w % 16 == 0 and operands.stride1.w % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.w == 1 else 16 if stride2.w == 1 else 1)))"
+                        " float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1)))"
                     ),
                 ),
                 (
@@ -289,11 +409,14 @@ DESCRIPTION = runtime.Description(
                     (
                         "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
                         " (0.0 + (0.0 + float(tile.p * tile.k) * (fitted.gemm_address * 1.0) + float(tile.n * tile.k)"
-                        " * (0.0 if launch.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else K) > 0 and describable(E, stride3.w, bytes.w)"
-                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) else fitted.gemm_address * 1.0)) + float(tile.p * tile.k) * 0.0 +"
-                        " float(tile.n * tile.k) * 0.0 + fitted.gemm_promote * float(tile.p) * float(tile.n) *"
+                        " * (0.0 if launch.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else K) > 0"
+                        " and describable(E, operands.stride3.w, bytes.w)"
+                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
+                        " else fitted.gemm_address * 1.0)) + float(tile.p * tile.k) * 0.0 + float(tile.n * tile.k) *"
+                        " 0.0 + fitted.gemm_promote * float(tile.p) * float(tile.n) *"
                         " (float((launch.accumulators - 1) * tile.k) / 128.0)) + fitted.gemm_rescale * float(tile.p) *"
                         " float(tile.n) * 0.0) / rate.lanes *"
                         " (1.0 + fitted.gemm_idle_warps / (estimate.gemm.occupancy * float(config.warps)))"
@@ -332,7 +455,10 @@ DESCRIPTION = runtime.Description(
                         " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))))"
                     ),
                 ),
-                ("estimate.part0", "min(float(N * (E + 1)) * float(K), float(E * N) * float(K)) * 2.0"),
+                ("estimate.part0", "float(E * N) * float(K)"),
+                ("estimate.part1", "min(float(N * (E + 1)) * float(K), estimate.part0) * 2.0"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
                 ("fitted.gemm_launch_cycles", "2500.0"),
                 ("fitted.gemm_throttle", "0.05"),
                 ("fitted.gemm_memory", "1.0"),
@@ -370,6 +496,7 @@ DESCRIPTION = runtime.Description(
                 "tile.n >= 16 * config.pieces",
                 "config.tail != 'halved' or tile.p >= 32",
                 "gpu.pdl or config.overlap == 'none'",
+                "E + 1 <= 16384",
             ),
             sensible=(
                 "tile.p <= max(next_power_of_2(2 * launch.height), 16)",
@@ -387,11 +514,109 @@ DESCRIPTION = runtime.Description(
                 "config.stages >= min(launch.steps, 2)",
                 "config.tail != 'halved' or tile.p >= (64 if launch.swap else 128)",
                 "config.group == 8 or min(P // tile.p + E + 1, P) > max(config.group // 2, 4)",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
+                    " and stride1.x * bytes.x % 16 == 0))"
+                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                    " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                ),
             ),
             scratch=(
+                runtime.Tensor(
+                    "x_aligned",
+                    "T",
+                    ("M", "K"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
+                        " and stride1.x * bytes.x % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+                runtime.Tensor(
+                    "w_aligned",
+                    "T",
+                    ("E", "N", "K"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                        " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                    ),
+                    strides=("N * cdiv(K, 16) * 16", "cdiv(K, 16) * 16", "1"),
+                    otherwise="w",
+                ),
                 runtime.Tensor("partial", "f32", ("1", "split.k", "P", "N"), role="scratch", exists="split.k > 1"),
             ),
             launches=(
+                runtime.Launch(
+                    "expert_linear_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(K, fit(K, 2048 if stride1.x == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
+                        " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, fit(K, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))",
+                        "fit(K, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "gcd(16, K, stride2.x, stride2.x_aligned)"
+                            " if gcd(16, K, stride2.x, stride2.x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
+                        "config.overlap",
+                        "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "expert_linear_product_align_2",
+                    programs=(
+                        "tiles(E, fit(E, 2048 // (fit(K, 2048 if stride1.w == 1 else 64) *"
+                        " fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))))) *"
+                        " tiles(N, fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(K, fit(K, 2048 if stride1.w == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
+                        " else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w", "w_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, fit(K, 2048 if stride1.w == 1 else 64))",
+                        "tiles(N, fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64)))",
+                        "N",
+                        "K",
+                        "E",
+                        "dtype(call.int)",
+                        (
+                            "fit(E, 2048 // (fit(K, 2048 if stride1.w == 1 else 64) *"
+                            " fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))))"
+                        ),
+                        "fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))",
+                        "fit(K, 2048 if stride1.w == 1 else 64)",
+                        (
+                            "gcd(16, K, stride3.w, stride2.w, stride3.w_aligned, stride2.w_aligned)"
+                            " if gcd(16, K, stride3.w, stride2.w, stride3.w_aligned, stride2.w_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(K, 2048 if stride1.w == 1 else 64), K)",
+                        "config.overlap",
+                        "cdiv(fit(K, 2048 if stride1.w == 1 else 64), 16)",
+                    ),
+                ),
                 runtime.Launch(
                     "expert_linear_product",
                     programs=(
@@ -404,7 +629,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "starts", "token", "y", "partial"),
+                    tensors=("x_aligned", "w_aligned", "starts", "token", "y", "partial"),
                     scalars=(),
                     values=(
                         "N",
@@ -435,25 +660,31 @@ DESCRIPTION = runtime.Description(
                         "tile.k",
                         "config.stages",
                         "divides(tile.k, K)",
-                        "launch.tma and stride2.w == 1",
+                        "launch.tma and operands.stride2.w == 1",
                         "config.pieces",
                         "dtype(T)",
                     ),
                     descriptors=(
                         runtime.Descriptor(
-                            "w",
+                            "w_aligned",
                             when=(
-                                "launch.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                                " and (N if stride2.w == 1 else K) > 0 and describable(E, stride3.w, bytes.w)"
-                                " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                                " else stride2.w, bytes.w)"
+                                "launch.tma and operands.aligned.w"
+                                " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                                " and (N if operands.stride2.w == 1 else K) > 0"
+                                " and describable(E, operands.stride3.w, bytes.w)"
+                                " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                                " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
                             ),
-                            shape=("E", "K if stride2.w == 1 else N", "N if stride2.w == 1 else K"),
+                            shape=("E", "K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
                             strides=(
-                                "stride3.w", "stride1.w if stride2.w == 1 else stride2.w",
-                                "stride2.w if stride2.w == 1 else stride1.w",
+                                "operands.stride3.w",
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
                             ),
-                            block=("1", "tile.k if stride2.w == 1 else tile.n", "tile.n if stride2.w == 1 else tile.k"),
+                            block=(
+                                "1", "tile.k if operands.stride2.w == 1 else tile.n",
+                                "tile.n if operands.stride2.w == 1 else tile.k",
+                            ),
                             offset="0",
                         ),
                     ),

@@ -92,6 +92,40 @@ def general_paged_attention(
     )
 
 
+@triton.jit
+def general_paged_attention_stream_align(
+    q_ptr, q_aligned_ptr,
+    q_stride_0, q_stride_1, q_stride_2,
+    q_aligned_stride_0, q_aligned_stride_1, q_aligned_stride_2,
+    i2_tiles, i1_tiles, N, G, R, D,
+    INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, I2_SECTORS: tl.constexpr,
+):
+    """Copies an operand, so that its rows are contiguous and aligned. Writes q_aligned."""
+    pid = tl.program_id(0).to(INT)
+    pid_i0 = pid // i2_tiles // i1_tiles
+    i0 = pid_i0 * BLOCK_I0 + tl.arange(0, BLOCK_I0).to(INT)[:, None, None]
+    i0_mask = i0 < N
+    pid_i1 = pid // i2_tiles % i1_tiles
+    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :, None]
+    i1_mask = i1 < G * R
+    pid_i2 = pid % i2_tiles
+    i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
+    i2_mask = (i2 < kl.multiple_of(D, ALIGN)) | EVEN_I2
+    if OVERLAP == "prefetch":
+        i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+        q_ptrs = q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1, ALIGN) + i2_sector * q_stride_2
+        kl.prefetch(q_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(D, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    q_aligned_ptrs = (
+        q_aligned_ptr + kl.multiple_of(i0 * q_aligned_stride_0 + i1 * q_aligned_stride_1, ALIGN)
+        + i2 * q_aligned_stride_2
+    )
+    q_ptrs = q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1, ALIGN) + i2 * q_stride_2
+    q = tl.load(q_ptrs, i0_mask & i1_mask & i2_mask, other=0.0)
+    tl.store(q_aligned_ptrs, q, i0_mask & i1_mask & i2_mask)
+
+
 @triton.jit(
     do_not_specialize=[
         "ahead", "window", "chunk", "lookback", "checkers", "checks_end", "points", "checks_end_2", "points_2",
@@ -2023,4 +2057,4 @@ def general_paged_attention_looped(
             tl.store(lse_ptrs, tl.where(b < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="e9d21eb6acd6")
+KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="1c262a72ca9b")

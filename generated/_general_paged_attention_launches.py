@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention",
-    digest="e9d21eb6acd6",
+    digest="1c262a72ca9b",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -68,10 +68,22 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="41b3ca6c6791",
+            digest="711c891cdb0c",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    "'given' if D <= 1024 and E <= 512 and R > 0 else 'aligned'",
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                            " and stride3.q * bytes.q % 16 == 0) else 'given' if D <= 1024 and E <= 512 and R > 0"
+                            " else 'aligned'"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "tile.t",
                     (16, 32, 64, 128, 256),
@@ -116,53 +128,56 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + (fitted.stream_launch / rate.clock +"
-                " overlapped(0.0 + estimate.part49 * estimate.part53 * fitted.stream_mma_share / rate.clock +"
-                " estimate.part49 * estimate.part59 / rate.lanes / rate.clock + estimate.part49 * estimate.part62 /"
-                " rate.lanes / rate.clock + estimate.part49 * estimate.part64 / rate.lanes / rate.clock +"
-                " estimate.part49 * estimate.part68 / rate.lanes / rate.clock,"
-                " max((max(float(estimate.part44) / estimate.part69, 1.0) if estimate.part43"
-                " else cdiv(float(estimate.part44), estimate.part69)) *"
-                " (estimate.part71 + estimate.part48 * estimate.part73), estimate.part71 +"
-                " float(cdiv(estimate.part47, split.j)) * estimate.part73) / rate.clock, estimate.part49 *"
-                " estimate.part72 / rate.clock, float(tiles(G, 1) * B *"
-                " (stream.rows * (min(D, main_tile(D, estimate.part50)) * bytes_of(T) +"
-                " min(D, rest_tile(D, estimate.part50)) * bytes_of(T) + stream.width *"
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(N * G * R * D)) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
+                " (fitted.stream_launch / rate.clock +"
+                " overlapped(0.0 + estimate.part51 * estimate.part55 * fitted.stream_mma_share / rate.clock +"
+                " estimate.part51 * estimate.part61 / rate.lanes / rate.clock + estimate.part51 * estimate.part64 /"
+                " rate.lanes / rate.clock + estimate.part51 * estimate.part66 / rate.lanes / rate.clock +"
+                " estimate.part51 * estimate.part70 / rate.lanes / rate.clock,"
+                " max((max(float(estimate.part46) / estimate.part71, 1.0) if estimate.part45"
+                " else cdiv(float(estimate.part46), estimate.part71)) *"
+                " (estimate.part73 + estimate.part50 * estimate.part75), estimate.part73 +"
+                " float(cdiv(estimate.part49, split.j)) * estimate.part75) / rate.clock, estimate.part51 *"
+                " estimate.part74 / rate.clock, float(tiles(G, 1) * B *"
+                " (stream.rows * (min(D, main_tile(D, estimate.part52)) * bytes_of(T) +"
+                " min(D, rest_tile(D, estimate.part52)) * bytes_of(T) + stream.width *"
                 " (4 * split.j if split.j > 1 else 2)) +"
-                " min(max(estimate.part17, estimate.part30, estimate.part41) + stream.rows, stream.columns) *"
-                " estimate.part56)) * fitted.stream_memory / rate.memory)) +"
+                " min(max(estimate.part19, estimate.part32, estimate.part43) + stream.rows, stream.columns) *"
+                " estimate.part58)) * fitted.stream_memory / rate.memory)) +"
                 " (fitted.stream_launch / 2.0 / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part75)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part78 +"
-                " max(float(min(estimate.part79 * split.j, estimate.part76 * E) * 4) - fitted.nest_l2_share *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part77)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part80 +"
+                " max(float(min(estimate.part81 * split.j, estimate.part78 * E) * 4) - fitted.nest_l2_share *"
                 " rate.l2_bytes, 0.0) + float(G * R * 4 if given.sink else 0) + (4.0 if given.v_scale else 0.0) +"
-                " float(min(estimate.part79, N * G * R * E) * bytes_of(T))) / rate.memory,"
-                " float(cdiv(estimate.part80, gpu.sms)) * estimate.part92 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part80, gpu.sms) * estimate.part75 * gpu.warp_size) * estimate.part109 *"
+                " float(min(estimate.part81, N * G * R * E) * bytes_of(T))) / rate.memory,"
+                " float(cdiv(estimate.part82, gpu.sms)) * estimate.part94 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part82, gpu.sms) * estimate.part77 * gpu.warp_size) * estimate.part111 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part80, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part91 * float(estimate.part75 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part75 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part82, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part93 * float(estimate.part77 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part77 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part74, estimate.part106))) +"
-                " log2(float(min(estimate.part74, estimate.part106))) + log2(float(estimate.part108)))) +"
-                " estimate.part109 * max(float(estimate.part75) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part92 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part80) *"
+                " (0.0 + log2(float(min(estimate.part76, estimate.part108))) +"
+                " log2(float(min(estimate.part76, estimate.part108))) + log2(float(estimate.part110)))) +"
+                " estimate.part111 * max(float(estimate.part77) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part94 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part82) *"
                 " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part110)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part78 +"
-                " (estimate.part111 if abs(estimate.part111) >= 4.611686018427388e+18"
-                " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part112, gpu.sms))"
-                " * estimate.part119 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part112, gpu.sms) * estimate.part110 * gpu.warp_size) * estimate.part126 *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part112)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part80 +"
+                " (estimate.part113 if abs(estimate.part113) >= 4.611686018427388e+18"
+                " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part114, gpu.sms))"
+                " * estimate.part121 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part114, gpu.sms) * estimate.part112 * gpu.warp_size) * estimate.part128 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part112, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part118 * float(estimate.part110 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part110 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part114, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part120 * float(estimate.part112 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part112 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part124)) + log2(float(estimate.part124)))) + estimate.part126 *"
-                " max(float(estimate.part110) / 4.0, fitted.nest_instruction_latency) + estimate.part119 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part112) * fitted.nest_dispatch / rate.clock)"
+                " (0.0 + log2(float(estimate.part126)) + log2(float(estimate.part126)))) + estimate.part128 *"
+                " max(float(estimate.part112) / 4.0, fitted.nest_instruction_latency) + estimate.part121 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part114) * fitted.nest_dispatch / rate.clock)"
                 " if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
@@ -176,13 +191,58 @@ DESCRIPTION = runtime.Description(
                 ("stride3.partial_acc", "N * E"),
                 ("stride2.partial_acc", "E"),
                 ("stride1.partial_acc", "1"),
+                ("aligned.q_aligned", "True"),
+                ("bytes.q_aligned", "bytes_of(T)"),
+                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
+                ("stride1.q_aligned", "1"),
+                (
+                    "operands.aligned.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else aligned.q"
+                    ),
+                ),
+                (
+                    "operands.span.q",
+                    (
+                        "N * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else span.q"
+                    ),
+                ),
+                (
+                    "operands.stride3.q",
+                    (
+                        "G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else stride3.q"
+                    ),
+                ),
+                (
+                    "operands.stride2.q",
+                    (
+                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else stride2.q"
+                    ),
+                ),
+                (
+                    "operands.stride1.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else stride1.q"
+                    ),
+                ),
                 ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
                 ("stream.columns", "max(W * S, 1)"),
                 (
                     "stream.head_multiple",
                     (
                         "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.kc % 8 == 0"
+                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0 and stride4.kc % 8 == 0"
                         " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0"
                         " and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
                         " and stride2.o % 8 == 0 else 1"
@@ -212,278 +272,286 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part0",
                     (
+                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0)"
+                    ),
+                ),
+                ("estimate.part1", "float(N) * float(G * R) * float(D)"),
+                (
+                    "estimate.part2",
+                    (
                         "min(stream.columns, -2147483647) if not (0 < E or with_lse or 0 < E and given.sink)"
                         " else stream.columns"
                     ),
                 ),
-                ("estimate.part1", "stream.columns != 0 if given.is_causal else causal"),
-                ("estimate.part2", "N // max(B + 1 - 1, 1)"),
-                (
-                    "estimate.part3",
-                    (
-                        "min(estimate.part0, (stream.columns - estimate.part2 if estimate.part1"
-                        " else stream.columns - estimate.part2 + 1024 if given.ahead else stream.columns) + 1)"
-                    ),
-                ),
-                ("estimate.part4", "max(min(estimate.part3, -2147483647) if 0 >= B else estimate.part3, 0)"),
+                ("estimate.part3", "stream.columns != 0 if given.is_causal else causal"),
+                ("estimate.part4", "N // max(B + 1 - 1, 1)"),
                 (
                     "estimate.part5",
-                    "min(estimate.part3, stream.columns) if given.window and given.prefix else estimate.part3",
-                ),
-                (
-                    "estimate.part6",
-                    "min(estimate.part5, -2147483647) if given.window and not given.prefix else estimate.part5",
-                ),
-                ("estimate.part7", "max(min(estimate.part6, -2147483647) if 0 >= B else estimate.part6, 0)"),
-                ("estimate.part8", "min(estimate.part0, stream.columns) if given.span else estimate.part0"),
-                ("estimate.part9", "min(estimate.part8, -2147483647) if not given.span else estimate.part8"),
-                ("estimate.part10", "max(min(estimate.part9, -2147483647) if 0 >= B else estimate.part9, 0)"),
-                (
-                    "estimate.part11",
                     (
-                        "max(1 if given.first else 0, stream.columns + 1 - estimate.part2 - 1024) if given.window"
+                        "min(estimate.part2, (stream.columns - estimate.part4 if estimate.part3"
+                        " else stream.columns - estimate.part4 + 1024 if given.ahead else stream.columns) + 1)"
+                    ),
+                ),
+                ("estimate.part6", "max(min(estimate.part5, -2147483647) if 0 >= B else estimate.part5, 0)"),
+                (
+                    "estimate.part7",
+                    "min(estimate.part5, stream.columns) if given.window and given.prefix else estimate.part5",
+                ),
+                (
+                    "estimate.part8",
+                    "min(estimate.part7, -2147483647) if given.window and not given.prefix else estimate.part7",
+                ),
+                ("estimate.part9", "max(min(estimate.part8, -2147483647) if 0 >= B else estimate.part8, 0)"),
+                ("estimate.part10", "min(estimate.part2, stream.columns) if given.span else estimate.part2"),
+                ("estimate.part11", "min(estimate.part10, -2147483647) if not given.span else estimate.part10"),
+                ("estimate.part12", "max(min(estimate.part11, -2147483647) if 0 >= B else estimate.part11, 0)"),
+                (
+                    "estimate.part13",
+                    (
+                        "max(1 if given.first else 0, stream.columns + 1 - estimate.part4 - 1024) if given.window"
                         " else 1 if given.first else 0"
                     ),
                 ),
-                ("estimate.part12", "(stream.columns - (estimate.part2 - 0 // R)) // 1024 * 1024 - 1048576"),
-                (
-                    "estimate.part13",
-                    "min(max(estimate.part11, estimate.part12) if given.chunk else estimate.part11, estimate.part4)",
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "min(max(1 if given.first else 0, estimate.part12) if given.chunk else 1 if given.first"
-                        " else 0, estimate.part7)"
-                    ),
-                ),
+                ("estimate.part14", "(stream.columns - (estimate.part4 - 0 // R)) // 1024 * 1024 - 1048576"),
                 (
                     "estimate.part15",
-                    "min(max(1 if given.first else 0, 1) if given.span else 1 if given.first else 0, estimate.part10)",
+                    "min(max(estimate.part13, estimate.part14) if given.chunk else estimate.part13, estimate.part6)",
                 ),
                 (
                     "estimate.part16",
                     (
-                        "min(max(estimate.part4, estimate.part7),"
-                        " max(min(estimate.part4, estimate.part7), estimate.part10))"
+                        "min(max(1 if given.first else 0, estimate.part14) if given.chunk else 1 if given.first"
+                        " else 0, estimate.part9)"
                     ),
                 ),
                 (
                     "estimate.part17",
+                    "min(max(1 if given.first else 0, 1) if given.span else 1 if given.first else 0, estimate.part12)",
+                ),
+                (
+                    "estimate.part18",
                     (
-                        "max(min(min(estimate.part4, estimate.part7, estimate.part10) -"
-                        " min(estimate.part13, estimate.part14, estimate.part15) +"
-                        " (estimate.part16 - max(min(max(estimate.part13, estimate.part14),"
-                        " max(min(estimate.part13, estimate.part14), estimate.part15)),"
-                        " min(estimate.part4, estimate.part7, estimate.part10))) +"
-                        " (max(estimate.part4, estimate.part7, min(estimate.part4, estimate.part7), estimate.part10) -"
-                        " max(estimate.part13, estimate.part14, min(estimate.part13, estimate.part14),"
-                        " estimate.part15, estimate.part16)), stream.columns), 1)"
+                        "min(max(estimate.part6, estimate.part9),"
+                        " max(min(estimate.part6, estimate.part9), estimate.part12))"
                     ),
                 ),
-                ("estimate.part18", "max(stream.rows // max(R, 1) - 1, 0)"),
-                ("estimate.part19", "stream.columns - (estimate.part2 - estimate.part18 // 2)"),
                 (
-                    "estimate.part20",
+                    "estimate.part19",
                     (
-                        "min(estimate.part0, (estimate.part19 if estimate.part1 else estimate.part19 + 1024"
+                        "max(min(min(estimate.part6, estimate.part9, estimate.part12) -"
+                        " min(estimate.part15, estimate.part16, estimate.part17) +"
+                        " (estimate.part18 - max(min(max(estimate.part15, estimate.part16),"
+                        " max(min(estimate.part15, estimate.part16), estimate.part17)),"
+                        " min(estimate.part6, estimate.part9, estimate.part12))) +"
+                        " (max(estimate.part6, estimate.part9, min(estimate.part6, estimate.part9), estimate.part12) -"
+                        " max(estimate.part15, estimate.part16, min(estimate.part15, estimate.part16),"
+                        " estimate.part17, estimate.part18)), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part20", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part21", "stream.columns - (estimate.part4 - estimate.part20 // 2)"),
+                (
+                    "estimate.part22",
+                    (
+                        "min(estimate.part2, (estimate.part21 if estimate.part3 else estimate.part21 + 1024"
                         " if given.ahead else stream.columns) + 1)"
                     ),
                 ),
-                ("estimate.part21", "max(min(estimate.part20, -2147483647) if 0 >= B else estimate.part20, 0)"),
+                ("estimate.part23", "max(min(estimate.part22, -2147483647) if 0 >= B else estimate.part22, 0)"),
                 (
-                    "estimate.part22",
-                    "min(estimate.part20, stream.columns) if given.window and given.prefix else estimate.part20",
+                    "estimate.part24",
+                    "min(estimate.part22, stream.columns) if given.window and given.prefix else estimate.part22",
                 ),
-                (
-                    "estimate.part23",
-                    "min(estimate.part22, -2147483647) if given.window and not given.prefix else estimate.part22",
-                ),
-                ("estimate.part24", "max(min(estimate.part23, -2147483647) if 0 >= B else estimate.part23, 0)"),
                 (
                     "estimate.part25",
+                    "min(estimate.part24, -2147483647) if given.window and not given.prefix else estimate.part24",
+                ),
+                ("estimate.part26", "max(min(estimate.part25, -2147483647) if 0 >= B else estimate.part25, 0)"),
+                (
+                    "estimate.part27",
                     (
-                        "max(1 if given.first else 0, stream.columns + estimate.part18 // 2 + 1 - estimate.part2 -"
+                        "max(1 if given.first else 0, stream.columns + estimate.part20 // 2 + 1 - estimate.part4 -"
                         " 1024) if given.window else 1 if given.first else 0"
                     ),
                 ),
                 (
-                    "estimate.part26",
-                    "(stream.columns - (estimate.part2 - estimate.part18 // 2 * R // R)) // 1024 * 1024 - 1048576",
-                ),
-                (
-                    "estimate.part27",
-                    "min(max(estimate.part25, estimate.part26) if given.chunk else estimate.part25, estimate.part21)",
-                ),
-                (
                     "estimate.part28",
-                    (
-                        "min(max(1 if given.first else 0, estimate.part26) if given.chunk else 1 if given.first"
-                        " else 0, estimate.part24)"
-                    ),
+                    "(stream.columns - (estimate.part4 - estimate.part20 // 2 * R // R)) // 1024 * 1024 - 1048576",
                 ),
                 (
                     "estimate.part29",
-                    (
-                        "min(max(estimate.part21, estimate.part24),"
-                        " max(min(estimate.part21, estimate.part24), estimate.part10))"
-                    ),
+                    "min(max(estimate.part27, estimate.part28) if given.chunk else estimate.part27, estimate.part23)",
                 ),
                 (
                     "estimate.part30",
                     (
-                        "max(min(min(estimate.part21, estimate.part24, estimate.part10) -"
-                        " min(estimate.part27, estimate.part28, estimate.part15) +"
-                        " (estimate.part29 - max(min(max(estimate.part27, estimate.part28),"
-                        " max(min(estimate.part27, estimate.part28), estimate.part15)),"
-                        " min(estimate.part21, estimate.part24, estimate.part10))) +"
-                        " (max(estimate.part21, estimate.part24, min(estimate.part21, estimate.part24),"
-                        " estimate.part10) - max(estimate.part27, estimate.part28,"
-                        " min(estimate.part27, estimate.part28), estimate.part15, estimate.part29)), stream.columns),"
-                        " 1)"
+                        "min(max(1 if given.first else 0, estimate.part28) if given.chunk else 1 if given.first"
+                        " else 0, estimate.part26)"
                     ),
                 ),
                 (
                     "estimate.part31",
                     (
-                        "min(estimate.part0, (stream.columns - (estimate.part2 - estimate.part18)"
-                        " if estimate.part1 else stream.columns - (estimate.part2 - estimate.part18) + 1024"
+                        "min(max(estimate.part23, estimate.part26),"
+                        " max(min(estimate.part23, estimate.part26), estimate.part12))"
+                    ),
+                ),
+                (
+                    "estimate.part32",
+                    (
+                        "max(min(min(estimate.part23, estimate.part26, estimate.part12) -"
+                        " min(estimate.part29, estimate.part30, estimate.part17) +"
+                        " (estimate.part31 - max(min(max(estimate.part29, estimate.part30),"
+                        " max(min(estimate.part29, estimate.part30), estimate.part17)),"
+                        " min(estimate.part23, estimate.part26, estimate.part12))) +"
+                        " (max(estimate.part23, estimate.part26, min(estimate.part23, estimate.part26),"
+                        " estimate.part12) - max(estimate.part29, estimate.part30,"
+                        " min(estimate.part29, estimate.part30), estimate.part17, estimate.part31)), stream.columns),"
+                        " 1)"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "min(estimate.part2, (stream.columns - (estimate.part4 - estimate.part20)"
+                        " if estimate.part3 else stream.columns - (estimate.part4 - estimate.part20) + 1024"
                         " if given.ahead else stream.columns) + 1)"
                     ),
                 ),
-                ("estimate.part32", "max(min(estimate.part31, -2147483647) if 0 >= B else estimate.part31, 0)"),
+                ("estimate.part34", "max(min(estimate.part33, -2147483647) if 0 >= B else estimate.part33, 0)"),
                 (
-                    "estimate.part33",
-                    "min(estimate.part31, stream.columns) if given.window and given.prefix else estimate.part31",
+                    "estimate.part35",
+                    "min(estimate.part33, stream.columns) if given.window and given.prefix else estimate.part33",
                 ),
-                (
-                    "estimate.part34",
-                    "min(estimate.part33, -2147483647) if given.window and not given.prefix else estimate.part33",
-                ),
-                ("estimate.part35", "max(min(estimate.part34, -2147483647) if 0 >= B else estimate.part34, 0)"),
                 (
                     "estimate.part36",
+                    "min(estimate.part35, -2147483647) if given.window and not given.prefix else estimate.part35",
+                ),
+                ("estimate.part37", "max(min(estimate.part36, -2147483647) if 0 >= B else estimate.part36, 0)"),
+                (
+                    "estimate.part38",
                     (
-                        "max(1 if given.first else 0, stream.columns + estimate.part18 + 1 - estimate.part2 - 1024)"
+                        "max(1 if given.first else 0, stream.columns + estimate.part20 + 1 - estimate.part4 - 1024)"
                         " if given.window else 1 if given.first else 0"
                     ),
                 ),
                 (
-                    "estimate.part37",
-                    "(stream.columns - (estimate.part2 - estimate.part18 * R // R)) // 1024 * 1024 - 1048576",
-                ),
-                (
-                    "estimate.part38",
-                    "min(max(estimate.part36, estimate.part37) if given.chunk else estimate.part36, estimate.part32)",
-                ),
-                (
                     "estimate.part39",
-                    (
-                        "min(max(1 if given.first else 0, estimate.part37) if given.chunk else 1 if given.first"
-                        " else 0, estimate.part35)"
-                    ),
+                    "(stream.columns - (estimate.part4 - estimate.part20 * R // R)) // 1024 * 1024 - 1048576",
                 ),
                 (
                     "estimate.part40",
-                    (
-                        "min(max(estimate.part32, estimate.part35),"
-                        " max(min(estimate.part32, estimate.part35), estimate.part10))"
-                    ),
+                    "min(max(estimate.part38, estimate.part39) if given.chunk else estimate.part38, estimate.part34)",
                 ),
                 (
                     "estimate.part41",
                     (
-                        "max(min(min(estimate.part32, estimate.part35, estimate.part10) -"
-                        " min(estimate.part38, estimate.part39, estimate.part15) +"
-                        " (estimate.part40 - max(min(max(estimate.part38, estimate.part39),"
-                        " max(min(estimate.part38, estimate.part39), estimate.part15)),"
-                        " min(estimate.part32, estimate.part35, estimate.part10))) +"
-                        " (max(estimate.part32, estimate.part35, min(estimate.part32, estimate.part35),"
-                        " estimate.part10) - max(estimate.part38, estimate.part39,"
-                        " min(estimate.part38, estimate.part39), estimate.part15, estimate.part40)), stream.columns),"
-                        " 1)"
+                        "min(max(1 if given.first else 0, estimate.part39) if given.chunk else 1 if given.first"
+                        " else 0, estimate.part37)"
                     ),
                 ),
-                ("estimate.part42", "(estimate.part17 + 2 * estimate.part30 + estimate.part41) // 4"),
+                (
+                    "estimate.part42",
+                    (
+                        "min(max(estimate.part34, estimate.part37),"
+                        " max(min(estimate.part34, estimate.part37), estimate.part12))"
+                    ),
+                ),
                 (
                     "estimate.part43",
                     (
-                        "estimate.part42 + tile.j < max(estimate.part17, estimate.part30, estimate.part41)"
+                        "max(min(min(estimate.part34, estimate.part37, estimate.part12) -"
+                        " min(estimate.part40, estimate.part41, estimate.part17) +"
+                        " (estimate.part42 - max(min(max(estimate.part40, estimate.part41),"
+                        " max(min(estimate.part40, estimate.part41), estimate.part17)),"
+                        " min(estimate.part34, estimate.part37, estimate.part12))) +"
+                        " (max(estimate.part34, estimate.part37, min(estimate.part34, estimate.part37),"
+                        " estimate.part12) - max(estimate.part40, estimate.part41,"
+                        " min(estimate.part40, estimate.part41), estimate.part17, estimate.part42)), stream.columns),"
+                        " 1)"
+                    ),
+                ),
+                ("estimate.part44", "(estimate.part19 + 2 * estimate.part32 + estimate.part43) // 4"),
+                (
+                    "estimate.part45",
+                    (
+                        "estimate.part44 + tile.j < max(estimate.part19, estimate.part32, estimate.part43)"
                         " or R < stream.rows"
                     ),
                 ),
-                ("estimate.part44", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
-                ("estimate.part45", "min(tile.t, stream.rows) // max(R, 1)"),
-                (
-                    "estimate.part46",
-                    "estimate.part45 if max(estimate.part17, estimate.part30, estimate.part41) < stream.columns else 0",
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "cdiv(min(max(estimate.part17, estimate.part30, estimate.part41) + estimate.part46,"
-                        " stream.columns), tile.j)"
-                    ),
-                ),
+                ("estimate.part46", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
+                ("estimate.part47", "min(tile.t, stream.rows) // max(R, 1)"),
                 (
                     "estimate.part48",
-                    (
-                        "min((float(estimate.part42) + float(max(estimate.part45, tile.j) + estimate.part46) / 2.0) /"
-                        " float(tile.j), float(estimate.part47)) / float(split.j) if estimate.part43"
-                        " else float(cdiv(estimate.part47, split.j))"
-                    ),
+                    "estimate.part47 if max(estimate.part19, estimate.part32, estimate.part43) < stream.columns else 0",
                 ),
                 (
                     "estimate.part49",
                     (
-                        "(max(float(estimate.part44) / float(gpu.sms), 1.0) if estimate.part43"
-                        " else float(cdiv(estimate.part44, gpu.sms))) * estimate.part48"
+                        "cdiv(min(max(estimate.part19, estimate.part32, estimate.part43) + estimate.part48,"
+                        " stream.columns), tile.j)"
                     ),
                 ),
-                ("estimate.part50", "max(32 // bytes_of(T), 16)"),
-                ("estimate.part51", "6 if bytes_of(T) == 4 else 1"),
-                ("estimate.part52", "gpu.capability >= 90 and tile.t >= 16 * config.warps and config.warps >= 4"),
                 (
-                    "estimate.part53",
+                    "estimate.part50",
                     (
-                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) *"
-                        " (main_tile(D, estimate.part50) * estimate.part51 + rest_tile(D, estimate.part50) *"
-                        " estimate.part51) + tile.j * max(next_power_of_2(E), 16) * estimate.part51)) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part52 else fitted.stream_mma_sync)"
+                        "min((float(estimate.part44) + float(max(estimate.part47, tile.j) + estimate.part48) / 2.0) /"
+                        " float(tile.j), float(estimate.part49)) / float(split.j) if estimate.part45"
+                        " else float(cdiv(estimate.part49, split.j))"
                     ),
                 ),
-                ("estimate.part54", "9 + (1 if given.k_scales else 0) if given.cap else 1 if given.k_scales else 0"),
+                (
+                    "estimate.part51",
+                    (
+                        "(max(float(estimate.part46) / float(gpu.sms), 1.0) if estimate.part45"
+                        " else float(cdiv(estimate.part46, gpu.sms))) * estimate.part50"
+                    ),
+                ),
+                ("estimate.part52", "max(32 // bytes_of(T), 16)"),
+                ("estimate.part53", "6 if bytes_of(T) == 4 else 1"),
+                ("estimate.part54", "gpu.capability >= 90 and tile.t >= 16 * config.warps and config.warps >= 4"),
                 (
                     "estimate.part55",
                     (
-                        "3 + (4 if alibi == 'abs' else 3 if alibi == 'signed' else 11) + estimate.part54"
-                        " if given.slope else estimate.part54"
+                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) *"
+                        " (main_tile(D, estimate.part52) * estimate.part53 + rest_tile(D, estimate.part52) *"
+                        " estimate.part53) + tile.j * max(next_power_of_2(E), 16) * estimate.part53)) / rate.mma *"
+                        " (fitted.stream_wgmma if estimate.part54 else fitted.stream_mma_sync)"
+                    ),
+                ),
+                ("estimate.part56", "9 + (1 if given.k_scales else 0) if given.cap else 1 if given.k_scales else 0"),
+                (
+                    "estimate.part57",
+                    (
+                        "3 + (4 if alibi == 'abs' else 3 if alibi == 'signed' else 11) + estimate.part56"
+                        " if given.slope else estimate.part56"
                     ),
                 ),
                 (
-                    "estimate.part56",
+                    "estimate.part58",
                     (
-                        "min(D, main_tile(D, estimate.part50)) * bytes_of(C) + min(D, rest_tile(D, estimate.part50)) *"
+                        "min(D, main_tile(D, estimate.part52)) * bytes_of(C) + min(D, rest_tile(D, estimate.part52)) *"
                         " bytes_of(C) + min(E, max(next_power_of_2(E), 16)) * bytes_of(C)"
                     ),
                 ),
-                ("estimate.part57", "tile.t * (4 if given.bias else 0)"),
-                ("estimate.part58", "float(tile.j * (estimate.part56 + estimate.part57))"),
+                ("estimate.part59", "tile.t * (4 if given.bias else 0)"),
+                ("estimate.part60", "float(tile.j * (estimate.part58 + estimate.part59))"),
                 (
-                    "estimate.part59",
+                    "estimate.part61",
                     (
                         "float(tile.t) * (float(tile.j) *"
-                        " (float(9 + estimate.part55 if given.bias else estimate.part55) * fitted.stream_score +"
+                        " (float(9 + estimate.part57 if given.bias else estimate.part57) * fitted.stream_score +"
                         " float(11 + (1 if given.first or given.span else 0) +"
                         " (1 if given.first or given.chunk else 0) +"
                         " (1 if given.first or given.window or given.chunk else 0) + 1) * fitted.stream_mask *"
-                        " (1.0 / max(estimate.part48, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
+                        " (1.0 / max(estimate.part50, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
                         " float(stream.width)) + float(config.warps * gpu.warp_size) * fitted.stream_step +"
-                        " estimate.part58 * fitted.stream_pointers"
+                        " estimate.part60 * fitted.stream_pointers"
                     ),
                 ),
                 (
-                    "estimate.part60",
+                    "estimate.part62",
                     (
                         "0 if aligned.kc and stride1.kc == 1"
                         " and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0"
@@ -491,344 +559,346 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part61",
-                    "main_tile(D, estimate.part50) * estimate.part60 + rest_tile(D, estimate.part50) * estimate.part60",
+                    "estimate.part63",
+                    "main_tile(D, estimate.part52) * estimate.part62 + rest_tile(D, estimate.part52) * estimate.part62",
                 ),
                 (
-                    "estimate.part62",
+                    "estimate.part64",
                     (
-                        "float(tile.j * (estimate.part61 + max(next_power_of_2(E), 16) *"
+                        "float(tile.j * (estimate.part63 + max(next_power_of_2(E), 16) *"
                         " (0 if aligned.vc and stride1.vc == 1"
                         " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
                         " and E % 16 == 0 or stream.head_multiple > 1) else 1))) * fitted.stream_narrow"
                     ),
                 ),
-                ("estimate.part63", "2 if bytes_of(C) != bytes_of(T) else 0"),
-                (
-                    "estimate.part64",
-                    (
-                        "float(tile.j * (main_tile(D, estimate.part50) * estimate.part63 +"
-                        " rest_tile(D, estimate.part50) * estimate.part63 + max(next_power_of_2(E), 16) *"
-                        " (1 + (3 if given.v_scales else 2))))"
-                    ),
-                ),
-                ("estimate.part65", "estimate.part61 + max(next_power_of_2(E), 16)"),
+                ("estimate.part65", "2 if bytes_of(C) != bytes_of(T) else 0"),
                 (
                     "estimate.part66",
                     (
+                        "float(tile.j * (main_tile(D, estimate.part52) * estimate.part65 +"
+                        " rest_tile(D, estimate.part52) * estimate.part65 + max(next_power_of_2(E), 16) *"
+                        " (1 + (3 if given.v_scales else 2))))"
+                    ),
+                ),
+                ("estimate.part67", "estimate.part63 + max(next_power_of_2(E), 16)"),
+                (
+                    "estimate.part68",
+                    (
                         "float((tile.t * (stream.width + tile.j * 3 // 2 +"
-                        " (0 if estimate.part52 else stream.query_bytes * max(16 * config.warps // tile.t, 1) // 4)) +"
-                        " tile.j * (estimate.part65 * 2 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
+                        " (0 if estimate.part54 else stream.query_bytes * max(16 * config.warps // tile.t, 1) // 4)) +"
+                        " tile.j * (estimate.part67 * 2 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
                         " 40)"
                     ),
                 ),
                 (
-                    "estimate.part67",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part68",
-                    (
-                        "max(estimate.part66 - estimate.part67, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill"
-                    ),
-                ),
-                (
                     "estimate.part69",
-                    (
-                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t * stream.query_bytes + max(config.stages - (0 if estimate.part52 else 1), 1) *"
-                        " tile.j * (stream.key_bytes + estimate.part57) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part66, estimate.part67))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part44, gpu.sms))), 1.0) *"
-                        " float(gpu.sms)"
-                    ),
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part70",
                     (
-                        "0 if aligned.q and stride1.q == 1"
-                        " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
+                        "max(estimate.part68 - estimate.part69, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill"
                     ),
                 ),
                 (
                     "estimate.part71",
                     (
-                        "fitted.stream_program + float(tile.t) *"
-                        " (float(main_tile(D, estimate.part50) * estimate.part70 + rest_tile(D, estimate.part50) *"
-                        " estimate.part70) * fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) /"
-                        " rate.lanes + 3.0 * fitted.stream_search"
+                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.t * stream.query_bytes + max(config.stages - (0 if estimate.part54 else 1), 1) *"
+                        " tile.j * (stream.key_bytes + estimate.part59) + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part68, estimate.part69))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part46, gpu.sms))), 1.0) *"
+                        " float(gpu.sms)"
                     ),
                 ),
-                ("estimate.part72", "estimate.part58 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
+                (
+                    "estimate.part72",
+                    (
+                        "0 if operands.aligned.q and operands.stride1.q == 1"
+                        " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
+                        " or stream.head_multiple > 1) else 1"
+                    ),
+                ),
                 (
                     "estimate.part73",
                     (
-                        "overlapped((estimate.part53 + (0.0 + estimate.part59 + estimate.part62 + estimate.part64 +"
-                        " estimate.part68) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        "fitted.stream_program + float(tile.t) *"
+                        " (float(main_tile(D, estimate.part52) * estimate.part72 + rest_tile(D, estimate.part52) *"
+                        " estimate.part72) * fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) /"
+                        " rate.lanes + 3.0 * fitted.stream_search"
+                    ),
+                ),
+                ("estimate.part74", "estimate.part60 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
+                (
+                    "estimate.part75",
+                    (
+                        "overlapped((estimate.part55 + (0.0 + estimate.part61 + estimate.part64 + estimate.part66 +"
+                        " estimate.part70) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
                         " fitted.stream_step_latency, fitted.stream_load_latency /"
-                        " float(1 if estimate.part65 > 0 else max(config.stages - 1, 1)) + estimate.part72 *"
+                        " float(1 if estimate.part67 > 0 else max(config.stages - 1, 1)) + estimate.part74 *"
                         " fitted.stream_load_alone)"
                     ),
                 ),
-                ("estimate.part74", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part75", "fit(8, estimate.part74 * fit(E, config.merge) // 1024)"),
-                ("estimate.part76", "split.j * G * R * N"),
+                ("estimate.part76", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part77", "fit(8, estimate.part76 * fit(E, config.merge) // 1024)"),
+                ("estimate.part78", "split.j * G * R * N"),
                 (
-                    "estimate.part77",
+                    "estimate.part79",
                     (
-                        "max(float(min(G * R * N * split.j, estimate.part76) * 4) - fitted.nest_l2_share *"
+                        "max(float(min(G * R * N * split.j, estimate.part78) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part78", "float(min(1, B + 1) * 4) + estimate.part77 + estimate.part77"),
-                ("estimate.part79", "G * R * E * N"),
-                ("estimate.part80", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part81", "float(max(G * R, 1))"),
-                ("estimate.part82", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part80", "float(min(1, B + 1) * 4) + estimate.part79 + estimate.part79"),
+                ("estimate.part81", "G * R * E * N"),
+                ("estimate.part82", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part83", "float(max(G * R, 1))"),
+                ("estimate.part84", "float(max(N, 1)) / float(max(N, 1))"),
                 (
-                    "estimate.part83",
-                    "1.0 * (estimate.part81 / estimate.part81) * estimate.part82 * float(max(split.j, 1)) * 4.0",
+                    "estimate.part85",
+                    "1.0 * (estimate.part83 / estimate.part83) * estimate.part84 * float(max(split.j, 1)) * 4.0",
                 ),
                 (
-                    "estimate.part84",
+                    "estimate.part86",
                     (
                         "max(float(max(split.j, 1)) if stride3.partial_max == 1"
-                        " else 1.0, estimate.part81 / estimate.part81 *"
-                        " (float(max(split.j, 1)) if estimate.part81 / estimate.part81 >= float(stride3.partial_max)"
+                        " else 1.0, estimate.part83 / estimate.part83 *"
+                        " (float(max(split.j, 1)) if estimate.part83 / estimate.part83 >= float(stride3.partial_max)"
                         " else 1.0) if stride2.partial_max == 1 else 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part85",
+                    "estimate.part87",
                     (
                         "max(float(max(split.j, 1)) if stride3.partial_sum == 1"
-                        " else 1.0, estimate.part81 / estimate.part81 *"
-                        " (float(max(split.j, 1)) if estimate.part81 / estimate.part81 >= float(stride3.partial_sum)"
+                        " else 1.0, estimate.part83 / estimate.part83 *"
+                        " (float(max(split.j, 1)) if estimate.part83 / estimate.part83 >= float(stride3.partial_sum)"
                         " else 1.0) if stride2.partial_sum == 1 else 1.0)"
                     ),
                 ),
-                ("estimate.part86", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part87", "1.0 * estimate.part86 * (estimate.part81 / estimate.part81) * estimate.part82"),
-                ("estimate.part88", "cdiv(fit(E, config.merge) * estimate.part74, estimate.part75 * gpu.warp_size)"),
-                ("estimate.part89", "cdiv(1, estimate.part75 * gpu.warp_size) if given.v_scale else 0"),
+                ("estimate.part88", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part89", "1.0 * estimate.part88 * (estimate.part83 / estimate.part83) * estimate.part84"),
+                ("estimate.part90", "cdiv(fit(E, config.merge) * estimate.part76, estimate.part77 * gpu.warp_size)"),
+                ("estimate.part91", "cdiv(1, estimate.part77 * gpu.warp_size) if given.v_scale else 0"),
                 (
-                    "estimate.part90",
+                    "estimate.part92",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part75 * gpu.warp_size) +"
-                        " cdiv(estimate.part74, estimate.part75 * gpu.warp_size) +"
-                        " cdiv(estimate.part74, estimate.part75 * gpu.warp_size) + estimate.part88 +"
-                        " (cdiv(1, estimate.part75 * gpu.warp_size) if given.sink else 0) + estimate.part89) + 0.0) +"
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part77 * gpu.warp_size) +"
+                        " cdiv(estimate.part76, estimate.part77 * gpu.warp_size) +"
+                        " cdiv(estimate.part76, estimate.part77 * gpu.warp_size) + estimate.part90 +"
+                        " (cdiv(1, estimate.part77 * gpu.warp_size) if given.sink else 0) + estimate.part91) + 0.0) +"
                         " 1.0"
                     ),
                 ),
                 (
-                    "estimate.part91",
-                    "min(min(estimate.part90, 255.0), rate.registers / float(estimate.part75 * gpu.warp_size))",
+                    "estimate.part93",
+                    "min(min(estimate.part92, 255.0), rate.registers / float(estimate.part77 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part92",
+                    "estimate.part94",
                     (
-                        "0.0 + 1.0 * (32.0 + estimate.part83 *"
-                        " max(32.0 / (max(estimate.part84, estimate.part82 *"
-                        " (estimate.part81 / estimate.part81 if estimate.part82 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part83 *"
-                        " max(32.0 / (max(estimate.part85, estimate.part82 *"
-                        " (estimate.part81 / estimate.part81 if estimate.part82 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part87 *"
+                        "0.0 + 1.0 * (32.0 + estimate.part85 *"
+                        " max(32.0 / (max(estimate.part86, estimate.part84 *"
+                        " (estimate.part83 / estimate.part83 if estimate.part84 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part85 *"
+                        " max(32.0 / (max(estimate.part87, estimate.part84 *"
+                        " (estimate.part83 / estimate.part83 if estimate.part84 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part89 *"
                         " float(max(split.j, 1)) * 4.0 * max(32.0 /"
                         " (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
-                        " else 1.0, estimate.part81 / estimate.part81 *"
-                        " (float(max(split.j, 1)) if estimate.part81 / estimate.part81 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part82 *"
-                        " (estimate.part81 / estimate.part81 if estimate.part82 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part86 *"
-                        " (estimate.part82 if estimate.part86 >= float(stride2.partial_acc) else 1.0)"
+                        " else 1.0, estimate.part83 / estimate.part83 *"
+                        " (float(max(split.j, 1)) if estimate.part83 / estimate.part83 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part84 *"
+                        " (estimate.part83 / estimate.part83 if estimate.part84 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part88 *"
+                        " (estimate.part84 if estimate.part88 >= float(stride2.partial_acc) else 1.0)"
                         " if stride1.partial_acc == 1 else 1.0) * 4.0), 1.0) +"
-                        " (1.0 * (estimate.part81 / estimate.part81) * 4.0 *"
-                        " max(32.0 / ((estimate.part81 / estimate.part81 if stride1.sink == 1 else 1.0) * 4.0), 1.0)"
-                        " if given.sink else 0.0) + (32.0 if given.v_scale else 0.0) + estimate.part87 *"
+                        " (1.0 * (estimate.part83 / estimate.part83) * 4.0 *"
+                        " max(32.0 / ((estimate.part83 / estimate.part83 if stride1.sink == 1 else 1.0) * 4.0), 1.0)"
+                        " if given.sink else 0.0) + (32.0 if given.v_scale else 0.0) + estimate.part89 *"
                         " float(bytes_of(T)) * max(32.0 /"
-                        " (max(max(estimate.part82 if stride3.o == 1"
-                        " else 1.0, estimate.part81 / estimate.part81 *"
-                        " (estimate.part82 if estimate.part81 / estimate.part81 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part86 *"
-                        " (estimate.part81 / estimate.part81 if estimate.part86 >= float(stride2.o) else 1.0)"
+                        " (max(max(estimate.part84 if stride3.o == 1"
+                        " else 1.0, estimate.part83 / estimate.part83 *"
+                        " (estimate.part84 if estimate.part83 / estimate.part83 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part88 *"
+                        " (estimate.part83 / estimate.part83 if estimate.part88 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part90 - estimate.part91) * float(estimate.part75 * gpu.warp_size) * 1.0)"
+                        " ((estimate.part92 - estimate.part93) * float(estimate.part77 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part93", "cdiv(fit(E, config.merge), estimate.part75 * gpu.warp_size)"),
-                ("estimate.part94", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part95", "cdiv(fit(E, config.merge), estimate.part77 * gpu.warp_size)"),
+                ("estimate.part96", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
-                    "estimate.part95",
+                    "estimate.part97",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part74),"
-                        " min(min(1 if estimate.part94 < 16 else estimate.part94, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, estimate.part76),"
+                        " min(min(1 if estimate.part96 < 16 else estimate.part96, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part96",
+                    "estimate.part98",
                     (
                         "min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
                         " if stride1.partial_max == 1 else 1"
                     ),
                 ),
-                ("estimate.part97", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part99", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
                 (
-                    "estimate.part98",
+                    "estimate.part100",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part74),"
-                        " min(min(1 if estimate.part97 < 16 else estimate.part97, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part76),"
+                        " min(min(1 if estimate.part99 < 16 else estimate.part99, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part99",
+                    "estimate.part101",
                     (
                         "min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
                         " if stride1.partial_sum == 1 else 1"
                     ),
                 ),
-                ("estimate.part100", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part101", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
-                ("estimate.part102", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
-                ("estimate.part103", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
-                (
-                    "estimate.part104",
-                    (
-                        "max(min(min(1 if estimate.part100 < 16 else estimate.part100, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part74),"
-                        " min(min(1 if estimate.part101 < 16 else estimate.part101, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part102 < 16 else estimate.part102, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part103 < 16 else estimate.part103, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                ("estimate.part105", "gcd(16, stride3.o, stride1.o, G * R)"),
+                ("estimate.part102", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part103", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
+                ("estimate.part104", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
+                ("estimate.part105", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
                     "estimate.part106",
                     (
-                        "estimate.part75 * gpu.warp_size *"
-                        " max(min(estimate.part104, cdiv(estimate.part74 * fit(E, config.merge), estimate.part75 *"
+                        "max(min(min(1 if estimate.part102 < 16 else estimate.part102, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part76),"
+                        " min(min(1 if estimate.part103 < 16 else estimate.part103, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part104 < 16 else estimate.part104, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part105 < 16 else estimate.part105, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                    ),
+                ),
+                ("estimate.part107", "gcd(16, stride3.o, stride1.o, G * R)"),
+                (
+                    "estimate.part108",
+                    (
+                        "estimate.part77 * gpu.warp_size *"
+                        " max(min(estimate.part106, cdiv(estimate.part76 * fit(E, config.merge), estimate.part77 *"
                         " gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part107",
-                    (
-                        "float(cdiv(min(estimate.part74, estimate.part106), estimate.part75 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part74, estimate.part106)))"
-                    ),
-                ),
-                ("estimate.part108", "min(estimate.part74, cdiv(estimate.part106, fit(E, config.merge)))"),
-                (
                     "estimate.part109",
                     (
+                        "float(cdiv(min(estimate.part76, estimate.part108), estimate.part77 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part76, estimate.part108)))"
+                    ),
+                ),
+                ("estimate.part110", "min(estimate.part76, cdiv(estimate.part108, fit(E, config.merge)))"),
+                (
+                    "estimate.part111",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part75 * gpu.warp_size) *"
-                        " (9 + (1 if given.v_scale else 0) + (37 if given.sink else 0)) + estimate.part93 * 11 +"
-                        " cdiv(estimate.part74, estimate.part75 * gpu.warp_size) * 14 + estimate.part88 * 3) +"
-                        " fitted.nest_access * float(cdiv(1, estimate.part75 * gpu.warp_size) +"
-                        " cdiv(cdiv(estimate.part74, estimate.part75 * gpu.warp_size),"
-                        " max(estimate.part95, min(estimate.part96, 1))) +"
-                        " cdiv(cdiv(estimate.part74, estimate.part75 * gpu.warp_size),"
-                        " max(estimate.part98, min(estimate.part99, 1))) + cdiv(estimate.part88, estimate.part104) +"
-                        " (cdiv(cdiv(1, estimate.part75 * gpu.warp_size),"
+                        " (float(cdiv(1, estimate.part77 * gpu.warp_size) *"
+                        " (9 + (1 if given.v_scale else 0) + (37 if given.sink else 0)) + estimate.part95 * 11 +"
+                        " cdiv(estimate.part76, estimate.part77 * gpu.warp_size) * 14 + estimate.part90 * 3) +"
+                        " fitted.nest_access * float(cdiv(1, estimate.part77 * gpu.warp_size) +"
+                        " cdiv(cdiv(estimate.part76, estimate.part77 * gpu.warp_size),"
+                        " max(estimate.part97, min(estimate.part98, 1))) +"
+                        " cdiv(cdiv(estimate.part76, estimate.part77 * gpu.warp_size),"
+                        " max(estimate.part100, min(estimate.part101, 1))) + cdiv(estimate.part90, estimate.part106) +"
+                        " (cdiv(cdiv(1, estimate.part77 * gpu.warp_size),"
                         " min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1"
-                        " else 1, 1)) if given.sink else 0) + estimate.part89 +"
-                        " cdiv(estimate.part93, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
+                        " else 1, 1)) if given.sink else 0) + estimate.part91 +"
+                        " cdiv(estimate.part95, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
                         " else gcd(16, stride2.o, stride1.o, N), 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part105 < 16 else estimate.part105, 16, 16 // bytes_of(T))"
+                        " min(min(1 if estimate.part107 < 16 else estimate.part107, 16, 16 // bytes_of(T))"
                         " if stride2.o == 1 else 1, 1), min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1"
                         " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part107 + estimate.part107 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part108, estimate.part75 * gpu.warp_size)) *"
-                        " log2(float(estimate.part108)))))"
+                        " (0.0 + estimate.part109 + estimate.part109 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part110, estimate.part77 * gpu.warp_size)) *"
+                        " log2(float(estimate.part110)))))"
                     ),
                 ),
-                ("estimate.part110", "fit(8, estimate.part74 * fit(N, config.merge) // 1024)"),
-                ("estimate.part111", "float(G * R) * float(N) * 4.0 if with_lse else 0.0"),
-                ("estimate.part112", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
-                ("estimate.part113", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
-                ("estimate.part114", "1.0 * estimate.part113 * (estimate.part81 / estimate.part81)"),
-                ("estimate.part115", "estimate.part114 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part116", "cdiv(fit(N, config.merge) * estimate.part74, estimate.part110 * gpu.warp_size)"),
-                (
-                    "estimate.part117",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part110 * gpu.warp_size) +"
-                        " estimate.part116 + estimate.part116) + 0.0) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part118",
-                    "min(min(estimate.part117, 255.0), rate.registers / float(estimate.part110 * gpu.warp_size))",
-                ),
+                ("estimate.part112", "fit(8, estimate.part76 * fit(N, config.merge) // 1024)"),
+                ("estimate.part113", "float(G * R) * float(N) * 4.0 if with_lse else 0.0"),
+                ("estimate.part114", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
+                ("estimate.part115", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
+                ("estimate.part116", "1.0 * estimate.part115 * (estimate.part83 / estimate.part83)"),
+                ("estimate.part117", "estimate.part116 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part118", "cdiv(fit(N, config.merge) * estimate.part76, estimate.part112 * gpu.warp_size)"),
                 (
                     "estimate.part119",
                     (
-                        "0.0 + 1.0 * (32.0 + estimate.part115 *"
-                        " max(32.0 / (max(estimate.part84, estimate.part113 *"
-                        " (estimate.part81 / estimate.part81 if estimate.part113 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part115 *"
-                        " max(32.0 / (max(estimate.part85, estimate.part113 *"
-                        " (estimate.part81 / estimate.part81 if estimate.part113 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
-                        " (estimate.part114 * 4.0 * max(32.0 /"
-                        " (max(estimate.part81 / estimate.part81 if stride2.lse == 1"
-                        " else 1.0, estimate.part113 * (estimate.part81 / estimate.part81"
-                        " if estimate.part113 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0),"
-                        " 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part117 - estimate.part118) * float(estimate.part110 * gpu.warp_size) * 1.0)"
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part112 * gpu.warp_size) +"
+                        " estimate.part118 + estimate.part118) + 0.0) + 1.0"
                     ),
                 ),
-                ("estimate.part120", "cdiv(fit(N, config.merge), estimate.part110 * gpu.warp_size)"),
-                ("estimate.part121", "max(estimate.part95, min(estimate.part96, fit(N, config.merge)))"),
-                ("estimate.part122", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part123", "gcd(16, stride2.lse if with_lse else 0, N)"),
                 (
-                    "estimate.part124",
+                    "estimate.part120",
+                    "min(min(estimate.part119, 255.0), rate.registers / float(estimate.part112 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part121",
                     (
-                        "min(estimate.part74, cdiv(estimate.part110 * gpu.warp_size *"
-                        " max(min(estimate.part121, cdiv(estimate.part74 * fit(N, config.merge), estimate.part110 *"
+                        "0.0 + 1.0 * (32.0 + estimate.part117 *"
+                        " max(32.0 / (max(estimate.part86, estimate.part115 *"
+                        " (estimate.part83 / estimate.part83 if estimate.part115 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part117 *"
+                        " max(32.0 / (max(estimate.part87, estimate.part115 *"
+                        " (estimate.part83 / estimate.part83 if estimate.part115 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
+                        " (estimate.part116 * 4.0 * max(32.0 /"
+                        " (max(estimate.part83 / estimate.part83 if stride2.lse == 1"
+                        " else 1.0, estimate.part115 * (estimate.part83 / estimate.part83"
+                        " if estimate.part115 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0),"
+                        " 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part119 - estimate.part120) * float(estimate.part112 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part122", "cdiv(fit(N, config.merge), estimate.part112 * gpu.warp_size)"),
+                ("estimate.part123", "max(estimate.part97, min(estimate.part98, fit(N, config.merge)))"),
+                ("estimate.part124", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part125", "gcd(16, stride2.lse if with_lse else 0, N)"),
+                (
+                    "estimate.part126",
+                    (
+                        "min(estimate.part76, cdiv(estimate.part112 * gpu.warp_size *"
+                        " max(min(estimate.part123, cdiv(estimate.part76 * fit(N, config.merge), estimate.part112 *"
                         " gpu.warp_size)), 1), fit(N, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part125",
+                    "estimate.part127",
                     (
-                        "float(cdiv(fit(N, config.merge) * estimate.part124, estimate.part110 * gpu.warp_size)) *"
-                        " log2(float(estimate.part124))"
+                        "float(cdiv(fit(N, config.merge) * estimate.part126, estimate.part112 * gpu.warp_size)) *"
+                        " log2(float(estimate.part126))"
                     ),
                 ),
                 (
-                    "estimate.part126",
+                    "estimate.part128",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part110 * gpu.warp_size) + estimate.part120 *"
-                        " (2 + (22 if with_lse else 0)) + estimate.part116 * (4 + (10 if with_lse else 0))) +"
-                        " fitted.nest_access * float(cdiv(1, estimate.part110 * gpu.warp_size) +"
-                        " cdiv(estimate.part116, estimate.part121) +"
-                        " cdiv(estimate.part116, max(estimate.part98, min(estimate.part99, fit(N, config.merge)))) +"
-                        " (cdiv(estimate.part120, max(min(min(1 if estimate.part122 < 16 else estimate.part122, 16, 4)"
+                        " (float(cdiv(1, estimate.part112 * gpu.warp_size) + estimate.part122 *"
+                        " (2 + (22 if with_lse else 0)) + estimate.part118 * (4 + (10 if with_lse else 0))) +"
+                        " fitted.nest_access * float(cdiv(1, estimate.part112 * gpu.warp_size) +"
+                        " cdiv(estimate.part118, estimate.part123) +"
+                        " cdiv(estimate.part118, max(estimate.part100, min(estimate.part101, fit(N, config.merge)))) +"
+                        " (cdiv(estimate.part122, max(min(min(1 if estimate.part124 < 16 else estimate.part124, 16, 4)"
                         " if stride2.lse == 1 else 1, 1),"
-                        " min(min(1 if estimate.part123 < 16 else estimate.part123, 16, 4) if stride1.lse == 1"
+                        " min(min(1 if estimate.part125 < 16 else estimate.part125, 16, 4) if stride1.lse == 1"
                         " else 1, fit(N, config.merge)))) if with_lse else 0)) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part125 + estimate.part125)))"
+                        " (0.0 + estimate.part127 + estimate.part127)))"
                     ),
                 ),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
                 ("fitted.stream_launch", "3000.0"),
                 ("fitted.stream_mma_share", "0.9"),
                 ("fitted.stream_memory", "1.0"),
@@ -876,6 +946,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers * config.warps * gpu.warp_size <= 65536"
                 ),
                 "gpu.pdl or config.overlap == 'none'",
+                "D <= 1024 and E <= 512 and R > 0",
             ),
             sensible=(
                 "tile.t <= max(16, next_power_of_2(stream.rows) * (4 if R < stream.rows else 1))",
@@ -899,8 +970,26 @@ DESCRIPTION = runtime.Description(
                     " and split.j * tile.j <= stream.columns"
                 ),
                 "split.j > 1 or config.overlap != 'within' and config.merge == 128",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                    " and stride3.q * bytes.q % 16 == 0)"
+                ),
             ),
             scratch=(
+                runtime.Tensor(
+                    "q_aligned",
+                    "T",
+                    ("N", "G * R", "D"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0)"
+                    ),
+                    strides=("G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="q",
+                ),
                 runtime.Tensor("partial_max", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor("partial_sum", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor(
@@ -913,6 +1002,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
             ),
             launches=(
+                runtime.Launch(
+                    "general_paged_attention_stream_align",
+                    programs=(
+                        "tiles(N, fit(N, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
+                        " fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(G * R, fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(D, fit(D, 2048 if stride1.q == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) and 0 < N and 0 < G * R else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "q_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
+                        "tiles(G * R, fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
+                        "N",
+                        "G",
+                        "R",
+                        "D",
+                        "dtype(call.int)",
+                        (
+                            "fit(N, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
+                            " fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))"
+                        ),
+                        "fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))",
+                        "fit(D, 2048 if stride1.q == 1 else 64)",
+                        (
+                            "gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+                            " if gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
+                        "config.overlap",
+                        "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
+                    ),
+                ),
                 runtime.Launch(
                     "general_paged_attention_stream",
                     programs="(N * R // tile.t + B + 1) * tiles(G, 1) * split.j if 0 < N and 0 < G * R else 0",
@@ -928,7 +1054,7 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
-                        "q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales",
+                        "q_aligned", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales",
                         "is_causal", "first", "prefix", "span", "slope", "sink", "bias", "o", "lse", "redo_flags",
                         "partial_max", "partial_sum", "partial_acc",
                     ),
@@ -1020,7 +1146,7 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
-                        "q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales",
+                        "q_aligned", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales",
                         "is_causal", "first", "prefix", "span", "slope", "sink", "bias", "o", "lse", "redo_flags",
                         "partial_max", "partial_sum", "partial_acc",
                     ),

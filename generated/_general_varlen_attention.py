@@ -57,6 +57,108 @@ def general_varlen_attention(
     return KERNEL((q, k, v, cu_q, cu_k, slope, o, lse), (scale, window, ahead, cap), (causal, with_lse))
 
 
+@triton.jit
+def general_varlen_attention_stream_align(
+    q_ptr, q_aligned_ptr,
+    q_stride_0, q_stride_1, q_stride_2,
+    q_aligned_stride_0, q_aligned_stride_1, q_aligned_stride_2,
+    i2_tiles, i1_tiles, N, G, R, D,
+    INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, I2_SECTORS: tl.constexpr,
+):
+    """Copies an operand, so that its rows are contiguous and aligned. Writes q_aligned."""
+    pid = tl.program_id(0).to(INT)
+    pid_i0 = pid // i2_tiles // i1_tiles
+    i0 = pid_i0 * BLOCK_I0 + tl.arange(0, BLOCK_I0).to(INT)[:, None, None]
+    i0_mask = i0 < N
+    pid_i1 = pid // i2_tiles % i1_tiles
+    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :, None]
+    i1_mask = i1 < G * R
+    pid_i2 = pid % i2_tiles
+    i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
+    i2_mask = (i2 < kl.multiple_of(D, ALIGN)) | EVEN_I2
+    if OVERLAP == "prefetch":
+        i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+        q_ptrs = q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1, ALIGN) + i2_sector * q_stride_2
+        kl.prefetch(q_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(D, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    q_aligned_ptrs = (
+        q_aligned_ptr + kl.multiple_of(i0 * q_aligned_stride_0 + i1 * q_aligned_stride_1, ALIGN)
+        + i2 * q_aligned_stride_2
+    )
+    q_ptrs = q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1, ALIGN) + i2 * q_stride_2
+    q = tl.load(q_ptrs, i0_mask & i1_mask & i2_mask, other=0.0)
+    tl.store(q_aligned_ptrs, q, i0_mask & i1_mask & i2_mask)
+
+
+@triton.jit(do_not_specialize=["L"])
+def general_varlen_attention_stream_align_2(
+    k_ptr, k_aligned_ptr,
+    k_stride_0, k_stride_1, k_stride_2,
+    k_aligned_stride_0, k_aligned_stride_1, k_aligned_stride_2,
+    i2_tiles, i1_tiles, G, D, L,
+    INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, I2_SECTORS: tl.constexpr,
+):
+    """Copies an operand, so that its rows are contiguous and aligned. Writes k_aligned."""
+    pid = tl.program_id(0).to(INT)
+    pid_i0 = pid // i2_tiles // i1_tiles
+    i0 = pid_i0 * BLOCK_I0 + tl.arange(0, BLOCK_I0).to(INT)[:, None, None]
+    i0_mask = i0 < L
+    pid_i1 = pid // i2_tiles % i1_tiles
+    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :, None]
+    i1_mask = i1 < G
+    pid_i2 = pid % i2_tiles
+    i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
+    i2_mask = (i2 < kl.multiple_of(D, ALIGN)) | EVEN_I2
+    if OVERLAP == "prefetch":
+        i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+        k_ptrs = k_ptr + kl.multiple_of(i0 * k_stride_0 + i1 * k_stride_1, ALIGN) + i2_sector * k_stride_2
+        kl.prefetch(k_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(D, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    k_aligned_ptrs = (
+        k_aligned_ptr + kl.multiple_of(i0 * k_aligned_stride_0 + i1 * k_aligned_stride_1, ALIGN)
+        + i2 * k_aligned_stride_2
+    )
+    k_ptrs = k_ptr + kl.multiple_of(i0 * k_stride_0 + i1 * k_stride_1, ALIGN) + i2 * k_stride_2
+    k = tl.load(k_ptrs, i0_mask & i1_mask & i2_mask, other=0.0)
+    tl.store(k_aligned_ptrs, k, i0_mask & i1_mask & i2_mask)
+
+
+@triton.jit(do_not_specialize=["L"])
+def general_varlen_attention_stream_align_3(
+    v_ptr, v_aligned_ptr,
+    v_stride_0, v_stride_1, v_stride_2,
+    v_aligned_stride_0, v_aligned_stride_1, v_aligned_stride_2,
+    i2_tiles, i1_tiles, G, E, L,
+    INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, I2_SECTORS: tl.constexpr,
+):
+    """Copies an operand, so that its rows are contiguous and aligned. Writes v_aligned."""
+    pid = tl.program_id(0).to(INT)
+    pid_i0 = pid // i2_tiles // i1_tiles
+    i0 = pid_i0 * BLOCK_I0 + tl.arange(0, BLOCK_I0).to(INT)[:, None, None]
+    i0_mask = i0 < L
+    pid_i1 = pid // i2_tiles % i1_tiles
+    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :, None]
+    i1_mask = i1 < G
+    pid_i2 = pid % i2_tiles
+    i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
+    i2_mask = (i2 < kl.multiple_of(E, ALIGN)) | EVEN_I2
+    if OVERLAP == "prefetch":
+        i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+        v_ptrs = v_ptr + kl.multiple_of(i0 * v_stride_0 + i1 * v_stride_1, ALIGN) + i2_sector * v_stride_2
+        kl.prefetch(v_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(E, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    v_aligned_ptrs = (
+        v_aligned_ptr + kl.multiple_of(i0 * v_aligned_stride_0 + i1 * v_aligned_stride_1, ALIGN)
+        + i2 * v_aligned_stride_2
+    )
+    v_ptrs = v_ptr + kl.multiple_of(i0 * v_stride_0 + i1 * v_stride_1, ALIGN) + i2 * v_stride_2
+    v = tl.load(v_ptrs, i0_mask & i1_mask & i2_mask, other=0.0)
+    tl.store(v_aligned_ptrs, v, i0_mask & i1_mask & i2_mask)
+
+
 @triton.jit(
     do_not_specialize=[
         "window", "ahead", "checkers", "checks_end", "points", "L", "row_tiles", "split_j", "batch_count", "group", "B"
@@ -1558,4 +1660,4 @@ def general_varlen_attention_looped(
             tl.store(lse_ptr + h * lse_stride_0 + t * lse_stride_1, lse, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="aff703abec09")
+KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="1d63d60d305d")

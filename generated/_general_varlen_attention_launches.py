@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_varlen_attention",
-    digest="aff703abec09",
+    digest="1d63d60d305d",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -42,10 +42,26 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="dfea2745b719",
+            digest="6508746e32dd",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    "'given' if D <= 1024 and E <= 512 and R > 0 else 'aligned'",
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                            " and stride3.q * bytes.q % 16 == 0)"
+                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                            " and stride3.k * bytes.k % 16 == 0)"
+                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                            " and stride3.v * bytes.v % 16 == 0) else 'given' if D <= 1024 and E <= 512 and R > 0"
+                            " else 'aligned'"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "tile.t",
                     (16, 32, 64, 128, 256),
@@ -95,51 +111,60 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + (fitted.stream_launch / rate.clock +"
-                " overlapped(0.0 + estimate.part24 * estimate.part26 * fitted.stream_mma_share / rate.clock +"
-                " estimate.part24 * estimate.part29 / rate.lanes / rate.clock + estimate.part24 * estimate.part32 /"
-                " rate.lanes / rate.clock + estimate.part24 * 0.0 / rate.lanes / rate.clock + estimate.part24 *"
-                " estimate.part35 / rate.lanes / rate.clock,"
-                " max((max(float(estimate.part19) / estimate.part36, 1.0) if estimate.part18"
-                " else cdiv(float(estimate.part19), estimate.part36)) *"
-                " (estimate.part38 + estimate.part23 * estimate.part40), estimate.part38 +"
-                " float(cdiv(estimate.part22, split.j)) * estimate.part40) / rate.clock, estimate.part24 *"
-                " estimate.part39 / rate.clock, float(tiles(G, 1) * B *"
-                " (stream.rows * (estimate.part27 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(max(estimate.part5, estimate.part11, estimate.part16) + stream.rows, stream.columns) *"
-                " estimate.part28)) * fitted.stream_memory / rate.memory)) +"
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
+                " else float(N * G * R * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " and estimate.part0 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
+                " * (estimate.part3 if abs(estimate.part3) >= 4.611686018427388e+18 else float(L * G * D)) * 2.0 /"
+                " rate.memory if config.operands == 'aligned' and estimate.part2 else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part5 if abs(estimate.part5) >= 4.611686018427388e+18 else float(L * G * E)) * 2.0 /"
+                " rate.memory if config.operands == 'aligned' and estimate.part4 else 0.0) +"
+                " (fitted.stream_launch / rate.clock +"
+                " overlapped(0.0 + estimate.part30 * estimate.part32 * fitted.stream_mma_share / rate.clock +"
+                " estimate.part30 * estimate.part35 / rate.lanes / rate.clock + estimate.part30 * estimate.part38 /"
+                " rate.lanes / rate.clock + estimate.part30 * 0.0 / rate.lanes / rate.clock + estimate.part30 *"
+                " estimate.part41 / rate.lanes / rate.clock,"
+                " max((max(float(estimate.part25) / estimate.part42, 1.0) if estimate.part24"
+                " else cdiv(float(estimate.part25), estimate.part42)) *"
+                " (estimate.part44 + estimate.part29 * estimate.part46), estimate.part44 +"
+                " float(cdiv(estimate.part28, split.j)) * estimate.part46) / rate.clock, estimate.part30 *"
+                " estimate.part45 / rate.clock, float(tiles(G, 1) * B *"
+                " (stream.rows * (estimate.part33 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(max(estimate.part11, estimate.part17, estimate.part22) + stream.rows, stream.columns) *"
+                " estimate.part34)) * fitted.stream_memory / rate.memory)) +"
                 " (fitted.stream_launch / 2.0 / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part42)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part45 +"
-                " max(float(min(estimate.part46 * split.j, estimate.part43 * E) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + (estimate.part47 if abs(estimate.part47) >= 4.611686018427388e+18"
-                " else float(min(estimate.part46, N * G * R * E) * 2))) / rate.memory,"
-                " float(cdiv(estimate.part48, gpu.sms)) * estimate.part59 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part48, gpu.sms) * estimate.part42 * gpu.warp_size) * estimate.part76 *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part48)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part51 +"
+                " max(float(min(estimate.part52 * split.j, estimate.part49 * E) * 4) - fitted.nest_l2_share *"
+                " rate.l2_bytes, 0.0) + (estimate.part53 if abs(estimate.part53) >= 4.611686018427388e+18"
+                " else float(min(estimate.part52, N * G * R * E) * 2))) / rate.memory,"
+                " float(cdiv(estimate.part54, gpu.sms)) * estimate.part65 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part54, gpu.sms) * estimate.part48 * gpu.warp_size) * estimate.part82 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part48, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part58 * float(estimate.part42 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part42 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part54, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part64 * float(estimate.part48 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part48 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part41, estimate.part73))) +"
-                " log2(float(min(estimate.part41, estimate.part73))) + log2(float(estimate.part75)))) +"
-                " estimate.part76 * max(float(estimate.part42) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part59 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part48) *"
+                " (0.0 + log2(float(min(estimate.part47, estimate.part79))) +"
+                " log2(float(min(estimate.part47, estimate.part79))) + log2(float(estimate.part81)))) +"
+                " estimate.part82 * max(float(estimate.part48) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part65 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part54) *"
                 " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part77)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part45 +"
-                " (estimate.part78 if abs(estimate.part78) >= 4.611686018427388e+18"
-                " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part79, gpu.sms))"
-                " * estimate.part86 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part79, gpu.sms) * estimate.part77 * gpu.warp_size) * estimate.part93 *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part83)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part51 +"
+                " (estimate.part84 if abs(estimate.part84) >= 4.611686018427388e+18"
+                " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part85, gpu.sms))"
+                " * estimate.part92 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part85, gpu.sms) * estimate.part83 * gpu.warp_size) * estimate.part99 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part79, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part85 * float(estimate.part77 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part77 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part85, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part91 * float(estimate.part83 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part83 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part91)) + log2(float(estimate.part91)))) + estimate.part93 *"
-                " max(float(estimate.part77) / 4.0, fitted.nest_instruction_latency) + estimate.part86 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part79) * fitted.nest_dispatch / rate.clock)"
+                " (0.0 + log2(float(estimate.part97)) + log2(float(estimate.part97)))) + estimate.part99 *"
+                " max(float(estimate.part83) / 4.0, fitted.nest_instruction_latency) + estimate.part92 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part85) * fitted.nest_dispatch / rate.clock)"
                 " if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
@@ -153,15 +178,151 @@ DESCRIPTION = runtime.Description(
                 ("stride3.partial_acc", "N * E"),
                 ("stride2.partial_acc", "E"),
                 ("stride1.partial_acc", "1"),
+                ("aligned.q_aligned", "True"),
+                ("bytes.q_aligned", "2"),
+                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
+                ("stride1.q_aligned", "1"),
+                ("aligned.k_aligned", "True"),
+                ("bytes.k_aligned", "2"),
+                ("stride3.k_aligned", "G * cdiv(D, 16) * 16"),
+                ("stride2.k_aligned", "cdiv(D, 16) * 16"),
+                ("stride1.k_aligned", "1"),
+                ("aligned.v_aligned", "True"),
+                ("bytes.v_aligned", "2"),
+                ("stride3.v_aligned", "G * cdiv(E, 16) * 16"),
+                ("stride2.v_aligned", "cdiv(E, 16) * 16"),
+                ("stride1.v_aligned", "1"),
+                (
+                    "operands.aligned.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else aligned.q"
+                    ),
+                ),
+                (
+                    "operands.span.q",
+                    (
+                        "N * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else span.q"
+                    ),
+                ),
+                (
+                    "operands.stride3.q",
+                    (
+                        "G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else stride3.q"
+                    ),
+                ),
+                (
+                    "operands.stride2.q",
+                    (
+                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else stride2.q"
+                    ),
+                ),
+                (
+                    "operands.stride1.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else stride1.q"
+                    ),
+                ),
+                (
+                    "operands.aligned.k",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride3.k * bytes.k % 16 == 0) else aligned.k"
+                    ),
+                ),
+                (
+                    "operands.span.k",
+                    (
+                        "L * G * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride3.k * bytes.k % 16 == 0) else span.k"
+                    ),
+                ),
+                (
+                    "operands.stride3.k",
+                    (
+                        "G * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride3.k * bytes.k % 16 == 0) else stride3.k"
+                    ),
+                ),
+                (
+                    "operands.stride2.k",
+                    (
+                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride3.k * bytes.k % 16 == 0) else stride2.k"
+                    ),
+                ),
+                (
+                    "operands.stride1.k",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride3.k * bytes.k % 16 == 0) else stride1.k"
+                    ),
+                ),
+                (
+                    "operands.aligned.v",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride3.v * bytes.v % 16 == 0) else aligned.v"
+                    ),
+                ),
+                (
+                    "operands.span.v",
+                    (
+                        "L * G * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride3.v * bytes.v % 16 == 0) else span.v"
+                    ),
+                ),
+                (
+                    "operands.stride3.v",
+                    (
+                        "G * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride3.v * bytes.v % 16 == 0) else stride3.v"
+                    ),
+                ),
+                (
+                    "operands.stride2.v",
+                    (
+                        "cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride3.v * bytes.v % 16 == 0) else stride2.v"
+                    ),
+                ),
+                (
+                    "operands.stride1.v",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride3.v * bytes.v % 16 == 0) else stride1.v"
+                    ),
+                ),
                 ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
                 ("stream.columns", "max(L // max(B, 1), 1)"),
                 (
                     "stream.head_multiple",
                     (
                         "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.k % 8 == 0"
-                        " and stride2.k % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                        " and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
+                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
+                        " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 and stride3.o % 8 == 0"
+                        " and stride2.o % 8 == 0 else 1"
                     ),
                 ),
                 ("stream.width", "max(next_power_of_2(E), 16)"),
@@ -170,13 +331,15 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.allows_tma",
                     (
-                        "gpu.tma and aligned.k and stride1.k == 1 and D > 0"
-                        " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
-                        " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
-                        " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.v"
-                        " and stride1.v == 1 and E > 0 and describable(256, stride3.v, bytes.v)"
-                        " and stride2.v * bytes.v % 16 == 0 and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
-                        " and (span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
+                        " and describable(256, operands.stride3.k, bytes.k)"
+                        " and operands.stride2.k * bytes.k % 16 == 0"
+                        " and (operands.span.k + 256 * operands.stride3.k) * bytes.k < 17179869184"
+                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
+                        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride3.v, bytes.v)"
+                        " and operands.stride2.v * bytes.v % 16 == 0"
+                        " and (operands.span.v + 256 * operands.stride3.v) * bytes.v < 17179869184"
+                        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
                 ("stream.decodes", "N <= B and R > 0 and R <= tile.t"),
@@ -189,32 +352,38 @@ DESCRIPTION = runtime.Description(
                         " gpu.sms and not stream.decodes"
                     ),
                 ),
-                ("estimate.part0", "max(B + 1 - 1, 1)"),
-                ("estimate.part1", "L // estimate.part0 + 1 - N // estimate.part0"),
-                ("estimate.part2", "min(L // estimate.part0, estimate.part1) if causal else L // estimate.part0"),
                 (
-                    "estimate.part3",
+                    "estimate.part0",
                     (
-                        "min(estimate.part2, 1024 + L // estimate.part0 + 1 - N // estimate.part0) if given.ahead"
-                        " else estimate.part2"
+                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0)"
                     ),
                 ),
-                ("estimate.part4", "max(min(estimate.part3, -2147483647) if 0 >= B else estimate.part3, 0)"),
+                ("estimate.part1", "float(N) * float(G * R)"),
                 (
-                    "estimate.part5",
+                    "estimate.part2",
                     (
-                        "max(min(estimate.part4 - min(max(0, estimate.part1 - 1024) if given.window"
-                        " else 0, estimate.part4), stream.columns), 1)"
+                        "not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride3.k * bytes.k % 16 == 0)"
                     ),
                 ),
-                ("estimate.part6", "max(stream.rows // max(R, 1) - 1, 0)"),
-                ("estimate.part7", "L // estimate.part0 + estimate.part6 // 2 + 1 - N // estimate.part0"),
-                ("estimate.part8", "min(L // estimate.part0, estimate.part7) if causal else L // estimate.part0"),
+                ("estimate.part3", "float(L * G) * float(D)"),
+                (
+                    "estimate.part4",
+                    (
+                        "not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride3.v * bytes.v % 16 == 0)"
+                    ),
+                ),
+                ("estimate.part5", "float(L * G) * float(E)"),
+                ("estimate.part6", "max(B + 1 - 1, 1)"),
+                ("estimate.part7", "L // estimate.part6 + 1 - N // estimate.part6"),
+                ("estimate.part8", "min(L // estimate.part6, estimate.part7) if causal else L // estimate.part6"),
                 (
                     "estimate.part9",
                     (
-                        "min(estimate.part8, 1024 + L // estimate.part0 + estimate.part6 // 2 + 1 - N //"
-                        " estimate.part0) if given.ahead else estimate.part8"
+                        "min(estimate.part8, 1024 + L // estimate.part6 + 1 - N // estimate.part6) if given.ahead"
+                        " else estimate.part8"
                     ),
                 ),
                 ("estimate.part10", "max(min(estimate.part9, -2147483647) if 0 >= B else estimate.part9, 0)"),
@@ -225,411 +394,428 @@ DESCRIPTION = runtime.Description(
                         " else 0, estimate.part10), stream.columns), 1)"
                     ),
                 ),
-                ("estimate.part12", "L // estimate.part0 + estimate.part6 + 1 - N // estimate.part0"),
-                ("estimate.part13", "min(L // estimate.part0, estimate.part12) if causal else L // estimate.part0"),
+                ("estimate.part12", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part13", "L // estimate.part6 + estimate.part12 // 2 + 1 - N // estimate.part6"),
+                ("estimate.part14", "min(L // estimate.part6, estimate.part13) if causal else L // estimate.part6"),
                 (
-                    "estimate.part14",
+                    "estimate.part15",
                     (
-                        "min(estimate.part13, 1024 + L // estimate.part0 + estimate.part6 + 1 - N // estimate.part0)"
-                        " if given.ahead else estimate.part13"
+                        "min(estimate.part14, 1024 + L // estimate.part6 + estimate.part12 // 2 + 1 - N //"
+                        " estimate.part6) if given.ahead else estimate.part14"
                     ),
                 ),
-                ("estimate.part15", "max(min(estimate.part14, -2147483647) if 0 >= B else estimate.part14, 0)"),
+                ("estimate.part16", "max(min(estimate.part15, -2147483647) if 0 >= B else estimate.part15, 0)"),
                 (
-                    "estimate.part16",
+                    "estimate.part17",
                     (
-                        "max(min(estimate.part15 - min(max(0, estimate.part12 - 1024) if given.window"
-                        " else 0, estimate.part15), stream.columns), 1)"
+                        "max(min(estimate.part16 - min(max(0, estimate.part13 - 1024) if given.window"
+                        " else 0, estimate.part16), stream.columns), 1)"
                     ),
                 ),
-                ("estimate.part17", "(estimate.part5 + 2 * estimate.part11 + estimate.part16) // 4"),
+                ("estimate.part18", "L // estimate.part6 + estimate.part12 + 1 - N // estimate.part6"),
+                ("estimate.part19", "min(L // estimate.part6, estimate.part18) if causal else L // estimate.part6"),
                 (
-                    "estimate.part18",
+                    "estimate.part20",
                     (
-                        "estimate.part17 + tile.j < max(estimate.part5, estimate.part11, estimate.part16)"
-                        " or R < stream.rows"
+                        "min(estimate.part19, 1024 + L // estimate.part6 + estimate.part12 + 1 - N // estimate.part6)"
+                        " if given.ahead else estimate.part19"
                     ),
                 ),
-                ("estimate.part19", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
-                ("estimate.part20", "min(tile.t, stream.rows) // max(R, 1)"),
-                (
-                    "estimate.part21",
-                    "estimate.part20 if max(estimate.part5, estimate.part11, estimate.part16) < stream.columns else 0",
-                ),
+                ("estimate.part21", "max(min(estimate.part20, -2147483647) if 0 >= B else estimate.part20, 0)"),
                 (
                     "estimate.part22",
                     (
-                        "cdiv(min(max(estimate.part5, estimate.part11, estimate.part16) + estimate.part21,"
+                        "max(min(estimate.part21 - min(max(0, estimate.part18 - 1024) if given.window"
+                        " else 0, estimate.part21), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part23", "(estimate.part11 + 2 * estimate.part17 + estimate.part22) // 4"),
+                (
+                    "estimate.part24",
+                    (
+                        "estimate.part23 + tile.j < max(estimate.part11, estimate.part17, estimate.part22)"
+                        " or R < stream.rows"
+                    ),
+                ),
+                ("estimate.part25", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
+                ("estimate.part26", "min(tile.t, stream.rows) // max(R, 1)"),
+                (
+                    "estimate.part27",
+                    "estimate.part26 if max(estimate.part11, estimate.part17, estimate.part22) < stream.columns else 0",
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "cdiv(min(max(estimate.part11, estimate.part17, estimate.part22) + estimate.part27,"
                         " stream.columns), tile.j)"
                     ),
                 ),
                 (
-                    "estimate.part23",
-                    (
-                        "min((float(estimate.part17) + float(max(estimate.part20, tile.j) + estimate.part21) / 2.0) /"
-                        " float(tile.j), float(estimate.part22)) / float(split.j) if estimate.part18"
-                        " else float(cdiv(estimate.part22, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "(max(float(estimate.part19) / float(gpu.sms), 1.0) if estimate.part18"
-                        " else float(cdiv(estimate.part19, gpu.sms))) * estimate.part23"
-                    ),
-                ),
-                ("estimate.part25", "gpu.capability >= 90 and tile.t >= 16 * config.warps and config.warps >= 4"),
-                (
-                    "estimate.part26",
-                    (
-                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
-                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part25 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                ("estimate.part27", "min(D, main_tile(D, 16)) * 2 + min(D, rest_tile(D, 16)) * 2"),
-                ("estimate.part28", "estimate.part27 + min(E, max(next_power_of_2(E), 16)) * 2"),
-                (
                     "estimate.part29",
                     (
-                        "float(tile.t) * (float(tile.j) *"
-                        " (float(7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) *"
-                        " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
-                        " (1.0 / max(estimate.part23, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
-                        " float(stream.width)) + float(config.warps * gpu.warp_size) * fitted.stream_step +"
-                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part28) * fitted.stream_pointers)"
+                        "min((float(estimate.part23) + float(max(estimate.part26, tile.j) + estimate.part27) / 2.0) /"
+                        " float(tile.j), float(estimate.part28)) / float(split.j) if estimate.part24"
+                        " else float(cdiv(estimate.part28, split.j))"
                     ),
                 ),
                 (
                     "estimate.part30",
                     (
-                        "0 if aligned.k and stride1.k == 1"
-                        " and (stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
+                        "(max(float(estimate.part25) / float(gpu.sms), 1.0) if estimate.part24"
+                        " else float(cdiv(estimate.part25, gpu.sms))) * estimate.part29"
                     ),
                 ),
+                ("estimate.part31", "gpu.capability >= 90 and tile.t >= 16 * config.warps and config.warps >= 4"),
                 (
-                    "estimate.part31",
+                    "estimate.part32",
                     (
-                        "main_tile(D, 16) * estimate.part30 + rest_tile(D, 16) * estimate.part30 +"
-                        " max(next_power_of_2(E), 16) * (0 if aligned.v and stride1.v == 1"
-                        " and (stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
-                        " or stream.head_multiple > 1) else 1)"
+                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
+                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
+                        " (fitted.stream_wgmma if estimate.part31 else fitted.stream_mma_sync)"
                     ),
                 ),
-                ("estimate.part32", "float(tile.j * estimate.part31) * fitted.stream_narrow"),
-                (
-                    "estimate.part33",
-                    (
-                        "float((tile.t * (stream.width + tile.j * 3 // 2 +"
-                        " (0 if estimate.part25 else stream.query_bytes * max(16 * config.warps // tile.t, 1) // 4)) +"
-                        " tile.j * (estimate.part31 * 2 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + 40)"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
+                ("estimate.part33", "min(D, main_tile(D, 16)) * 2 + min(D, rest_tile(D, 16)) * 2"),
+                ("estimate.part34", "estimate.part33 + min(E, max(next_power_of_2(E), 16)) * 2"),
                 (
                     "estimate.part35",
                     (
-                        "max(estimate.part33 - estimate.part34, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill"
+                        "float(tile.t) * (float(tile.j) *"
+                        " (float(7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) *"
+                        " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
+                        " (1.0 / max(estimate.part29, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
+                        " float(stream.width)) + float(config.warps * gpu.warp_size) * fitted.stream_step +"
+                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part34) * fitted.stream_pointers)"
                     ),
                 ),
                 (
                     "estimate.part36",
                     (
-                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t * stream.query_bytes + max(config.stages - (0 if estimate.part25 else 1), 1) *"
-                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part33, estimate.part34))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part19, gpu.sms))), 1.0) *"
-                        " float(gpu.sms)"
+                        "0 if operands.aligned.k and operands.stride1.k == 1"
+                        " and (operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0 and D % 16 == 0"
+                        " or stream.head_multiple > 1) else 1"
                     ),
                 ),
                 (
                     "estimate.part37",
                     (
-                        "0 if aligned.q and stride1.q == 1"
-                        " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
+                        "main_tile(D, 16) * estimate.part36 + rest_tile(D, 16) * estimate.part36 +"
+                        " max(next_power_of_2(E), 16) * (0 if operands.aligned.v and operands.stride1.v == 1"
+                        " and (operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0 and E % 16 == 0"
+                        " or stream.head_multiple > 1) else 1)"
+                    ),
+                ),
+                ("estimate.part38", "float(tile.j * estimate.part37) * fitted.stream_narrow"),
+                (
+                    "estimate.part39",
+                    (
+                        "float((tile.t * (stream.width + tile.j * 3 // 2 +"
+                        " (0 if estimate.part31 else stream.query_bytes * max(16 * config.warps // tile.t, 1) // 4)) +"
+                        " tile.j * (estimate.part37 * 2 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + 40)"
+                    ),
+                ),
+                (
+                    "estimate.part40",
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part41",
+                    (
+                        "max(estimate.part39 - estimate.part40, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill"
+                    ),
+                ),
+                (
+                    "estimate.part42",
+                    (
+                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.t * stream.query_bytes + max(config.stages - (0 if estimate.part31 else 1), 1) *"
+                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part39, estimate.part40))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part25, gpu.sms))), 1.0) *"
+                        " float(gpu.sms)"
+                    ),
+                ),
+                (
+                    "estimate.part43",
+                    (
+                        "0 if operands.aligned.q and operands.stride1.q == 1"
+                        " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
                         " or stream.head_multiple > 1) else 1"
                     ),
                 ),
                 (
-                    "estimate.part38",
+                    "estimate.part44",
                     (
                         "fitted.stream_program + float(tile.t) *"
-                        " (float(main_tile(D, 16) * estimate.part37 + rest_tile(D, 16) * estimate.part37) *"
+                        " (float(main_tile(D, 16) * estimate.part43 + rest_tile(D, 16) * estimate.part43) *"
                         " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 3.0 *"
                         " fitted.stream_search"
                     ),
                 ),
                 (
-                    "estimate.part39",
-                    "float(tile.j * estimate.part28) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    "estimate.part45",
+                    "float(tile.j * estimate.part34) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
-                    "estimate.part40",
+                    "estimate.part46",
                     (
-                        "overlapped((estimate.part26 + (0.0 + estimate.part29 + estimate.part32 + 0.0 +"
-                        " estimate.part35) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        "overlapped((estimate.part32 + (0.0 + estimate.part35 + estimate.part38 + 0.0 +"
+                        " estimate.part41) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
                         " fitted.stream_step_latency, fitted.stream_load_latency /"
-                        " float(1 if estimate.part31 > 0 else max(config.stages - 1, 1)) + estimate.part39 *"
+                        " float(1 if estimate.part37 > 0 else max(config.stages - 1, 1)) + estimate.part45 *"
                         " fitted.stream_load_alone)"
                     ),
                 ),
-                ("estimate.part41", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part42", "fit(8, estimate.part41 * fit(E, config.merge) // 1024)"),
-                ("estimate.part43", "split.j * G * R * N"),
+                ("estimate.part47", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part48", "fit(8, estimate.part47 * fit(E, config.merge) // 1024)"),
+                ("estimate.part49", "split.j * G * R * N"),
                 (
-                    "estimate.part44",
+                    "estimate.part50",
                     (
-                        "max(float(min(G * R * N * split.j, estimate.part43) * 4) - fitted.nest_l2_share *"
+                        "max(float(min(G * R * N * split.j, estimate.part49) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part45", "float(min(1, B + 1) * 4) + estimate.part44 + estimate.part44"),
-                ("estimate.part46", "G * R * E * N"),
+                ("estimate.part51", "float(min(1, B + 1) * 4) + estimate.part50 + estimate.part50"),
+                ("estimate.part52", "G * R * E * N"),
+                ("estimate.part53", "min(float(G * R) * float(E) * float(N), estimate.part1 * float(E)) * 2.0"),
+                ("estimate.part54", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part55", "float(max(G * R, 1))"),
+                ("estimate.part56", "float(max(N, 1)) / float(max(N, 1))"),
                 (
-                    "estimate.part47",
-                    "min(float(G * R) * float(E) * float(N), float(N) * float(G * R) * float(E)) * 2.0",
-                ),
-                ("estimate.part48", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part49", "float(max(G * R, 1))"),
-                ("estimate.part50", "float(max(N, 1)) / float(max(N, 1))"),
-                (
-                    "estimate.part51",
-                    "1.0 * (estimate.part49 / estimate.part49) * estimate.part50 * float(max(split.j, 1)) * 4.0",
+                    "estimate.part57",
+                    "1.0 * (estimate.part55 / estimate.part55) * estimate.part56 * float(max(split.j, 1)) * 4.0",
                 ),
                 (
-                    "estimate.part52",
+                    "estimate.part58",
                     (
                         "max(float(max(split.j, 1)) if stride3.partial_max == 1"
-                        " else 1.0, estimate.part49 / estimate.part49 *"
-                        " (float(max(split.j, 1)) if estimate.part49 / estimate.part49 >= float(stride3.partial_max)"
+                        " else 1.0, estimate.part55 / estimate.part55 *"
+                        " (float(max(split.j, 1)) if estimate.part55 / estimate.part55 >= float(stride3.partial_max)"
                         " else 1.0) if stride2.partial_max == 1 else 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part53",
+                    "estimate.part59",
                     (
                         "max(float(max(split.j, 1)) if stride3.partial_sum == 1"
-                        " else 1.0, estimate.part49 / estimate.part49 *"
-                        " (float(max(split.j, 1)) if estimate.part49 / estimate.part49 >= float(stride3.partial_sum)"
+                        " else 1.0, estimate.part55 / estimate.part55 *"
+                        " (float(max(split.j, 1)) if estimate.part55 / estimate.part55 >= float(stride3.partial_sum)"
                         " else 1.0) if stride2.partial_sum == 1 else 1.0)"
                     ),
                 ),
-                ("estimate.part54", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part55", "1.0 * estimate.part54 * (estimate.part49 / estimate.part49) * estimate.part50"),
-                ("estimate.part56", "cdiv(fit(E, config.merge) * estimate.part41, estimate.part42 * gpu.warp_size)"),
+                ("estimate.part60", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part61", "1.0 * estimate.part60 * (estimate.part55 / estimate.part55) * estimate.part56"),
+                ("estimate.part62", "cdiv(fit(E, config.merge) * estimate.part47, estimate.part48 * gpu.warp_size)"),
                 (
-                    "estimate.part57",
+                    "estimate.part63",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part42 * gpu.warp_size) +"
-                        " cdiv(estimate.part41, estimate.part42 * gpu.warp_size) +"
-                        " cdiv(estimate.part41, estimate.part42 * gpu.warp_size) + estimate.part56) + 0.0) + 1.0"
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part48 * gpu.warp_size) +"
+                        " cdiv(estimate.part47, estimate.part48 * gpu.warp_size) +"
+                        " cdiv(estimate.part47, estimate.part48 * gpu.warp_size) + estimate.part62) + 0.0) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part58",
-                    "min(min(estimate.part57, 255.0), rate.registers / float(estimate.part42 * gpu.warp_size))",
+                    "estimate.part64",
+                    "min(min(estimate.part63, 255.0), rate.registers / float(estimate.part48 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part59",
+                    "estimate.part65",
                     (
-                        "0.0 + 1.0 * (32.0 + estimate.part51 *"
-                        " max(32.0 / (max(estimate.part52, estimate.part50 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part50 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part51 *"
-                        " max(32.0 / (max(estimate.part53, estimate.part50 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part50 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part55 *"
+                        "0.0 + 1.0 * (32.0 + estimate.part57 *"
+                        " max(32.0 / (max(estimate.part58, estimate.part56 *"
+                        " (estimate.part55 / estimate.part55 if estimate.part56 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part57 *"
+                        " max(32.0 / (max(estimate.part59, estimate.part56 *"
+                        " (estimate.part55 / estimate.part55 if estimate.part56 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part61 *"
                         " float(max(split.j, 1)) * 4.0 * max(32.0 /"
                         " (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
-                        " else 1.0, estimate.part49 / estimate.part49 *"
-                        " (float(max(split.j, 1)) if estimate.part49 / estimate.part49 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part50 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part50 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part54 *"
-                        " (estimate.part50 if estimate.part54 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0), 1.0) + estimate.part55 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part50 if stride3.o == 1"
-                        " else 1.0, estimate.part49 / estimate.part49 *"
-                        " (estimate.part50 if estimate.part49 / estimate.part49 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part54 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part54 >= float(stride2.o) else 1.0)"
+                        " else 1.0, estimate.part55 / estimate.part55 *"
+                        " (float(max(split.j, 1)) if estimate.part55 / estimate.part55 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part56 *"
+                        " (estimate.part55 / estimate.part55 if estimate.part56 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part60 *"
+                        " (estimate.part56 if estimate.part60 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0), 1.0) + estimate.part61 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part56 if stride3.o == 1"
+                        " else 1.0, estimate.part55 / estimate.part55 *"
+                        " (estimate.part56 if estimate.part55 / estimate.part55 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part60 *"
+                        " (estimate.part55 / estimate.part55 if estimate.part60 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part57 - estimate.part58) * float(estimate.part42 * gpu.warp_size) * 1.0)"
+                        " ((estimate.part63 - estimate.part64) * float(estimate.part48 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part60", "cdiv(fit(E, config.merge), estimate.part42 * gpu.warp_size)"),
-                ("estimate.part61", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part66", "cdiv(fit(E, config.merge), estimate.part48 * gpu.warp_size)"),
+                ("estimate.part67", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
-                    "estimate.part62",
+                    "estimate.part68",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part41),"
-                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, estimate.part47),"
+                        " min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part63",
+                    "estimate.part69",
                     (
                         "min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
                         " if stride1.partial_max == 1 else 1"
                     ),
                 ),
-                ("estimate.part64", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part70", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
                 (
-                    "estimate.part65",
+                    "estimate.part71",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part41),"
-                        " min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part47),"
+                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part66",
+                    "estimate.part72",
                     (
                         "min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
                         " if stride1.partial_sum == 1 else 1"
                     ),
                 ),
-                ("estimate.part67", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part68", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
-                ("estimate.part69", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
-                ("estimate.part70", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
+                ("estimate.part73", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part74", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
+                ("estimate.part75", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
+                ("estimate.part76", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
-                    "estimate.part71",
+                    "estimate.part77",
                     (
-                        "max(min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part41),"
-                        " min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
+                        "max(min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part47),"
+                        " min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 4)"
                         " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
+                        " min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 4)"
                         " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
+                        " min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4)"
                         " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
-                ("estimate.part72", "gcd(16, stride3.o, stride1.o, G * R)"),
+                ("estimate.part78", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
-                    "estimate.part73",
+                    "estimate.part79",
                     (
-                        "estimate.part42 * gpu.warp_size *"
-                        " max(min(estimate.part71, cdiv(estimate.part41 * fit(E, config.merge), estimate.part42 *"
+                        "estimate.part48 * gpu.warp_size *"
+                        " max(min(estimate.part77, cdiv(estimate.part47 * fit(E, config.merge), estimate.part48 *"
                         " gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part74",
+                    "estimate.part80",
                     (
-                        "float(cdiv(min(estimate.part41, estimate.part73), estimate.part42 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part41, estimate.part73)))"
+                        "float(cdiv(min(estimate.part47, estimate.part79), estimate.part48 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part47, estimate.part79)))"
                     ),
                 ),
-                ("estimate.part75", "min(estimate.part41, cdiv(estimate.part73, fit(E, config.merge)))"),
+                ("estimate.part81", "min(estimate.part47, cdiv(estimate.part79, fit(E, config.merge)))"),
                 (
-                    "estimate.part76",
+                    "estimate.part82",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part42 * gpu.warp_size) * 4 + estimate.part60 * 10 +"
-                        " cdiv(estimate.part41, estimate.part42 * gpu.warp_size) * 14 + estimate.part56 * 3) +"
-                        " fitted.nest_access * float(cdiv(1, estimate.part42 * gpu.warp_size) +"
-                        " cdiv(cdiv(estimate.part41, estimate.part42 * gpu.warp_size),"
-                        " max(estimate.part62, min(estimate.part63, 1))) +"
-                        " cdiv(cdiv(estimate.part41, estimate.part42 * gpu.warp_size),"
-                        " max(estimate.part65, min(estimate.part66, 1))) + cdiv(estimate.part56, estimate.part71) +"
-                        " cdiv(estimate.part60, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
+                        " (float(cdiv(1, estimate.part48 * gpu.warp_size) * 4 + estimate.part66 * 10 +"
+                        " cdiv(estimate.part47, estimate.part48 * gpu.warp_size) * 14 + estimate.part62 * 3) +"
+                        " fitted.nest_access * float(cdiv(1, estimate.part48 * gpu.warp_size) +"
+                        " cdiv(cdiv(estimate.part47, estimate.part48 * gpu.warp_size),"
+                        " max(estimate.part68, min(estimate.part69, 1))) +"
+                        " cdiv(cdiv(estimate.part47, estimate.part48 * gpu.warp_size),"
+                        " max(estimate.part71, min(estimate.part72, 1))) + cdiv(estimate.part62, estimate.part77) +"
+                        " cdiv(estimate.part66, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
                         " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 8) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 8) if stride2.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
                         " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part74 + estimate.part74 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part75, estimate.part42 * gpu.warp_size)) *"
-                        " log2(float(estimate.part75)))))"
+                        " (0.0 + estimate.part80 + estimate.part80 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part81, estimate.part48 * gpu.warp_size)) *"
+                        " log2(float(estimate.part81)))))"
                     ),
                 ),
-                ("estimate.part77", "fit(8, estimate.part41 * fit(N, config.merge) // 1024)"),
-                ("estimate.part78", "float(G * R) * float(N) * 4.0 if with_lse else 0.0"),
-                ("estimate.part79", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
-                ("estimate.part80", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
-                ("estimate.part81", "1.0 * estimate.part80 * (estimate.part49 / estimate.part49)"),
-                ("estimate.part82", "estimate.part81 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part83", "cdiv(fit(N, config.merge) * estimate.part41, estimate.part77 * gpu.warp_size)"),
+                ("estimate.part83", "fit(8, estimate.part47 * fit(N, config.merge) // 1024)"),
+                ("estimate.part84", "float(G * R) * float(N) * 4.0 if with_lse else 0.0"),
+                ("estimate.part85", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
+                ("estimate.part86", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
+                ("estimate.part87", "1.0 * estimate.part86 * (estimate.part55 / estimate.part55)"),
+                ("estimate.part88", "estimate.part87 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part89", "cdiv(fit(N, config.merge) * estimate.part47, estimate.part83 * gpu.warp_size)"),
                 (
-                    "estimate.part84",
+                    "estimate.part90",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part77 * gpu.warp_size) +"
-                        " estimate.part83 + estimate.part83) + 0.0) + 1.0"
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part83 * gpu.warp_size) +"
+                        " estimate.part89 + estimate.part89) + 0.0) + 1.0"
                     ),
                 ),
-                (
-                    "estimate.part85",
-                    "min(min(estimate.part84, 255.0), rate.registers / float(estimate.part77 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part86",
-                    (
-                        "0.0 + 1.0 * (32.0 + estimate.part82 *"
-                        " max(32.0 / (max(estimate.part52, estimate.part80 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part80 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part82 *"
-                        " max(32.0 / (max(estimate.part53, estimate.part80 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part80 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
-                        " (estimate.part81 * 4.0 * max(32.0 /"
-                        " (max(estimate.part49 / estimate.part49 if stride2.lse == 1"
-                        " else 1.0, estimate.part80 * (estimate.part49 / estimate.part49"
-                        " if estimate.part80 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0),"
-                        " 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part84 - estimate.part85) * float(estimate.part77 * gpu.warp_size) * 1.0)"
-                    ),
-                ),
-                ("estimate.part87", "cdiv(fit(N, config.merge), estimate.part77 * gpu.warp_size)"),
-                ("estimate.part88", "max(estimate.part62, min(estimate.part63, fit(N, config.merge)))"),
-                ("estimate.part89", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part90", "gcd(16, stride2.lse if with_lse else 0, N)"),
                 (
                     "estimate.part91",
-                    (
-                        "min(estimate.part41, cdiv(estimate.part77 * gpu.warp_size *"
-                        " max(min(estimate.part88, cdiv(estimate.part41 * fit(N, config.merge), estimate.part77 *"
-                        " gpu.warp_size)), 1), fit(N, config.merge)))"
-                    ),
+                    "min(min(estimate.part90, 255.0), rate.registers / float(estimate.part83 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part92",
                     (
-                        "float(cdiv(fit(N, config.merge) * estimate.part91, estimate.part77 * gpu.warp_size)) *"
-                        " log2(float(estimate.part91))"
+                        "0.0 + 1.0 * (32.0 + estimate.part88 *"
+                        " max(32.0 / (max(estimate.part58, estimate.part86 *"
+                        " (estimate.part55 / estimate.part55 if estimate.part86 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part88 *"
+                        " max(32.0 / (max(estimate.part59, estimate.part86 *"
+                        " (estimate.part55 / estimate.part55 if estimate.part86 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
+                        " (estimate.part87 * 4.0 * max(32.0 /"
+                        " (max(estimate.part55 / estimate.part55 if stride2.lse == 1"
+                        " else 1.0, estimate.part86 * (estimate.part55 / estimate.part55"
+                        " if estimate.part86 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0),"
+                        " 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part90 - estimate.part91) * float(estimate.part83 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part93", "cdiv(fit(N, config.merge), estimate.part83 * gpu.warp_size)"),
+                ("estimate.part94", "max(estimate.part68, min(estimate.part69, fit(N, config.merge)))"),
+                ("estimate.part95", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part96", "gcd(16, stride2.lse if with_lse else 0, N)"),
+                (
+                    "estimate.part97",
+                    (
+                        "min(estimate.part47, cdiv(estimate.part83 * gpu.warp_size *"
+                        " max(min(estimate.part94, cdiv(estimate.part47 * fit(N, config.merge), estimate.part83 *"
+                        " gpu.warp_size)), 1), fit(N, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part93",
+                    "estimate.part98",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part77 * gpu.warp_size) + estimate.part87 *"
-                        " (2 + (22 if with_lse else 0)) + estimate.part83 * (4 + (10 if with_lse else 0))) +"
-                        " fitted.nest_access * float(cdiv(1, estimate.part77 * gpu.warp_size) +"
-                        " cdiv(estimate.part83, estimate.part88) +"
-                        " cdiv(estimate.part83, max(estimate.part65, min(estimate.part66, fit(N, config.merge)))) +"
-                        " (cdiv(estimate.part87, max(min(min(1 if estimate.part89 < 16 else estimate.part89, 16, 4)"
-                        " if stride2.lse == 1 else 1, 1),"
-                        " min(min(1 if estimate.part90 < 16 else estimate.part90, 16, 4) if stride1.lse == 1"
-                        " else 1, fit(N, config.merge)))) if with_lse else 0)) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part92 + estimate.part92)))"
+                        "float(cdiv(fit(N, config.merge) * estimate.part97, estimate.part83 * gpu.warp_size)) *"
+                        " log2(float(estimate.part97))"
                     ),
                 ),
+                (
+                    "estimate.part99",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(cdiv(1, estimate.part83 * gpu.warp_size) + estimate.part93 *"
+                        " (2 + (22 if with_lse else 0)) + estimate.part89 * (4 + (10 if with_lse else 0))) +"
+                        " fitted.nest_access * float(cdiv(1, estimate.part83 * gpu.warp_size) +"
+                        " cdiv(estimate.part89, estimate.part94) +"
+                        " cdiv(estimate.part89, max(estimate.part71, min(estimate.part72, fit(N, config.merge)))) +"
+                        " (cdiv(estimate.part93, max(min(min(1 if estimate.part95 < 16 else estimate.part95, 16, 4)"
+                        " if stride2.lse == 1 else 1, 1),"
+                        " min(min(1 if estimate.part96 < 16 else estimate.part96, 16, 4) if stride1.lse == 1"
+                        " else 1, fit(N, config.merge)))) if with_lse else 0)) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part98 + estimate.part98)))"
+                    ),
+                ),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
                 ("fitted.stream_launch", "3000.0"),
                 ("fitted.stream_mma_share", "0.9"),
                 ("fitted.stream_memory", "1.0"),
@@ -678,6 +864,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "gpu.pdl or config.overlap == 'none'",
                 "config.loads == 'pointers' or stream.allows_tma",
+                "D <= 1024 and E <= 512 and R > 0",
             ),
             sensible=(
                 "tile.t <= max(16, next_power_of_2(stream.rows) * (4 if R < stream.rows else 1))",
@@ -701,8 +888,56 @@ DESCRIPTION = runtime.Description(
                     " and split.j * tile.j <= stream.columns"
                 ),
                 "split.j > 1 or config.overlap != 'within' and config.merge == 128",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                    " and stride3.q * bytes.q % 16 == 0)"
+                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                    " and stride3.k * bytes.k % 16 == 0)"
+                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                    " and stride3.v * bytes.v % 16 == 0)"
+                ),
             ),
             scratch=(
+                runtime.Tensor(
+                    "q_aligned",
+                    "T",
+                    ("N", "G * R", "D"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0)"
+                    ),
+                    strides=("G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="q",
+                ),
+                runtime.Tensor(
+                    "k_aligned",
+                    "T",
+                    ("L", "G", "D"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride3.k * bytes.k % 16 == 0)"
+                    ),
+                    strides=("G * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="k",
+                ),
+                runtime.Tensor(
+                    "v_aligned",
+                    "T",
+                    ("L", "G", "E"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride3.v * bytes.v % 16 == 0)"
+                    ),
+                    strides=("G * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+                    otherwise="v",
+                ),
                 runtime.Tensor("partial_max", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor("partial_sum", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor(
@@ -716,6 +951,115 @@ DESCRIPTION = runtime.Description(
             ),
             launches=(
                 runtime.Launch(
+                    "general_varlen_attention_stream_align",
+                    programs=(
+                        "tiles(N, fit(N, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
+                        " fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(G * R, fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(D, fit(D, 2048 if stride1.q == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "q_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
+                        "tiles(G * R, fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
+                        "N",
+                        "G",
+                        "R",
+                        "D",
+                        "dtype(call.int)",
+                        (
+                            "fit(N, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
+                            " fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))"
+                        ),
+                        "fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))",
+                        "fit(D, 2048 if stride1.q == 1 else 64)",
+                        (
+                            "gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+                            " if gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
+                        "config.overlap",
+                        "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "general_varlen_attention_stream_align_2",
+                    programs=(
+                        "tiles(L, fit(L, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
+                        " fit(G, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))) *"
+                        " tiles(G, fit(G, 2048 // fit(D, 2048 if stride1.k == 1 else 64))) *"
+                        " tiles(D, fit(D, 2048 if stride1.k == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride3.k * bytes.k % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("k", "k_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, fit(D, 2048 if stride1.k == 1 else 64))",
+                        "tiles(G, fit(G, 2048 // fit(D, 2048 if stride1.k == 1 else 64)))",
+                        "G",
+                        "D",
+                        "L",
+                        "dtype(call.int)",
+                        (
+                            "fit(L, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
+                            " fit(G, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))"
+                        ),
+                        "fit(G, 2048 // fit(D, 2048 if stride1.k == 1 else 64))",
+                        "fit(D, 2048 if stride1.k == 1 else 64)",
+                        (
+                            "gcd(16, D, stride3.k, stride2.k, stride3.k_aligned, stride2.k_aligned)"
+                            " if gcd(16, D, stride3.k, stride2.k, stride3.k_aligned, stride2.k_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(D, 2048 if stride1.k == 1 else 64), D)",
+                        "config.overlap",
+                        "cdiv(fit(D, 2048 if stride1.k == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "general_varlen_attention_stream_align_3",
+                    programs=(
+                        "tiles(L, fit(L, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
+                        " fit(G, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))) *"
+                        " tiles(G, fit(G, 2048 // fit(E, 2048 if stride1.v == 1 else 64))) *"
+                        " tiles(E, fit(E, 2048 if stride1.v == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride3.v * bytes.v % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("v", "v_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(E, fit(E, 2048 if stride1.v == 1 else 64))",
+                        "tiles(G, fit(G, 2048 // fit(E, 2048 if stride1.v == 1 else 64)))",
+                        "G",
+                        "E",
+                        "L",
+                        "dtype(call.int)",
+                        (
+                            "fit(L, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
+                            " fit(G, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))"
+                        ),
+                        "fit(G, 2048 // fit(E, 2048 if stride1.v == 1 else 64))",
+                        "fit(E, 2048 if stride1.v == 1 else 64)",
+                        (
+                            "gcd(16, E, stride3.v, stride2.v, stride3.v_aligned, stride2.v_aligned)"
+                            " if gcd(16, E, stride3.v, stride2.v, stride3.v_aligned, stride2.v_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(E, 2048 if stride1.v == 1 else 64), E)",
+                        "config.overlap",
+                        "cdiv(fit(E, 2048 if stride1.v == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
                     "general_varlen_attention_stream",
                     programs="(N if stream.decodes else N * R // tile.t + B + 1) * tiles(G, 1) * split.j",
                     checkers=(
@@ -725,8 +1069,8 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
-                        "q", "k", "v", "cu_q", "cu_k", "slope", "o", "lse", "redo_flags", "partial_max", "partial_sum",
-                        "partial_acc",
+                        "q_aligned", "k_aligned", "v_aligned", "cu_q", "cu_k", "slope", "o", "lse", "redo_flags",
+                        "partial_max", "partial_sum", "partial_acc",
                     ),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
@@ -775,26 +1119,32 @@ DESCRIPTION = runtime.Description(
                     ),
                     descriptors=(
                         runtime.Descriptor(
-                            "k",
+                            "k_aligned",
                             when="config.loads == 'tma' and main_tile(D, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                            strides=(
+                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k", "operands.stride1.k",
+                            ),
                             block=("1", "1", "tile.j", "main_tile(D, 16)"),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "k",
+                            "k_aligned",
                             when="config.loads == 'tma' and rest_tile(D, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                            strides=(
+                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k", "operands.stride1.k",
+                            ),
                             block=("1", "1", "tile.j", "rest_tile(D, 16)"),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "v",
+                            "v_aligned",
                             when="config.loads == 'tma' and max(next_power_of_2(E), 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride3.v", "stride1.v"),
+                            strides=(
+                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v", "operands.stride1.v",
+                            ),
                             block=("1", "1", "tile.j", "max(next_power_of_2(E), 16)"),
                             offset="0",
                         ),
@@ -812,8 +1162,8 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
-                        "q", "k", "v", "cu_q", "cu_k", "slope", "o", "lse", "redo_flags", "partial_max", "partial_sum",
-                        "partial_acc",
+                        "q_aligned", "k_aligned", "v_aligned", "cu_q", "cu_k", "slope", "o", "lse", "redo_flags",
+                        "partial_max", "partial_sum", "partial_acc",
                     ),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
@@ -908,19 +1258,136 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="82c960b1f3b4",
+            digest="41f2b1d1b664",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
-                " and E <= 256 and aligned.q and stride1.q == 1"
-                " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
-                " and aligned.k and stride1.k == 1 and"
-                " (stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
-                " and aligned.v and stride1.v == 1 and"
-                " (stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1)"
-                " and D <= 1024 and E <= 512 and R > 0"
+                " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else aligned.q)"
+                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
+                " and ((G * R * cdiv(D, 16) * 16 if not"
+                " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                " else stride3.q) % 16 == 0 and (cdiv(D, 16) * 16"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0 and D % 16 == 0"
+                " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and (G * R * cdiv(D, 16) * 16 if not"
+                " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                " else stride3.q) % 8 == 0 and (cdiv(D, 16) * 16"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
+                " and (G * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
+                " and (G * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
+                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0 and stride3.o % 8 == 0"
+                " and stride2.o % 8 == 0 else 1) > 1)"
+                " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride3.k * bytes.k % 16 == 0) else aligned.k)"
+                " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride3.k * bytes.k % 16 == 0) else stride1.k) == 1"
+                " and ((G * cdiv(D, 16) * 16 if not"
+                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                " else stride3.k) % 16 == 0 and (cdiv(D, 16) * 16"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride3.k * bytes.k % 16 == 0) else stride2.k) % 16 == 0 and D % 16 == 0"
+                " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and (G * R * cdiv(D, 16) * 16 if not"
+                " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                " else stride3.q) % 8 == 0 and (cdiv(D, 16) * 16"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
+                " and (G * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
+                " and (G * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
+                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0 and stride3.o % 8 == 0"
+                " and stride2.o % 8 == 0 else 1) > 1)"
+                " and (1 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride3.v * bytes.v % 16 == 0) else aligned.v)"
+                " and (1 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride3.v * bytes.v % 16 == 0) else stride1.v) == 1"
+                " and ((G * cdiv(E, 16) * 16 if not"
+                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
+                " else stride3.v) % 16 == 0 and (cdiv(E, 16) * 16"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride3.v * bytes.v % 16 == 0) else stride2.v) % 16 == 0 and E % 16 == 0"
+                " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and (G * R * cdiv(D, 16) * 16 if not"
+                " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                " else stride3.q) % 8 == 0 and (cdiv(D, 16) * 16"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
+                " and (G * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
+                " and (G * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
+                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0 and stride3.o % 8 == 0"
+                " and stride2.o % 8 == 0 else 1) > 1) and D <= 1024 and E <= 512 and R > 0"
             ),
-            preferred="stream.rows > 64 and stream.columns > 32",
+            preferred="max(cdiv(N * R, max(B, 1)), 1) > 64 and max(L // max(B, 1), 1) > 32",
             knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
+                        " and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                        " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
+                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.k % 8 == 0"
+                        " and stride2.k % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                        " and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and aligned.k"
+                        " and stride1.k == 1 and (stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
+                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.k % 8 == 0"
+                        " and stride2.k % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                        " and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and aligned.v"
+                        " and stride1.v == 1 and (stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
+                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.k % 8 == 0"
+                        " and stride2.k % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                        " and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024 and E <= 512"
+                        " and R > 0 else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                            " and stride3.q * bytes.q % 16 == 0)"
+                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                            " and stride3.k * bytes.k % 16 == 0)"
+                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                            " and stride3.v * bytes.v % 16 == 0) else 'given' if gpu.capability == 90"
+                            " and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+                            " and aligned.q and stride1.q == 1"
+                            " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
+                            " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                            " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.k % 8 == 0"
+                            " and stride2.k % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                            " and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and aligned.k"
+                            " and stride1.k == 1 and (stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
+                            " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                            " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.k % 8 == 0"
+                            " and stride2.k % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                            " and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and aligned.v"
+                            " and stride1.v == 1 and (stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
+                            " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                            " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.k % 8 == 0"
+                            " and stride2.k % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                            " and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
+                            " and E <= 512 and R > 0 else 'aligned'"
+                        ),
+                    ),
+                ),
                 runtime.Knob("tile.t", (128, 192), "128"),
                 runtime.Knob(
                     "tile.j",
@@ -940,30 +1407,181 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + ((fitted.stream_hopper_launch + estimate.part20 *"
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(N * G * R * D)) * 2.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(L * G * D)) * 2.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride3.k * bytes.k % 16 == 0) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part2 if abs(estimate.part2) >= 4.611686018427388e+18 else float(L * G * E)) * 2.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride3.v * bytes.v % 16 == 0) else 0.0) +"
+                " ((fitted.stream_hopper_launch + estimate.part23 *"
                 " (fitted.stream_hopper_tile + float(tile.t * stream.width) * fitted.stream_hopper_store / rate.lanes)"
                 " + 3.0 * fitted.stream_search) / rate.clock +"
-                " overlapped(0.0 + max(estimate.part20 * estimate.part24, estimate.part23) * estimate.part27 *"
-                " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part20 * estimate.part24, estimate.part23) *"
-                " estimate.part28 / rate.clock, max(estimate.part20 * estimate.part24, estimate.part23) *"
-                " ((estimate.part27 + estimate.part28) * 64.0 / float(tile.t) * fitted.stream_hopper_alone +"
-                " fitted.stream_hopper_step) / rate.clock, max(estimate.part20 * estimate.part24, estimate.part23) *"
-                " (float(tile.j * estimate.part29) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+                " overlapped(0.0 + max(estimate.part23 * estimate.part27, estimate.part26) * estimate.part30 *"
+                " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part23 * estimate.part27, estimate.part26) *"
+                " estimate.part31 / rate.clock, max(estimate.part23 * estimate.part27, estimate.part26) *"
+                " ((estimate.part30 + estimate.part31) * 64.0 / float(tile.t) * fitted.stream_hopper_alone +"
+                " fitted.stream_hopper_step) / rate.clock, max(estimate.part23 * estimate.part27, estimate.part26) *"
+                " (float(tile.j * estimate.part32) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock,"
-                " float(tiles(G, 1) * B * (stream.rows * (min(D, estimate.part25) * 2 + stream.width * 2) +"
-                " min(max(estimate.part5, estimate.part11, estimate.part16) + stream.rows, stream.columns) *"
-                " estimate.part29)) * fitted.stream_memory / rate.memory))"
+                " float(tiles(G, 1) * B * (stream.rows * (min(D, estimate.part28) * 2 + stream.width * 2) +"
+                " min(max(estimate.part8, estimate.part14, estimate.part19) + stream.rows, stream.columns) *"
+                " estimate.part32)) * fitted.stream_memory / rate.memory))"
             ),
             terms=(
+                ("aligned.q_aligned", "True"),
+                ("bytes.q_aligned", "2"),
+                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
+                ("stride1.q_aligned", "1"),
+                ("aligned.k_aligned", "True"),
+                ("bytes.k_aligned", "2"),
+                ("stride3.k_aligned", "G * cdiv(D, 16) * 16"),
+                ("stride2.k_aligned", "cdiv(D, 16) * 16"),
+                ("stride1.k_aligned", "1"),
+                ("aligned.v_aligned", "True"),
+                ("bytes.v_aligned", "2"),
+                ("stride3.v_aligned", "G * cdiv(E, 16) * 16"),
+                ("stride2.v_aligned", "cdiv(E, 16) * 16"),
+                ("stride1.v_aligned", "1"),
+                (
+                    "operands.aligned.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else aligned.q"
+                    ),
+                ),
+                (
+                    "operands.span.q",
+                    (
+                        "N * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else span.q"
+                    ),
+                ),
+                (
+                    "operands.stride3.q",
+                    (
+                        "G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else stride3.q"
+                    ),
+                ),
+                (
+                    "operands.stride2.q",
+                    (
+                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else stride2.q"
+                    ),
+                ),
+                (
+                    "operands.stride1.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else stride1.q"
+                    ),
+                ),
+                (
+                    "operands.aligned.k",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride3.k * bytes.k % 16 == 0) else aligned.k"
+                    ),
+                ),
+                (
+                    "operands.span.k",
+                    (
+                        "L * G * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride3.k * bytes.k % 16 == 0) else span.k"
+                    ),
+                ),
+                (
+                    "operands.stride3.k",
+                    (
+                        "G * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride3.k * bytes.k % 16 == 0) else stride3.k"
+                    ),
+                ),
+                (
+                    "operands.stride2.k",
+                    (
+                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride3.k * bytes.k % 16 == 0) else stride2.k"
+                    ),
+                ),
+                (
+                    "operands.stride1.k",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride3.k * bytes.k % 16 == 0) else stride1.k"
+                    ),
+                ),
+                (
+                    "operands.aligned.v",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride3.v * bytes.v % 16 == 0) else aligned.v"
+                    ),
+                ),
+                (
+                    "operands.span.v",
+                    (
+                        "L * G * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride3.v * bytes.v % 16 == 0) else span.v"
+                    ),
+                ),
+                (
+                    "operands.stride3.v",
+                    (
+                        "G * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride3.v * bytes.v % 16 == 0) else stride3.v"
+                    ),
+                ),
+                (
+                    "operands.stride2.v",
+                    (
+                        "cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride3.v * bytes.v % 16 == 0) else stride2.v"
+                    ),
+                ),
+                (
+                    "operands.stride1.v",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride3.v * bytes.v % 16 == 0) else stride1.v"
+                    ),
+                ),
                 ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
                 ("stream.columns", "max(L // max(B, 1), 1)"),
                 (
                     "stream.head_multiple",
                     (
                         "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.k % 8 == 0"
-                        " and stride2.k % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                        " and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
+                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
+                        " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 and stride3.o % 8 == 0"
+                        " and stride2.o % 8 == 0 else 1"
                     ),
                 ),
                 ("stream.width", "main_tile(E, 16) + rest_tile(E, 16)"),
@@ -972,13 +1590,15 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.allows_tma",
                     (
-                        "gpu.tma and aligned.k and stride1.k == 1 and D > 0"
-                        " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
-                        " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
-                        " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.v"
-                        " and stride1.v == 1 and E > 0 and describable(256, stride3.v, bytes.v)"
-                        " and stride2.v * bytes.v % 16 == 0 and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
-                        " and (span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
+                        " and describable(256, operands.stride3.k, bytes.k)"
+                        " and operands.stride2.k * bytes.k % 16 == 0"
+                        " and (operands.span.k + 256 * operands.stride3.k) * bytes.k < 17179869184"
+                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
+                        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride3.v, bytes.v)"
+                        " and operands.stride2.v * bytes.v % 16 == 0"
+                        " and (operands.span.v + 256 * operands.stride3.v) * bytes.v < 17179869184"
+                        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
                 (
@@ -990,114 +1610,119 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.consumers", "tile.t // 64"),
                 ("stream.works", "(N * R // tile.t + B + 1) * tiles(G, 1)"),
-                ("estimate.part0", "max(B + 1 - 1, 1)"),
-                ("estimate.part1", "L // estimate.part0 + 1 - N // estimate.part0"),
-                ("estimate.part2", "min(L // estimate.part0, estimate.part1) if causal else L // estimate.part0"),
+                ("estimate.part0", "float(N) * float(G * R) * float(D)"),
+                ("estimate.part1", "float(L * G) * float(D)"),
+                ("estimate.part2", "float(L * G) * float(E)"),
+                ("estimate.part3", "max(B + 1 - 1, 1)"),
+                ("estimate.part4", "L // estimate.part3 + 1 - N // estimate.part3"),
+                ("estimate.part5", "min(L // estimate.part3, estimate.part4) if causal else L // estimate.part3"),
                 (
-                    "estimate.part3",
+                    "estimate.part6",
                     (
-                        "min(estimate.part2, 1024 + L // estimate.part0 + 1 - N // estimate.part0) if given.ahead"
-                        " else estimate.part2"
+                        "min(estimate.part5, 1024 + L // estimate.part3 + 1 - N // estimate.part3) if given.ahead"
+                        " else estimate.part5"
                     ),
                 ),
-                ("estimate.part4", "max(min(estimate.part3, -2147483647) if 0 >= B else estimate.part3, 0)"),
+                ("estimate.part7", "max(min(estimate.part6, -2147483647) if 0 >= B else estimate.part6, 0)"),
                 (
-                    "estimate.part5",
+                    "estimate.part8",
                     (
-                        "max(min(estimate.part4 - min(max(0, estimate.part1 - 1024) if given.window"
-                        " else 0, estimate.part4), stream.columns), 1)"
+                        "max(min(estimate.part7 - min(max(0, estimate.part4 - 1024) if given.window"
+                        " else 0, estimate.part7), stream.columns), 1)"
                     ),
                 ),
-                ("estimate.part6", "max(stream.rows // max(R, 1) - 1, 0)"),
-                ("estimate.part7", "L // estimate.part0 + estimate.part6 // 2 + 1 - N // estimate.part0"),
-                ("estimate.part8", "min(L // estimate.part0, estimate.part7) if causal else L // estimate.part0"),
+                ("estimate.part9", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part10", "L // estimate.part3 + estimate.part9 // 2 + 1 - N // estimate.part3"),
+                ("estimate.part11", "min(L // estimate.part3, estimate.part10) if causal else L // estimate.part3"),
                 (
-                    "estimate.part9",
+                    "estimate.part12",
                     (
-                        "min(estimate.part8, 1024 + L // estimate.part0 + estimate.part6 // 2 + 1 - N //"
-                        " estimate.part0) if given.ahead else estimate.part8"
+                        "min(estimate.part11, 1024 + L // estimate.part3 + estimate.part9 // 2 + 1 - N //"
+                        " estimate.part3) if given.ahead else estimate.part11"
                     ),
                 ),
-                ("estimate.part10", "max(min(estimate.part9, -2147483647) if 0 >= B else estimate.part9, 0)"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(min(estimate.part10 - min(max(0, estimate.part7 - 1024) if given.window"
-                        " else 0, estimate.part10), stream.columns), 1)"
-                    ),
-                ),
-                ("estimate.part12", "L // estimate.part0 + estimate.part6 + 1 - N // estimate.part0"),
-                ("estimate.part13", "min(L // estimate.part0, estimate.part12) if causal else L // estimate.part0"),
+                ("estimate.part13", "max(min(estimate.part12, -2147483647) if 0 >= B else estimate.part12, 0)"),
                 (
                     "estimate.part14",
                     (
-                        "min(estimate.part13, 1024 + L // estimate.part0 + estimate.part6 + 1 - N // estimate.part0)"
-                        " if given.ahead else estimate.part13"
+                        "max(min(estimate.part13 - min(max(0, estimate.part10 - 1024) if given.window"
+                        " else 0, estimate.part13), stream.columns), 1)"
                     ),
                 ),
-                ("estimate.part15", "max(min(estimate.part14, -2147483647) if 0 >= B else estimate.part14, 0)"),
+                ("estimate.part15", "L // estimate.part3 + estimate.part9 + 1 - N // estimate.part3"),
+                ("estimate.part16", "min(L // estimate.part3, estimate.part15) if causal else L // estimate.part3"),
                 (
-                    "estimate.part16",
+                    "estimate.part17",
                     (
-                        "max(min(estimate.part15 - min(max(0, estimate.part12 - 1024) if given.window"
-                        " else 0, estimate.part15), stream.columns), 1)"
+                        "min(estimate.part16, 1024 + L // estimate.part3 + estimate.part9 + 1 - N // estimate.part3)"
+                        " if given.ahead else estimate.part16"
                     ),
                 ),
-                ("estimate.part17", "(estimate.part5 + 2 * estimate.part11 + estimate.part16) // 4"),
+                ("estimate.part18", "max(min(estimate.part17, -2147483647) if 0 >= B else estimate.part17, 0)"),
                 (
-                    "estimate.part18",
+                    "estimate.part19",
                     (
-                        "estimate.part17 + tile.j < max(estimate.part5, estimate.part11, estimate.part16)"
+                        "max(min(estimate.part18 - min(max(0, estimate.part15 - 1024) if given.window"
+                        " else 0, estimate.part18), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part20", "(estimate.part8 + 2 * estimate.part14 + estimate.part19) // 4"),
+                (
+                    "estimate.part21",
+                    (
+                        "estimate.part20 + tile.j < max(estimate.part8, estimate.part14, estimate.part19)"
                         " or R < stream.rows"
                     ),
                 ),
-                ("estimate.part19", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1)"),
-                (
-                    "estimate.part20",
-                    (
-                        "max(float(estimate.part19) / float(gpu.sms), 1.0) if estimate.part18"
-                        " else float(cdiv(estimate.part19, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part21", "min(tile.t, stream.rows) // max(R, 1)"),
-                (
-                    "estimate.part22",
-                    "estimate.part21 if max(estimate.part5, estimate.part11, estimate.part16) < stream.columns else 0",
-                ),
+                ("estimate.part22", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1)"),
                 (
                     "estimate.part23",
                     (
-                        "float(cdiv(min(max(estimate.part5, estimate.part11, estimate.part16) + estimate.part22,"
+                        "max(float(estimate.part22) / float(gpu.sms), 1.0) if estimate.part21"
+                        " else float(cdiv(estimate.part22, gpu.sms))"
+                    ),
+                ),
+                ("estimate.part24", "min(tile.t, stream.rows) // max(R, 1)"),
+                (
+                    "estimate.part25",
+                    "estimate.part24 if max(estimate.part8, estimate.part14, estimate.part19) < stream.columns else 0",
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "float(cdiv(min(max(estimate.part8, estimate.part14, estimate.part19) + estimate.part25,"
                         " stream.columns), tile.j))"
                     ),
                 ),
                 (
-                    "estimate.part24",
-                    (
-                        "min((float(estimate.part17) + float(max(estimate.part21, tile.j) + estimate.part22) / 2.0) /"
-                        " float(tile.j), estimate.part23) / 1.0 if estimate.part18 else estimate.part23"
-                    ),
-                ),
-                ("estimate.part25", "main_tile(D, 16) + rest_tile(D, 16)"),
-                ("estimate.part26", "main_tile(E, 16) + rest_tile(E, 16)"),
-                (
                     "estimate.part27",
                     (
-                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * estimate.part25 + tile.j *"
-                        " estimate.part26)) / rate.mma"
+                        "min((float(estimate.part20) + float(max(estimate.part24, tile.j) + estimate.part25) / 2.0) /"
+                        " float(tile.j), estimate.part26) / 1.0 if estimate.part21 else estimate.part26"
+                    ),
+                ),
+                ("estimate.part28", "main_tile(D, 16) + rest_tile(D, 16)"),
+                ("estimate.part29", "main_tile(E, 16) + rest_tile(E, 16)"),
+                (
+                    "estimate.part30",
+                    (
+                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * estimate.part28 + tile.j *"
+                        " estimate.part29)) / rate.mma"
                     ),
                 ),
                 (
-                    "estimate.part28",
+                    "estimate.part31",
                     (
                         "float(tile.t) * (float(tile.j) *"
                         " (float(7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) *"
                         " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
-                        " (1.0 / max(estimate.part24, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
+                        " (1.0 / max(estimate.part27, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
                         " float(stream.width)) / rate.lanes * fitted.stream_hopper_lanes"
                     ),
                 ),
-                ("estimate.part29", "min(D, estimate.part25) * 2 + min(E, estimate.part26) * 2"),
+                ("estimate.part32", "min(D, estimate.part28) * 2 + min(E, estimate.part29) * 2"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
                 ("fitted.stream_hopper_launch", "7000.0"),
                 ("fitted.stream_hopper_tile", "1500.0"),
                 ("fitted.stream_hopper_store", "5.0"),
@@ -1119,14 +1744,72 @@ DESCRIPTION = runtime.Description(
                 "stream.query_slots >= 1",
                 "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
                 "config.loads == 'pointers' or stream.allows_tma",
+                (
+                    "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
+                    " and E <= 256 and operands.aligned.q and operands.stride1.q == 1"
+                    " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
+                    " or stream.head_multiple > 1) and operands.aligned.k and operands.stride1.k == 1"
+                    " and (operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0 and D % 16 == 0"
+                    " or stream.head_multiple > 1) and operands.aligned.v and operands.stride1.v == 1"
+                    " and (operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0 and E % 16 == 0"
+                    " or stream.head_multiple > 1) and D <= 1024 and E <= 512 and R > 0"
+                ),
             ),
             sensible=(
                 "stream.rows >= 32",
                 "tile.j >= 64 or stream.width > 128",
                 "config.group == 1 or config.group < 8 * tiles(G, 1)",
                 "config.grid == 'dynamic' or (N * R // tile.t + B + 1) * tiles(G, 1) <= 2 * gpu.sms",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                    " and stride3.q * bytes.q % 16 == 0)"
+                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                    " and stride3.k * bytes.k % 16 == 0)"
+                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                    " and stride3.v * bytes.v % 16 == 0)"
+                ),
             ),
             scratch=(
+                runtime.Tensor(
+                    "q_aligned",
+                    "T",
+                    ("N", "G * R", "D"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0)"
+                    ),
+                    strides=("G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="q",
+                ),
+                runtime.Tensor(
+                    "k_aligned",
+                    "T",
+                    ("L", "G", "D"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride3.k * bytes.k % 16 == 0)"
+                    ),
+                    strides=("G * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="k",
+                ),
+                runtime.Tensor(
+                    "v_aligned",
+                    "T",
+                    ("L", "G", "E"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride3.v * bytes.v % 16 == 0)"
+                    ),
+                    strides=("G * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+                    otherwise="v",
+                ),
                 runtime.Tensor(
                     "tile_counter",
                     "i32",
@@ -1145,11 +1828,123 @@ DESCRIPTION = runtime.Description(
             ),
             launches=(
                 runtime.Launch(
+                    "general_varlen_attention_stream_align",
+                    programs=(
+                        "tiles(N, fit(N, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
+                        " fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(G * R, fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(D, fit(D, 2048 if stride1.q == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "q_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
+                        "tiles(G * R, fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
+                        "N",
+                        "G",
+                        "R",
+                        "D",
+                        "dtype(call.int)",
+                        (
+                            "fit(N, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
+                            " fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))"
+                        ),
+                        "fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))",
+                        "fit(D, 2048 if stride1.q == 1 else 64)",
+                        (
+                            "gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+                            " if gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
+                        "config.overlap",
+                        "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "general_varlen_attention_stream_align_2",
+                    programs=(
+                        "tiles(L, fit(L, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
+                        " fit(G, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))) *"
+                        " tiles(G, fit(G, 2048 // fit(D, 2048 if stride1.k == 1 else 64))) *"
+                        " tiles(D, fit(D, 2048 if stride1.k == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride3.k * bytes.k % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("k", "k_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, fit(D, 2048 if stride1.k == 1 else 64))",
+                        "tiles(G, fit(G, 2048 // fit(D, 2048 if stride1.k == 1 else 64)))",
+                        "G",
+                        "D",
+                        "L",
+                        "dtype(call.int)",
+                        (
+                            "fit(L, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
+                            " fit(G, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))"
+                        ),
+                        "fit(G, 2048 // fit(D, 2048 if stride1.k == 1 else 64))",
+                        "fit(D, 2048 if stride1.k == 1 else 64)",
+                        (
+                            "gcd(16, D, stride3.k, stride2.k, stride3.k_aligned, stride2.k_aligned)"
+                            " if gcd(16, D, stride3.k, stride2.k, stride3.k_aligned, stride2.k_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(D, 2048 if stride1.k == 1 else 64), D)",
+                        "config.overlap",
+                        "cdiv(fit(D, 2048 if stride1.k == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "general_varlen_attention_stream_align_3",
+                    programs=(
+                        "tiles(L, fit(L, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
+                        " fit(G, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))) *"
+                        " tiles(G, fit(G, 2048 // fit(E, 2048 if stride1.v == 1 else 64))) *"
+                        " tiles(E, fit(E, 2048 if stride1.v == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride3.v * bytes.v % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("v", "v_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(E, fit(E, 2048 if stride1.v == 1 else 64))",
+                        "tiles(G, fit(G, 2048 // fit(E, 2048 if stride1.v == 1 else 64)))",
+                        "G",
+                        "E",
+                        "L",
+                        "dtype(call.int)",
+                        (
+                            "fit(L, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
+                            " fit(G, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))"
+                        ),
+                        "fit(G, 2048 // fit(E, 2048 if stride1.v == 1 else 64))",
+                        "fit(E, 2048 if stride1.v == 1 else 64)",
+                        (
+                            "gcd(16, E, stride3.v, stride2.v, stride3.v_aligned, stride2.v_aligned)"
+                            " if gcd(16, E, stride3.v, stride2.v, stride3.v_aligned, stride2.v_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(E, 2048 if stride1.v == 1 else 64), E)",
+                        "config.overlap",
+                        "cdiv(fit(E, 2048 if stride1.v == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
                     "general_varlen_attention_hopper",
                     programs="min((N * R // tile.t + B + 1) * tiles(G, 1), gpu.sms)",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "cu_q", "cu_k", "slope", "o", "lse", "redo_flags", "tile_counter"),
+                    tensors=(
+                        "q_aligned", "k_aligned", "v_aligned", "cu_q", "cu_k", "slope", "o", "lse", "redo_flags",
+                        "tile_counter",
+                    ),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
                         "N",
@@ -1203,34 +1998,42 @@ DESCRIPTION = runtime.Description(
                     ),
                     descriptors=(
                         runtime.Descriptor(
-                            "k",
+                            "k_aligned",
                             when="config.loads == 'tma' and main_tile(D, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                            strides=(
+                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k", "operands.stride1.k",
+                            ),
                             block=("1", "1", "tile.j", "main_tile(D, 16)"),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "k",
+                            "k_aligned",
                             when="config.loads == 'tma' and rest_tile(D, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                            strides=(
+                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride3.k", "operands.stride1.k",
+                            ),
                             block=("1", "1", "tile.j", "rest_tile(D, 16)"),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "v",
+                            "v_aligned",
                             when="config.loads == 'tma' and main_tile(E, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride3.v", "stride1.v"),
+                            strides=(
+                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v", "operands.stride1.v",
+                            ),
                             block=("1", "1", "tile.j", "main_tile(E, 16)"),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "v",
+                            "v_aligned",
                             when="config.loads == 'tma' and rest_tile(E, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride3.v", "stride1.v"),
+                            strides=(
+                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride3.v", "operands.stride1.v",
+                            ),
                             block=("1", "1", "tile.j", "rest_tile(E, 16)"),
                             offset="0",
                         ),

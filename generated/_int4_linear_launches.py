@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="int4_linear",
-    digest="0692cdb45944",
+    digest="aae5b7310e70",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,9 +25,21 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="be4ef23aa841",
+            digest="d33069f29f86",
             preferred="True",
             knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    "'given'",
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.x and"
+                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                            " and stride1.x * bytes.x % 16 == 0)) else 'given'"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "tile.m",
                     (16, 32, 64, 128, 256),
@@ -147,8 +159,9 @@ DESCRIPTION = runtime.Description(
                     ("pointers", "tma"),
                     (
                         "'tma' if gpu.tma and (tile.m > 32"
-                        " or not (aligned.x and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0"
-                        " or folded2.x == 1 and M % 16 == 0 and stride1.x % 16 == 0))) else 'pointers'"
+                        " or not (operands.aligned.x and (operands.stride1.x == 1 and K % 16 == 0"
+                        " and operands.folded2.x % 16 == 0 or operands.folded2.x == 1 and M % 16 == 0"
+                        " and operands.stride1.x % 16 == 0))) else 'pointers'"
                     ),
                 ),
                 runtime.Knob(
@@ -191,7 +204,11 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + (fitted.gemm_launch_cycles / rate.clock +"
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 2.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.k, gpu.sms)) *"
                 " estimate.gemm.tile / rate.clock *"
                 " (1.0 + fitted.gemm_throttle * (estimate.gemm.tiles * float(split.k) /"
@@ -203,6 +220,42 @@ DESCRIPTION = runtime.Description(
                 " float(launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
             ),
             terms=(
+                ("aligned.x_aligned", "True"),
+                ("bytes.x_aligned", "2"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16"),
+                ("stride1.x_aligned", "1"),
+                (
+                    "operands.aligned.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
+                    ),
+                ),
+                (
+                    "operands.folded2.x",
+                    (
+                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
+                    ),
+                ),
                 ("launch.tma", "config.loads == 'tma'"),
                 ("launch.swap", "config.swap == 'yes'"),
                 ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
@@ -215,12 +268,14 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch.is_narrow",
                     (
-                        "not (gpu.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                        " and (M if folded2.x == 1 else K) > 0"
-                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                        " else folded2.x, bytes.x) or aligned.x"
-                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
-                        " and M % 16 == 0 and stride1.x % 16 == 0)) and K == launch.length"
+                        "not (gpu.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0))"
+                        " and K == launch.length"
                     ),
                 ),
                 ("launch.accumulators", "1"),
@@ -245,12 +300,14 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.registers",
                     (
                         "float(launch.registers + 56) + float(3 * tile.m * tile.k *"
-                        " (0 if launch.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                        " and (M if folded2.x == 1 else K) > 0"
-                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                        " else folded2.x, bytes.x) or aligned.x"
-                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
-                        " and M % 16 == 0 and stride1.x % 16 == 0) else 1)) / float(config.warps * gpu.warp_size)"
+                        " (0 if launch.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0) else 1)) /"
+                        " float(config.warps * gpu.warp_size)"
                     ),
                 ),
                 (
@@ -278,14 +335,15 @@ DESCRIPTION = runtime.Description(
                     (
                         "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
                         " (0.0 + float(tile.m * tile.k) *"
-                        " (0.0 if launch.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                        " and (M if folded2.x == 1 else K) > 0"
-                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                        " else folded2.x, bytes.x) or aligned.x"
-                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
-                        " and M % 16 == 0 and stride1.x % 16 == 0)"
+                        " (0.0 if launch.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.x == 1 else 16 if folded2.x == 1 else 1)))"
+                        " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1)))"
                     ),
                 ),
                 (
@@ -301,13 +359,15 @@ DESCRIPTION = runtime.Description(
                     (
                         "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
                         " (0.0 + (0.0 + float(tile.m * tile.k) *"
-                        " (0.0 if launch.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                        " and (M if folded2.x == 1 else K) > 0"
-                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                        " else folded2.x, bytes.x) else fitted.gemm_address * 1.0)) + float(tile.m * tile.k) * 0.0 +"
-                        " float(tile.n * tile.k) * (fitted.gemm_unpack * 1.0 + 0.0) + fitted.gemm_promote *"
-                        " float(tile.m) * float(tile.n) * (float((launch.accumulators - 1) * tile.k) / 128.0)) +"
-                        " fitted.gemm_rescale * float(tile.m) * float(tile.n) * 0.0) / rate.lanes *"
+                        " (0.0 if launch.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
+                        " else fitted.gemm_address * 1.0)) + float(tile.m * tile.k) * 0.0 + float(tile.n * tile.k) *"
+                        " (fitted.gemm_unpack * 1.0 + 0.0) + fitted.gemm_promote * float(tile.m) * float(tile.n) *"
+                        " (float((launch.accumulators - 1) * tile.k) / 128.0)) + fitted.gemm_rescale * float(tile.m) *"
+                        " float(tile.n) * 0.0) / rate.lanes *"
                         " (1.0 + fitted.gemm_idle_warps / (estimate.gemm.occupancy * float(config.warps)))"
                     ),
                 ),
@@ -363,6 +423,8 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part0", "min(N * K, K / Z * N)"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
                 ("fitted.gemm_launch_cycles", "2500.0"),
                 ("fitted.gemm_throttle", "0.05"),
                 ("fitted.gemm_memory", "1.0"),
@@ -424,11 +486,57 @@ DESCRIPTION = runtime.Description(
                     " and tile.n >= (128 if launch.swap else 64)"
                 ),
                 "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                    " and stride1.x * bytes.x % 16 == 0))"
+                ),
             ),
             scratch=(
+                runtime.Tensor(
+                    "x_aligned",
+                    "T",
+                    ("M", "K"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                        " and stride1.x * bytes.x % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
                 runtime.Tensor("partial", "f32", ("1", "split.k", "M", "N"), role="scratch", exists="split.k > 1"),
             ),
             launches=(
+                runtime.Launch(
+                    "int4_linear_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(K, fit(K, 2048 if stride1.x == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, fit(K, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))",
+                        "fit(K, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "gcd(16, K, folded2.x, stride2.x_aligned)"
+                            " if gcd(16, K, folded2.x, stride2.x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
+                        "config.overlap",
+                        "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
                 runtime.Launch(
                     "int4_linear_product",
                     programs=(
@@ -437,7 +545,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "scale", "zero", "y", "partial"),
+                    tensors=("x_aligned", "w", "scale", "zero", "y", "partial"),
                     scalars=(),
                     values=(
                         "N",
@@ -452,7 +560,7 @@ DESCRIPTION = runtime.Description(
                         "split.k",
                         "launch.resident > 0 and split.k == 1",
                         "config.group",
-                        "launch.tma and not (launch.tma and folded2.x == 1)",
+                        "launch.tma and not (launch.tma and operands.folded2.x == 1)",
                         "tile.m",
                         "tile.n",
                         "divides(tile.n, N)",
@@ -460,7 +568,7 @@ DESCRIPTION = runtime.Description(
                         "tile.k",
                         "config.stages",
                         "divides(tile.k, K)",
-                        "launch.tma and folded2.x == 1",
+                        "launch.tma and operands.folded2.x == 1",
                         "given.zero",
                         "tile.k // 2",
                         "dtype(T)",
@@ -480,19 +588,23 @@ DESCRIPTION = runtime.Description(
                     ),
                     descriptors=(
                         runtime.Descriptor(
-                            "x",
+                            "x_aligned",
                             when=(
-                                "launch.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                                " and (M if folded2.x == 1 else K) > 0"
-                                " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                                " else folded2.x, bytes.x)"
+                                "launch.tma and operands.aligned.x"
+                                " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                                " and (M if operands.folded2.x == 1 else K) > 0"
+                                " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                                " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
                             ),
-                            shape=("K if folded2.x == 1 else M", "M if folded2.x == 1 else K"),
+                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
                             strides=(
-                                "stride1.x if folded2.x == 1 else folded2.x",
-                                "folded2.x if folded2.x == 1 else stride1.x",
+                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
                             ),
-                            block=("tile.k if folded2.x == 1 else tile.m", "tile.m if folded2.x == 1 else tile.k"),
+                            block=(
+                                "tile.k if operands.folded2.x == 1 else tile.m",
+                                "tile.m if operands.folded2.x == 1 else tile.k",
+                            ),
                             offset="0",
                         ),
                         runtime.Descriptor(
@@ -516,7 +628,7 @@ DESCRIPTION = runtime.Description(
                     programs="launch.row_tiles * launch.tail_tiles if config.tail == 'halved' else 0",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "scale", "zero", "y", "partial"),
+                    tensors=("x_aligned", "w", "scale", "zero", "y", "partial"),
                     scalars=(),
                     values=(
                         "N",
@@ -531,7 +643,7 @@ DESCRIPTION = runtime.Description(
                         "split.k",
                         "False",
                         "config.group",
-                        "launch.tma and not (launch.tma and folded2.x == 1)",
+                        "launch.tma and not (launch.tma and operands.folded2.x == 1)",
                         "tile.m",
                         "tile.n // 2",
                         "divides(tile.n // 2, N)",
@@ -539,7 +651,7 @@ DESCRIPTION = runtime.Description(
                         "tile.k",
                         "launch.tail_stages",
                         "divides(tile.k, K)",
-                        "launch.tma and folded2.x == 1",
+                        "launch.tma and operands.folded2.x == 1",
                         "given.zero",
                         "tile.k // 2",
                         "dtype(T)",
@@ -559,19 +671,23 @@ DESCRIPTION = runtime.Description(
                     ),
                     descriptors=(
                         runtime.Descriptor(
-                            "x",
+                            "x_aligned",
                             when=(
-                                "launch.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                                " and (M if folded2.x == 1 else K) > 0"
-                                " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                                " else folded2.x, bytes.x)"
+                                "launch.tma and operands.aligned.x"
+                                " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                                " and (M if operands.folded2.x == 1 else K) > 0"
+                                " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                                " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
                             ),
-                            shape=("K if folded2.x == 1 else M", "M if folded2.x == 1 else K"),
+                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
                             strides=(
-                                "stride1.x if folded2.x == 1 else folded2.x",
-                                "folded2.x if folded2.x == 1 else stride1.x",
+                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
                             ),
-                            block=("tile.k if folded2.x == 1 else tile.m", "tile.m if folded2.x == 1 else tile.k"),
+                            block=(
+                                "tile.k if operands.folded2.x == 1 else tile.m",
+                                "tile.m if operands.folded2.x == 1 else tile.k",
+                            ),
                             offset="0",
                         ),
                         runtime.Descriptor(
@@ -617,7 +733,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_product",
-            digest="b967fb3a1226",
+            digest="8b4915bb2e77",
             applies="N * K <= 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144)",
             preferred="True",
             knobs=(
@@ -646,6 +762,18 @@ DESCRIPTION = runtime.Description(
                     ("none", "late", "early", "prefetch"),
                     "('late' if launch.crowds_1 else 'early') if gpu.pdl else 'none'",
                     group="_1",
+                ),
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    "'given'",
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.x and"
+                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                            " and stride1.x * bytes.x % 16 == 0)) else 'given'"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.m",
@@ -753,8 +881,9 @@ DESCRIPTION = runtime.Description(
                     ("pointers", "tma"),
                     (
                         "'tma' if gpu.tma and (tile.m > 32"
-                        " or not (aligned.x and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0"
-                        " or folded2.x == 1 and M % 16 == 0 and stride1.x % 16 == 0) and aligned.w_staged"
+                        " or not (operands.aligned.x and (operands.stride1.x == 1 and K % 16 == 0"
+                        " and operands.folded2.x % 16 == 0 or operands.folded2.x == 1 and M % 16 == 0"
+                        " and operands.stride1.x % 16 == 0) and aligned.w_staged"
                         " and (stride1.w_staged == 1 and K % 16 == 0 and stride2.w_staged % 16 == 0"
                         " or stride2.w_staged == 1 and N % 16 == 0 and stride1.w_staged % 16 == 0))) else 'pointers'"
                     ),
@@ -813,7 +942,11 @@ DESCRIPTION = runtime.Description(
                 " estimate.part13_1 * max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) +"
                 " estimate.part9_1 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part1_1) *"
                 " fitted.nest_dispatch / rate.clock)) +"
-                " (0.0 + (fitted.gemm_launch_cycles / rate.clock +"
+                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 2.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.k, gpu.sms)) *"
                 " estimate.gemm.tile / rate.clock *"
                 " (1.0 + fitted.gemm_throttle * (estimate.gemm.tiles * float(split.k) /"
@@ -916,6 +1049,42 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "30.0"),
                 ("fitted.nest_access", "4.0"),
                 ("fitted.nest_shuffle", "3.0"),
+                ("aligned.x_aligned", "True"),
+                ("bytes.x_aligned", "2"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16"),
+                ("stride1.x_aligned", "1"),
+                (
+                    "operands.aligned.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
+                    ),
+                ),
+                (
+                    "operands.folded2.x",
+                    (
+                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
+                    ),
+                ),
                 ("launch.tma", "config.loads == 'tma'"),
                 ("launch.swap", "config.swap == 'yes'"),
                 ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
@@ -928,13 +1097,14 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch.is_narrow",
                     (
-                        "not (gpu.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                        " and (M if folded2.x == 1 else K) > 0"
-                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                        " else folded2.x, bytes.x) or aligned.x"
-                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
-                        " and M % 16 == 0 and stride1.x % 16 == 0)) and K == launch.length"
-                        " or not (gpu.tma and aligned.w_staged"
+                        "not (gpu.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0))"
+                        " and K == launch.length or not (gpu.tma and aligned.w_staged"
                         " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
                         " and (N if stride2.w_staged == 1 else K) > 0"
                         " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
@@ -963,14 +1133,14 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.registers",
                     (
                         "float(launch.registers + 56) + float(3 *"
-                        " (tile.m * tile.k * (0 if launch.tma and aligned.x"
-                        " and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                        " and (M if folded2.x == 1 else K) > 0"
-                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                        " else folded2.x, bytes.x) or aligned.x"
-                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
-                        " and M % 16 == 0 and stride1.x % 16 == 0) else 1) + tile.n * tile.k *"
-                        " (0 if launch.tma and aligned.w_staged"
+                        " (tile.m * tile.k * (0 if launch.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0) else 1) +"
+                        " tile.n * tile.k * (0 if launch.tma and aligned.w_staged"
                         " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
                         " and (N if stride2.w_staged == 1 else K) > 0"
                         " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
@@ -1005,14 +1175,15 @@ DESCRIPTION = runtime.Description(
                     (
                         "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
                         " (0.0 + float(tile.m * tile.k) *"
-                        " (0.0 if launch.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                        " and (M if folded2.x == 1 else K) > 0"
-                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                        " else folded2.x, bytes.x) or aligned.x"
-                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
-                        " and M % 16 == 0 and stride1.x % 16 == 0)"
+                        " (0.0 if launch.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.x == 1 else 16 if folded2.x == 1 else 1)) +"
+                        " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1)) +"
                         " float(tile.n * tile.k) * (0.0 if launch.tma and aligned.w_staged"
                         " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
                         " and (N if stride2.w_staged == 1 else K) > 0"
@@ -1037,11 +1208,12 @@ DESCRIPTION = runtime.Description(
                     (
                         "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
                         " (0.0 + (0.0 + float(tile.m * tile.k) *"
-                        " (0.0 if launch.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                        " and (M if folded2.x == 1 else K) > 0"
-                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                        " else folded2.x, bytes.x) else fitted.gemm_address * 1.0) + float(tile.n * tile.k) *"
-                        " (0.0 if launch.tma and aligned.w_staged"
+                        " (0.0 if launch.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) else fitted.gemm_address * 1.0)"
+                        " + float(tile.n * tile.k) * (0.0 if launch.tma and aligned.w_staged"
                         " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
                         " and (N if stride2.w_staged == 1 else K) > 0"
                         " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
@@ -1103,6 +1275,8 @@ DESCRIPTION = runtime.Description(
                         " max((tile.m * tile.k * 16 + tile.n // 2 * tile.k * 16) // 8, 1), 8)"
                     ),
                 ),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
                 ("fitted.gemm_launch_cycles", "2500.0"),
                 ("fitted.gemm_throttle", "0.05"),
                 ("fitted.gemm_memory", "1.0"),
@@ -1167,6 +1341,11 @@ DESCRIPTION = runtime.Description(
                     " and tile.n >= (128 if launch.swap else 64)"
                 ),
                 "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                    " and stride1.x * bytes.x % 16 == 0))"
+                ),
                 "tile.k_1 <= next_power_of_2(K)",
                 "tile.n_1 <= next_power_of_2(N)",
                 "min(64, next_power_of_2(K) * next_power_of_2(N)) <= launch.elements_1",
@@ -1175,6 +1354,19 @@ DESCRIPTION = runtime.Description(
             ),
             scratch=(
                 runtime.Tensor("w_staged", "T", ("N", "K"), role="scratch", strides=("cdiv(K, 16) * 16", "1")),
+                runtime.Tensor(
+                    "x_aligned",
+                    "T",
+                    ("M", "K"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                        " and stride1.x * bytes.x % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
                 runtime.Tensor("partial", "f32", ("1", "split.k", "M", "N"), role="scratch", exists="split.k > 1"),
             ),
             launches=(
@@ -1210,6 +1402,34 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
+                    "int4_linear_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(K, fit(K, 2048 if stride1.x == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, fit(K, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))",
+                        "fit(K, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "gcd(16, K, folded2.x, stride2.x_aligned)"
+                            " if gcd(16, K, folded2.x, stride2.x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
+                        "config.overlap",
+                        "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
                     "int4_linear_staged_operands_product",
                     programs=(
                         "min(split.k * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
@@ -1217,7 +1437,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "y", "w_staged", "partial"),
+                    tensors=("x_aligned", "y", "w_staged", "partial"),
                     scalars=(),
                     values=(
                         "N",
@@ -1232,7 +1452,7 @@ DESCRIPTION = runtime.Description(
                         "split.k",
                         "launch.resident > 0 and split.k == 1",
                         "config.group",
-                        "launch.tma and not (launch.tma and folded2.x == 1)",
+                        "launch.tma and not (launch.tma and operands.folded2.x == 1)",
                         "tile.m",
                         "tile.n",
                         "divides(tile.n, N)",
@@ -1240,26 +1460,30 @@ DESCRIPTION = runtime.Description(
                         "tile.k",
                         "config.stages",
                         "divides(tile.k, K)",
-                        "launch.tma and folded2.x == 1",
+                        "launch.tma and operands.folded2.x == 1",
                         "launch.tma and stride2.w_staged == 1",
                         "config.pieces",
                         "dtype(T)",
                     ),
                     descriptors=(
                         runtime.Descriptor(
-                            "x",
+                            "x_aligned",
                             when=(
-                                "launch.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                                " and (M if folded2.x == 1 else K) > 0"
-                                " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                                " else folded2.x, bytes.x)"
+                                "launch.tma and operands.aligned.x"
+                                " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                                " and (M if operands.folded2.x == 1 else K) > 0"
+                                " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                                " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
                             ),
-                            shape=("K if folded2.x == 1 else M", "M if folded2.x == 1 else K"),
+                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
                             strides=(
-                                "stride1.x if folded2.x == 1 else folded2.x",
-                                "folded2.x if folded2.x == 1 else stride1.x",
+                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
                             ),
-                            block=("tile.k if folded2.x == 1 else tile.m", "tile.m if folded2.x == 1 else tile.k"),
+                            block=(
+                                "tile.k if operands.folded2.x == 1 else tile.m",
+                                "tile.m if operands.folded2.x == 1 else tile.k",
+                            ),
                             offset="0",
                         ),
                         runtime.Descriptor(
@@ -1303,7 +1527,7 @@ DESCRIPTION = runtime.Description(
                     programs="launch.row_tiles * launch.tail_tiles if config.tail == 'halved' else 0",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "y", "w_staged", "partial"),
+                    tensors=("x_aligned", "y", "w_staged", "partial"),
                     scalars=(),
                     values=(
                         "N",
@@ -1318,7 +1542,7 @@ DESCRIPTION = runtime.Description(
                         "split.k",
                         "False",
                         "config.group",
-                        "launch.tma and not (launch.tma and folded2.x == 1)",
+                        "launch.tma and not (launch.tma and operands.folded2.x == 1)",
                         "tile.m",
                         "tile.n // 2",
                         "divides(tile.n // 2, N)",
@@ -1326,26 +1550,30 @@ DESCRIPTION = runtime.Description(
                         "tile.k",
                         "launch.tail_stages",
                         "divides(tile.k, K)",
-                        "launch.tma and folded2.x == 1",
+                        "launch.tma and operands.folded2.x == 1",
                         "launch.tma and stride2.w_staged == 1",
                         "1",
                         "dtype(T)",
                     ),
                     descriptors=(
                         runtime.Descriptor(
-                            "x",
+                            "x_aligned",
                             when=(
-                                "launch.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                                " and (M if folded2.x == 1 else K) > 0"
-                                " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                                " else folded2.x, bytes.x)"
+                                "launch.tma and operands.aligned.x"
+                                " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                                " and (M if operands.folded2.x == 1 else K) > 0"
+                                " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                                " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
                             ),
-                            shape=("K if folded2.x == 1 else M", "M if folded2.x == 1 else K"),
+                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
                             strides=(
-                                "stride1.x if folded2.x == 1 else folded2.x",
-                                "folded2.x if folded2.x == 1 else stride1.x",
+                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
                             ),
-                            block=("tile.k if folded2.x == 1 else tile.m", "tile.m if folded2.x == 1 else tile.k"),
+                            block=(
+                                "tile.k if operands.folded2.x == 1 else tile.m",
+                                "tile.m if operands.folded2.x == 1 else tile.k",
+                            ),
                             offset="0",
                         ),
                         runtime.Descriptor(

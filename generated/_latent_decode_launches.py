@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode",
-    digest="d437f95f7067",
+    digest="763eddfa6dbe",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -36,10 +36,21 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="29804e762fdf",
+            digest="2848a60d8868",
             applies="D <= 1024 and E <= 512",
             preferred="True",
             knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    "'given' if D <= 1024 and E <= 512 else 'aligned'",
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                            " and stride3.q * bytes.q % 16 == 0) else 'given' if D <= 1024 and E <= 512 else 'aligned'"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "tile.h",
                     (16, 32, 64, 128, 256),
@@ -84,33 +95,38 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + (fitted.stream_launch / rate.clock +"
-                " overlapped(0.0 + estimate.part5 * estimate.part7 * fitted.stream_mma_share / rate.clock +"
-                " estimate.part5 * estimate.part9 / rate.lanes / rate.clock + estimate.part5 * estimate.part12 /"
-                " rate.lanes / rate.clock + estimate.part5 * 0.0 / rate.lanes / rate.clock + estimate.part5 *"
-                " estimate.part15 / rate.lanes / rate.clock,"
-                " max((max(float(estimate.part1) / estimate.part16, 1.0)"
-                " if estimate.part0 + tile.j < estimate.part0 else cdiv(float(estimate.part1), estimate.part16)) *"
-                " (estimate.part18 + estimate.part4 * estimate.part20), estimate.part18 +"
-                " float(cdiv(estimate.part3, split.j)) * estimate.part20) / rate.clock, estimate.part5 *"
-                " estimate.part19 / rate.clock, float(tiles(B, 1) *"
-                " (stream.rows * (estimate.part8 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(estimate.part0 + stream.rows, stream.columns) * estimate.part8)) * fitted.stream_memory /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part22)) / rate.clock"
-                " + overlapped(fitted.nest_dram * (0.0 + estimate.part23 + estimate.part23 +"
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * H * D)) * 2.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else 0.0) +"
+                " (fitted.stream_launch / rate.clock +"
+                " overlapped(0.0 + estimate.part6 * estimate.part8 * fitted.stream_mma_share / rate.clock +"
+                " estimate.part6 * estimate.part10 / rate.lanes / rate.clock + estimate.part6 * estimate.part13 /"
+                " rate.lanes / rate.clock + estimate.part6 * 0.0 / rate.lanes / rate.clock + estimate.part6 *"
+                " estimate.part16 / rate.lanes / rate.clock,"
+                " max((max(float(estimate.part2) / estimate.part17, 1.0)"
+                " if estimate.part1 + tile.j < estimate.part1 else cdiv(float(estimate.part2), estimate.part17)) *"
+                " (estimate.part19 + estimate.part5 * estimate.part21), estimate.part19 +"
+                " float(cdiv(estimate.part4, split.j)) * estimate.part21) / rate.clock, estimate.part6 *"
+                " estimate.part20 / rate.clock, float(tiles(B, 1) *"
+                " (stream.rows * (estimate.part9 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(estimate.part1 + stream.rows, stream.columns) * estimate.part9)) * fitted.stream_memory /"
+                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part23)) / rate.clock"
+                " + overlapped(fitted.nest_dram * (0.0 + estimate.part24 + estimate.part24 +"
                 " max(float(min(B * H * E * split.j, split.j * B * H * E) * 4) - fitted.nest_l2_share * rate.l2_bytes,"
-                " 0.0) + float(B * H * E * 2)) / rate.memory, float(cdiv(estimate.part24, gpu.sms)) * estimate.part33"
+                " 0.0) + float(B * H * E * 2)) / rate.memory, float(cdiv(estimate.part25, gpu.sms)) * estimate.part34"
                 " / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part24, gpu.sms) * estimate.part22 * gpu.warp_size) * estimate.part43 *"
+                " float(cdiv(estimate.part25, gpu.sms) * estimate.part23 * gpu.warp_size) * estimate.part44 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part24, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part32 * float(estimate.part22 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part22 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part25, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part33 * float(estimate.part23 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part23 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part21, estimate.part40))) +"
-                " log2(float(min(estimate.part21, estimate.part40))) + log2(float(estimate.part42)))) +"
-                " estimate.part43 * max(float(estimate.part22) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part33 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part24) *"
+                " (0.0 + log2(float(min(estimate.part22, estimate.part41))) +"
+                " log2(float(min(estimate.part22, estimate.part41))) + log2(float(estimate.part43)))) +"
+                " estimate.part44 * max(float(estimate.part23) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part34 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part25) *"
                 " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
             ),
             terms=(
@@ -124,14 +140,60 @@ DESCRIPTION = runtime.Description(
                 ("stride3.partial_acc", "H * E"),
                 ("stride2.partial_acc", "E"),
                 ("stride1.partial_acc", "1"),
+                ("aligned.q_aligned", "True"),
+                ("bytes.q_aligned", "2"),
+                ("stride3.q_aligned", "H * cdiv(D, 16) * 16"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
+                ("stride1.q_aligned", "1"),
+                (
+                    "operands.aligned.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else aligned.q"
+                    ),
+                ),
+                (
+                    "operands.span.q",
+                    (
+                        "B * H * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else span.q"
+                    ),
+                ),
+                (
+                    "operands.stride3.q",
+                    (
+                        "H * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else stride3.q"
+                    ),
+                ),
+                (
+                    "operands.stride2.q",
+                    (
+                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else stride2.q"
+                    ),
+                ),
+                (
+                    "operands.stride1.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else stride1.q"
+                    ),
+                ),
                 ("stream.rows", "max(H, 1)"),
                 ("stream.columns", "max(W * S, 1)"),
                 (
                     "stream.head_multiple",
                     (
                         "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
-                        " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
+                        " and stride3.cache % 8 == 0 and stride2.cache % 8 == 0 and stride3.o % 8 == 0"
+                        " and stride2.o % 8 == 0 else 1"
                     ),
                 ),
                 ("stream.width", "max(next_power_of_2(E), 16)"),
@@ -144,246 +206,249 @@ DESCRIPTION = runtime.Description(
                         " and E == min(D, main_tile(D, 16)) else 0)"
                     ),
                 ),
-                ("estimate.part0", "max(min(max(stream.columns, 0), stream.columns), 1)"),
-                ("estimate.part1", "max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) * split.j"),
-                ("estimate.part2", "min(tile.h, stream.rows) if estimate.part0 < stream.columns else 0"),
-                ("estimate.part3", "cdiv(min(estimate.part0 + estimate.part2, stream.columns), tile.j)"),
-                (
-                    "estimate.part4",
-                    (
-                        "min((float(estimate.part0) + float(max(min(tile.h, stream.rows), tile.j) + estimate.part2) /"
-                        " 2.0) / float(tile.j), float(estimate.part3)) / float(split.j)"
-                        " if estimate.part0 + tile.j < estimate.part0 else float(cdiv(estimate.part3, split.j))"
-                    ),
-                ),
+                ("estimate.part0", "float(B * H) * float(D)"),
+                ("estimate.part1", "max(min(max(stream.columns, 0), stream.columns), 1)"),
+                ("estimate.part2", "max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) * split.j"),
+                ("estimate.part3", "min(tile.h, stream.rows) if estimate.part1 < stream.columns else 0"),
+                ("estimate.part4", "cdiv(min(estimate.part1 + estimate.part3, stream.columns), tile.j)"),
                 (
                     "estimate.part5",
                     (
-                        "(max(float(estimate.part1) / float(gpu.sms), 1.0)"
-                        " if estimate.part0 + tile.j < estimate.part0 else float(cdiv(estimate.part1, gpu.sms))) *"
-                        " estimate.part4"
+                        "min((float(estimate.part1) + float(max(min(tile.h, stream.rows), tile.j) + estimate.part3) /"
+                        " 2.0) / float(tile.j), float(estimate.part4)) / float(split.j)"
+                        " if estimate.part1 + tile.j < estimate.part1 else float(cdiv(estimate.part4, split.j))"
                     ),
                 ),
-                ("estimate.part6", "gpu.capability >= 90 and tile.h >= 16 * config.warps and config.warps >= 4"),
                 (
-                    "estimate.part7",
+                    "estimate.part6",
+                    (
+                        "(max(float(estimate.part2) / float(gpu.sms), 1.0)"
+                        " if estimate.part1 + tile.j < estimate.part1 else float(cdiv(estimate.part2, gpu.sms))) *"
+                        " estimate.part5"
+                    ),
+                ),
+                ("estimate.part7", "gpu.capability >= 90 and tile.h >= 16 * config.warps and config.warps >= 4"),
+                (
+                    "estimate.part8",
                     (
                         "float(2 * tile.h * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
                         " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part6 else fitted.stream_mma_sync)"
+                        " (fitted.stream_wgmma if estimate.part7 else fitted.stream_mma_sync)"
                     ),
                 ),
-                ("estimate.part8", "min(D, main_tile(D, 16)) * 2 + min(D, rest_tile(D, 16)) * 2"),
+                ("estimate.part9", "min(D, main_tile(D, 16)) * 2 + min(D, rest_tile(D, 16)) * 2"),
                 (
-                    "estimate.part9",
+                    "estimate.part10",
                     (
                         "float(tile.h) * (float(tile.j) *"
-                        " (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask * (1.0 / max(estimate.part4, 1.0)) +"
+                        " (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask * (1.0 / max(estimate.part5, 1.0)) +"
                         " 1.0 + 1.0 * fitted.stream_softmax) + float(stream.width)) +"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_step + float(tile.j * estimate.part8) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_step + float(tile.j * estimate.part9) *"
                         " fitted.stream_pointers"
                     ),
                 ),
                 (
-                    "estimate.part10",
+                    "estimate.part11",
                     (
                         "0 if aligned.cache and stride1.cache == 1"
                         " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
                         " or stream.head_multiple > 1) else 1"
                     ),
                 ),
-                ("estimate.part11", "main_tile(D, 16) * estimate.part10 + rest_tile(D, 16) * estimate.part10"),
-                ("estimate.part12", "float(tile.j * estimate.part11) * fitted.stream_narrow"),
+                ("estimate.part12", "main_tile(D, 16) * estimate.part11 + rest_tile(D, 16) * estimate.part11"),
+                ("estimate.part13", "float(tile.j * estimate.part12) * fitted.stream_narrow"),
                 (
-                    "estimate.part13",
+                    "estimate.part14",
                     (
                         "float((tile.h * (stream.width + tile.j * 3 // 2 +"
-                        " (0 if estimate.part6 else stream.query_bytes * max(16 * config.warps // tile.h, 1) // 4)) +"
-                        " tile.j * (estimate.part11 * 2 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
+                        " (0 if estimate.part7 else stream.query_bytes * max(16 * config.warps // tile.h, 1) // 4)) +"
+                        " tile.j * (estimate.part12 * 2 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
                         " 40)"
                     ),
                 ),
                 (
-                    "estimate.part14",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
                     "estimate.part15",
-                    (
-                        "max(estimate.part13 - estimate.part14, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill"
-                    ),
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part16",
                     (
-                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.h * stream.query_bytes + max(config.stages - (0 if estimate.part6 else 1), 1) * tile.j"
-                        " * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part13, estimate.part14))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part1, gpu.sms))), 1.0) *"
-                        " float(gpu.sms)"
+                        "max(estimate.part14 - estimate.part15, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill"
                     ),
                 ),
                 (
                     "estimate.part17",
                     (
-                        "0 if aligned.q and stride1.q == 1"
-                        " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
+                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.h * stream.query_bytes + max(config.stages - (0 if estimate.part7 else 1), 1) * tile.j"
+                        " * stream.key_bytes + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part14, estimate.part15))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part2, gpu.sms))), 1.0) *"
+                        " float(gpu.sms)"
                     ),
                 ),
                 (
                     "estimate.part18",
                     (
+                        "0 if operands.aligned.q and operands.stride1.q == 1"
+                        " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
+                        " or stream.head_multiple > 1) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    (
                         "fitted.stream_program + float(tile.h) *"
-                        " (float(main_tile(D, 16) * estimate.part17 + rest_tile(D, 16) * estimate.part17) *"
+                        " (float(main_tile(D, 16) * estimate.part18 + rest_tile(D, 16) * estimate.part18) *"
                         " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
                         " fitted.stream_search"
                     ),
                 ),
                 (
-                    "estimate.part19",
-                    "float(tile.j * estimate.part8) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    "estimate.part20",
+                    "float(tile.j * estimate.part9) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
-                    "estimate.part20",
+                    "estimate.part21",
                     (
-                        "overlapped((estimate.part7 + (0.0 + estimate.part9 + estimate.part12 + 0.0 + estimate.part15)"
-                        " / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        "overlapped((estimate.part8 + (0.0 + estimate.part10 + estimate.part13 + 0.0 +"
+                        " estimate.part16) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
                         " fitted.stream_step_latency, fitted.stream_load_latency /"
-                        " float(1 if estimate.part11 > 0 else max(config.stages - 1, 1)) + estimate.part19 *"
+                        " float(1 if estimate.part12 > 0 else max(config.stages - 1, 1)) + estimate.part20 *"
                         " fitted.stream_load_alone)"
                     ),
                 ),
-                ("estimate.part21", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part22", "fit(8, estimate.part21 * fit(E, config.merge) // 1024)"),
+                ("estimate.part22", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part23", "fit(8, estimate.part22 * fit(E, config.merge) // 1024)"),
                 (
-                    "estimate.part23",
+                    "estimate.part24",
                     "max(float(min(B * H * split.j, split.j * B * H) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
                 ),
-                ("estimate.part24", "tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part25", "float(max(H, 1)) / float(max(H, 1))"),
-                ("estimate.part26", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part27", "1.0 * estimate.part25 * estimate.part26 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part28", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part29", "1.0 * estimate.part28 * estimate.part25 * estimate.part26"),
-                ("estimate.part30", "cdiv(fit(E, config.merge) * estimate.part21, estimate.part22 * gpu.warp_size)"),
-                (
-                    "estimate.part31",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part21, estimate.part22 * gpu.warp_size)"
-                        " + cdiv(estimate.part21, estimate.part22 * gpu.warp_size) + estimate.part30) + 0.0) + 1.0"
-                    ),
-                ),
+                ("estimate.part25", "tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part26", "float(max(H, 1)) / float(max(H, 1))"),
+                ("estimate.part27", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part28", "1.0 * estimate.part26 * estimate.part27 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part29", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part30", "1.0 * estimate.part29 * estimate.part26 * estimate.part27"),
+                ("estimate.part31", "cdiv(fit(E, config.merge) * estimate.part22, estimate.part23 * gpu.warp_size)"),
                 (
                     "estimate.part32",
-                    "min(min(estimate.part31, 255.0), rate.registers / float(estimate.part22 * gpu.warp_size))",
+                    (
+                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part22, estimate.part23 * gpu.warp_size)"
+                        " + cdiv(estimate.part22, estimate.part23 * gpu.warp_size) + estimate.part31) + 0.0) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part33",
-                    (
-                        "0.0 + 1.0 * (0.0 + estimate.part27 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_max == 1"
-                        " else 1.0, estimate.part26 * (float(max(split.j, 1))"
-                        " if estimate.part26 >= float(stride3.partial_max) else 1.0) if stride2.partial_max == 1"
-                        " else 1.0), estimate.part25 * (estimate.part26"
-                        " if estimate.part25 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part27 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_sum == 1"
-                        " else 1.0, estimate.part26 * (float(max(split.j, 1))"
-                        " if estimate.part26 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part25 * (estimate.part26"
-                        " if estimate.part25 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part29 * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
-                        " else 1.0, estimate.part26 * (float(max(split.j, 1))"
-                        " if estimate.part26 >= float(stride4.partial_acc) else 1.0) if stride3.partial_acc == 1"
-                        " else 1.0), estimate.part25 * (estimate.part26"
-                        " if estimate.part25 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
-                        " else 1.0), estimate.part28 * (estimate.part25"
-                        " if estimate.part28 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part29 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part26 if stride3.o == 1"
-                        " else 1.0, estimate.part25 * (estimate.part26 if estimate.part25 >= float(stride3.o)"
-                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part28 *"
-                        " (estimate.part25 if estimate.part28 >= float(stride2.o) else 1.0) if stride1.o == 1"
-                        " else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part31 - estimate.part32) * float(estimate.part22 * gpu.warp_size) * 1.0)"
-                    ),
+                    "min(min(estimate.part32, 255.0), rate.registers / float(estimate.part23 * gpu.warp_size))",
                 ),
-                ("estimate.part34", "cdiv(fit(E, config.merge), estimate.part22 * gpu.warp_size)"),
-                ("estimate.part35", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part36", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"),
-                ("estimate.part37", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"),
-                ("estimate.part38", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
-                    "estimate.part39",
+                    "estimate.part34",
                     (
-                        "max(min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part21),"
-                        " min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part38 < 16 else estimate.part38, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                        "0.0 + 1.0 * (0.0 + estimate.part28 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_max == 1"
+                        " else 1.0, estimate.part27 * (float(max(split.j, 1))"
+                        " if estimate.part27 >= float(stride3.partial_max) else 1.0) if stride2.partial_max == 1"
+                        " else 1.0), estimate.part26 * (estimate.part27"
+                        " if estimate.part26 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part28 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_sum == 1"
+                        " else 1.0, estimate.part27 * (float(max(split.j, 1))"
+                        " if estimate.part27 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part26 * (estimate.part27"
+                        " if estimate.part26 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part30 * float(max(split.j, 1)) * 4.0 *"
+                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
+                        " else 1.0, estimate.part27 * (float(max(split.j, 1))"
+                        " if estimate.part27 >= float(stride4.partial_acc) else 1.0) if stride3.partial_acc == 1"
+                        " else 1.0), estimate.part26 * (estimate.part27"
+                        " if estimate.part26 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
+                        " else 1.0), estimate.part29 * (estimate.part26"
+                        " if estimate.part29 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part30 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part27 if stride3.o == 1"
+                        " else 1.0, estimate.part26 * (estimate.part27 if estimate.part26 >= float(stride3.o)"
+                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part29 *"
+                        " (estimate.part26 if estimate.part29 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part32 - estimate.part33) * float(estimate.part23 * gpu.warp_size) * 1.0)"
                     ),
                 ),
+                ("estimate.part35", "cdiv(fit(E, config.merge), estimate.part23 * gpu.warp_size)"),
+                ("estimate.part36", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part37", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"),
+                ("estimate.part38", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"),
+                ("estimate.part39", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
                     "estimate.part40",
                     (
-                        "estimate.part22 * gpu.warp_size *"
-                        " max(min(estimate.part39, cdiv(estimate.part21 * fit(E, config.merge), estimate.part22 *"
-                        " gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part22),"
+                        " min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part38 < 16 else estimate.part38, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part39 < 16 else estimate.part39, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
                     "estimate.part41",
                     (
-                        "float(cdiv(min(estimate.part21, estimate.part40), estimate.part22 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part21, estimate.part40)))"
+                        "estimate.part23 * gpu.warp_size *"
+                        " max(min(estimate.part40, cdiv(estimate.part22 * fit(E, config.merge), estimate.part23 *"
+                        " gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part42", "min(estimate.part21, cdiv(estimate.part40, fit(E, config.merge)))"),
                 (
-                    "estimate.part43",
+                    "estimate.part42",
+                    (
+                        "float(cdiv(min(estimate.part22, estimate.part41), estimate.part23 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part22, estimate.part41)))"
+                    ),
+                ),
+                ("estimate.part43", "min(estimate.part22, cdiv(estimate.part41, fit(E, config.merge)))"),
+                (
+                    "estimate.part44",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part22 * gpu.warp_size) * 2 + estimate.part34 * 9 +"
-                        " cdiv(estimate.part21, estimate.part22 * gpu.warp_size) * 14 + estimate.part30 * 3) +"
-                        " fitted.nest_access * float(cdiv(cdiv(estimate.part21, estimate.part22 * gpu.warp_size),"
+                        " (float(cdiv(1, estimate.part23 * gpu.warp_size) * 2 + estimate.part35 * 9 +"
+                        " cdiv(estimate.part22, estimate.part23 * gpu.warp_size) * 14 + estimate.part31 * 3) +"
+                        " fitted.nest_access * float(cdiv(cdiv(estimate.part22, estimate.part23 * gpu.warp_size),"
                         " max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part21),"
+                        " if stride3.partial_max == 1 else 1, estimate.part22),"
                         " min(min(1 if gcd(16, stride3.partial_max, stride1.partial_max, B) < 16"
                         " else gcd(16, stride3.partial_max, stride1.partial_max, B), 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_max, stride2.partial_max, H) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, H), 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))) +"
-                        " cdiv(cdiv(estimate.part21, estimate.part22 * gpu.warp_size),"
+                        " cdiv(cdiv(estimate.part22, estimate.part23 * gpu.warp_size),"
                         " max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part21),"
+                        " if stride3.partial_sum == 1 else 1, estimate.part22),"
                         " min(min(1 if gcd(16, stride3.partial_sum, stride1.partial_sum, B) < 16"
                         " else gcd(16, stride3.partial_sum, stride1.partial_sum, B), 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, H) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, H), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part30, estimate.part39) +"
-                        " cdiv(estimate.part34, max(min(min(1 if gcd(16, stride2.o, stride1.o, B) < 16"
+                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part31, estimate.part40) +"
+                        " cdiv(estimate.part35, max(min(min(1 if gcd(16, stride2.o, stride1.o, B) < 16"
                         " else gcd(16, stride2.o, stride1.o, B), 16, 8) if stride3.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride1.o, H) < 16"
                         " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
                         " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part41 + estimate.part41 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part42, estimate.part22 * gpu.warp_size)) *"
-                        " log2(float(estimate.part42)))))"
+                        " (0.0 + estimate.part42 + estimate.part42 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part43, estimate.part23 * gpu.warp_size)) *"
+                        " log2(float(estimate.part43)))))"
                     ),
                 ),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
                 ("fitted.stream_launch", "3000.0"),
                 ("fitted.stream_mma_share", "0.9"),
                 ("fitted.stream_memory", "1.0"),
@@ -430,6 +495,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers * config.warps * gpu.warp_size <= 65536"
                 ),
                 "gpu.pdl or config.overlap == 'none'",
+                "D <= 1024 and E <= 512",
             ),
             sensible=(
                 "tile.h <= max(16, next_power_of_2(stream.rows))",
@@ -453,13 +519,67 @@ DESCRIPTION = runtime.Description(
                     " and split.j * tile.j <= stream.columns"
                 ),
                 "split.j > 1 or config.overlap != 'within' and config.merge == 128",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                    " and stride3.q * bytes.q % 16 == 0)"
+                ),
             ),
             scratch=(
+                runtime.Tensor(
+                    "q_aligned",
+                    "T",
+                    ("B", "H", "D"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0)"
+                    ),
+                    strides=("H * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="q",
+                ),
                 runtime.Tensor("partial_max", "f32", ("split.j", "B", "H"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor("partial_sum", "f32", ("split.j", "B", "H"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor("partial_acc", "f32", ("split.j", "B", "H", "E"), role="scratch", exists="split.j > 1"),
             ),
             launches=(
+                runtime.Launch(
+                    "latent_decode_stream_align",
+                    programs=(
+                        "tiles(B, fit(B, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
+                        " fit(H, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(H, fit(H, 2048 // fit(D, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(D, fit(D, 2048 if stride1.q == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) and 0 < B and 0 < H and 0 < E else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "q_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
+                        "tiles(H, fit(H, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
+                        "D",
+                        "B",
+                        "H",
+                        "dtype(call.int)",
+                        (
+                            "fit(B, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
+                            " fit(H, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))"
+                        ),
+                        "fit(H, 2048 // fit(D, 2048 if stride1.q == 1 else 64))",
+                        "fit(D, 2048 if stride1.q == 1 else 64)",
+                        (
+                            "gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+                            " if gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
+                        "config.overlap",
+                        "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
+                    ),
+                ),
                 runtime.Launch(
                     "latent_decode_stream",
                     programs="tiles(H, tile.h) * tiles(B, 1) * split.j if 0 < B and 0 < H and 0 < E else 0",
@@ -469,7 +589,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "cache", "lens", "table", "o", "partial_max", "partial_sum", "partial_acc"),
+                    tensors=("q_aligned", "cache", "lens", "table", "o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=("scale",),
                     values=(
                         "W",
@@ -547,18 +667,87 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="0f23107fa4c7",
+            digest="a0d4a7ac1a63",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
-                " and E <= 256 and aligned.q and stride1.q == 1"
-                " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
+                " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else aligned.q)"
+                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
+                " and ((H * cdiv(D, 16) * 16 if not"
+                " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                " else stride3.q) % 16 == 0 and (cdiv(D, 16) * 16"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0 and D % 16 == 0"
+                " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and (H * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride3.cache % 8 == 0"
+                " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
                 " and aligned.cache and stride1.cache == 1"
                 " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
-                " or stream.head_multiple > 1) and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0"
-                " and E % 16 == 0 or stream.head_multiple > 1) and D <= 1024 and E <= 512"
+                " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and (H * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride3.cache % 8 == 0"
+                " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and E % 16 == 0"
+                " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and (H * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride3.cache % 8 == 0"
+                " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                " and D <= 1024 and E <= 512"
             ),
-            preferred="stream.rows > 64 and stream.columns > 32",
+            preferred="max(H, 1) > 64 and max(W * S, 1) > 32",
             knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
+                        " and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                        " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
+                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
+                        " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                        " and aligned.cache and stride1.cache == 1"
+                        " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
+                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
+                        " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                        " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and E % 16 == 0"
+                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
+                        " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                        " and D <= 1024 and E <= 512 else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                            " and stride3.q * bytes.q % 16 == 0) else 'given' if gpu.capability == 90"
+                            " and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+                            " and aligned.q and stride1.q == 1"
+                            " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
+                            " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                            " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
+                            " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                            " and aligned.cache and stride1.cache == 1"
+                            " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
+                            " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                            " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
+                            " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                            " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and E % 16 == 0"
+                            " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                            " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
+                            " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                            " and D <= 1024 and E <= 512 else 'aligned'"
+                        ),
+                    ),
+                ),
                 runtime.Knob("tile.h", (128, 192), "128"),
                 runtime.Knob(
                     "tile.j",
@@ -577,29 +766,80 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + ((fitted.stream_hopper_launch + estimate.part2 *"
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * H * D)) * 2.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else 0.0) +"
+                " ((fitted.stream_hopper_launch + estimate.part3 *"
                 " (fitted.stream_hopper_tile + float(tile.h * stream.width) * fitted.stream_hopper_store / rate.lanes)"
                 " + 0.0 * fitted.stream_search) / rate.clock +"
-                " overlapped(0.0 + max(estimate.part2 * estimate.part5, estimate.part4) * estimate.part8 *"
-                " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part2 * estimate.part5, estimate.part4) *"
-                " estimate.part9 / rate.clock, max(estimate.part2 * estimate.part5, estimate.part4) *"
-                " ((estimate.part8 + estimate.part9) * 64.0 / float(tile.h) * fitted.stream_hopper_alone +"
-                " fitted.stream_hopper_step) / rate.clock, max(estimate.part2 * estimate.part5, estimate.part4) *"
-                " (float(tile.j * estimate.part10) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+                " overlapped(0.0 + max(estimate.part3 * estimate.part6, estimate.part5) * estimate.part9 *"
+                " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part3 * estimate.part6, estimate.part5) *"
+                " estimate.part10 / rate.clock, max(estimate.part3 * estimate.part6, estimate.part5) *"
+                " ((estimate.part9 + estimate.part10) * 64.0 / float(tile.h) * fitted.stream_hopper_alone +"
+                " fitted.stream_hopper_step) / rate.clock, max(estimate.part3 * estimate.part6, estimate.part5) *"
+                " (float(tile.j * estimate.part11) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " fitted.stream_hopper_pointers) / rate.clock,"
-                " float(tiles(B, 1) * (stream.rows * (min(D, estimate.part6) * 2 + stream.width * 2) +"
-                " min(estimate.part0 + stream.rows, stream.columns) * estimate.part10)) * fitted.stream_memory /"
+                " float(tiles(B, 1) * (stream.rows * (min(D, estimate.part7) * 2 + stream.width * 2) +"
+                " min(estimate.part1 + stream.rows, stream.columns) * estimate.part11)) * fitted.stream_memory /"
                 " rate.memory))"
             ),
             terms=(
+                ("aligned.q_aligned", "True"),
+                ("bytes.q_aligned", "2"),
+                ("stride3.q_aligned", "H * cdiv(D, 16) * 16"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
+                ("stride1.q_aligned", "1"),
+                (
+                    "operands.aligned.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else aligned.q"
+                    ),
+                ),
+                (
+                    "operands.span.q",
+                    (
+                        "B * H * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else span.q"
+                    ),
+                ),
+                (
+                    "operands.stride3.q",
+                    (
+                        "H * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else stride3.q"
+                    ),
+                ),
+                (
+                    "operands.stride2.q",
+                    (
+                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else stride2.q"
+                    ),
+                ),
+                (
+                    "operands.stride1.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else stride1.q"
+                    ),
+                ),
                 ("stream.rows", "max(H, 1)"),
                 ("stream.columns", "max(W * S, 1)"),
                 (
                     "stream.head_multiple",
                     (
                         "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
-                        " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
+                        " and stride3.cache % 8 == 0 and stride2.cache % 8 == 0 and stride3.o % 8 == 0"
+                        " and stride2.o % 8 == 0 else 1"
                     ),
                 ),
                 ("stream.width", "main_tile(E, 16) + rest_tile(E, 16)"),
@@ -614,44 +854,47 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.consumers", "tile.h // 64"),
                 ("stream.works", "tiles(H, tile.h) * tiles(B, 1)"),
-                ("estimate.part0", "max(min(max(stream.columns, 0), stream.columns), 1)"),
-                ("estimate.part1", "max(tiles(B, 1) * tiles(stream.rows, tile.h), 1)"),
+                ("estimate.part0", "float(B * H) * float(D)"),
+                ("estimate.part1", "max(min(max(stream.columns, 0), stream.columns), 1)"),
+                ("estimate.part2", "max(tiles(B, 1) * tiles(stream.rows, tile.h), 1)"),
                 (
-                    "estimate.part2",
+                    "estimate.part3",
                     (
-                        "max(float(estimate.part1) / float(gpu.sms), 1.0)"
-                        " if estimate.part0 + tile.j < estimate.part0 else float(cdiv(estimate.part1, gpu.sms))"
+                        "max(float(estimate.part2) / float(gpu.sms), 1.0)"
+                        " if estimate.part1 + tile.j < estimate.part1 else float(cdiv(estimate.part2, gpu.sms))"
                     ),
                 ),
-                ("estimate.part3", "min(tile.h, stream.rows) if estimate.part0 < stream.columns else 0"),
-                ("estimate.part4", "float(cdiv(min(estimate.part0 + estimate.part3, stream.columns), tile.j))"),
+                ("estimate.part4", "min(tile.h, stream.rows) if estimate.part1 < stream.columns else 0"),
+                ("estimate.part5", "float(cdiv(min(estimate.part1 + estimate.part4, stream.columns), tile.j))"),
                 (
-                    "estimate.part5",
+                    "estimate.part6",
                     (
-                        "min((float(estimate.part0) + float(max(min(tile.h, stream.rows), tile.j) + estimate.part3) /"
-                        " 2.0) / float(tile.j), estimate.part4) / 1.0 if estimate.part0 + tile.j < estimate.part0"
-                        " else estimate.part4"
+                        "min((float(estimate.part1) + float(max(min(tile.h, stream.rows), tile.j) + estimate.part4) /"
+                        " 2.0) / float(tile.j), estimate.part5) / 1.0 if estimate.part1 + tile.j < estimate.part1"
+                        " else estimate.part5"
                     ),
                 ),
-                ("estimate.part6", "main_tile(D, 16) + rest_tile(D, 16)"),
-                ("estimate.part7", "main_tile(E, 16) + rest_tile(E, 16)"),
-                (
-                    "estimate.part8",
-                    (
-                        "float(2 * tile.h * (max(tile.j, 32 + tile.j // 2) * estimate.part6 + tile.j *"
-                        " estimate.part7)) / rate.mma"
-                    ),
-                ),
+                ("estimate.part7", "main_tile(D, 16) + rest_tile(D, 16)"),
+                ("estimate.part8", "main_tile(E, 16) + rest_tile(E, 16)"),
                 (
                     "estimate.part9",
                     (
+                        "float(2 * tile.h * (max(tile.j, 32 + tile.j // 2) * estimate.part7 + tile.j *"
+                        " estimate.part8)) / rate.mma"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    (
                         "float(tile.h) * (float(tile.j) *"
-                        " (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask * (1.0 / max(estimate.part5, 1.0)) +"
+                        " (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask * (1.0 / max(estimate.part6, 1.0)) +"
                         " 1.0 + 1.0 * fitted.stream_softmax) + float(stream.width)) / rate.lanes *"
                         " fitted.stream_hopper_lanes"
                     ),
                 ),
-                ("estimate.part10", "min(D, estimate.part6) * 2 + min(E, estimate.part7) * 2"),
+                ("estimate.part11", "min(D, estimate.part7) * 2 + min(E, estimate.part8) * 2"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
                 ("fitted.stream_hopper_launch", "7000.0"),
                 ("fitted.stream_hopper_tile", "1500.0"),
                 ("fitted.stream_hopper_store", "5.0"),
@@ -671,13 +914,41 @@ DESCRIPTION = runtime.Description(
             legal=(
                 "stream.query_slots >= 1",
                 "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
+                (
+                    "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
+                    " and E <= 256 and operands.aligned.q and operands.stride1.q == 1"
+                    " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
+                    " or stream.head_multiple > 1) and aligned.cache and stride1.cache == 1"
+                    " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
+                    " or stream.head_multiple > 1) and"
+                    " (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and E % 16 == 0"
+                    " or stream.head_multiple > 1) and D <= 1024 and E <= 512"
+                ),
             ),
             sensible=(
                 "stream.rows >= 32",
                 "tile.j >= 64 or stream.width > 128",
                 "config.group == 1 or config.group < 8 * tiles(B, 1)",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                    " and stride3.q * bytes.q % 16 == 0)"
+                ),
             ),
             scratch=(
+                runtime.Tensor(
+                    "q_aligned",
+                    "T",
+                    ("B", "H", "D"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0)"
+                    ),
+                    strides=("H * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="q",
+                ),
                 runtime.Tensor(
                     "tile_counter",
                     "i32",
@@ -690,11 +961,47 @@ DESCRIPTION = runtime.Description(
             ),
             launches=(
                 runtime.Launch(
+                    "latent_decode_stream_align",
+                    programs=(
+                        "tiles(B, fit(B, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
+                        " fit(H, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(H, fit(H, 2048 // fit(D, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(D, fit(D, 2048 if stride1.q == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) and 0 < B and 0 < H and 0 < E else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "q_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
+                        "tiles(H, fit(H, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
+                        "D",
+                        "B",
+                        "H",
+                        "dtype(call.int)",
+                        (
+                            "fit(B, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
+                            " fit(H, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))"
+                        ),
+                        "fit(H, 2048 // fit(D, 2048 if stride1.q == 1 else 64))",
+                        "fit(D, 2048 if stride1.q == 1 else 64)",
+                        (
+                            "gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+                            " if gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
+                        "config.overlap",
+                        "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
                     "latent_decode_hopper",
                     programs="min(tiles(H, tile.h) * tiles(B, 1), gpu.sms) if 0 < B and 0 < H and 0 < E else 0",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "cache", "lens", "table", "o", "tile_counter"),
+                    tensors=("q_aligned", "cache", "lens", "table", "o", "tile_counter"),
                     scalars=("scale",),
                     values=(
                         "D",

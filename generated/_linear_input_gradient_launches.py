@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_input_gradient",
-    digest="131e6058931e",
+    digest="4e882f7f7e34",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -26,9 +26,25 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="ba581bf71767",
+            digest="9a1a39713d31",
             preferred="True",
             knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    "'given'",
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.x and"
+                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                            " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                            " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                            " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 'given'"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "tile.m",
                     (16, 32, 64, 128, 256),
@@ -139,9 +155,10 @@ DESCRIPTION = runtime.Description(
                         " or folded2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
                         " and (act == 'identity' or aligned.early"
                         " and (stride1.early == 1 and N % 16 == 0 and stride2.early % 16 == 0"
-                        " or stride2.early == 1 and M % 16 == 0 and stride1.early % 16 == 0)) and aligned.w"
-                        " and (stride2.w == 1 and N % 16 == 0 and stride1.w % 16 == 0 or stride1.w == 1"
-                        " and K % 16 == 0 and stride2.w % 16 == 0))) else 'pointers'"
+                        " or stride2.early == 1 and M % 16 == 0 and stride1.early % 16 == 0))"
+                        " and operands.aligned.w and (operands.stride2.w == 1 and N % 16 == 0"
+                        " and operands.stride1.w % 16 == 0 or operands.stride1.w == 1 and K % 16 == 0"
+                        " and operands.stride2.w % 16 == 0))) else 'pointers'"
                     ),
                 ),
                 runtime.Knob(
@@ -149,7 +166,7 @@ DESCRIPTION = runtime.Description(
                     ("no", "yes"),
                     (
                         "'yes' if gpu.capability == 90 and tile.k >= 64"
-                        " and (tile.m < 64 or bytes_of(T) == 4 and launch.tma and stride1.w == 1"
+                        " and (tile.m < 64 or bytes_of(T) == 4 and launch.tma and operands.stride1.w == 1"
                         " and not (launch.tma and act == 'identity' and folded2.dy == 1 or launch.tma"
                         " and act != 'identity' and stride2.early == 1)) else 'no'"
                     ),
@@ -189,11 +206,19 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + (fitted.gemm_launch_cycles / rate.clock +"
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and (not (aligned.w and (estimate.part0 or bytes_of(T) > 1 and stride2.w == 1 and estimate.part1))"
+                " or not (aligned.w and (estimate.part0 or stride2.w == 1 and estimate.part1))) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(estimate.gemm1.turns * estimate.gemm1.tile / rate.clock *"
                 " (1.0 + fitted.gemm_throttle * (estimate.gemm1.tiles * float(launch1.split) /"
                 " (estimate.gemm1.turns * float(gpu.sms)))), fitted.gemm_memory *"
-                " float(estimate.part0 + estimate.part1 + N * K * bytes_of(T) + estimate.part2) / rate.memory)"
+                " float(estimate.part2 + estimate.part3 + N * K * bytes_of(T) + estimate.part4) / rate.memory)"
                 " if act != 'identity' else 0.0) + (fitted.gemm_merge_cycles / rate.clock +"
                 " fitted.gemm_partial_traffic * 4.0 * float(launch1.split) *"
                 " float(launch1.batches * launch1.height * launch1.width) / rate.l2 if launch1.split > 1"
@@ -203,13 +228,93 @@ DESCRIPTION = runtime.Description(
                 " estimate.gemm.tile / rate.clock *"
                 " (1.0 + fitted.gemm_throttle * (estimate.gemm.tiles * float(split.n) /"
                 " (estimate.gemm.turns * float(gpu.sms)))), fitted.gemm_memory *"
-                " float(estimate.part0 + estimate.part2 + min(K * N, N * K) * bytes_of(T) + estimate.part1) /"
+                " float(estimate.part2 + estimate.part4 + min(K * N, N * K) * bytes_of(T) + estimate.part3) /"
                 " rate.memory)) + ((fitted.gemm_tail_cycles + fitted.gemm_tail_share * estimate.gemm.tile) /"
                 " rate.clock if config.tail == 'halved' else 0.0) +"
                 " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic * 4.0 * float(split.n) *"
                 " float(launch.batches * launch.height * launch.width) / rate.l2 if split.n > 1 else 0.0)"
             ),
             terms=(
+                ("aligned.x_aligned", "True"),
+                ("bytes.x_aligned", "bytes_of(T)"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16"),
+                ("stride1.x_aligned", "1"),
+                ("aligned.w_aligned", "True"),
+                ("bytes.w_aligned", "bytes_of(T)"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16"),
+                ("stride1.w_aligned", "1"),
+                (
+                    "operands.aligned.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
+                    ),
+                ),
+                (
+                    "operands.folded2.x",
+                    (
+                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
+                    ),
+                ),
+                (
+                    "operands.aligned.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))) else aligned.w"
+                    ),
+                ),
+                (
+                    "operands.span.w",
+                    (
+                        "N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))) else span.w"
+                    ),
+                ),
+                (
+                    "operands.stride2.w",
+                    (
+                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))) else stride2.w"
+                    ),
+                ),
+                (
+                    "operands.stride1.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))) else stride1.w"
+                    ),
+                ),
                 ("launch.tma", "config.loads == 'tma'"),
                 ("launch.swap", "config.swap == 'yes'"),
                 ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
@@ -226,18 +331,21 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.is_narrow",
                     (
-                        "not (gpu.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                        " and (M if folded2.x == 1 else K) > 0"
-                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                        " else folded2.x, bytes.x) or aligned.x"
-                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
-                        " and M % 16 == 0 and stride1.x % 16 == 0)) and K == launch1.length"
-                        " or not (gpu.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else K) > 0"
-                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) or aligned.w"
-                        " and (stride1.w == 1 and K % 16 == 0 and stride2.w % 16 == 0 or stride2.w == 1"
-                        " and N % 16 == 0 and stride1.w % 16 == 0)) and K == launch1.length"
+                        "not (gpu.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0))"
+                        " and K == launch1.length or not (gpu.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0))"
+                        " and K == launch1.length"
                     ),
                 ),
                 ("launch1.accumulators", "1 if bytes_of(T) == 2 else 2"),
@@ -276,19 +384,22 @@ DESCRIPTION = runtime.Description(
                     (
                         "float(launch1.registers + 56) + float(3 *"
                         " ((launch1.rows * launch1.depth *"
-                        " (0 if launch1.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                        " and (M if folded2.x == 1 else K) > 0"
-                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                        " else folded2.x, bytes.x) or aligned.x"
-                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
-                        " and M % 16 == 0 and stride1.x % 16 == 0) else 1) if act != 'identity' else 0) +"
-                        " launch1.columns * launch1.depth *"
-                        " (0 if launch1.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else K) > 0"
-                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) or aligned.w"
-                        " and (stride1.w == 1 and K % 16 == 0 and stride2.w % 16 == 0 or stride2.w == 1"
-                        " and N % 16 == 0 and stride1.w % 16 == 0) else 1))) / float(launch1.warps * gpu.warp_size)"
+                        " (0 if launch1.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0) else 1)"
+                        " if act != 'identity' else 0) + launch1.columns * launch1.depth *"
+                        " (0 if launch1.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0) else 1))) /"
+                        " float(launch1.warps * gpu.warp_size)"
                     ),
                 ),
                 (
@@ -318,23 +429,25 @@ DESCRIPTION = runtime.Description(
                     (
                         "0.0 + (float(cdiv(cdiv(K, launch1.depth), launch1.split)) *"
                         " (0.0 + (float(launch1.rows * launch1.depth) *"
-                        " (0.0 if launch1.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                        " and (M if folded2.x == 1 else K) > 0"
-                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                        " else folded2.x, bytes.x) or aligned.x"
-                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
-                        " and M % 16 == 0 and stride1.x % 16 == 0)"
+                        " (0.0 if launch1.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.x == 1 else 16 if folded2.x == 1 else 1))"
+                        " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1))"
                         " if act != 'identity' else 0.0) + float(launch1.columns * launch1.depth) *"
-                        " (0.0 if launch1.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else K) > 0"
-                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) or aligned.w"
-                        " and (stride1.w == 1 and K % 16 == 0 and stride2.w % 16 == 0 or stride2.w == 1"
-                        " and N % 16 == 0 and stride1.w % 16 == 0)"
+                        " (0.0 if launch1.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.w == 1 else 16 if stride2.w == 1 else 1)))"
+                        " float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1)))"
                         " if act != 'identity' else 0.0)"
                     ),
                 ),
@@ -352,16 +465,18 @@ DESCRIPTION = runtime.Description(
                     (
                         "(0.0 + (float(cdiv(cdiv(K, launch1.depth), launch1.split)) *"
                         " (0.0 + (0.0 + (float(launch1.rows * launch1.depth) *"
-                        " (0.0 if launch1.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                        " and (M if folded2.x == 1 else K) > 0"
-                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                        " else folded2.x, bytes.x) else fitted.gemm_address * 1.0) if act != 'identity' else 0.0) +"
-                        " float(launch1.columns * launch1.depth) *"
-                        " (0.0 if launch1.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else K) > 0"
-                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) else fitted.gemm_address * 1.0)) +"
-                        " float(launch1.rows * launch1.depth) *"
+                        " (0.0 if launch1.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) else fitted.gemm_address * 1.0)"
+                        " if act != 'identity' else 0.0) + float(launch1.columns * launch1.depth) *"
+                        " (0.0 if launch1.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
+                        " else fitted.gemm_address * 1.0)) + float(launch1.rows * launch1.depth) *"
                         " ((fitted.gemm_widen if bytes_of(T) < bytes_of(T) else 0.0) +"
                         " (fitted.gemm_split_f32 if bytes_of(T) > 2 else 0.0)) +"
                         " float(launch1.columns * launch1.depth) *"
@@ -493,18 +608,19 @@ DESCRIPTION = runtime.Description(
                     "launch1.tma",
                     (
                         "gpu.tma and (launch1.rows > 32 or not"
-                        " (aligned.x and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
-                        " and M % 16 == 0 and stride1.x % 16 == 0) and aligned.w"
-                        " and (stride1.w == 1 and K % 16 == 0 and stride2.w % 16 == 0 or stride2.w == 1"
-                        " and N % 16 == 0 and stride1.w % 16 == 0)))"
+                        " (operands.aligned.x and (operands.stride1.x == 1 and K % 16 == 0"
+                        " and operands.folded2.x % 16 == 0 or operands.folded2.x == 1 and M % 16 == 0"
+                        " and operands.stride1.x % 16 == 0) and operands.aligned.w"
+                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)))"
                     ),
                 ),
                 (
                     "launch1.swap",
                     (
                         "gpu.capability == 90 and launch1.columns >= 64"
-                        " and (launch1.rows < 64 or bytes_of(T) == 4 and launch1.tma and stride2.w == 1"
-                        " and not (launch1.tma and folded2.x == 1))"
+                        " and (launch1.rows < 64 or bytes_of(T) == 4 and launch1.tma and operands.stride2.w == 1"
+                        " and not (launch1.tma and operands.folded2.x == 1))"
                     ),
                 ),
                 ("launch1.resident", "0"),
@@ -544,13 +660,14 @@ DESCRIPTION = runtime.Description(
                         " else stride2.early, bytes.early) or act == 'identity' or aligned.early"
                         " and (stride1.early == 1 and N % 16 == 0 and stride2.early % 16 == 0"
                         " or stride2.early == 1 and M % 16 == 0 and stride1.early % 16 == 0))"
-                        " and N == launch.length or not (gpu.tma and aligned.w"
-                        " and (stride1.w if stride1.w == 1 else stride2.w) == 1"
-                        " and (K if stride1.w == 1 else N) > 0"
-                        " and describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1"
-                        " else stride1.w, bytes.w) or aligned.w"
-                        " and (stride2.w == 1 and N % 16 == 0 and stride1.w % 16 == 0 or stride1.w == 1"
-                        " and K % 16 == 0 and stride2.w % 16 == 0)) and N == launch.length"
+                        " and N == launch.length or not (gpu.tma and operands.aligned.w"
+                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                        " and (K if operands.stride1.w == 1 else N) > 0"
+                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
+                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0"
+                        " or operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0))"
+                        " and N == launch.length"
                     ),
                 ),
                 ("launch.accumulators", "1 if bytes_of(T) == 2 else 2"),
@@ -596,12 +713,14 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.early == 1 and N % 16 == 0 and stride2.early % 16 == 0"
                         " or stride2.early == 1 and M % 16 == 0 and stride1.early % 16 == 0) else 1)"
                         " if act != 'identity' else 0) + tile.k * tile.n *"
-                        " (0 if launch.tma and aligned.w and (stride1.w if stride1.w == 1 else stride2.w) == 1"
-                        " and (K if stride1.w == 1 else N) > 0"
-                        " and describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1"
-                        " else stride1.w, bytes.w) or aligned.w"
-                        " and (stride2.w == 1 and N % 16 == 0 and stride1.w % 16 == 0 or stride1.w == 1"
-                        " and K % 16 == 0 and stride2.w % 16 == 0) else 1))) / float(config.warps * gpu.warp_size)"
+                        " (0 if launch.tma and operands.aligned.w"
+                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                        " and (K if operands.stride1.w == 1 else N) > 0"
+                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
+                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0"
+                        " or operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0) else 1))) /"
+                        " float(config.warps * gpu.warp_size)"
                     ),
                 ),
                 (
@@ -649,14 +768,15 @@ DESCRIPTION = runtime.Description(
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(N, 16) if stride1.early == 1 else 16 if stride2.early == 1 else 1))"
                         " if act != 'identity' else 0.0) + float(tile.k * tile.n) *"
-                        " (0.0 if launch.tma and aligned.w and (stride1.w if stride1.w == 1 else stride2.w) == 1"
-                        " and (K if stride1.w == 1 else N) > 0"
-                        " and describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1"
-                        " else stride1.w, bytes.w) or aligned.w"
-                        " and (stride2.w == 1 and N % 16 == 0 and stride1.w % 16 == 0 or stride1.w == 1"
-                        " and K % 16 == 0 and stride2.w % 16 == 0)"
+                        " (0.0 if launch.tma and operands.aligned.w"
+                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                        " and (K if operands.stride1.w == 1 else N) > 0"
+                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
+                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0"
+                        " or operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride2.w == 1 else 16 if stride1.w == 1 else 1)))"
+                        " float(min(N, 16) if operands.stride2.w == 1 else 16 if operands.stride1.w == 1 else 1)))"
                     ),
                 ),
                 (
@@ -683,10 +803,12 @@ DESCRIPTION = runtime.Description(
                         " and describable(N if stride2.early == 1 else M, stride1.early if stride2.early == 1"
                         " else stride2.early, bytes.early) else fitted.gemm_address * 1.0) if act != 'identity'"
                         " else 0.0) + float(tile.k * tile.n) *"
-                        " (0.0 if launch.tma and aligned.w and (stride1.w if stride1.w == 1 else stride2.w) == 1"
-                        " and (K if stride1.w == 1 else N) > 0"
-                        " and describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1"
-                        " else stride1.w, bytes.w) else fitted.gemm_address * 1.0)) + float(tile.m * tile.n) *"
+                        " (0.0 if launch.tma and operands.aligned.w"
+                        " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                        " and (K if operands.stride1.w == 1 else N) > 0"
+                        " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
+                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
+                        " else fitted.gemm_address * 1.0)) + float(tile.m * tile.n) *"
                         " ((fitted.gemm_widen if bytes_of(T) < bytes_of(T) else 0.0) +"
                         " (fitted.gemm_split_f32 if bytes_of(T) > 2 else 0.0)) + float(tile.k * tile.n) *"
                         " ((fitted.gemm_widen if bytes_of(T) < bytes_of(T) else 0.0) +"
@@ -747,9 +869,13 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("invariance.follows_sizes", "act != 'identity'"),
-                ("estimate.part0", "M * N * bytes_of(T)"),
-                ("estimate.part1", "M * K * bytes_of(T)"),
-                ("estimate.part2", "estimate.part0 if act != 'identity' else 0"),
+                ("estimate.part0", "stride1.w == 1 and stride2.w * bytes.w % 16 == 0"),
+                ("estimate.part1", "stride1.w * bytes.w % 16 == 0"),
+                ("estimate.part2", "M * N * bytes_of(T)"),
+                ("estimate.part3", "M * K * bytes_of(T)"),
+                ("estimate.part4", "estimate.part2 if act != 'identity' else 0"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
                 ("fitted.gemm_launch_cycles", "2500.0"),
                 ("fitted.gemm_throttle", "0.05"),
                 ("fitted.gemm_memory", "1.0"),
@@ -811,8 +937,45 @@ DESCRIPTION = runtime.Description(
                     " and tile.k >= (128 if launch.swap else 64)"
                 ),
                 "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                    " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                    " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                    " and stride1.w * bytes.w % 16 == 0))"
+                ),
             ),
             scratch=(
+                runtime.Tensor(
+                    "x_aligned",
+                    "T",
+                    ("M", "K"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+                runtime.Tensor(
+                    "w_aligned",
+                    "T",
+                    ("N", "K"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and"
+                        " (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="w",
+                ),
                 runtime.Tensor("early", "T", ("M", "N"), role="scratch", exists="act != 'identity'"),
                 runtime.Tensor(
                     "partial1",
@@ -825,6 +988,64 @@ DESCRIPTION = runtime.Description(
             ),
             launches=(
                 runtime.Launch(
+                    "linear_input_gradient_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(K, fit(K, 2048 if stride1.x == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, fit(K, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))",
+                        "fit(K, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "gcd(16, K, folded2.x, stride2.x_aligned)"
+                            " if gcd(16, K, folded2.x, stride2.x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
+                        "config.overlap",
+                        "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_input_gradient_product_align_2",
+                    programs=(
+                        "tiles(N, fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(K, fit(K, 2048 if stride1.w == 1 else 64)) if config.operands == 'aligned'"
+                        " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w", "w_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, fit(K, 2048 if stride1.w == 1 else 64))",
+                        "N",
+                        "K",
+                        "dtype(call.int)",
+                        "fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))",
+                        "fit(K, 2048 if stride1.w == 1 else 64)",
+                        (
+                            "gcd(16, K, stride2.w, stride2.w_aligned)"
+                            " if gcd(16, K, stride2.w, stride2.w_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(K, 2048 if stride1.w == 1 else 64), K)",
+                        "config.overlap",
+                        "cdiv(fit(K, 2048 if stride1.w == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
                     "linear_input_gradient_product_early",
                     programs=(
                         "(min(launch1.split * tiles(M, launch1.rows) * launch1.column_tiles, launch1.resident *"
@@ -833,7 +1054,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="launch1.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "bias", "partial1", "early"),
+                    tensors=("dy", "x_aligned", "w_aligned", "bias", "partial1", "early"),
                     scalars=(),
                     values=(
                         "N",
@@ -848,7 +1069,7 @@ DESCRIPTION = runtime.Description(
                         "launch1.split",
                         "launch1.resident > 0 and launch1.split == 1",
                         "launch1.group",
-                        "launch1.tma and not (launch1.tma and folded2.x == 1)",
+                        "launch1.tma and not (launch1.tma and operands.folded2.x == 1)",
                         "launch1.rows",
                         "launch1.columns",
                         "divides(launch1.columns, N)",
@@ -857,8 +1078,8 @@ DESCRIPTION = runtime.Description(
                         "act",
                         "launch1.stages",
                         "divides(launch1.depth, K)",
-                        "launch1.tma and folded2.x == 1",
-                        "launch1.tma and stride2.w == 1",
+                        "launch1.tma and operands.folded2.x == 1",
+                        "launch1.tma and operands.stride2.w == 1",
                         "'tf32x3' if gpu.capability > 0 else 'ieee'",
                         "launch1.pieces",
                         "given.bias",
@@ -867,40 +1088,42 @@ DESCRIPTION = runtime.Description(
                     ),
                     descriptors=(
                         runtime.Descriptor(
-                            "x",
+                            "x_aligned",
                             when=(
-                                "launch1.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                                " and (M if folded2.x == 1 else K) > 0"
-                                " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                                " else folded2.x, bytes.x)"
+                                "launch1.tma and operands.aligned.x"
+                                " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                                " and (M if operands.folded2.x == 1 else K) > 0"
+                                " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                                " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
                             ),
-                            shape=("K if folded2.x == 1 else M", "M if folded2.x == 1 else K"),
+                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
                             strides=(
-                                "stride1.x if folded2.x == 1 else folded2.x",
-                                "folded2.x if folded2.x == 1 else stride1.x",
+                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
                             ),
                             block=(
-                                "launch1.depth if folded2.x == 1 else launch1.rows",
-                                "launch1.rows if folded2.x == 1 else launch1.depth",
+                                "launch1.depth if operands.folded2.x == 1 else launch1.rows",
+                                "launch1.rows if operands.folded2.x == 1 else launch1.depth",
                             ),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "w",
+                            "w_aligned",
                             when=(
-                                "launch1.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                                " and (N if stride2.w == 1 else K) > 0"
-                                " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                                " else stride2.w, bytes.w)"
+                                "launch1.tma and operands.aligned.w"
+                                " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                                " and (N if operands.stride2.w == 1 else K) > 0"
+                                " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                                " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
                             ),
-                            shape=("K if stride2.w == 1 else N", "N if stride2.w == 1 else K"),
+                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
                             strides=(
-                                "stride1.w if stride2.w == 1 else stride2.w",
-                                "stride2.w if stride2.w == 1 else stride1.w",
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
                             ),
                             block=(
-                                "launch1.depth if stride2.w == 1 else launch1.columns",
-                                "launch1.columns if stride2.w == 1 else launch1.depth",
+                                "launch1.depth if operands.stride2.w == 1 else launch1.columns",
+                                "launch1.columns if operands.stride2.w == 1 else launch1.depth",
                             ),
                             offset="0",
                         ),
@@ -954,7 +1177,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "w", "dx", "early", "partial"),
+                    tensors=("dy", "w_aligned", "dx", "early", "partial"),
                     scalars=(),
                     values=(
                         "K",
@@ -984,7 +1207,7 @@ DESCRIPTION = runtime.Description(
                         "launch.tma and act == 'identity' and folded2.dy == 1",
                         "act != 'identity'",
                         "launch.tma and act != 'identity' and stride2.early == 1",
-                        "launch.tma and stride1.w == 1",
+                        "launch.tma and operands.stride1.w == 1",
                         "'tf32x3' if gpu.capability > 0 else 'ieee'",
                         "config.pieces",
                         "dtype(T)",
@@ -1027,19 +1250,23 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "w",
+                            "w_aligned",
                             when=(
-                                "launch.tma and aligned.w and (stride1.w if stride1.w == 1 else stride2.w) == 1"
-                                " and (K if stride1.w == 1 else N) > 0"
-                                " and describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1"
-                                " else stride1.w, bytes.w)"
+                                "launch.tma and operands.aligned.w"
+                                " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                                " and (K if operands.stride1.w == 1 else N) > 0"
+                                " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
+                                " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
                             ),
-                            shape=("N if stride1.w == 1 else K", "K if stride1.w == 1 else N"),
+                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
                             strides=(
-                                "stride2.w if stride1.w == 1 else stride1.w",
-                                "stride1.w if stride1.w == 1 else stride2.w",
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
                             ),
-                            block=("tile.n if stride1.w == 1 else tile.k", "tile.k if stride1.w == 1 else tile.n"),
+                            block=(
+                                "tile.n if operands.stride1.w == 1 else tile.k",
+                                "tile.k if operands.stride1.w == 1 else tile.n",
+                            ),
                             offset="0",
                         ),
                         runtime.Descriptor(
@@ -1063,7 +1290,7 @@ DESCRIPTION = runtime.Description(
                     programs="launch.row_tiles * launch.tail_tiles if config.tail == 'halved' else 0",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "w", "dx", "early", "partial"),
+                    tensors=("dy", "w_aligned", "dx", "early", "partial"),
                     scalars=(),
                     values=(
                         "K",
@@ -1093,7 +1320,7 @@ DESCRIPTION = runtime.Description(
                         "launch.tma and act == 'identity' and folded2.dy == 1",
                         "act != 'identity'",
                         "launch.tma and act != 'identity' and stride2.early == 1",
-                        "launch.tma and stride1.w == 1",
+                        "launch.tma and operands.stride1.w == 1",
                         "'tf32x3' if gpu.capability > 0 else 'ieee'",
                         "1",
                         "dtype(T)",
@@ -1136,21 +1363,22 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "w",
+                            "w_aligned",
                             when=(
-                                "launch.tma and aligned.w and (stride1.w if stride1.w == 1 else stride2.w) == 1"
-                                " and (K if stride1.w == 1 else N) > 0"
-                                " and describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1"
-                                " else stride1.w, bytes.w)"
+                                "launch.tma and operands.aligned.w"
+                                " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
+                                " and (K if operands.stride1.w == 1 else N) > 0"
+                                " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
+                                " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
                             ),
-                            shape=("N if stride1.w == 1 else K", "K if stride1.w == 1 else N"),
+                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
                             strides=(
-                                "stride2.w if stride1.w == 1 else stride1.w",
-                                "stride1.w if stride1.w == 1 else stride2.w",
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
                             ),
                             block=(
-                                "tile.n if stride1.w == 1 else tile.k // 2",
-                                "tile.k // 2 if stride1.w == 1 else tile.n",
+                                "tile.n if operands.stride1.w == 1 else tile.k // 2",
+                                "tile.k // 2 if operands.stride1.w == 1 else tile.n",
                             ),
                             offset="0",
                         ),

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear",
-    digest="356b9e2ee1ed",
+    digest="36ae1429d7af",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -39,9 +39,23 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="0c8d5f923bf0",
+            digest="0857ccc37216",
             preferred="True",
             knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    "'given'",
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.x and"
+                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                            " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                            " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 'given'"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "tile.m",
                     (16, 32, 64, 128, 256),
@@ -148,10 +162,12 @@ DESCRIPTION = runtime.Description(
                     ("pointers", "tma"),
                     (
                         "'tma' if gpu.tma and (tile.m > 32"
-                        " or not (aligned.x and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0"
-                        " or folded2.x == 1 and M % 16 == 0 and stride1.x % 16 == 0) and aligned.w"
-                        " and (stride1.w == 1 and K % 16 == 0 and stride2.w % 16 == 0 or stride2.w == 1"
-                        " and N % 16 == 0 and stride1.w % 16 == 0))) else 'pointers'"
+                        " or not (operands.aligned.x and (operands.stride1.x == 1 and K % 16 == 0"
+                        " and operands.folded2.x % 16 == 0 or operands.folded2.x == 1 and M % 16 == 0"
+                        " and operands.stride1.x % 16 == 0) and operands.aligned.w"
+                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)))"
+                        " else 'pointers'"
                     ),
                 ),
                 runtime.Knob(
@@ -159,8 +175,8 @@ DESCRIPTION = runtime.Description(
                     ("no", "yes"),
                     (
                         "'yes' if gpu.capability == 90 and tile.n >= 64"
-                        " and (tile.m < 64 or bytes_of(T) == 4 and launch.tma and stride2.w == 1"
-                        " and not (launch.tma and folded2.x == 1)) else 'no'"
+                        " and (tile.m < 64 or bytes_of(T) == 4 and launch.tma and operands.stride2.w == 1"
+                        " and not (launch.tma and operands.folded2.x == 1)) else 'no'"
                     ),
                 ),
                 runtime.Knob(
@@ -199,7 +215,15 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + (fitted.gemm_launch_cycles / rate.clock +"
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.k, gpu.sms)) *"
                 " estimate.gemm.tile / rate.clock *"
                 " (1.0 + fitted.gemm_throttle * (estimate.gemm.tiles * float(split.k) /"
@@ -211,6 +235,78 @@ DESCRIPTION = runtime.Description(
                 " float(launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
             ),
             terms=(
+                ("aligned.x_aligned", "True"),
+                ("bytes.x_aligned", "bytes_of(T)"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16"),
+                ("stride1.x_aligned", "1"),
+                ("aligned.w_aligned", "True"),
+                ("bytes.w_aligned", "bytes_of(T)"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16"),
+                ("stride1.w_aligned", "1"),
+                (
+                    "operands.aligned.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
+                    ),
+                ),
+                (
+                    "operands.folded2.x",
+                    (
+                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
+                    ),
+                ),
+                (
+                    "operands.aligned.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else aligned.w"
+                    ),
+                ),
+                (
+                    "operands.span.w",
+                    (
+                        "N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else span.w"
+                    ),
+                ),
+                (
+                    "operands.stride2.w",
+                    (
+                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w"
+                    ),
+                ),
+                (
+                    "operands.stride1.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
+                    ),
+                ),
                 ("launch.tma", "config.loads == 'tma'"),
                 ("launch.swap", "config.swap == 'yes'"),
                 ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
@@ -223,18 +319,21 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch.is_narrow",
                     (
-                        "not (gpu.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                        " and (M if folded2.x == 1 else K) > 0"
-                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                        " else folded2.x, bytes.x) or aligned.x"
-                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
-                        " and M % 16 == 0 and stride1.x % 16 == 0)) and K == launch.length"
-                        " or not (gpu.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else K) > 0"
-                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) or aligned.w"
-                        " and (stride1.w == 1 and K % 16 == 0 and stride2.w % 16 == 0 or stride2.w == 1"
-                        " and N % 16 == 0 and stride1.w % 16 == 0)) and K == launch.length"
+                        "not (gpu.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0))"
+                        " and K == launch.length or not (gpu.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0))"
+                        " and K == launch.length"
                     ),
                 ),
                 ("launch.accumulators", "1 if bytes_of(T) == 2 else 2"),
@@ -265,19 +364,21 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.registers",
                     (
                         "float(launch.registers + 56) + float(3 *"
-                        " (tile.m * tile.k * (0 if launch.tma and aligned.x"
-                        " and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                        " and (M if folded2.x == 1 else K) > 0"
-                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                        " else folded2.x, bytes.x) or aligned.x"
-                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
-                        " and M % 16 == 0 and stride1.x % 16 == 0) else 1) + tile.n * tile.k *"
-                        " (0 if launch.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else K) > 0"
-                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) or aligned.w"
-                        " and (stride1.w == 1 and K % 16 == 0 and stride2.w % 16 == 0 or stride2.w == 1"
-                        " and N % 16 == 0 and stride1.w % 16 == 0) else 1))) / float(config.warps * gpu.warp_size)"
+                        " (tile.m * tile.k * (0 if launch.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0) else 1) +"
+                        " tile.n * tile.k * (0 if launch.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0) else 1))) /"
+                        " float(config.warps * gpu.warp_size)"
                     ),
                 ),
                 (
@@ -305,23 +406,24 @@ DESCRIPTION = runtime.Description(
                     (
                         "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
                         " (0.0 + float(tile.m * tile.k) *"
-                        " (0.0 if launch.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                        " and (M if folded2.x == 1 else K) > 0"
-                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                        " else folded2.x, bytes.x) or aligned.x"
-                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
-                        " and M % 16 == 0 and stride1.x % 16 == 0)"
+                        " (0.0 if launch.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.x == 1 else 16 if folded2.x == 1 else 1)) +"
-                        " float(tile.n * tile.k) * (0.0 if launch.tma and aligned.w"
-                        " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else K) > 0"
-                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) or aligned.w"
-                        " and (stride1.w == 1 and K % 16 == 0 and stride2.w % 16 == 0 or stride2.w == 1"
-                        " and N % 16 == 0 and stride1.w % 16 == 0)"
+                        " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1)) +"
+                        " float(tile.n * tile.k) * (0.0 if launch.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.w == 1 else 16 if stride2.w == 1 else 1)))"
+                        " float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1)))"
                     ),
                 ),
                 (
@@ -337,14 +439,17 @@ DESCRIPTION = runtime.Description(
                     (
                         "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
                         " (0.0 + (0.0 + float(tile.m * tile.k) *"
-                        " (0.0 if launch.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                        " and (M if folded2.x == 1 else K) > 0"
-                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                        " else folded2.x, bytes.x) else fitted.gemm_address * 1.0) + float(tile.n * tile.k) *"
-                        " (0.0 if launch.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else K) > 0"
-                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) else fitted.gemm_address * 1.0)) + float(tile.m * tile.k) *"
+                        " (0.0 if launch.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) else fitted.gemm_address * 1.0)"
+                        " + float(tile.n * tile.k) * (0.0 if launch.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
+                        " else fitted.gemm_address * 1.0)) + float(tile.m * tile.k) *"
                         " ((fitted.gemm_widen if bytes_of(T) < bytes_of(T) else 0.0) +"
                         " (fitted.gemm_split_f32 if bytes_of(T) > 2 else 0.0)) + float(tile.n * tile.k) *"
                         " ((fitted.gemm_widen if bytes_of(T) < bytes_of(T) else 0.0) +"
@@ -416,6 +521,8 @@ DESCRIPTION = runtime.Description(
                         " max((tile.m * tile.k * 8 * bytes_of(T) + tile.n // 2 * tile.k * 8 * bytes_of(T)) // 8, 1), 8)"
                     ),
                 ),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
                 ("fitted.gemm_launch_cycles", "2500.0"),
                 ("fitted.gemm_throttle", "0.05"),
                 ("fitted.gemm_memory", "1.0"),
@@ -478,11 +585,100 @@ DESCRIPTION = runtime.Description(
                     " and tile.n >= (128 if launch.swap else 64)"
                 ),
                 "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                    " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                    " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                ),
             ),
             scratch=(
+                runtime.Tensor(
+                    "x_aligned",
+                    "T",
+                    ("M", "K"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+                runtime.Tensor(
+                    "w_aligned",
+                    "T",
+                    ("N", "K"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="w",
+                ),
                 runtime.Tensor("partial", "f32", ("1", "split.k", "M", "N"), role="scratch", exists="split.k > 1"),
             ),
             launches=(
+                runtime.Launch(
+                    "linear_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(K, fit(K, 2048 if stride1.x == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, fit(K, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))",
+                        "fit(K, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "gcd(16, K, folded2.x, stride2.x_aligned)"
+                            " if gcd(16, K, folded2.x, stride2.x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
+                        "config.overlap",
+                        "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_product_align_2",
+                    programs=(
+                        "tiles(N, fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(K, fit(K, 2048 if stride1.w == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w", "w_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, fit(K, 2048 if stride1.w == 1 else 64))",
+                        "N",
+                        "K",
+                        "dtype(call.int)",
+                        "fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))",
+                        "fit(K, 2048 if stride1.w == 1 else 64)",
+                        (
+                            "gcd(16, K, stride2.w, stride2.w_aligned)"
+                            " if gcd(16, K, stride2.w, stride2.w_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(K, 2048 if stride1.w == 1 else 64), K)",
+                        "config.overlap",
+                        "cdiv(fit(K, 2048 if stride1.w == 1 else 64), 16)",
+                    ),
+                ),
                 runtime.Launch(
                     "linear_product",
                     programs=(
@@ -491,7 +687,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "bias", "y", "partial"),
+                    tensors=("x_aligned", "w_aligned", "bias", "y", "partial"),
                     scalars=(),
                     values=(
                         "N",
@@ -506,7 +702,7 @@ DESCRIPTION = runtime.Description(
                         "split.k",
                         "launch.resident > 0 and split.k == 1",
                         "config.group",
-                        "launch.tma and not (launch.tma and folded2.x == 1)",
+                        "launch.tma and not (launch.tma and operands.folded2.x == 1)",
                         "tile.m",
                         "tile.n",
                         "divides(tile.n, N)",
@@ -514,8 +710,8 @@ DESCRIPTION = runtime.Description(
                         "tile.k",
                         "config.stages",
                         "divides(tile.k, K)",
-                        "launch.tma and folded2.x == 1",
-                        "launch.tma and stride2.w == 1",
+                        "launch.tma and operands.folded2.x == 1",
+                        "launch.tma and operands.stride2.w == 1",
                         "'tf32x3' if gpu.capability > 0 else 'ieee'",
                         "config.pieces",
                         "act",
@@ -524,35 +720,43 @@ DESCRIPTION = runtime.Description(
                     ),
                     descriptors=(
                         runtime.Descriptor(
-                            "x",
+                            "x_aligned",
                             when=(
-                                "launch.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                                " and (M if folded2.x == 1 else K) > 0"
-                                " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                                " else folded2.x, bytes.x)"
+                                "launch.tma and operands.aligned.x"
+                                " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                                " and (M if operands.folded2.x == 1 else K) > 0"
+                                " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                                " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
                             ),
-                            shape=("K if folded2.x == 1 else M", "M if folded2.x == 1 else K"),
+                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
                             strides=(
-                                "stride1.x if folded2.x == 1 else folded2.x",
-                                "folded2.x if folded2.x == 1 else stride1.x",
+                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
                             ),
-                            block=("tile.k if folded2.x == 1 else tile.m", "tile.m if folded2.x == 1 else tile.k"),
+                            block=(
+                                "tile.k if operands.folded2.x == 1 else tile.m",
+                                "tile.m if operands.folded2.x == 1 else tile.k",
+                            ),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "w",
+                            "w_aligned",
                             when=(
-                                "launch.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                                " and (N if stride2.w == 1 else K) > 0"
-                                " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                                " else stride2.w, bytes.w)"
+                                "launch.tma and operands.aligned.w"
+                                " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                                " and (N if operands.stride2.w == 1 else K) > 0"
+                                " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                                " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
                             ),
-                            shape=("K if stride2.w == 1 else N", "N if stride2.w == 1 else K"),
+                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
                             strides=(
-                                "stride1.w if stride2.w == 1 else stride2.w",
-                                "stride2.w if stride2.w == 1 else stride1.w",
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
                             ),
-                            block=("tile.k if stride2.w == 1 else tile.n", "tile.n if stride2.w == 1 else tile.k"),
+                            block=(
+                                "tile.k if operands.stride2.w == 1 else tile.n",
+                                "tile.n if operands.stride2.w == 1 else tile.k",
+                            ),
                             offset="0",
                         ),
                         runtime.Descriptor(
@@ -576,7 +780,7 @@ DESCRIPTION = runtime.Description(
                     programs="launch.row_tiles * launch.tail_tiles if config.tail == 'halved' else 0",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "bias", "y", "partial"),
+                    tensors=("x_aligned", "w_aligned", "bias", "y", "partial"),
                     scalars=(),
                     values=(
                         "N",
@@ -591,7 +795,7 @@ DESCRIPTION = runtime.Description(
                         "split.k",
                         "False",
                         "config.group",
-                        "launch.tma and not (launch.tma and folded2.x == 1)",
+                        "launch.tma and not (launch.tma and operands.folded2.x == 1)",
                         "tile.m",
                         "tile.n // 2",
                         "divides(tile.n // 2, N)",
@@ -599,8 +803,8 @@ DESCRIPTION = runtime.Description(
                         "tile.k",
                         "launch.tail_stages",
                         "divides(tile.k, K)",
-                        "launch.tma and folded2.x == 1",
-                        "launch.tma and stride2.w == 1",
+                        "launch.tma and operands.folded2.x == 1",
+                        "launch.tma and operands.stride2.w == 1",
                         "'tf32x3' if gpu.capability > 0 else 'ieee'",
                         "1",
                         "act",
@@ -609,37 +813,42 @@ DESCRIPTION = runtime.Description(
                     ),
                     descriptors=(
                         runtime.Descriptor(
-                            "x",
+                            "x_aligned",
                             when=(
-                                "launch.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                                " and (M if folded2.x == 1 else K) > 0"
-                                " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                                " else folded2.x, bytes.x)"
+                                "launch.tma and operands.aligned.x"
+                                " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                                " and (M if operands.folded2.x == 1 else K) > 0"
+                                " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                                " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
                             ),
-                            shape=("K if folded2.x == 1 else M", "M if folded2.x == 1 else K"),
+                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
                             strides=(
-                                "stride1.x if folded2.x == 1 else folded2.x",
-                                "folded2.x if folded2.x == 1 else stride1.x",
+                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
                             ),
-                            block=("tile.k if folded2.x == 1 else tile.m", "tile.m if folded2.x == 1 else tile.k"),
+                            block=(
+                                "tile.k if operands.folded2.x == 1 else tile.m",
+                                "tile.m if operands.folded2.x == 1 else tile.k",
+                            ),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "w",
+                            "w_aligned",
                             when=(
-                                "launch.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                                " and (N if stride2.w == 1 else K) > 0"
-                                " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                                " else stride2.w, bytes.w)"
+                                "launch.tma and operands.aligned.w"
+                                " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                                " and (N if operands.stride2.w == 1 else K) > 0"
+                                " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                                " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
                             ),
-                            shape=("K if stride2.w == 1 else N", "N if stride2.w == 1 else K"),
+                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
                             strides=(
-                                "stride1.w if stride2.w == 1 else stride2.w",
-                                "stride2.w if stride2.w == 1 else stride1.w",
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
                             ),
                             block=(
-                                "tile.k if stride2.w == 1 else tile.n // 2",
-                                "tile.n // 2 if stride2.w == 1 else tile.k",
+                                "tile.k if operands.stride2.w == 1 else tile.n // 2",
+                                "tile.n // 2 if operands.stride2.w == 1 else tile.k",
                             ),
                             offset="0",
                         ),

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_weight_gradient",
-    digest="aceee18f27f4",
+    digest="5c26749d3b3d",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,9 +27,25 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="04620155ea99",
+            digest="369866ceca1f",
             preferred="True",
             knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    "'given'",
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.w and"
+                            " (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                            " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                            " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                            " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                            " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                            " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 'given'"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "tile.n",
                     (16, 32, 64, 128, 256),
@@ -140,9 +156,10 @@ DESCRIPTION = runtime.Description(
                         " or stride1.dy == 1 and N % 16 == 0 and folded2.dy % 16 == 0)"
                         " and (act == 'identity' or aligned.early"
                         " and (stride1.early == 1 and M % 16 == 0 and stride2.early % 16 == 0"
-                        " or stride2.early == 1 and N % 16 == 0 and stride1.early % 16 == 0)) and aligned.x"
-                        " and (folded2.x == 1 and M % 16 == 0 and stride1.x % 16 == 0 or stride1.x == 1"
-                        " and K % 16 == 0 and folded2.x % 16 == 0))) else 'pointers'"
+                        " or stride2.early == 1 and N % 16 == 0 and stride1.early % 16 == 0))"
+                        " and operands.aligned.x and (operands.folded2.x == 1 and M % 16 == 0"
+                        " and operands.stride1.x % 16 == 0 or operands.stride1.x == 1 and K % 16 == 0"
+                        " and operands.folded2.x % 16 == 0))) else 'pointers'"
                     ),
                 ),
                 runtime.Knob(
@@ -150,7 +167,7 @@ DESCRIPTION = runtime.Description(
                     ("no", "yes"),
                     (
                         "'yes' if gpu.capability == 90 and tile.k >= 64"
-                        " and (tile.n < 64 or bytes_of(T) == 4 and launch.tma and stride1.x == 1"
+                        " and (tile.n < 64 or bytes_of(T) == 4 and launch.tma and operands.stride1.x == 1"
                         " and not (launch.tma and act == 'identity' and stride1.dy == 1 or launch.tma"
                         " and act != 'identity' and stride2.early == 1)) else 'no'"
                     ),
@@ -190,11 +207,19 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + (fitted.gemm_launch_cycles / rate.clock +"
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and (not (aligned.x and (estimate.part0 or bytes_of(T) > 1 and folded2.x == 1 and estimate.part1))"
+                " or not (aligned.x and (estimate.part0 or folded2.x == 1 and estimate.part1))) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(estimate.gemm1.turns * estimate.gemm1.tile / rate.clock *"
                 " (1.0 + fitted.gemm_throttle * (estimate.gemm1.tiles * float(launch1.split) /"
                 " (estimate.gemm1.turns * float(gpu.sms)))), fitted.gemm_memory *"
-                " float(estimate.part0 + M * K * bytes_of(T) + estimate.part1 + estimate.part3) / rate.memory)"
+                " float(estimate.part2 + M * K * bytes_of(T) + estimate.part3 + estimate.part5) / rate.memory)"
                 " if act != 'identity' else 0.0) + (fitted.gemm_merge_cycles / rate.clock +"
                 " fitted.gemm_partial_traffic * 4.0 * float(launch1.split) *"
                 " float(launch1.batches * launch1.height * launch1.width) / rate.l2 if launch1.split > 1"
@@ -204,31 +229,111 @@ DESCRIPTION = runtime.Description(
                 " estimate.gemm.tile / rate.clock *"
                 " (1.0 + fitted.gemm_throttle * (estimate.gemm.tiles * float(split.m) /"
                 " (estimate.gemm.turns * float(gpu.sms)))), fitted.gemm_memory *"
-                " float(estimate.part0 + estimate.part3 + min(K * M, M * K) * bytes_of(T) + estimate.part1) /"
+                " float(estimate.part2 + estimate.part5 + min(K * M, M * K) * bytes_of(T) + estimate.part3) /"
                 " rate.memory)) + ((fitted.gemm_tail_cycles + fitted.gemm_tail_share * estimate.gemm.tile) /"
                 " rate.clock if config.tail == 'halved' else 0.0) +"
                 " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic * 4.0 * float(split.m) *"
                 " float(launch.batches * launch.height * launch.width) / rate.l2 if split.m > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part5)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (float(estimate.part0) +"
-                " (max(float(estimate.part2) - fitted.nest_l2_share * rate.l2_bytes, 0.0) if act != 'identity'"
-                " else 0.0) + float(N * bytes_of(T) if given.bias else 0)) / rate.memory, estimate.part6 *"
-                " estimate.part14 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(tiles(N, estimate.part4), gpu.sms) * estimate.part5 * gpu.warp_size) * estimate.part21 *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part7)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (float(estimate.part2) +"
+                " (max(float(estimate.part4) - fitted.nest_l2_share * rate.l2_bytes, 0.0) if act != 'identity'"
+                " else 0.0) + float(N * bytes_of(T) if given.bias else 0)) / rate.memory, estimate.part8 *"
+                " estimate.part16 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(tiles(N, estimate.part6), gpu.sms) * estimate.part7 * gpu.warp_size) * estimate.part23 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(estimate.part6 / max(min(min(rate.registers //"
-                " (estimate.part13 * float(estimate.part5 * gpu.warp_size)), rate.threads //"
-                " float(estimate.part5 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (0.0 + estimate.part7 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + 1.0"
+                " max(estimate.part8 / max(min(min(rate.registers //"
+                " (estimate.part15 * float(estimate.part7 * gpu.warp_size)), rate.threads //"
+                " float(estimate.part7 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + estimate.part9 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) + 1.0"
                 " * (0.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part20)))) + estimate.part21 *"
-                " max(float(estimate.part5) / 4.0, fitted.nest_instruction_latency) + estimate.part14 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(tiles(N, estimate.part4)) * fitted.nest_dispatch /"
+                " (0.0 + log2(float(estimate.part22)))) + estimate.part23 *"
+                " max(float(estimate.part7) / 4.0, fitted.nest_instruction_latency) + estimate.part16 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(tiles(N, estimate.part6)) * fitted.nest_dispatch /"
                 " rate.clock) if given.bias else 0.0)"
             ),
             terms=(
                 ("stride2.early", "M"),
                 ("stride1.early", "1"),
+                ("aligned.w_aligned", "True"),
+                ("bytes.w_aligned", "bytes_of(T)"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16"),
+                ("stride1.w_aligned", "1"),
+                ("aligned.x_aligned", "True"),
+                ("bytes.x_aligned", "bytes_of(T)"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16"),
+                ("stride1.x_aligned", "1"),
+                (
+                    "operands.aligned.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else aligned.w"
+                    ),
+                ),
+                (
+                    "operands.span.w",
+                    (
+                        "N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else span.w"
+                    ),
+                ),
+                (
+                    "operands.stride2.w",
+                    (
+                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w"
+                    ),
+                ),
+                (
+                    "operands.stride1.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
+                    ),
+                ),
+                (
+                    "operands.aligned.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and (not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                        " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0))) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and (not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                        " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0))) else span.x"
+                    ),
+                ),
+                (
+                    "operands.folded2.x",
+                    (
+                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and (not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                        " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0))) else folded2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and (not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                        " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0))) else stride1.x"
+                    ),
+                ),
                 ("launch.tma", "config.loads == 'tma'"),
                 ("launch.swap", "config.swap == 'yes'"),
                 ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
@@ -243,18 +348,21 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.is_narrow",
                     (
-                        "not (gpu.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else K) > 0"
-                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) or aligned.w"
-                        " and (stride1.w == 1 and K % 16 == 0 and stride2.w % 16 == 0 or stride2.w == 1"
-                        " and N % 16 == 0 and stride1.w % 16 == 0)) and K == launch1.length"
-                        " or not (gpu.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                        " and (M if folded2.x == 1 else K) > 0"
-                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                        " else folded2.x, bytes.x) or aligned.x"
-                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
-                        " and M % 16 == 0 and stride1.x % 16 == 0)) and K == launch1.length"
+                        "not (gpu.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0))"
+                        " and K == launch1.length or not (gpu.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0))"
+                        " and K == launch1.length"
                     ),
                 ),
                 ("launch1.accumulators", "1 if bytes_of(T) == 2 else 2"),
@@ -293,19 +401,22 @@ DESCRIPTION = runtime.Description(
                     (
                         "float(launch1.registers + 56) + float(3 *"
                         " ((launch1.rows * launch1.depth *"
-                        " (0 if launch1.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else K) > 0"
-                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) or aligned.w"
-                        " and (stride1.w == 1 and K % 16 == 0 and stride2.w % 16 == 0 or stride2.w == 1"
-                        " and N % 16 == 0 and stride1.w % 16 == 0) else 1) if act != 'identity' else 0) +"
-                        " launch1.columns * launch1.depth *"
-                        " (0 if launch1.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                        " and (M if folded2.x == 1 else K) > 0"
-                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                        " else folded2.x, bytes.x) or aligned.x"
-                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
-                        " and M % 16 == 0 and stride1.x % 16 == 0) else 1))) / float(launch1.warps * gpu.warp_size)"
+                        " (0 if launch1.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0) else 1)"
+                        " if act != 'identity' else 0) + launch1.columns * launch1.depth *"
+                        " (0 if launch1.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0) else 1))) /"
+                        " float(launch1.warps * gpu.warp_size)"
                     ),
                 ),
                 (
@@ -335,23 +446,25 @@ DESCRIPTION = runtime.Description(
                     (
                         "0.0 + (float(cdiv(cdiv(K, launch1.depth), launch1.split)) *"
                         " (0.0 + (float(launch1.rows * launch1.depth) *"
-                        " (0.0 if launch1.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else K) > 0"
-                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) or aligned.w"
-                        " and (stride1.w == 1 and K % 16 == 0 and stride2.w % 16 == 0 or stride2.w == 1"
-                        " and N % 16 == 0 and stride1.w % 16 == 0)"
+                        " (0.0 if launch1.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.w == 1 else 16 if stride2.w == 1 else 1))"
+                        " float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1))"
                         " if act != 'identity' else 0.0) + float(launch1.columns * launch1.depth) *"
-                        " (0.0 if launch1.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                        " and (M if folded2.x == 1 else K) > 0"
-                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                        " else folded2.x, bytes.x) or aligned.x"
-                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
-                        " and M % 16 == 0 and stride1.x % 16 == 0)"
+                        " (0.0 if launch1.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.x == 1 else 16 if folded2.x == 1 else 1)))"
+                        " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1)))"
                         " if act != 'identity' else 0.0)"
                     ),
                 ),
@@ -369,16 +482,18 @@ DESCRIPTION = runtime.Description(
                     (
                         "(0.0 + (float(cdiv(cdiv(K, launch1.depth), launch1.split)) *"
                         " (0.0 + (0.0 + (float(launch1.rows * launch1.depth) *"
-                        " (0.0 if launch1.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else K) > 0"
-                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) else fitted.gemm_address * 1.0) if act != 'identity' else 0.0) +"
-                        " float(launch1.columns * launch1.depth) *"
-                        " (0.0 if launch1.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                        " and (M if folded2.x == 1 else K) > 0"
-                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                        " else folded2.x, bytes.x) else fitted.gemm_address * 1.0)) +"
-                        " float(launch1.rows * launch1.depth) *"
+                        " (0.0 if launch1.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) else fitted.gemm_address * 1.0)"
+                        " if act != 'identity' else 0.0) + float(launch1.columns * launch1.depth) *"
+                        " (0.0 if launch1.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
+                        " else fitted.gemm_address * 1.0)) + float(launch1.rows * launch1.depth) *"
                         " ((fitted.gemm_widen if bytes_of(T) < bytes_of(T) else 0.0) +"
                         " (fitted.gemm_split_f32 if bytes_of(T) > 2 else 0.0)) +"
                         " float(launch1.columns * launch1.depth) *"
@@ -510,18 +625,19 @@ DESCRIPTION = runtime.Description(
                     "launch1.tma",
                     (
                         "gpu.tma and (launch1.rows > 32 or not"
-                        " (aligned.w and (stride1.w == 1 and K % 16 == 0 and stride2.w % 16 == 0 or stride2.w == 1"
-                        " and N % 16 == 0 and stride1.w % 16 == 0) and aligned.x"
-                        " and (stride1.x == 1 and K % 16 == 0 and folded2.x % 16 == 0 or folded2.x == 1"
-                        " and M % 16 == 0 and stride1.x % 16 == 0)))"
+                        " (operands.aligned.w and (operands.stride1.w == 1 and K % 16 == 0"
+                        " and operands.stride2.w % 16 == 0 or operands.stride2.w == 1 and N % 16 == 0"
+                        " and operands.stride1.w % 16 == 0) and operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)))"
                     ),
                 ),
                 (
                     "launch1.swap",
                     (
                         "gpu.capability == 90 and launch1.columns >= 64"
-                        " and (launch1.rows < 64 or bytes_of(T) == 4 and launch1.tma and folded2.x == 1"
-                        " and not (launch1.tma and stride2.w == 1))"
+                        " and (launch1.rows < 64 or bytes_of(T) == 4 and launch1.tma and operands.folded2.x == 1"
+                        " and not (launch1.tma and operands.stride2.w == 1))"
                     ),
                 ),
                 ("launch1.resident", "0"),
@@ -561,13 +677,14 @@ DESCRIPTION = runtime.Description(
                         " else stride2.early, bytes.early) or act == 'identity' or aligned.early"
                         " and (stride1.early == 1 and M % 16 == 0 and stride2.early % 16 == 0"
                         " or stride2.early == 1 and N % 16 == 0 and stride1.early % 16 == 0))"
-                        " and M == launch.length or not (gpu.tma and aligned.x"
-                        " and (stride1.x if stride1.x == 1 else folded2.x) == 1"
-                        " and (K if stride1.x == 1 else M) > 0"
-                        " and describable(M if stride1.x == 1 else K, folded2.x if stride1.x == 1"
-                        " else stride1.x, bytes.x) or aligned.x"
-                        " and (folded2.x == 1 and M % 16 == 0 and stride1.x % 16 == 0 or stride1.x == 1"
-                        " and K % 16 == 0 and folded2.x % 16 == 0)) and M == launch.length"
+                        " and M == launch.length or not (gpu.tma and operands.aligned.x"
+                        " and (operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x) == 1"
+                        " and (K if operands.stride1.x == 1 else M) > 0"
+                        " and describable(M if operands.stride1.x == 1 else K, operands.folded2.x"
+                        " if operands.stride1.x == 1 else operands.stride1.x, bytes.x) or operands.aligned.x"
+                        " and (operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0"
+                        " or operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0))"
+                        " and M == launch.length"
                     ),
                 ),
                 ("launch.accumulators", "1 if bytes_of(T) == 2 else 2"),
@@ -613,12 +730,14 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.early == 1 and M % 16 == 0 and stride2.early % 16 == 0"
                         " or stride2.early == 1 and N % 16 == 0 and stride1.early % 16 == 0) else 1)"
                         " if act != 'identity' else 0) + tile.k * tile.m *"
-                        " (0 if launch.tma and aligned.x and (stride1.x if stride1.x == 1 else folded2.x) == 1"
-                        " and (K if stride1.x == 1 else M) > 0"
-                        " and describable(M if stride1.x == 1 else K, folded2.x if stride1.x == 1"
-                        " else stride1.x, bytes.x) or aligned.x"
-                        " and (folded2.x == 1 and M % 16 == 0 and stride1.x % 16 == 0 or stride1.x == 1"
-                        " and K % 16 == 0 and folded2.x % 16 == 0) else 1))) / float(config.warps * gpu.warp_size)"
+                        " (0 if launch.tma and operands.aligned.x"
+                        " and (operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x) == 1"
+                        " and (K if operands.stride1.x == 1 else M) > 0"
+                        " and describable(M if operands.stride1.x == 1 else K, operands.folded2.x"
+                        " if operands.stride1.x == 1 else operands.stride1.x, bytes.x) or operands.aligned.x"
+                        " and (operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0"
+                        " or operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0) else 1))) /"
+                        " float(config.warps * gpu.warp_size)"
                     ),
                 ),
                 (
@@ -666,14 +785,15 @@ DESCRIPTION = runtime.Description(
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(M, 16) if stride1.early == 1 else 16 if stride2.early == 1 else 1))"
                         " if act != 'identity' else 0.0) + float(tile.k * tile.m) *"
-                        " (0.0 if launch.tma and aligned.x and (stride1.x if stride1.x == 1 else folded2.x) == 1"
-                        " and (K if stride1.x == 1 else M) > 0"
-                        " and describable(M if stride1.x == 1 else K, folded2.x if stride1.x == 1"
-                        " else stride1.x, bytes.x) or aligned.x"
-                        " and (folded2.x == 1 and M % 16 == 0 and stride1.x % 16 == 0 or stride1.x == 1"
-                        " and K % 16 == 0 and folded2.x % 16 == 0)"
+                        " (0.0 if launch.tma and operands.aligned.x"
+                        " and (operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x) == 1"
+                        " and (K if operands.stride1.x == 1 else M) > 0"
+                        " and describable(M if operands.stride1.x == 1 else K, operands.folded2.x"
+                        " if operands.stride1.x == 1 else operands.stride1.x, bytes.x) or operands.aligned.x"
+                        " and (operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0"
+                        " or operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(M, 16) if folded2.x == 1 else 16 if stride1.x == 1 else 1)))"
+                        " float(min(M, 16) if operands.folded2.x == 1 else 16 if operands.stride1.x == 1 else 1)))"
                     ),
                 ),
                 (
@@ -700,10 +820,12 @@ DESCRIPTION = runtime.Description(
                         " and describable(M if stride2.early == 1 else N, stride1.early if stride2.early == 1"
                         " else stride2.early, bytes.early) else fitted.gemm_address * 1.0) if act != 'identity'"
                         " else 0.0) + float(tile.k * tile.m) *"
-                        " (0.0 if launch.tma and aligned.x and (stride1.x if stride1.x == 1 else folded2.x) == 1"
-                        " and (K if stride1.x == 1 else M) > 0"
-                        " and describable(M if stride1.x == 1 else K, folded2.x if stride1.x == 1"
-                        " else stride1.x, bytes.x) else fitted.gemm_address * 1.0)) + float(tile.n * tile.m) *"
+                        " (0.0 if launch.tma and operands.aligned.x"
+                        " and (operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x) == 1"
+                        " and (K if operands.stride1.x == 1 else M) > 0"
+                        " and describable(M if operands.stride1.x == 1 else K, operands.folded2.x"
+                        " if operands.stride1.x == 1 else operands.stride1.x, bytes.x)"
+                        " else fitted.gemm_address * 1.0)) + float(tile.n * tile.m) *"
                         " ((fitted.gemm_widen if bytes_of(T) < bytes_of(T) else 0.0) +"
                         " (fitted.gemm_split_f32 if bytes_of(T) > 2 else 0.0)) + float(tile.k * tile.m) *"
                         " ((fitted.gemm_widen if bytes_of(T) < bytes_of(T) else 0.0) +"
@@ -764,88 +886,92 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("invariance.follows_sizes", "act != 'identity' or given.bias"),
-                ("estimate.part0", "min(N * M, M * N) * bytes_of(T)"),
-                ("estimate.part1", "N * K * bytes_of(T)"),
-                ("estimate.part2", "N * M * bytes_of(T)"),
-                ("estimate.part3", "estimate.part2 if act != 'identity' else 0"),
-                ("estimate.part4", "fit(N, min(4096 // fit(M, 4096), 4096))"),
-                ("estimate.part5", "fit(8, estimate.part4 * fit(M, 4096) // 512)"),
-                ("estimate.part6", "float(cdiv(tiles(N, estimate.part4), gpu.sms))"),
-                ("estimate.part7", "float(cdiv(M, fit(M, 4096)))"),
-                ("estimate.part8", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, 4096)))"),
-                ("estimate.part9", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part4))"),
-                ("estimate.part10", "1.0 * estimate.part8 * estimate.part9 * float(bytes_of(T))"),
-                ("estimate.part11", "cdiv(fit(M, 4096) * estimate.part4, estimate.part5 * gpu.warp_size)"),
-                (
-                    "estimate.part12",
-                    (
-                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
-                        " (fitted.nest_registers * float(estimate.part11 +"
-                        " (estimate.part11 if act != 'identity' else 0)) + float(estimate.part11))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    "min(min(estimate.part12, 255.0), rate.registers / float(estimate.part5 * gpu.warp_size))",
-                ),
+                ("estimate.part0", "stride1.x == 1 and folded2.x * bytes.x % 16 == 0"),
+                ("estimate.part1", "stride1.x * bytes.x % 16 == 0"),
+                ("estimate.part2", "min(N * M, M * N) * bytes_of(T)"),
+                ("estimate.part3", "N * K * bytes_of(T)"),
+                ("estimate.part4", "N * M * bytes_of(T)"),
+                ("estimate.part5", "estimate.part4 if act != 'identity' else 0"),
+                ("estimate.part6", "fit(N, min(4096 // fit(M, 4096), 4096))"),
+                ("estimate.part7", "fit(8, estimate.part6 * fit(M, 4096) // 512)"),
+                ("estimate.part8", "float(cdiv(tiles(N, estimate.part6), gpu.sms))"),
+                ("estimate.part9", "float(cdiv(M, fit(M, 4096)))"),
+                ("estimate.part10", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, 4096)))"),
+                ("estimate.part11", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part6))"),
+                ("estimate.part12", "1.0 * estimate.part10 * estimate.part11 * float(bytes_of(T))"),
+                ("estimate.part13", "cdiv(fit(M, 4096) * estimate.part6, estimate.part7 * gpu.warp_size)"),
                 (
                     "estimate.part14",
                     (
-                        "0.0 + estimate.part7 * (0.0 + estimate.part10 *"
-                        " max(32.0 / (max(estimate.part8 if folded2.dy == 1"
-                        " else 1.0, estimate.part9 * (estimate.part8 if estimate.part9 >= float(folded2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0) +"
-                        " (estimate.part10 * max(32.0 / (max(estimate.part9 if stride2.early == 1"
-                        " else 1.0, estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride2.early)"
+                        "16.0 + (fitted.nest_registers * 0.0 + 0.0) +"
+                        " (fitted.nest_registers * float(estimate.part13 +"
+                        " (estimate.part13 if act != 'identity' else 0)) + float(estimate.part13))"
+                    ),
+                ),
+                (
+                    "estimate.part15",
+                    "min(min(estimate.part14, 255.0), rate.registers / float(estimate.part7 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "0.0 + estimate.part9 * (0.0 + estimate.part12 *"
+                        " max(32.0 / (max(estimate.part10 if folded2.dy == 1"
+                        " else 1.0, estimate.part11 * (estimate.part10 if estimate.part11 >= float(folded2.dy)"
+                        " else 1.0) if stride1.dy == 1 else 1.0) * float(bytes_of(T))), 1.0) +"
+                        " (estimate.part12 * max(32.0 / (max(estimate.part11 if stride2.early == 1"
+                        " else 1.0, estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride2.early)"
                         " else 1.0) if stride1.early == 1 else 1.0) * float(bytes_of(T))), 1.0)"
                         " if act != 'identity' else 0.0)) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part9 * float(bytes_of(T)) *"
-                        " max(32.0 / ((estimate.part9 if stride1.dbias == 1 else 1.0) * float(bytes_of(T))), 1.0)"
+                        " (0.0 + (1.0 * estimate.part11 * float(bytes_of(T)) *"
+                        " max(32.0 / ((estimate.part11 if stride1.dbias == 1 else 1.0) * float(bytes_of(T))), 1.0)"
                         " if given.bias else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part12 - estimate.part13) * float(estimate.part5 * gpu.warp_size) *"
+                        " ((estimate.part14 - estimate.part15) * float(estimate.part7 * gpu.warp_size) *"
                         " float(max(cdiv(M, fit(M, 4096)), 1)))"
                     ),
                 ),
-                ("estimate.part15", "stride2.early if act != 'identity' else 0"),
-                ("estimate.part16", "gcd(16, N, M, folded2.dy, estimate.part15)"),
-                ("estimate.part17", "estimate.part16 if estimate.part16 < 16 else 1"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part17 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1"
-                        " else 1, fit(M, 4096)), min(min(estimate.part17 if gcd(16, folded2.dy, N) < 16"
-                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1"
-                        " else 1, estimate.part4))"
-                    ),
-                ),
-                ("estimate.part19", "gcd(16, stride1.early if act != 'identity' else 0, N)"),
+                ("estimate.part17", "stride2.early if act != 'identity' else 0"),
+                ("estimate.part18", "gcd(16, N, M, folded2.dy, estimate.part17)"),
+                ("estimate.part19", "estimate.part18 if estimate.part18 < 16 else 1"),
                 (
                     "estimate.part20",
                     (
-                        "min(estimate.part5 * gpu.warp_size,"
-                        " cdiv(fit(M, 4096), max(min(estimate.part18,"
-                        " cdiv(estimate.part4 * fit(M, 4096), estimate.part5 * gpu.warp_size)), 1)))"
+                        "max(min(min(estimate.part19 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1"
+                        " else 1, fit(M, 4096)), min(min(estimate.part19 if gcd(16, folded2.dy, N) < 16"
+                        " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1"
+                        " else 1, estimate.part6))"
+                    ),
+                ),
+                ("estimate.part21", "gcd(16, stride1.early if act != 'identity' else 0, N)"),
+                (
+                    "estimate.part22",
+                    (
+                        "min(estimate.part7 * gpu.warp_size,"
+                        " cdiv(fit(M, 4096), max(min(estimate.part20,"
+                        " cdiv(estimate.part6 * fit(M, 4096), estimate.part7 * gpu.warp_size)), 1)))"
                     ),
                 ),
                 (
-                    "estimate.part21",
+                    "estimate.part23",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part7 *"
-                        " (float(estimate.part11 * 4) + fitted.nest_access *"
-                        " float(cdiv(estimate.part11, estimate.part18) +"
-                        " (cdiv(estimate.part11, max(min(min(estimate.part17 if estimate.part19 < 16"
-                        " else estimate.part19, 16, 16 // bytes_of(T)) if stride2.early == 1 else 1, estimate.part4),"
-                        " min(min(estimate.part17 if gcd(16, estimate.part15, M) < 16"
-                        " else gcd(16, estimate.part15, M), 16, 16 // bytes_of(T)) if stride1.early == 1"
+                        "fitted.nest_prologue + (0.0 + estimate.part9 *"
+                        " (float(estimate.part13 * 4) + fitted.nest_access *"
+                        " float(cdiv(estimate.part13, estimate.part20) +"
+                        " (cdiv(estimate.part13, max(min(min(estimate.part19 if estimate.part21 < 16"
+                        " else estimate.part21, 16, 16 // bytes_of(T)) if stride2.early == 1 else 1, estimate.part6),"
+                        " min(min(estimate.part19 if gcd(16, estimate.part17, M) < 16"
+                        " else gcd(16, estimate.part17, M), 16, 16 // bytes_of(T)) if stride1.early == 1"
                         " else 1, fit(M, 4096)))) if act != 'identity' else 0)) + fitted.nest_shuffle * 0.0) + 1.0 *"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(estimate.part4, estimate.part5 * gpu.warp_size),"
-                        " min(min(estimate.part17 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(T))"
-                        " if stride1.dbias == 1 else 1, estimate.part4)) if given.bias else 0) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(estimate.part4 * estimate.part20, estimate.part5 * gpu.warp_size)) *"
-                        " log2(float(estimate.part20)))))"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(estimate.part6, estimate.part7 * gpu.warp_size),"
+                        " min(min(estimate.part19 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(T))"
+                        " if stride1.dbias == 1 else 1, estimate.part6)) if given.bias else 0) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(estimate.part6 * estimate.part22, estimate.part7 * gpu.warp_size)) *"
+                        " log2(float(estimate.part22)))))"
                     ),
                 ),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
                 ("fitted.gemm_launch_cycles", "2500.0"),
                 ("fitted.gemm_throttle", "0.05"),
                 ("fitted.gemm_memory", "1.0"),
@@ -923,8 +1049,45 @@ DESCRIPTION = runtime.Description(
                     " and tile.k >= (128 if launch.swap else 64)"
                 ),
                 "config.group == 8 or tiles(N, tile.n) > max(config.group // 2, 4)",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                    " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                    " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                    " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                    " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                    " and stride1.x * bytes.x % 16 == 0))"
+                ),
             ),
             scratch=(
+                runtime.Tensor(
+                    "w_aligned",
+                    "T",
+                    ("N", "K"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="w",
+                ),
+                runtime.Tensor(
+                    "x_aligned",
+                    "T",
+                    ("M", "K"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and"
+                        " (not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                        " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
                 runtime.Tensor("early", "T", ("N", "M"), role="scratch", exists="act != 'identity'"),
                 runtime.Tensor(
                     "partial1",
@@ -937,6 +1100,64 @@ DESCRIPTION = runtime.Description(
             ),
             launches=(
                 runtime.Launch(
+                    "linear_weight_gradient_product_align",
+                    programs=(
+                        "tiles(N, fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(K, fit(K, 2048 if stride1.w == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w", "w_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, fit(K, 2048 if stride1.w == 1 else 64))",
+                        "N",
+                        "K",
+                        "dtype(call.int)",
+                        "fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))",
+                        "fit(K, 2048 if stride1.w == 1 else 64)",
+                        (
+                            "gcd(16, K, stride2.w, stride2.w_aligned)"
+                            " if gcd(16, K, stride2.w, stride2.w_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(K, 2048 if stride1.w == 1 else 64), K)",
+                        "config.overlap",
+                        "cdiv(fit(K, 2048 if stride1.w == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_weight_gradient_product_align_2",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(K, fit(K, 2048 if stride1.x == 1 else 64)) if config.operands == 'aligned'"
+                        " and (not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                        " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0))) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, fit(K, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))",
+                        "fit(K, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "gcd(16, K, folded2.x, stride2.x_aligned)"
+                            " if gcd(16, K, folded2.x, stride2.x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
+                        "config.overlap",
+                        "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
                     "linear_weight_gradient_product_early",
                     programs=(
                         "(min(launch1.split * tiles(N, launch1.rows) * launch1.column_tiles, launch1.resident *"
@@ -945,7 +1166,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="launch1.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "bias", "partial1", "early"),
+                    tensors=("dy", "x_aligned", "w_aligned", "bias", "partial1", "early"),
                     scalars=(),
                     values=(
                         "N",
@@ -960,7 +1181,7 @@ DESCRIPTION = runtime.Description(
                         "launch1.split",
                         "launch1.resident > 0 and launch1.split == 1",
                         "launch1.group",
-                        "launch1.tma and not (launch1.tma and stride2.w == 1)",
+                        "launch1.tma and not (launch1.tma and operands.stride2.w == 1)",
                         "launch1.rows",
                         "launch1.columns",
                         "divides(launch1.columns, M)",
@@ -969,8 +1190,8 @@ DESCRIPTION = runtime.Description(
                         "act",
                         "launch1.stages",
                         "divides(launch1.depth, K)",
-                        "launch1.tma and stride2.w == 1",
-                        "launch1.tma and folded2.x == 1",
+                        "launch1.tma and operands.stride2.w == 1",
+                        "launch1.tma and operands.folded2.x == 1",
                         "'tf32x3' if gpu.capability > 0 else 'ieee'",
                         "launch1.pieces",
                         "given.bias",
@@ -979,40 +1200,42 @@ DESCRIPTION = runtime.Description(
                     ),
                     descriptors=(
                         runtime.Descriptor(
-                            "w",
+                            "w_aligned",
                             when=(
-                                "launch1.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                                " and (N if stride2.w == 1 else K) > 0"
-                                " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                                " else stride2.w, bytes.w)"
+                                "launch1.tma and operands.aligned.w"
+                                " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                                " and (N if operands.stride2.w == 1 else K) > 0"
+                                " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                                " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
                             ),
-                            shape=("K if stride2.w == 1 else N", "N if stride2.w == 1 else K"),
+                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
                             strides=(
-                                "stride1.w if stride2.w == 1 else stride2.w",
-                                "stride2.w if stride2.w == 1 else stride1.w",
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
                             ),
                             block=(
-                                "launch1.depth if stride2.w == 1 else launch1.rows",
-                                "launch1.rows if stride2.w == 1 else launch1.depth",
+                                "launch1.depth if operands.stride2.w == 1 else launch1.rows",
+                                "launch1.rows if operands.stride2.w == 1 else launch1.depth",
                             ),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "x",
+                            "x_aligned",
                             when=(
-                                "launch1.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
-                                " and (M if folded2.x == 1 else K) > 0"
-                                " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
-                                " else folded2.x, bytes.x)"
+                                "launch1.tma and operands.aligned.x"
+                                " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                                " and (M if operands.folded2.x == 1 else K) > 0"
+                                " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                                " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
                             ),
-                            shape=("K if folded2.x == 1 else M", "M if folded2.x == 1 else K"),
+                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
                             strides=(
-                                "stride1.x if folded2.x == 1 else folded2.x",
-                                "folded2.x if folded2.x == 1 else stride1.x",
+                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
                             ),
                             block=(
-                                "launch1.depth if folded2.x == 1 else launch1.columns",
-                                "launch1.columns if folded2.x == 1 else launch1.depth",
+                                "launch1.depth if operands.folded2.x == 1 else launch1.columns",
+                                "launch1.columns if operands.folded2.x == 1 else launch1.depth",
                             ),
                             offset="0",
                         ),
@@ -1066,7 +1289,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "dw", "early", "partial"),
+                    tensors=("dy", "x_aligned", "dw", "early", "partial"),
                     scalars=(),
                     values=(
                         "N",
@@ -1097,7 +1320,7 @@ DESCRIPTION = runtime.Description(
                         "launch.tma and act == 'identity' and stride1.dy == 1",
                         "act != 'identity'",
                         "launch.tma and act != 'identity' and stride2.early == 1",
-                        "launch.tma and stride1.x == 1",
+                        "launch.tma and operands.stride1.x == 1",
                         "'tf32x3' if gpu.capability > 0 else 'ieee'",
                         "config.pieces",
                         "dtype(T)",
@@ -1140,19 +1363,23 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "x",
+                            "x_aligned",
                             when=(
-                                "launch.tma and aligned.x and (stride1.x if stride1.x == 1 else folded2.x) == 1"
-                                " and (K if stride1.x == 1 else M) > 0"
-                                " and describable(M if stride1.x == 1 else K, folded2.x if stride1.x == 1"
-                                " else stride1.x, bytes.x)"
+                                "launch.tma and operands.aligned.x"
+                                " and (operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x) == 1"
+                                " and (K if operands.stride1.x == 1 else M) > 0"
+                                " and describable(M if operands.stride1.x == 1 else K, operands.folded2.x"
+                                " if operands.stride1.x == 1 else operands.stride1.x, bytes.x)"
                             ),
-                            shape=("M if stride1.x == 1 else K", "K if stride1.x == 1 else M"),
+                            shape=("M if operands.stride1.x == 1 else K", "K if operands.stride1.x == 1 else M"),
                             strides=(
-                                "folded2.x if stride1.x == 1 else stride1.x",
-                                "stride1.x if stride1.x == 1 else folded2.x",
+                                "operands.folded2.x if operands.stride1.x == 1 else operands.stride1.x",
+                                "operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x",
                             ),
-                            block=("tile.m if stride1.x == 1 else tile.k", "tile.k if stride1.x == 1 else tile.m"),
+                            block=(
+                                "tile.m if operands.stride1.x == 1 else tile.k",
+                                "tile.k if operands.stride1.x == 1 else tile.m",
+                            ),
                             offset="0",
                         ),
                         runtime.Descriptor(
@@ -1176,7 +1403,7 @@ DESCRIPTION = runtime.Description(
                     programs="launch.row_tiles * launch.tail_tiles if config.tail == 'halved' else 0",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "dw", "early", "partial"),
+                    tensors=("dy", "x_aligned", "dw", "early", "partial"),
                     scalars=(),
                     values=(
                         "N",
@@ -1207,7 +1434,7 @@ DESCRIPTION = runtime.Description(
                         "launch.tma and act == 'identity' and stride1.dy == 1",
                         "act != 'identity'",
                         "launch.tma and act != 'identity' and stride2.early == 1",
-                        "launch.tma and stride1.x == 1",
+                        "launch.tma and operands.stride1.x == 1",
                         "'tf32x3' if gpu.capability > 0 else 'ieee'",
                         "1",
                         "dtype(T)",
@@ -1250,21 +1477,22 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "x",
+                            "x_aligned",
                             when=(
-                                "launch.tma and aligned.x and (stride1.x if stride1.x == 1 else folded2.x) == 1"
-                                " and (K if stride1.x == 1 else M) > 0"
-                                " and describable(M if stride1.x == 1 else K, folded2.x if stride1.x == 1"
-                                " else stride1.x, bytes.x)"
+                                "launch.tma and operands.aligned.x"
+                                " and (operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x) == 1"
+                                " and (K if operands.stride1.x == 1 else M) > 0"
+                                " and describable(M if operands.stride1.x == 1 else K, operands.folded2.x"
+                                " if operands.stride1.x == 1 else operands.stride1.x, bytes.x)"
                             ),
-                            shape=("M if stride1.x == 1 else K", "K if stride1.x == 1 else M"),
+                            shape=("M if operands.stride1.x == 1 else K", "K if operands.stride1.x == 1 else M"),
                             strides=(
-                                "folded2.x if stride1.x == 1 else stride1.x",
-                                "stride1.x if stride1.x == 1 else folded2.x",
+                                "operands.folded2.x if operands.stride1.x == 1 else operands.stride1.x",
+                                "operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x",
                             ),
                             block=(
-                                "tile.m if stride1.x == 1 else tile.k // 2",
-                                "tile.k // 2 if stride1.x == 1 else tile.m",
+                                "tile.m if operands.stride1.x == 1 else tile.k // 2",
+                                "tile.k // 2 if operands.stride1.x == 1 else tile.m",
                             ),
                             offset="0",
                         ),

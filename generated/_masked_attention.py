@@ -42,6 +42,120 @@ def masked_attention(
     return KERNEL((q, k, v, mask, bias, o), (scale, cap), ())
 
 
+@triton.jit(do_not_specialize=["G", "R", "I"])
+def masked_attention_stream_align(
+    q_ptr, q_aligned_ptr,
+    q_stride_0, q_stride_1, q_stride_2, q_stride_3,
+    q_aligned_stride_0, q_aligned_stride_1, q_aligned_stride_2, q_aligned_stride_3,
+    i3_tiles, i2_tiles, i1_tiles, D, G, R, I,
+    INT: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, BLOCK_I3: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_I3: tl.constexpr, OVERLAP: tl.constexpr, I3_SECTORS: tl.constexpr,
+):
+    """Copies an operand, so that its rows are contiguous and aligned. Writes q_aligned."""
+    pid = tl.program_id(0).to(INT)
+    pid_i1 = pid // i3_tiles // i2_tiles
+    i0 = pid_i1 // i1_tiles
+    pid_i1 = pid_i1 % i1_tiles
+    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[:, None, None]
+    i1_mask = i1 < G * R
+    pid_i2 = pid // i3_tiles % i2_tiles
+    i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, :, None]
+    i2_mask = i2 < I
+    pid_i3 = pid % i3_tiles
+    i3 = pid_i3 * BLOCK_I3 + tl.arange(0, BLOCK_I3).to(INT)[None, None, :]
+    i3_mask = (i3 < kl.multiple_of(D, ALIGN)) | EVEN_I3
+    if OVERLAP == "prefetch":
+        i3_sector = pid_i3 * BLOCK_I3 + tl.arange(0, I3_SECTORS).to(INT)[None, None, :] * 16
+        q_ptrs = (
+            q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1 + i2 * q_stride_2, ALIGN) + i3_sector * q_stride_3
+        )
+        kl.prefetch(q_ptrs, i1_mask & i2_mask & (i3_sector < kl.multiple_of(D, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    q_aligned_offset = i0 * q_aligned_stride_0 + i1 * q_aligned_stride_1
+    q_aligned_ptrs = (
+        q_aligned_ptr + kl.multiple_of(q_aligned_offset + i2 * q_aligned_stride_2, ALIGN) + i3 * q_aligned_stride_3
+    )
+    q_ptrs = q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1 + i2 * q_stride_2, ALIGN) + i3 * q_stride_3
+    q = tl.load(q_ptrs, i1_mask & i2_mask & i3_mask, other=0.0)
+    tl.store(q_aligned_ptrs, q, i1_mask & i2_mask & i3_mask)
+
+
+@triton.jit(do_not_specialize=["G"])
+def masked_attention_stream_align_2(
+    k_ptr, k_aligned_ptr,
+    k_stride_0, k_stride_1, k_stride_2, k_stride_3,
+    k_aligned_stride_0, k_aligned_stride_1, k_aligned_stride_2, k_aligned_stride_3,
+    i3_tiles, i2_tiles, i1_tiles, J, D, G,
+    INT: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, BLOCK_I3: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_I3: tl.constexpr, OVERLAP: tl.constexpr, I3_SECTORS: tl.constexpr,
+):
+    """Copies an operand, so that its rows are contiguous and aligned. Writes k_aligned."""
+    pid = tl.program_id(0).to(INT)
+    pid_i1 = pid // i3_tiles // i2_tiles
+    i0 = pid_i1 // i1_tiles
+    pid_i1 = pid_i1 % i1_tiles
+    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[:, None, None]
+    i1_mask = i1 < G
+    pid_i2 = pid // i3_tiles % i2_tiles
+    i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, :, None]
+    i2_mask = i2 < J
+    pid_i3 = pid % i3_tiles
+    i3 = pid_i3 * BLOCK_I3 + tl.arange(0, BLOCK_I3).to(INT)[None, None, :]
+    i3_mask = (i3 < kl.multiple_of(D, ALIGN)) | EVEN_I3
+    if OVERLAP == "prefetch":
+        i3_sector = pid_i3 * BLOCK_I3 + tl.arange(0, I3_SECTORS).to(INT)[None, None, :] * 16
+        k_ptrs = (
+            k_ptr + kl.multiple_of(i0 * k_stride_0 + i1 * k_stride_1 + i2 * k_stride_2, ALIGN) + i3_sector * k_stride_3
+        )
+        kl.prefetch(k_ptrs, i1_mask & i2_mask & (i3_sector < kl.multiple_of(D, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    k_aligned_offset = i0 * k_aligned_stride_0 + i1 * k_aligned_stride_1
+    k_aligned_ptrs = (
+        k_aligned_ptr + kl.multiple_of(k_aligned_offset + i2 * k_aligned_stride_2, ALIGN) + i3 * k_aligned_stride_3
+    )
+    k_ptrs = k_ptr + kl.multiple_of(i0 * k_stride_0 + i1 * k_stride_1 + i2 * k_stride_2, ALIGN) + i3 * k_stride_3
+    k = tl.load(k_ptrs, i1_mask & i2_mask & i3_mask, other=0.0)
+    tl.store(k_aligned_ptrs, k, i1_mask & i2_mask & i3_mask)
+
+
+@triton.jit(do_not_specialize=["G"])
+def masked_attention_stream_align_3(
+    v_ptr, v_aligned_ptr,
+    v_stride_0, v_stride_1, v_stride_2, v_stride_3,
+    v_aligned_stride_0, v_aligned_stride_1, v_aligned_stride_2, v_aligned_stride_3,
+    i3_tiles, i2_tiles, i1_tiles, J, E, G,
+    INT: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, BLOCK_I3: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_I3: tl.constexpr, OVERLAP: tl.constexpr, I3_SECTORS: tl.constexpr,
+):
+    """Copies an operand, so that its rows are contiguous and aligned. Writes v_aligned."""
+    pid = tl.program_id(0).to(INT)
+    pid_i1 = pid // i3_tiles // i2_tiles
+    i0 = pid_i1 // i1_tiles
+    pid_i1 = pid_i1 % i1_tiles
+    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[:, None, None]
+    i1_mask = i1 < G
+    pid_i2 = pid // i3_tiles % i2_tiles
+    i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, :, None]
+    i2_mask = i2 < J
+    pid_i3 = pid % i3_tiles
+    i3 = pid_i3 * BLOCK_I3 + tl.arange(0, BLOCK_I3).to(INT)[None, None, :]
+    i3_mask = (i3 < kl.multiple_of(E, ALIGN)) | EVEN_I3
+    if OVERLAP == "prefetch":
+        i3_sector = pid_i3 * BLOCK_I3 + tl.arange(0, I3_SECTORS).to(INT)[None, None, :] * 16
+        v_ptrs = (
+            v_ptr + kl.multiple_of(i0 * v_stride_0 + i1 * v_stride_1 + i2 * v_stride_2, ALIGN) + i3_sector * v_stride_3
+        )
+        kl.prefetch(v_ptrs, i1_mask & i2_mask & (i3_sector < kl.multiple_of(E, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    v_aligned_offset = i0 * v_aligned_stride_0 + i1 * v_aligned_stride_1
+    v_aligned_ptrs = (
+        v_aligned_ptr + kl.multiple_of(v_aligned_offset + i2 * v_aligned_stride_2, ALIGN) + i3 * v_aligned_stride_3
+    )
+    v_ptrs = v_ptr + kl.multiple_of(i0 * v_stride_0 + i1 * v_stride_1 + i2 * v_stride_2, ALIGN) + i3 * v_stride_3
+    v = tl.load(v_ptrs, i1_mask & i2_mask & i3_mask, other=0.0)
+    tl.store(v_aligned_ptrs, v, i1_mask & i2_mask & i3_mask)
+
+
 @triton.jit(do_not_specialize=["row_tiles", "split_j", "batch_count", "group", "I"])
 def masked_attention_stream(
     q_ptr, k_ptr, v_ptr, mask_ptr, bias_ptr, o_ptr, redo_flags_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
@@ -653,4 +767,4 @@ def masked_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="dd91fbc7c1c2")
+KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="4331b6d17dde")

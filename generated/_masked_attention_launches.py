@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="masked_attention",
-    digest="dd91fbc7c1c2",
+    digest="4331b6d17dde",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,10 +32,26 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="08fdb4e68036",
+            digest="b203de092575",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    "'given' if D <= 1024 and E <= 512 and R > 0 else 'aligned'",
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
+                            " if D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "tile.i",
                     (16, 32, 64, 128, 256),
@@ -85,34 +101,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + (fitted.stream_launch / rate.clock +"
-                " overlapped(0.0 + estimate.part7 * estimate.part11 * fitted.stream_mma_share / rate.clock +"
-                " estimate.part7 * estimate.part16 / rate.lanes / rate.clock + estimate.part7 * estimate.part19 /"
-                " rate.lanes / rate.clock + estimate.part7 * 0.0 / rate.lanes / rate.clock + estimate.part7 *"
-                " estimate.part22 / rate.lanes / rate.clock,"
-                " max((max(float(estimate.part2) / estimate.part23, 1.0)"
-                " if estimate.part0 + tile.j < estimate.part0 else cdiv(float(estimate.part2), estimate.part23)) *"
-                " (estimate.part25 + estimate.part6 * estimate.part27), estimate.part25 +"
-                " float(cdiv(estimate.part5, split.j)) * estimate.part27) / rate.clock, estimate.part7 *"
-                " estimate.part26 / rate.clock, float(estimate.part1 *"
-                " (stream.rows * (estimate.part12 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(estimate.part0 + stream.rows, stream.columns) * estimate.part13)) * fitted.stream_memory /"
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(estimate.part2 * D)) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part4 * float(D) if abs(estimate.part4 * float(D)) >= 4.611686018427388e+18"
+                " else float(B * G * J * D)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and estimate.part3 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
+                " * (estimate.part4 * float(E) if abs(estimate.part4 * float(E)) >= 4.611686018427388e+18"
+                " else float(B * G * J * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and estimate.part5 else 0.0) + (fitted.stream_launch / rate.clock +"
+                " overlapped(0.0 + estimate.part13 * estimate.part17 * fitted.stream_mma_share / rate.clock +"
+                " estimate.part13 * estimate.part22 / rate.lanes / rate.clock + estimate.part13 * estimate.part25 /"
+                " rate.lanes / rate.clock + estimate.part13 * 0.0 / rate.lanes / rate.clock + estimate.part13 *"
+                " estimate.part28 / rate.lanes / rate.clock,"
+                " max((max(float(estimate.part8) / estimate.part29, 1.0)"
+                " if estimate.part6 + tile.j < estimate.part6 else cdiv(float(estimate.part8), estimate.part29)) *"
+                " (estimate.part31 + estimate.part12 * estimate.part33), estimate.part31 +"
+                " float(cdiv(estimate.part11, split.j)) * estimate.part33) / rate.clock, estimate.part13 *"
+                " estimate.part32 / rate.clock, float(estimate.part7 *"
+                " (stream.rows * (estimate.part18 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(estimate.part6 + stream.rows, stream.columns) * estimate.part19)) * fitted.stream_memory /"
                 " rate.memory)) + (fitted.stream_launch / 2.0 / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part29)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part32 + estimate.part32 +"
-                " max(float(min(estimate.part30 * E * split.j, estimate.part31 * E) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + float(estimate.part30 * E * bytes_of(T))) / rate.memory,"
-                " float(cdiv(estimate.part33, gpu.sms)) * estimate.part42 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part33, gpu.sms) * estimate.part29 * gpu.warp_size) * estimate.part61 *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part35)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part37 + estimate.part37 +"
+                " max(float(min(estimate.part2 * E * split.j, estimate.part36 * E) * 4) - fitted.nest_l2_share *"
+                " rate.l2_bytes, 0.0) + float(estimate.part2 * E * bytes_of(T))) / rate.memory,"
+                " float(cdiv(estimate.part38, gpu.sms)) * estimate.part47 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part38, gpu.sms) * estimate.part35 * gpu.warp_size) * estimate.part66 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part33, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part41 * float(estimate.part29 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part29 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part38, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part46 * float(estimate.part35 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part35 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part28, estimate.part58))) +"
-                " log2(float(min(estimate.part28, estimate.part58))) + log2(float(estimate.part60)))) +"
-                " estimate.part61 * max(float(estimate.part29) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part42 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part33) *"
+                " (0.0 + log2(float(min(estimate.part34, estimate.part63))) +"
+                " log2(float(min(estimate.part34, estimate.part63))) + log2(float(estimate.part65)))) +"
+                " estimate.part66 * max(float(estimate.part35) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part47 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part38) *"
                 " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
             ),
             terms=(
@@ -129,16 +154,180 @@ DESCRIPTION = runtime.Description(
                 ("stride3.partial_acc", "I * E"),
                 ("stride2.partial_acc", "E"),
                 ("stride1.partial_acc", "1"),
+                ("aligned.q_aligned", "True"),
+                ("bytes.q_aligned", "bytes_of(T)"),
+                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16"),
+                ("stride3.q_aligned", "I * cdiv(D, 16) * 16"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
+                ("stride1.q_aligned", "1"),
+                ("aligned.k_aligned", "True"),
+                ("bytes.k_aligned", "bytes_of(T)"),
+                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16"),
+                ("stride3.k_aligned", "J * cdiv(D, 16) * 16"),
+                ("stride2.k_aligned", "cdiv(D, 16) * 16"),
+                ("stride1.k_aligned", "1"),
+                ("aligned.v_aligned", "True"),
+                ("bytes.v_aligned", "bytes_of(T)"),
+                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16"),
+                ("stride3.v_aligned", "J * cdiv(E, 16) * 16"),
+                ("stride2.v_aligned", "cdiv(E, 16) * 16"),
+                ("stride1.v_aligned", "1"),
+                (
+                    "operands.aligned.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
+                    ),
+                ),
+                (
+                    "operands.span.q",
+                    (
+                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
+                    ),
+                ),
+                (
+                    "operands.stride4.q",
+                    (
+                        "G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
+                    ),
+                ),
+                (
+                    "operands.stride3.q",
+                    (
+                        "I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
+                    ),
+                ),
+                (
+                    "operands.stride2.q",
+                    (
+                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
+                    ),
+                ),
+                (
+                    "operands.stride1.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
+                    ),
+                ),
+                (
+                    "operands.aligned.k",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
+                    ),
+                ),
+                (
+                    "operands.span.k",
+                    (
+                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
+                    ),
+                ),
+                (
+                    "operands.stride4.k",
+                    (
+                        "G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
+                    ),
+                ),
+                (
+                    "operands.stride3.k",
+                    (
+                        "J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
+                    ),
+                ),
+                (
+                    "operands.stride2.k",
+                    (
+                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
+                    ),
+                ),
+                (
+                    "operands.stride1.k",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
+                    ),
+                ),
+                (
+                    "operands.aligned.v",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
+                    ),
+                ),
+                (
+                    "operands.span.v",
+                    (
+                        "B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
+                    ),
+                ),
+                (
+                    "operands.stride4.v",
+                    (
+                        "G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
+                    ),
+                ),
+                (
+                    "operands.stride3.v",
+                    (
+                        "J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
+                    ),
+                ),
+                (
+                    "operands.stride2.v",
+                    (
+                        "cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
+                    ),
+                ),
+                (
+                    "operands.stride1.v",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
+                    ),
+                ),
                 ("stream.rows", "max(I * R, 1)"),
                 ("stream.columns", "max(J, 1)"),
                 (
                     "stream.head_multiple",
                     (
                         "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+                        " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
+                        " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
+                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
+                        " and operands.stride4.v % 8 == 0 and operands.stride3.v % 8 == 0"
+                        " and operands.stride2.v % 8 == 0 and stride4.o % 8 == 0 and stride3.o % 8 == 0"
+                        " and stride2.o % 8 == 0 else 1"
                     ),
                 ),
                 ("stream.width", "max(next_power_of_2(E), 16)"),
@@ -160,14 +349,15 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.allows_tma",
                     (
-                        "gpu.tma and aligned.k and stride1.k == 1 and D > 0"
-                        " and describable(256, stride2.k, bytes.k) and stride4.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 17179869184"
-                        " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.v"
-                        " and stride1.v == 1 and E > 0 and describable(256, stride2.v, bytes.v)"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0"
-                        " and (span.v + 256 * stride2.v) * bytes.v < 17179869184"
-                        " and (span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
+                        " and describable(256, operands.stride2.k, bytes.k)"
+                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
+                        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
+                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
+                        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride2.v, bytes.v)"
+                        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride3.v * bytes.v % 16 == 0"
+                        " and (operands.span.v + 256 * operands.stride2.v) * bytes.v < 17179869184"
+                        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
                 ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"),
@@ -178,291 +368,316 @@ DESCRIPTION = runtime.Description(
                         " gpu.sms"
                     ),
                 ),
-                ("estimate.part0", "max(min(max(J, 0), stream.columns), 1)"),
-                ("estimate.part1", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part2", "max(estimate.part1 * tiles(stream.rows, tile.i), 1) * split.j"),
-                ("estimate.part3", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part4", "estimate.part3 if estimate.part0 < stream.columns else 0"),
-                ("estimate.part5", "cdiv(min(estimate.part0 + estimate.part4, stream.columns), tile.j)"),
                 (
-                    "estimate.part6",
+                    "estimate.part0",
                     (
-                        "min((float(estimate.part0) + float(max(estimate.part3, tile.j) + estimate.part4) / 2.0) /"
-                        " float(tile.j), float(estimate.part5)) / float(split.j)"
-                        " if estimate.part0 + tile.j < estimate.part0 else float(cdiv(estimate.part5, split.j))"
+                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
                     ),
                 ),
+                ("estimate.part1", "float(B) * float(G * R) * float(I) * float(D)"),
+                ("estimate.part2", "B * G * R * I"),
                 (
-                    "estimate.part7",
+                    "estimate.part3",
                     (
-                        "(max(float(estimate.part2) / float(gpu.sms), 1.0)"
-                        " if estimate.part0 + tile.j < estimate.part0 else float(cdiv(estimate.part2, gpu.sms))) *"
-                        " estimate.part6"
+                        "not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
                     ),
                 ),
-                ("estimate.part8", "max(32 // bytes_of(T), 16)"),
-                ("estimate.part9", "6 if bytes_of(T) == 4 else 1"),
-                ("estimate.part10", "gpu.capability >= 90 and tile.i >= 16 * config.warps and config.warps >= 4"),
+                ("estimate.part4", "float(B * G) * float(J)"),
                 (
-                    "estimate.part11",
+                    "estimate.part5",
                     (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) *"
-                        " (main_tile(D, estimate.part8) * estimate.part9 + rest_tile(D, estimate.part8) *"
-                        " estimate.part9) + tile.j * max(next_power_of_2(E), 16) * estimate.part9)) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part10 else fitted.stream_mma_sync)"
+                        "not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
                     ),
                 ),
+                ("estimate.part6", "max(min(max(J, 0), stream.columns), 1)"),
+                ("estimate.part7", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part8", "max(estimate.part7 * tiles(stream.rows, tile.i), 1) * split.j"),
+                ("estimate.part9", "min(tile.i, stream.rows) // max(R, 1)"),
+                ("estimate.part10", "estimate.part9 if estimate.part6 < stream.columns else 0"),
+                ("estimate.part11", "cdiv(min(estimate.part6 + estimate.part10, stream.columns), tile.j)"),
                 (
                     "estimate.part12",
                     (
-                        "min(D, main_tile(D, estimate.part8)) * bytes_of(T) + min(D, rest_tile(D, estimate.part8)) *"
-                        " bytes_of(T)"
+                        "min((float(estimate.part6) + float(max(estimate.part9, tile.j) + estimate.part10) / 2.0) /"
+                        " float(tile.j), float(estimate.part11)) / float(split.j)"
+                        " if estimate.part6 + tile.j < estimate.part6 else float(cdiv(estimate.part11, split.j))"
                     ),
                 ),
-                ("estimate.part13", "estimate.part12 + min(E, max(next_power_of_2(E), 16)) * bytes_of(T)"),
-                ("estimate.part14", "tile.i * ((bytes_of(T) if given.bias else 0) + 1)"),
-                ("estimate.part15", "float(tile.j * (estimate.part13 + estimate.part14))"),
                 (
-                    "estimate.part16",
+                    "estimate.part13",
                     (
-                        "float(tile.i) * (float(tile.j) *"
-                        " (float(4 + (18 if given.cap else 1) if given.bias else 9 if given.cap else 0) *"
-                        " fitted.stream_score + 3.0 * fitted.stream_mask * 1.0 + 1.0 + 1.0 * fitted.stream_softmax) +"
-                        " float(stream.width)) + float(config.warps * gpu.warp_size) * fitted.stream_step +"
-                        " (0.0 if config.loads == 'tma' else estimate.part15 * fitted.stream_pointers)"
+                        "(max(float(estimate.part8) / float(gpu.sms), 1.0)"
+                        " if estimate.part6 + tile.j < estimate.part6 else float(cdiv(estimate.part8, gpu.sms))) *"
+                        " estimate.part12"
                     ),
                 ),
+                ("estimate.part14", "max(32 // bytes_of(T), 16)"),
+                ("estimate.part15", "6 if bytes_of(T) == 4 else 1"),
+                ("estimate.part16", "gpu.capability >= 90 and tile.i >= 16 * config.warps and config.warps >= 4"),
                 (
                     "estimate.part17",
                     (
-                        "0 if aligned.k and stride1.k == 1"
-                        " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
+                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) *"
+                        " (main_tile(D, estimate.part14) * estimate.part15 + rest_tile(D, estimate.part14) *"
+                        " estimate.part15) + tile.j * max(next_power_of_2(E), 16) * estimate.part15)) / rate.mma *"
+                        " (fitted.stream_wgmma if estimate.part16 else fitted.stream_mma_sync)"
                     ),
                 ),
                 (
                     "estimate.part18",
                     (
-                        "main_tile(D, estimate.part8) * estimate.part17 + rest_tile(D, estimate.part8) *"
-                        " estimate.part17 + max(next_power_of_2(E), 16) *"
-                        " (0 if aligned.v and stride1.v == 1"
-                        " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
-                        " or stream.head_multiple > 1) else 1)"
+                        "min(D, main_tile(D, estimate.part14)) * bytes_of(T) + min(D, rest_tile(D, estimate.part14)) *"
+                        " bytes_of(T)"
                     ),
                 ),
-                ("estimate.part19", "float(tile.j * estimate.part18) * fitted.stream_narrow"),
-                (
-                    "estimate.part20",
-                    (
-                        "float((tile.i * (stream.width + tile.j * 3 // 2 +"
-                        " (0 if estimate.part10 else stream.query_bytes * max(16 * config.warps // tile.i, 1) // 4)) +"
-                        " tile.j * (estimate.part18 * 2 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + 40)"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
+                ("estimate.part19", "estimate.part18 + min(E, max(next_power_of_2(E), 16)) * bytes_of(T)"),
+                ("estimate.part20", "tile.i * ((bytes_of(T) if given.bias else 0) + 1)"),
+                ("estimate.part21", "float(tile.j * (estimate.part19 + estimate.part20))"),
                 (
                     "estimate.part22",
                     (
-                        "max(estimate.part20 - estimate.part21, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill"
+                        "float(tile.i) * (float(tile.j) *"
+                        " (float(4 + (18 if given.cap else 1) if given.bias else 9 if given.cap else 0) *"
+                        " fitted.stream_score + 3.0 * fitted.stream_mask * 1.0 + 1.0 + 1.0 * fitted.stream_softmax) +"
+                        " float(stream.width)) + float(config.warps * gpu.warp_size) * fitted.stream_step +"
+                        " (0.0 if config.loads == 'tma' else estimate.part21 * fitted.stream_pointers)"
                     ),
                 ),
                 (
                     "estimate.part23",
                     (
-                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + max(config.stages - (0 if estimate.part10 else 1), 1) *"
-                        " tile.j * (stream.key_bytes + estimate.part14) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part20, estimate.part21))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part2, gpu.sms))), 1.0) *"
-                        " float(gpu.sms)"
+                        "0 if operands.aligned.k and operands.stride1.k == 1"
+                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
+                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
                     ),
                 ),
                 (
                     "estimate.part24",
                     (
-                        "0 if aligned.q and stride1.q == 1"
-                        " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
+                        "main_tile(D, estimate.part14) * estimate.part23 + rest_tile(D, estimate.part14) *"
+                        " estimate.part23 + max(next_power_of_2(E), 16) *"
+                        " (0 if operands.aligned.v and operands.stride1.v == 1"
+                        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
+                        " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
+                    ),
+                ),
+                ("estimate.part25", "float(tile.j * estimate.part24) * fitted.stream_narrow"),
+                (
+                    "estimate.part26",
+                    (
+                        "float((tile.i * (stream.width + tile.j * 3 // 2 +"
+                        " (0 if estimate.part16 else stream.query_bytes * max(16 * config.warps // tile.i, 1) // 4)) +"
+                        " tile.j * (estimate.part24 * 2 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + 40)"
                     ),
                 ),
                 (
-                    "estimate.part25",
+                    "estimate.part27",
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "max(estimate.part26 - estimate.part27, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.i * stream.query_bytes + max(config.stages - (0 if estimate.part16 else 1), 1) *"
+                        " tile.j * (stream.key_bytes + estimate.part20) + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part26, estimate.part27))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part8, gpu.sms))), 1.0) *"
+                        " float(gpu.sms)"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "0 if operands.aligned.q and operands.stride1.q == 1"
+                        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
+                        " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part31",
                     (
                         "fitted.stream_program + float(tile.i) *"
-                        " (float(main_tile(D, estimate.part8) * estimate.part24 + rest_tile(D, estimate.part8) *"
-                        " estimate.part24) * fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) /"
+                        " (float(main_tile(D, estimate.part14) * estimate.part30 + rest_tile(D, estimate.part14) *"
+                        " estimate.part30) * fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) /"
                         " rate.lanes + 0.0 * fitted.stream_search"
                     ),
                 ),
-                ("estimate.part26", "estimate.part15 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
+                ("estimate.part32", "estimate.part21 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
                 (
-                    "estimate.part27",
+                    "estimate.part33",
                     (
-                        "overlapped((estimate.part11 + (0.0 + estimate.part16 + estimate.part19 + 0.0 +"
-                        " estimate.part22) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        "overlapped((estimate.part17 + (0.0 + estimate.part22 + estimate.part25 + 0.0 +"
+                        " estimate.part28) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
                         " fitted.stream_step_latency, fitted.stream_load_latency /"
-                        " float(1 if estimate.part18 > 0 else max(config.stages - 1, 1)) + estimate.part26 *"
+                        " float(1 if estimate.part24 > 0 else max(config.stages - 1, 1)) + estimate.part32 *"
                         " fitted.stream_load_alone)"
                     ),
                 ),
-                ("estimate.part28", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part29", "fit(8, estimate.part28 * fit(E, config.merge) // 1024)"),
-                ("estimate.part30", "B * G * R * I"),
-                ("estimate.part31", "split.j * B * G * R * I"),
+                ("estimate.part34", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part35", "fit(8, estimate.part34 * fit(E, config.merge) // 1024)"),
+                ("estimate.part36", "split.j * B * G * R * I"),
                 (
-                    "estimate.part32",
+                    "estimate.part37",
                     (
-                        "max(float(min(estimate.part30 * split.j, estimate.part31) * 4) - fitted.nest_l2_share *"
+                        "max(float(min(estimate.part2 * split.j, estimate.part36) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part33", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part34", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part35", "float(max(G * R, 1))"),
-                (
-                    "estimate.part36",
-                    "1.0 * estimate.part34 * (estimate.part35 / estimate.part35) * float(max(split.j, 1)) * 4.0",
-                ),
-                ("estimate.part37", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part38", "1.0 * estimate.part37 * estimate.part34 * (estimate.part35 / estimate.part35)"),
-                ("estimate.part39", "cdiv(fit(E, config.merge) * estimate.part28, estimate.part29 * gpu.warp_size)"),
-                (
-                    "estimate.part40",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part28, estimate.part29 * gpu.warp_size)"
-                        " + cdiv(estimate.part28, estimate.part29 * gpu.warp_size) + estimate.part39) + 0.0) + 1.0"
-                    ),
-                ),
+                ("estimate.part38", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part39", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part40", "float(max(G * R, 1))"),
                 (
                     "estimate.part41",
-                    "min(min(estimate.part40, 255.0), rate.registers / float(estimate.part29 * gpu.warp_size))",
+                    "1.0 * estimate.part39 * (estimate.part40 / estimate.part40) * float(max(split.j, 1)) * 4.0",
                 ),
+                ("estimate.part42", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part43", "1.0 * estimate.part42 * estimate.part39 * (estimate.part40 / estimate.part40)"),
+                ("estimate.part44", "cdiv(fit(E, config.merge) * estimate.part34, estimate.part35 * gpu.warp_size)"),
                 (
-                    "estimate.part42",
+                    "estimate.part45",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part36 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_max == 1"
-                        " else 1.0, estimate.part35 / estimate.part35 if stride2.partial_max == 1 else 1.0),"
-                        " estimate.part34 * (estimate.part35 / estimate.part35"
-                        " if estimate.part34 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part36 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_sum == 1"
-                        " else 1.0, estimate.part35 / estimate.part35 if stride2.partial_sum == 1 else 1.0),"
-                        " estimate.part34 * (estimate.part35 / estimate.part35"
-                        " if estimate.part34 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part38 * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride5.partial_acc == 1"
-                        " else 1.0, estimate.part35 / estimate.part35 if stride3.partial_acc == 1 else 1.0),"
-                        " estimate.part34 * (estimate.part35 / estimate.part35"
-                        " if estimate.part34 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
-                        " else 1.0), estimate.part37 * (estimate.part34"
-                        " if estimate.part37 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part38 * float(bytes_of(T)) *"
-                        " max(32.0 / (max(max(estimate.part35 / estimate.part35 if stride3.o == 1"
-                        " else 1.0, estimate.part34 * (estimate.part35 / estimate.part35"
-                        " if estimate.part34 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part37 * (estimate.part34 if estimate.part37 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part40 - estimate.part41) * float(estimate.part29 * gpu.warp_size) * 1.0)"
+                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part34, estimate.part35 * gpu.warp_size)"
+                        " + cdiv(estimate.part34, estimate.part35 * gpu.warp_size) + estimate.part44) + 0.0) + 1.0"
                     ),
                 ),
-                ("estimate.part43", "cdiv(fit(E, config.merge), estimate.part29 * gpu.warp_size)"),
-                ("estimate.part44", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
-                ("estimate.part45", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
-                ("estimate.part46", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
-                ("estimate.part47", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part48", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part49", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
                 (
-                    "estimate.part50",
+                    "estimate.part46",
+                    "min(min(estimate.part45, 255.0), rate.registers / float(estimate.part35 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part47",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part41 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_max == 1"
+                        " else 1.0, estimate.part40 / estimate.part40 if stride2.partial_max == 1 else 1.0),"
+                        " estimate.part39 * (estimate.part40 / estimate.part40"
+                        " if estimate.part39 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part41 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_sum == 1"
+                        " else 1.0, estimate.part40 / estimate.part40 if stride2.partial_sum == 1 else 1.0),"
+                        " estimate.part39 * (estimate.part40 / estimate.part40"
+                        " if estimate.part39 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part43 * float(max(split.j, 1)) * 4.0 *"
+                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride5.partial_acc == 1"
+                        " else 1.0, estimate.part40 / estimate.part40 if stride3.partial_acc == 1 else 1.0),"
+                        " estimate.part39 * (estimate.part40 / estimate.part40"
+                        " if estimate.part39 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
+                        " else 1.0), estimate.part42 * (estimate.part39"
+                        " if estimate.part42 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part43 * float(bytes_of(T)) *"
+                        " max(32.0 / (max(max(estimate.part40 / estimate.part40 if stride3.o == 1"
+                        " else 1.0, estimate.part39 * (estimate.part40 / estimate.part40"
+                        " if estimate.part39 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+                        " estimate.part42 * (estimate.part39 if estimate.part42 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part45 - estimate.part46) * float(estimate.part35 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part48", "cdiv(fit(E, config.merge), estimate.part35 * gpu.warp_size)"),
+                ("estimate.part49", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
+                ("estimate.part50", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part51", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
+                ("estimate.part52", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part53", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part54", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
+                (
+                    "estimate.part55",
                     (
                         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part51",
+                    "estimate.part56",
                     (
                         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part52",
+                    "estimate.part57",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
                 ),
                 (
-                    "estimate.part53",
-                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "max(min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part28),"
-                        " min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                ("estimate.part55", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part56", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part57", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
                     "estimate.part58",
-                    (
-                        "estimate.part29 * gpu.warp_size *"
-                        " max(min(estimate.part54, cdiv(estimate.part28 * fit(E, config.merge), estimate.part29 *"
-                        " gpu.warp_size)), 1)"
-                    ),
+                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
                 ),
                 (
                     "estimate.part59",
                     (
-                        "float(cdiv(min(estimate.part28, estimate.part58), estimate.part29 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part28, estimate.part58)))"
+                        "max(min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+                        " if stride5.partial_acc == 1 else 1, estimate.part34),"
+                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
-                ("estimate.part60", "min(estimate.part28, cdiv(estimate.part58, fit(E, config.merge)))"),
+                ("estimate.part60", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part61", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part62", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
-                    "estimate.part61",
+                    "estimate.part63",
+                    (
+                        "estimate.part35 * gpu.warp_size *"
+                        " max(min(estimate.part59, cdiv(estimate.part34 * fit(E, config.merge), estimate.part35 *"
+                        " gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part64",
+                    (
+                        "float(cdiv(min(estimate.part34, estimate.part63), estimate.part35 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part34, estimate.part63)))"
+                    ),
+                ),
+                ("estimate.part65", "min(estimate.part34, cdiv(estimate.part63, fit(E, config.merge)))"),
+                (
+                    "estimate.part66",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part29 * gpu.warp_size) * 2 + estimate.part43 * 9 +"
-                        " cdiv(estimate.part28, estimate.part29 * gpu.warp_size) * 14 + estimate.part39 * 3) +"
-                        " fitted.nest_access * float(cdiv(cdiv(estimate.part28, estimate.part29 * gpu.warp_size),"
-                        " max(min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part28),"
-                        " min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
+                        " (float(cdiv(1, estimate.part35 * gpu.warp_size) * 2 + estimate.part48 * 9 +"
+                        " cdiv(estimate.part34, estimate.part35 * gpu.warp_size) * 14 + estimate.part44 * 3) +"
+                        " fitted.nest_access * float(cdiv(cdiv(estimate.part34, estimate.part35 * gpu.warp_size),"
+                        " max(min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, estimate.part34),"
+                        " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
-                        " min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
+                        " min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))) +"
-                        " cdiv(cdiv(estimate.part28, estimate.part29 * gpu.warp_size),"
-                        " max(min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part28),"
-                        " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
+                        " cdiv(cdiv(estimate.part34, estimate.part35 * gpu.warp_size),"
+                        " max(min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part34),"
+                        " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part39, estimate.part54) +"
-                        " cdiv(estimate.part43, max(min(min(1 if estimate.part55 < 16"
-                        " else estimate.part55, 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 16 // bytes_of(T))"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part57 < 16"
-                        " else estimate.part57, 16, 16 // bytes_of(T)) if stride1.o == 1"
+                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part44, estimate.part59) +"
+                        " cdiv(estimate.part48, max(min(min(1 if estimate.part60 < 16"
+                        " else estimate.part60, 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 16 // bytes_of(T))"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part62 < 16"
+                        " else estimate.part62, 16, 16 // bytes_of(T)) if stride1.o == 1"
                         " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part59 + estimate.part59 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part60, estimate.part29 * gpu.warp_size)) *"
-                        " log2(float(estimate.part60)))))"
+                        " (0.0 + estimate.part64 + estimate.part64 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part65, estimate.part35 * gpu.warp_size)) *"
+                        " log2(float(estimate.part65)))))"
                     ),
                 ),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
                 ("fitted.stream_launch", "3000.0"),
                 ("fitted.stream_mma_share", "0.9"),
                 ("fitted.stream_memory", "1.0"),
@@ -510,6 +725,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "gpu.pdl or config.overlap == 'none'",
                 "config.loads == 'pointers' or stream.allows_tma",
+                "D <= 1024 and E <= 512 and R > 0",
             ),
             sensible=(
                 "tile.i <= max(16, next_power_of_2(stream.rows))",
@@ -534,8 +750,56 @@ DESCRIPTION = runtime.Description(
                     " gpu.sms and split.j * tile.j <= stream.columns"
                 ),
                 "split.j > 1 or config.overlap != 'within' and config.merge == 128",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
+                ),
             ),
             scratch=(
+                runtime.Tensor(
+                    "q_aligned",
+                    "T",
+                    ("B", "G * R", "I", "D"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                    ),
+                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="q",
+                ),
+                runtime.Tensor(
+                    "k_aligned",
+                    "T",
+                    ("B", "G", "J", "D"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                    ),
+                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="k",
+                ),
+                runtime.Tensor(
+                    "v_aligned",
+                    "T",
+                    ("B", "G", "J", "E"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
+                    ),
+                    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+                    otherwise="v",
+                ),
                 runtime.Tensor(
                     "partial_max",
                     "f32",
@@ -561,12 +825,141 @@ DESCRIPTION = runtime.Description(
             ),
             launches=(
                 runtime.Launch(
+                    "masked_attention_stream_align",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
+                        " (fit(D, 2048 if stride1.q == 1 else 64) *"
+                        " fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(I, fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(D, fit(D, 2048 if stride1.q == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "q_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
+                        "tiles(I, fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
+                        (
+                            "tiles(G * R, fit(G * R, 2048 //"
+                            " (fit(D, 2048 if stride1.q == 1 else 64) *"
+                            " fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))))"
+                        ),
+                        "D",
+                        "G",
+                        "R",
+                        "I",
+                        "dtype(call.int)",
+                        (
+                            "fit(G * R, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
+                            " fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))"
+                        ),
+                        "fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64))",
+                        "fit(D, 2048 if stride1.q == 1 else 64)",
+                        (
+                            "gcd(16, D, stride4.q, stride3.q, stride2.q, stride4.q_aligned, stride3.q_aligned,"
+                            " stride2.q_aligned) if gcd(16, D, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
+                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
+                        "config.overlap",
+                        "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "masked_attention_stream_align_2",
+                    programs=(
+                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
+                        " (fit(D, 2048 if stride1.k == 1 else 64) *"
+                        " fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))) *"
+                        " tiles(J, fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64))) *"
+                        " tiles(D, fit(D, 2048 if stride1.k == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("k", "k_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, fit(D, 2048 if stride1.k == 1 else 64))",
+                        "tiles(J, fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64)))",
+                        (
+                            "tiles(G, fit(G, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
+                            " fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64)))))"
+                        ),
+                        "J",
+                        "D",
+                        "G",
+                        "dtype(call.int)",
+                        (
+                            "fit(G, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
+                            " fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))"
+                        ),
+                        "fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64))",
+                        "fit(D, 2048 if stride1.k == 1 else 64)",
+                        (
+                            "gcd(16, D, stride4.k, stride3.k, stride2.k, stride4.k_aligned, stride3.k_aligned,"
+                            " stride2.k_aligned) if gcd(16, D, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
+                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(D, 2048 if stride1.k == 1 else 64), D)",
+                        "config.overlap",
+                        "cdiv(fit(D, 2048 if stride1.k == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "masked_attention_stream_align_3",
+                    programs=(
+                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
+                        " (fit(E, 2048 if stride1.v == 1 else 64) *"
+                        " fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))) *"
+                        " tiles(J, fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64))) *"
+                        " tiles(E, fit(E, 2048 if stride1.v == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("v", "v_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(E, fit(E, 2048 if stride1.v == 1 else 64))",
+                        "tiles(J, fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64)))",
+                        (
+                            "tiles(G, fit(G, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
+                            " fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64)))))"
+                        ),
+                        "J",
+                        "E",
+                        "G",
+                        "dtype(call.int)",
+                        (
+                            "fit(G, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
+                            " fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))"
+                        ),
+                        "fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64))",
+                        "fit(E, 2048 if stride1.v == 1 else 64)",
+                        (
+                            "gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_aligned, stride3.v_aligned,"
+                            " stride2.v_aligned) if gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
+                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(E, 2048 if stride1.v == 1 else 64), E)",
+                        "config.overlap",
+                        "cdiv(fit(E, 2048 if stride1.v == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
                     "masked_attention_stream",
                     programs="tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
-                        "q", "k", "v", "mask", "bias", "o", "redo_flags", "partial_max", "partial_sum", "partial_acc",
+                        "q_aligned", "k_aligned", "v_aligned", "mask", "bias", "o", "redo_flags", "partial_max",
+                        "partial_sum", "partial_acc",
                     ),
                     scalars=("cap", "scale"),
                     values=(
@@ -602,26 +995,32 @@ DESCRIPTION = runtime.Description(
                     ),
                     descriptors=(
                         runtime.Descriptor(
-                            "k",
+                            "k_aligned",
                             when="config.loads == 'tma' and main_tile(D, max(32 // bytes_of(T), 16)) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"),
+                            strides=(
+                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
+                            ),
                             block=("1", "1", "tile.j", "main_tile(D, max(32 // bytes_of(T), 16))"),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "k",
+                            "k_aligned",
                             when="config.loads == 'tma' and rest_tile(D, max(32 // bytes_of(T), 16)) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"),
+                            strides=(
+                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
+                            ),
                             block=("1", "1", "tile.j", "rest_tile(D, max(32 // bytes_of(T), 16))"),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "v",
+                            "v_aligned",
                             when="config.loads == 'tma' and max(next_power_of_2(E), 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride2.v", "stride1.v"),
+                            strides=(
+                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
+                            ),
                             block=("1", "1", "tile.j", "max(next_power_of_2(E), 16)"),
                             offset="0",
                         ),
@@ -637,7 +1036,8 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
-                        "q", "k", "v", "mask", "bias", "o", "redo_flags", "partial_max", "partial_sum", "partial_acc",
+                        "q_aligned", "k_aligned", "v_aligned", "mask", "bias", "o", "redo_flags", "partial_max",
+                        "partial_sum", "partial_acc",
                     ),
                     scalars=("cap", "scale"),
                     values=(

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention",
-    digest="bf32c38cae26",
+    digest="c8914beb62a6",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -43,10 +43,22 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="58d76e84beec",
+            digest="c9ad3134e24f",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    "'given' if D <= 1024 and E <= 512 and R > 0 else 'aligned'",
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                            " and stride3.q * bytes.q % 16 == 0) else 'given' if D <= 1024 and E <= 512 and R > 0"
+                            " else 'aligned'"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "tile.t",
                     (16, 32, 64, 128, 256),
@@ -92,38 +104,41 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + (fitted.stream_launch / rate.clock +"
-                " overlapped(0.0 + estimate.part18 * estimate.part20 * fitted.stream_mma_share / rate.clock +"
-                " estimate.part18 * estimate.part22 / rate.lanes / rate.clock + estimate.part18 * estimate.part25 /"
-                " rate.lanes / rate.clock + estimate.part18 * estimate.part27 / rate.lanes / rate.clock +"
-                " estimate.part18 * estimate.part30 / rate.lanes / rate.clock,"
-                " max((max(float(estimate.part13) / estimate.part31, 1.0) if estimate.part12"
-                " else cdiv(float(estimate.part13), estimate.part31)) *"
-                " (estimate.part33 + estimate.part17 * estimate.part35), estimate.part33 +"
-                " float(cdiv(estimate.part16, split.j)) * estimate.part35) / rate.clock, estimate.part18 *"
-                " estimate.part34 / rate.clock, float(tiles(G, 1) * B *"
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
+                " else float(N * G * R * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " and estimate.part0 else 0.0) + (fitted.stream_launch / rate.clock +"
+                " overlapped(0.0 + estimate.part20 * estimate.part22 * fitted.stream_mma_share / rate.clock +"
+                " estimate.part20 * estimate.part24 / rate.lanes / rate.clock + estimate.part20 * estimate.part27 /"
+                " rate.lanes / rate.clock + estimate.part20 * estimate.part29 / rate.lanes / rate.clock +"
+                " estimate.part20 * estimate.part32 / rate.lanes / rate.clock,"
+                " max((max(float(estimate.part15) / estimate.part33, 1.0) if estimate.part14"
+                " else cdiv(float(estimate.part15), estimate.part33)) *"
+                " (estimate.part35 + estimate.part19 * estimate.part37), estimate.part35 +"
+                " float(cdiv(estimate.part18, split.j)) * estimate.part37) / rate.clock, estimate.part20 *"
+                " estimate.part36 / rate.clock, float(tiles(G, 1) * B *"
                 " (stream.rows * (min(D, main_tile(D, 16)) * 2 + min(D, rest_tile(D, 16)) * 2 + stream.width *"
                 " (4 * split.j if split.j > 1 else 2)) +"
-                " min(max(estimate.part3, estimate.part7, estimate.part10) + stream.rows, stream.columns) *"
-                " estimate.part21)) * fitted.stream_memory / rate.memory)) +"
+                " min(max(estimate.part5, estimate.part9, estimate.part12) + stream.rows, stream.columns) *"
+                " estimate.part23)) * fitted.stream_memory / rate.memory)) +"
                 " (fitted.stream_launch / 2.0 / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part37)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (float(min(1, B + 1) * 4) + estimate.part39 + estimate.part39 +"
-                " max(float(min(estimate.part40 * split.j, estimate.part38 * E) * 4) - fitted.nest_l2_share *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part39)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (float(min(1, B + 1) * 4) + estimate.part41 + estimate.part41 +"
+                " max(float(min(estimate.part42 * split.j, estimate.part40 * E) * 4) - fitted.nest_l2_share *"
                 " rate.l2_bytes, 0.0) + float(G * R * 4 if given.sink else 0) + (4.0 if given.v_scale else 0.0) +"
-                " (estimate.part41 if abs(estimate.part41) >= 4.611686018427388e+18"
-                " else float(min(estimate.part40, N * G * R * E) * 2))) / rate.memory,"
-                " float(cdiv(estimate.part42, gpu.sms)) * estimate.part52 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part42, gpu.sms) * estimate.part37 * gpu.warp_size) * estimate.part65 *"
+                " (estimate.part43 if abs(estimate.part43) >= 4.611686018427388e+18"
+                " else float(min(estimate.part42, N * G * R * E) * 2))) / rate.memory,"
+                " float(cdiv(estimate.part44, gpu.sms)) * estimate.part54 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part44, gpu.sms) * estimate.part39 * gpu.warp_size) * estimate.part67 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part42, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part51 * float(estimate.part37 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part37 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part44, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part53 * float(estimate.part39 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part39 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part36, estimate.part62))) +"
-                " log2(float(min(estimate.part36, estimate.part62))) + log2(float(estimate.part64)))) +"
-                " estimate.part65 * max(float(estimate.part37) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part52 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part42) *"
+                " (0.0 + log2(float(min(estimate.part38, estimate.part64))) +"
+                " log2(float(min(estimate.part38, estimate.part64))) + log2(float(estimate.part66)))) +"
+                " estimate.part67 * max(float(estimate.part39) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part54 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part44) *"
                 " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
             ),
             terms=(
@@ -137,13 +152,58 @@ DESCRIPTION = runtime.Description(
                 ("stride3.partial_acc", "N * E"),
                 ("stride2.partial_acc", "E"),
                 ("stride1.partial_acc", "1"),
+                ("aligned.q_aligned", "True"),
+                ("bytes.q_aligned", "2"),
+                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
+                ("stride1.q_aligned", "1"),
+                (
+                    "operands.aligned.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else aligned.q"
+                    ),
+                ),
+                (
+                    "operands.span.q",
+                    (
+                        "N * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else span.q"
+                    ),
+                ),
+                (
+                    "operands.stride3.q",
+                    (
+                        "G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else stride3.q"
+                    ),
+                ),
+                (
+                    "operands.stride2.q",
+                    (
+                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else stride2.q"
+                    ),
+                ),
+                (
+                    "operands.stride1.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else stride1.q"
+                    ),
+                ),
                 ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
                 ("stream.columns", "max(W * S, 1)"),
                 (
                     "stream.head_multiple",
                     (
                         "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.kc % 8 == 0"
+                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0 and stride4.kc % 8 == 0"
                         " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0"
                         " and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
                         " and stride2.o % 8 == 0 else 1"
@@ -161,112 +221,120 @@ DESCRIPTION = runtime.Description(
                         " config.warps > 8 * gpu.sms and not stream.decodes"
                     ),
                 ),
-                ("estimate.part0", "N // max(B + 1 - 1, 1)"),
-                ("estimate.part1", "min(stream.columns, stream.columns + 1 - estimate.part0)"),
-                ("estimate.part2", "max(min(estimate.part1, -2147483647) if 0 >= B else estimate.part1, 0)"),
                 (
-                    "estimate.part3",
+                    "estimate.part0",
                     (
-                        "max(min(estimate.part2 - min(max(0, stream.columns + 1 - estimate.part0 - 1024)"
-                        " if given.window else 0, estimate.part2), stream.columns), 1)"
+                        "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0)"
                     ),
                 ),
-                ("estimate.part4", "max(stream.rows // max(R, 1) - 1, 0)"),
-                ("estimate.part5", "stream.columns + estimate.part4 // 2 + 1 - estimate.part0"),
+                ("estimate.part1", "float(N) * float(G * R)"),
+                ("estimate.part2", "N // max(B + 1 - 1, 1)"),
+                ("estimate.part3", "min(stream.columns, stream.columns + 1 - estimate.part2)"),
+                ("estimate.part4", "max(min(estimate.part3, -2147483647) if 0 >= B else estimate.part3, 0)"),
                 (
-                    "estimate.part6",
+                    "estimate.part5",
                     (
-                        "max(min(stream.columns, estimate.part5, -2147483647) if 0 >= B"
-                        " else min(stream.columns, estimate.part5), 0)"
+                        "max(min(estimate.part4 - min(max(0, stream.columns + 1 - estimate.part2 - 1024)"
+                        " if given.window else 0, estimate.part4), stream.columns), 1)"
                     ),
                 ),
+                ("estimate.part6", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part7", "stream.columns + estimate.part6 // 2 + 1 - estimate.part2"),
                 (
-                    "estimate.part7",
+                    "estimate.part8",
                     (
-                        "max(min(estimate.part6 - min(max(0, estimate.part5 - 1024) if given.window"
-                        " else 0, estimate.part6), stream.columns), 1)"
+                        "max(min(stream.columns, estimate.part7, -2147483647) if 0 >= B"
+                        " else min(stream.columns, estimate.part7), 0)"
                     ),
                 ),
-                ("estimate.part8", "stream.columns + estimate.part4 + 1 - estimate.part0"),
                 (
                     "estimate.part9",
                     (
-                        "max(min(stream.columns, estimate.part8, -2147483647) if 0 >= B"
-                        " else min(stream.columns, estimate.part8), 0)"
+                        "max(min(estimate.part8 - min(max(0, estimate.part7 - 1024) if given.window"
+                        " else 0, estimate.part8), stream.columns), 1)"
                     ),
                 ),
+                ("estimate.part10", "stream.columns + estimate.part6 + 1 - estimate.part2"),
                 (
-                    "estimate.part10",
+                    "estimate.part11",
                     (
-                        "max(min(estimate.part9 - min(max(0, estimate.part8 - 1024) if given.window"
-                        " else 0, estimate.part9), stream.columns), 1)"
+                        "max(min(stream.columns, estimate.part10, -2147483647) if 0 >= B"
+                        " else min(stream.columns, estimate.part10), 0)"
                     ),
                 ),
-                ("estimate.part11", "(estimate.part3 + 2 * estimate.part7 + estimate.part10) // 4"),
                 (
                     "estimate.part12",
                     (
-                        "estimate.part11 + tile.j < max(estimate.part3, estimate.part7, estimate.part10)"
+                        "max(min(estimate.part11 - min(max(0, estimate.part10 - 1024) if given.window"
+                        " else 0, estimate.part11), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part13", "(estimate.part5 + 2 * estimate.part9 + estimate.part12) // 4"),
+                (
+                    "estimate.part14",
+                    (
+                        "estimate.part13 + tile.j < max(estimate.part5, estimate.part9, estimate.part12)"
                         " or R < stream.rows"
                     ),
                 ),
-                ("estimate.part13", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
-                ("estimate.part14", "min(tile.t, stream.rows) // max(R, 1)"),
-                (
-                    "estimate.part15",
-                    "estimate.part14 if max(estimate.part3, estimate.part7, estimate.part10) < stream.columns else 0",
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "cdiv(min(max(estimate.part3, estimate.part7, estimate.part10) + estimate.part15,"
-                        " stream.columns), tile.j)"
-                    ),
-                ),
+                ("estimate.part15", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
+                ("estimate.part16", "min(tile.t, stream.rows) // max(R, 1)"),
                 (
                     "estimate.part17",
-                    (
-                        "min((float(estimate.part11) + float(max(estimate.part14, tile.j) + estimate.part15) / 2.0) /"
-                        " float(tile.j), float(estimate.part16)) / float(split.j) if estimate.part12"
-                        " else float(cdiv(estimate.part16, split.j))"
-                    ),
+                    "estimate.part16 if max(estimate.part5, estimate.part9, estimate.part12) < stream.columns else 0",
                 ),
                 (
                     "estimate.part18",
                     (
-                        "(max(float(estimate.part13) / float(gpu.sms), 1.0) if estimate.part12"
-                        " else float(cdiv(estimate.part13, gpu.sms))) * estimate.part17"
+                        "cdiv(min(max(estimate.part5, estimate.part9, estimate.part12) + estimate.part17,"
+                        " stream.columns), tile.j)"
                     ),
                 ),
-                ("estimate.part19", "gpu.capability >= 90 and tile.t >= 16 * config.warps and config.warps >= 4"),
+                (
+                    "estimate.part19",
+                    (
+                        "min((float(estimate.part13) + float(max(estimate.part16, tile.j) + estimate.part17) / 2.0) /"
+                        " float(tile.j), float(estimate.part18)) / float(split.j) if estimate.part14"
+                        " else float(cdiv(estimate.part18, split.j))"
+                    ),
+                ),
                 (
                     "estimate.part20",
                     (
+                        "(max(float(estimate.part15) / float(gpu.sms), 1.0) if estimate.part14"
+                        " else float(cdiv(estimate.part15, gpu.sms))) * estimate.part19"
+                    ),
+                ),
+                ("estimate.part21", "gpu.capability >= 90 and tile.t >= 16 * config.warps and config.warps >= 4"),
+                (
+                    "estimate.part22",
+                    (
                         "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
                         " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part19 else fitted.stream_mma_sync)"
+                        " (fitted.stream_wgmma if estimate.part21 else fitted.stream_mma_sync)"
                     ),
                 ),
                 (
-                    "estimate.part21",
+                    "estimate.part23",
                     (
                         "min(D, main_tile(D, 16)) * bytes_of(C) + min(D, rest_tile(D, 16)) * bytes_of(C) +"
                         " min(E, max(next_power_of_2(E), 16)) * bytes_of(C)"
                     ),
                 ),
                 (
-                    "estimate.part22",
+                    "estimate.part24",
                     (
                         "float(tile.t) * (float(tile.j) *"
                         " (float(6 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) *"
                         " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
-                        " (1.0 / max(estimate.part17, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
+                        " (1.0 / max(estimate.part19, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
                         " float(stream.width)) + float(config.warps * gpu.warp_size) * fitted.stream_step +"
-                        " float(tile.j * estimate.part21) * fitted.stream_pointers"
+                        " float(tile.j * estimate.part23) * fitted.stream_pointers"
                     ),
                 ),
                 (
-                    "estimate.part23",
+                    "estimate.part25",
                     (
                         "0 if aligned.kc and stride1.kc == 1"
                         " and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0"
@@ -274,239 +342,238 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part24",
+                    "estimate.part26",
                     (
-                        "main_tile(D, 16) * estimate.part23 + rest_tile(D, 16) * estimate.part23 +"
+                        "main_tile(D, 16) * estimate.part25 + rest_tile(D, 16) * estimate.part25 +"
                         " max(next_power_of_2(E), 16) * (0 if aligned.vc and stride1.vc == 1"
                         " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
                         " and E % 16 == 0 or stream.head_multiple > 1) else 1)"
                     ),
                 ),
-                ("estimate.part25", "float(tile.j * estimate.part24) * fitted.stream_narrow"),
-                ("estimate.part26", "2 if bytes_of(C) != 2 else 0"),
-                (
-                    "estimate.part27",
-                    (
-                        "float(tile.j * (main_tile(D, 16) * estimate.part26 + rest_tile(D, 16) * estimate.part26 +"
-                        " max(next_power_of_2(E), 16) * estimate.part26))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "float((tile.t * (stream.width + tile.j * 3 // 2 +"
-                        " (0 if estimate.part19 else stream.query_bytes * max(16 * config.warps // tile.t, 1) // 4)) +"
-                        " tile.j * (estimate.part24 * 2 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
-                        " 40)"
-                    ),
-                ),
+                ("estimate.part27", "float(tile.j * estimate.part26) * fitted.stream_narrow"),
+                ("estimate.part28", "2 if bytes_of(C) != 2 else 0"),
                 (
                     "estimate.part29",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+                    (
+                        "float(tile.j * (main_tile(D, 16) * estimate.part28 + rest_tile(D, 16) * estimate.part28 +"
+                        " max(next_power_of_2(E), 16) * estimate.part28))"
+                    ),
                 ),
                 (
                     "estimate.part30",
                     (
-                        "max(estimate.part28 - estimate.part29, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill"
+                        "float((tile.t * (stream.width + tile.j * 3 // 2 +"
+                        " (0 if estimate.part21 else stream.query_bytes * max(16 * config.warps // tile.t, 1) // 4)) +"
+                        " tile.j * (estimate.part26 * 2 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
+                        " 40)"
                     ),
                 ),
                 (
                     "estimate.part31",
-                    (
-                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t * stream.query_bytes + max(config.stages - (0 if estimate.part19 else 1), 1) *"
-                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part28, estimate.part29))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part13, gpu.sms))), 1.0) *"
-                        " float(gpu.sms)"
-                    ),
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part32",
                     (
-                        "0 if aligned.q and stride1.q == 1"
-                        " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
+                        "max(estimate.part30 - estimate.part31, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill"
                     ),
                 ),
                 (
                     "estimate.part33",
                     (
+                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.t * stream.query_bytes + max(config.stages - (0 if estimate.part21 else 1), 1) *"
+                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part30, estimate.part31))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part15, gpu.sms))), 1.0) *"
+                        " float(gpu.sms)"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    (
+                        "0 if operands.aligned.q and operands.stride1.q == 1"
+                        " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
+                        " or stream.head_multiple > 1) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part35",
+                    (
                         "fitted.stream_program + float(tile.t) *"
-                        " (float(main_tile(D, 16) * estimate.part32 + rest_tile(D, 16) * estimate.part32) *"
+                        " (float(main_tile(D, 16) * estimate.part34 + rest_tile(D, 16) * estimate.part34) *"
                         " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 3.0 *"
                         " fitted.stream_search"
                     ),
                 ),
                 (
-                    "estimate.part34",
-                    "float(tile.j * estimate.part21) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    "estimate.part36",
+                    "float(tile.j * estimate.part23) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
-                    "estimate.part35",
+                    "estimate.part37",
                     (
-                        "overlapped((estimate.part20 + (0.0 + estimate.part22 + estimate.part25 + estimate.part27 +"
-                        " estimate.part30) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        "overlapped((estimate.part22 + (0.0 + estimate.part24 + estimate.part27 + estimate.part29 +"
+                        " estimate.part32) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
                         " fitted.stream_step_latency, fitted.stream_load_latency /"
-                        " float(1 if estimate.part24 > 0 else max(config.stages - 1, 1)) + estimate.part34 *"
+                        " float(1 if estimate.part26 > 0 else max(config.stages - 1, 1)) + estimate.part36 *"
                         " fitted.stream_load_alone)"
                     ),
                 ),
-                ("estimate.part36", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part37", "fit(8, estimate.part36 * fit(E, config.merge) // 1024)"),
-                ("estimate.part38", "split.j * G * R * N"),
+                ("estimate.part38", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part39", "fit(8, estimate.part38 * fit(E, config.merge) // 1024)"),
+                ("estimate.part40", "split.j * G * R * N"),
                 (
-                    "estimate.part39",
+                    "estimate.part41",
                     (
-                        "max(float(min(G * R * N * split.j, estimate.part38) * 4) - fitted.nest_l2_share *"
+                        "max(float(min(G * R * N * split.j, estimate.part40) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part40", "G * R * E * N"),
+                ("estimate.part42", "G * R * E * N"),
+                ("estimate.part43", "min(float(G * R) * float(E) * float(N), estimate.part1 * float(E)) * 2.0"),
+                ("estimate.part44", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part45", "float(max(G * R, 1))"),
+                ("estimate.part46", "float(max(N, 1)) / float(max(N, 1))"),
                 (
-                    "estimate.part41",
-                    "min(float(G * R) * float(E) * float(N), float(N) * float(G * R) * float(E)) * 2.0",
+                    "estimate.part47",
+                    "1.0 * (estimate.part45 / estimate.part45) * estimate.part46 * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part42", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part43", "float(max(G * R, 1))"),
-                ("estimate.part44", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part48", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part49", "1.0 * estimate.part48 * (estimate.part45 / estimate.part45) * estimate.part46"),
+                ("estimate.part50", "cdiv(fit(E, config.merge) * estimate.part38, estimate.part39 * gpu.warp_size)"),
+                ("estimate.part51", "cdiv(1, estimate.part39 * gpu.warp_size) if given.v_scale else 0"),
                 (
-                    "estimate.part45",
-                    "1.0 * (estimate.part43 / estimate.part43) * estimate.part44 * float(max(split.j, 1)) * 4.0",
-                ),
-                ("estimate.part46", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part47", "1.0 * estimate.part46 * (estimate.part43 / estimate.part43) * estimate.part44"),
-                ("estimate.part48", "cdiv(fit(E, config.merge) * estimate.part36, estimate.part37 * gpu.warp_size)"),
-                ("estimate.part49", "cdiv(1, estimate.part37 * gpu.warp_size) if given.v_scale else 0"),
-                (
-                    "estimate.part50",
+                    "estimate.part52",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part37 * gpu.warp_size) +"
-                        " cdiv(estimate.part36, estimate.part37 * gpu.warp_size) +"
-                        " cdiv(estimate.part36, estimate.part37 * gpu.warp_size) + estimate.part48 +"
-                        " (cdiv(1, estimate.part37 * gpu.warp_size) if given.sink else 0) + estimate.part49) + 0.0) +"
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part39 * gpu.warp_size) +"
+                        " cdiv(estimate.part38, estimate.part39 * gpu.warp_size) +"
+                        " cdiv(estimate.part38, estimate.part39 * gpu.warp_size) + estimate.part50 +"
+                        " (cdiv(1, estimate.part39 * gpu.warp_size) if given.sink else 0) + estimate.part51) + 0.0) +"
                         " 1.0"
                     ),
                 ),
                 (
-                    "estimate.part51",
-                    "min(min(estimate.part50, 255.0), rate.registers / float(estimate.part37 * gpu.warp_size))",
+                    "estimate.part53",
+                    "min(min(estimate.part52, 255.0), rate.registers / float(estimate.part39 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part52",
+                    "estimate.part54",
                     (
-                        "0.0 + 1.0 * (32.0 + estimate.part45 *"
+                        "0.0 + 1.0 * (32.0 + estimate.part47 *"
                         " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_max == 1"
-                        " else 1.0, estimate.part43 / estimate.part43 *"
-                        " (float(max(split.j, 1)) if estimate.part43 / estimate.part43 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part44 *"
-                        " (estimate.part43 / estimate.part43 if estimate.part44 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part45 *"
+                        " else 1.0, estimate.part45 / estimate.part45 *"
+                        " (float(max(split.j, 1)) if estimate.part45 / estimate.part45 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part46 *"
+                        " (estimate.part45 / estimate.part45 if estimate.part46 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part47 *"
                         " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_sum == 1"
-                        " else 1.0, estimate.part43 / estimate.part43 *"
-                        " (float(max(split.j, 1)) if estimate.part43 / estimate.part43 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part44 *"
-                        " (estimate.part43 / estimate.part43 if estimate.part44 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part47 *"
+                        " else 1.0, estimate.part45 / estimate.part45 *"
+                        " (float(max(split.j, 1)) if estimate.part45 / estimate.part45 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part46 *"
+                        " (estimate.part45 / estimate.part45 if estimate.part46 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part49 *"
                         " float(max(split.j, 1)) * 4.0 * max(32.0 /"
                         " (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
-                        " else 1.0, estimate.part43 / estimate.part43 *"
-                        " (float(max(split.j, 1)) if estimate.part43 / estimate.part43 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part44 *"
-                        " (estimate.part43 / estimate.part43 if estimate.part44 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part44 if estimate.part46 >= float(stride2.partial_acc) else 1.0)"
+                        " else 1.0, estimate.part45 / estimate.part45 *"
+                        " (float(max(split.j, 1)) if estimate.part45 / estimate.part45 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part46 *"
+                        " (estimate.part45 / estimate.part45 if estimate.part46 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part48 *"
+                        " (estimate.part46 if estimate.part48 >= float(stride2.partial_acc) else 1.0)"
                         " if stride1.partial_acc == 1 else 1.0) * 4.0), 1.0) +"
-                        " (1.0 * (estimate.part43 / estimate.part43) * 4.0 *"
-                        " max(32.0 / ((estimate.part43 / estimate.part43 if stride1.sink == 1 else 1.0) * 4.0), 1.0)"
-                        " if given.sink else 0.0) + (32.0 if given.v_scale else 0.0) + estimate.part47 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part44 if stride3.o == 1"
-                        " else 1.0, estimate.part43 / estimate.part43 *"
-                        " (estimate.part44 if estimate.part43 / estimate.part43 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part43 / estimate.part43 if estimate.part46 >= float(stride2.o) else 1.0)"
+                        " (1.0 * (estimate.part45 / estimate.part45) * 4.0 *"
+                        " max(32.0 / ((estimate.part45 / estimate.part45 if stride1.sink == 1 else 1.0) * 4.0), 1.0)"
+                        " if given.sink else 0.0) + (32.0 if given.v_scale else 0.0) + estimate.part49 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part46 if stride3.o == 1"
+                        " else 1.0, estimate.part45 / estimate.part45 *"
+                        " (estimate.part46 if estimate.part45 / estimate.part45 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part48 *"
+                        " (estimate.part45 / estimate.part45 if estimate.part48 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50 - estimate.part51) * float(estimate.part37 * gpu.warp_size) * 1.0)"
+                        " ((estimate.part52 - estimate.part53) * float(estimate.part39 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part53", "cdiv(fit(E, config.merge), estimate.part37 * gpu.warp_size)"),
-                ("estimate.part54", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
-                ("estimate.part55", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part56", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part57", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
-                ("estimate.part58", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
-                ("estimate.part59", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
-                (
-                    "estimate.part60",
-                    (
-                        "max(min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part36),"
-                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                ("estimate.part61", "gcd(16, stride3.o, stride1.o, G * R)"),
+                ("estimate.part55", "cdiv(fit(E, config.merge), estimate.part39 * gpu.warp_size)"),
+                ("estimate.part56", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part57", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part58", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part59", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
+                ("estimate.part60", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
+                ("estimate.part61", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
                     "estimate.part62",
                     (
-                        "estimate.part37 * gpu.warp_size *"
-                        " max(min(estimate.part60, cdiv(estimate.part36 * fit(E, config.merge), estimate.part37 *"
+                        "max(min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part38),"
+                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                    ),
+                ),
+                ("estimate.part63", "gcd(16, stride3.o, stride1.o, G * R)"),
+                (
+                    "estimate.part64",
+                    (
+                        "estimate.part39 * gpu.warp_size *"
+                        " max(min(estimate.part62, cdiv(estimate.part38 * fit(E, config.merge), estimate.part39 *"
                         " gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part63",
-                    (
-                        "float(cdiv(min(estimate.part36, estimate.part62), estimate.part37 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part36, estimate.part62)))"
-                    ),
-                ),
-                ("estimate.part64", "min(estimate.part36, cdiv(estimate.part62, fit(E, config.merge)))"),
-                (
                     "estimate.part65",
                     (
+                        "float(cdiv(min(estimate.part38, estimate.part64), estimate.part39 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part38, estimate.part64)))"
+                    ),
+                ),
+                ("estimate.part66", "min(estimate.part38, cdiv(estimate.part64, fit(E, config.merge)))"),
+                (
+                    "estimate.part67",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part37 * gpu.warp_size) * (7 + (37 if given.sink else 0)) +"
-                        " estimate.part53 * (12 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) +"
-                        " cdiv(estimate.part36, estimate.part37 * gpu.warp_size) * 14 + estimate.part48 * 3) +"
-                        " fitted.nest_access * float(cdiv(1, estimate.part37 * gpu.warp_size) +"
-                        " cdiv(cdiv(estimate.part36, estimate.part37 * gpu.warp_size),"
+                        " (float(cdiv(1, estimate.part39 * gpu.warp_size) * (7 + (37 if given.sink else 0)) +"
+                        " estimate.part55 * (12 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) +"
+                        " cdiv(estimate.part38, estimate.part39 * gpu.warp_size) * 14 + estimate.part50 * 3) +"
+                        " fitted.nest_access * float(cdiv(1, estimate.part39 * gpu.warp_size) +"
+                        " cdiv(cdiv(estimate.part38, estimate.part39 * gpu.warp_size),"
                         " max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part36),"
-                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, estimate.part38),"
+                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))) +"
-                        " cdiv(cdiv(estimate.part36, estimate.part37 * gpu.warp_size),"
+                        " cdiv(cdiv(estimate.part38, estimate.part39 * gpu.warp_size),"
                         " max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part36),"
-                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part38),"
+                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part48, estimate.part60) +"
-                        " (cdiv(cdiv(1, estimate.part37 * gpu.warp_size),"
+                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part50, estimate.part62) +"
+                        " (cdiv(cdiv(1, estimate.part39 * gpu.warp_size),"
                         " min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1"
-                        " else 1, 1)) if given.sink else 0) + estimate.part49 +"
-                        " cdiv(estimate.part53, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
+                        " else 1, 1)) if given.sink else 0) + estimate.part51 +"
+                        " cdiv(estimate.part55, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
                         " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 8) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 8) if stride2.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
                         " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part63 + estimate.part63 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part64, estimate.part37 * gpu.warp_size)) *"
-                        " log2(float(estimate.part64)))))"
+                        " (0.0 + estimate.part65 + estimate.part65 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part66, estimate.part39 * gpu.warp_size)) *"
+                        " log2(float(estimate.part66)))))"
                     ),
                 ),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
                 ("fitted.stream_launch", "3000.0"),
                 ("fitted.stream_mma_share", "0.9"),
                 ("fitted.stream_memory", "1.0"),
@@ -553,6 +620,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers * config.warps * gpu.warp_size <= 65536"
                 ),
                 "gpu.pdl or config.overlap == 'none'",
+                "D <= 1024 and E <= 512 and R > 0",
             ),
             sensible=(
                 "tile.t <= max(16, next_power_of_2(stream.rows) * (4 if R < stream.rows else 1))",
@@ -576,8 +644,26 @@ DESCRIPTION = runtime.Description(
                     " and split.j * tile.j <= stream.columns"
                 ),
                 "split.j > 1 or config.overlap != 'within' and config.merge == 128",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                    " and stride3.q * bytes.q % 16 == 0)"
+                ),
             ),
             scratch=(
+                runtime.Tensor(
+                    "q_aligned",
+                    "T",
+                    ("N", "G * R", "D"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0)"
+                    ),
+                    strides=("G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="q",
+                ),
                 runtime.Tensor("partial_max", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor("partial_sum", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor(
@@ -590,6 +676,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
             ),
             launches=(
+                runtime.Launch(
+                    "paged_attention_stream_align",
+                    programs=(
+                        "tiles(N, fit(N, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
+                        " fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(G * R, fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(D, fit(D, 2048 if stride1.q == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) and 0 < N and 0 < G * R and 0 < E else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "q_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
+                        "tiles(G * R, fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
+                        "D",
+                        "N",
+                        "G",
+                        "R",
+                        "dtype(call.int)",
+                        (
+                            "fit(N, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
+                            " fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))"
+                        ),
+                        "fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))",
+                        "fit(D, 2048 if stride1.q == 1 else 64)",
+                        (
+                            "gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+                            " if gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
+                        "config.overlap",
+                        "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
+                    ),
+                ),
                 runtime.Launch(
                     "paged_attention_stream",
                     programs=(
@@ -604,7 +727,7 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
-                        "q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o",
+                        "q_aligned", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o",
                         "redo_flags", "partial_max", "partial_sum", "partial_acc",
                     ),
                     scalars=("window", "cap", "scale"),
@@ -677,7 +800,7 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
-                        "q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o",
+                        "q_aligned", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o",
                         "redo_flags", "partial_max", "partial_sum", "partial_acc",
                     ),
                     scalars=("window", "cap", "scale"),
@@ -754,19 +877,102 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="6bdba74baffb",
+            digest="4f71ace38ee9",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and D >= 16 and D <= 256"
-                " and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
-                " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
+                " and E >= 16 and E <= 256 and (1 if not"
+                " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                " else aligned.q) and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
+                " and ((G * R * cdiv(D, 16) * 16 if not"
+                " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                " else stride3.q) % 16 == 0 and (cdiv(D, 16) * 16"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0 and D % 16 == 0"
+                " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and (G * R * cdiv(D, 16) * 16 if not"
+                " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                " else stride3.q) % 8 == 0 and (cdiv(D, 16) * 16"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride4.kc % 8 == 0"
+                " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0 and stride3.vc % 8 == 0"
+                " and stride2.vc % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
                 " and aligned.kc and stride1.kc == 1"
                 " and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0 and D % 16 == 0"
-                " or stream.head_multiple > 1) and aligned.vc and stride1.vc == 1"
+                " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and (G * R * cdiv(D, 16) * 16 if not"
+                " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                " else stride3.q) % 8 == 0 and (cdiv(D, 16) * 16"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride4.kc % 8 == 0"
+                " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0 and stride3.vc % 8 == 0"
+                " and stride2.vc % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                " and aligned.vc and stride1.vc == 1"
                 " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0 and E % 16 == 0"
-                " or stream.head_multiple > 1) and D <= 1024 and E <= 512 and R > 0"
+                " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and (G * R * cdiv(D, 16) * 16 if not"
+                " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                " else stride3.q) % 8 == 0 and (cdiv(D, 16) * 16"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride4.kc % 8 == 0"
+                " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0 and stride3.vc % 8 == 0"
+                " and stride2.vc % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
+                " and E <= 512 and R > 0"
             ),
-            preferred="stream.rows > 64 and stream.columns > 32",
+            preferred="max(cdiv(N * R, max(B, 1)), 1) > 64 and max(W * S, 1) > 32",
             knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and D >= 16"
+                        " and D <= 256 and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                        " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
+                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.kc % 8 == 0"
+                        " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0"
+                        " and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
+                        " and stride2.o % 8 == 0 else 1) > 1) and aligned.kc and stride1.kc == 1"
+                        " and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0"
+                        " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.kc % 8 == 0"
+                        " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0"
+                        " and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
+                        " and stride2.o % 8 == 0 else 1) > 1) and aligned.vc and stride1.vc == 1"
+                        " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
+                        " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.kc % 8 == 0"
+                        " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0"
+                        " and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
+                        " and stride2.o % 8 == 0 else 1) > 1) and D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                            " and stride3.q * bytes.q % 16 == 0) else 'given' if gpu.capability == 90"
+                            " and (T == 'f16' or T == 'bf16') and C == T and D >= 16 and D <= 256 and E >= 16"
+                            " and E <= 256 and aligned.q and stride1.q == 1"
+                            " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
+                            " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                            " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.kc % 8 == 0"
+                            " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0"
+                            " and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
+                            " and stride2.o % 8 == 0 else 1) > 1) and aligned.kc and stride1.kc == 1"
+                            " and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0"
+                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
+                            " and E % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.kc % 8 == 0"
+                            " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0"
+                            " and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
+                            " and stride2.o % 8 == 0 else 1) > 1) and aligned.vc and stride1.vc == 1"
+                            " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
+                            " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
+                            " and E % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.kc % 8 == 0"
+                            " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0"
+                            " and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
+                            " and stride2.o % 8 == 0 else 1) > 1) and D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                        ),
+                    ),
+                ),
                 runtime.Knob("tile.t", (128, 192), "128"),
                 runtime.Knob(
                     "tile.j",
@@ -785,28 +991,78 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + ((fitted.stream_hopper_launch + estimate.part14 *"
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(N * G * R * D)) * 2.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else 0.0) +"
+                " ((fitted.stream_hopper_launch + estimate.part15 *"
                 " (fitted.stream_hopper_tile + float(tile.t * stream.width) * fitted.stream_hopper_store / rate.lanes)"
                 " + 3.0 * fitted.stream_search) / rate.clock +"
-                " overlapped(0.0 + max(estimate.part14 * estimate.part18, estimate.part17) * estimate.part21 *"
-                " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part14 * estimate.part18, estimate.part17) *"
-                " estimate.part22 / rate.clock, max(estimate.part14 * estimate.part18, estimate.part17) *"
-                " ((estimate.part21 + estimate.part22) * 64.0 / float(tile.t) * fitted.stream_hopper_alone +"
-                " fitted.stream_hopper_step) / rate.clock, max(estimate.part14 * estimate.part18, estimate.part17) *"
-                " (float(tile.j * estimate.part23) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+                " overlapped(0.0 + max(estimate.part15 * estimate.part19, estimate.part18) * estimate.part22 *"
+                " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part15 * estimate.part19, estimate.part18) *"
+                " estimate.part23 / rate.clock, max(estimate.part15 * estimate.part19, estimate.part18) *"
+                " ((estimate.part22 + estimate.part23) * 64.0 / float(tile.t) * fitted.stream_hopper_alone +"
+                " fitted.stream_hopper_step) / rate.clock, max(estimate.part15 * estimate.part19, estimate.part18) *"
+                " (float(tile.j * estimate.part24) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " fitted.stream_hopper_pointers) / rate.clock,"
-                " float(tiles(G, 1) * B * (stream.rows * (min(D, estimate.part19) * 2 + stream.width * 2) +"
-                " min(max(estimate.part3, estimate.part7, estimate.part10) + stream.rows, stream.columns) *"
-                " estimate.part23)) * fitted.stream_memory / rate.memory))"
+                " float(tiles(G, 1) * B * (stream.rows * (min(D, estimate.part20) * 2 + stream.width * 2) +"
+                " min(max(estimate.part4, estimate.part8, estimate.part11) + stream.rows, stream.columns) *"
+                " estimate.part24)) * fitted.stream_memory / rate.memory))"
             ),
             terms=(
+                ("aligned.q_aligned", "True"),
+                ("bytes.q_aligned", "2"),
+                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
+                ("stride1.q_aligned", "1"),
+                (
+                    "operands.aligned.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else aligned.q"
+                    ),
+                ),
+                (
+                    "operands.span.q",
+                    (
+                        "N * G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else span.q"
+                    ),
+                ),
+                (
+                    "operands.stride3.q",
+                    (
+                        "G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else stride3.q"
+                    ),
+                ),
+                (
+                    "operands.stride2.q",
+                    (
+                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else stride2.q"
+                    ),
+                ),
+                (
+                    "operands.stride1.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) else stride1.q"
+                    ),
+                ),
                 ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
                 ("stream.columns", "max(W * S, 1)"),
                 (
                     "stream.head_multiple",
                     (
                         "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.kc % 8 == 0"
+                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0 and stride4.kc % 8 == 0"
                         " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0"
                         " and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
                         " and stride2.o % 8 == 0 else 1"
@@ -824,102 +1080,105 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.consumers", "tile.t // 64"),
                 ("stream.works", "(N * R // tile.t + B + 1) * tiles(G, 1)"),
-                ("estimate.part0", "N // max(B + 1 - 1, 1)"),
-                ("estimate.part1", "min(stream.columns, stream.columns + 1 - estimate.part0)"),
-                ("estimate.part2", "max(min(estimate.part1, -2147483647) if 0 >= B else estimate.part1, 0)"),
+                ("estimate.part0", "float(N) * float(G * R) * float(D)"),
+                ("estimate.part1", "N // max(B + 1 - 1, 1)"),
+                ("estimate.part2", "min(stream.columns, stream.columns + 1 - estimate.part1)"),
+                ("estimate.part3", "max(min(estimate.part2, -2147483647) if 0 >= B else estimate.part2, 0)"),
                 (
-                    "estimate.part3",
+                    "estimate.part4",
                     (
-                        "max(min(estimate.part2 - min(max(0, stream.columns + 1 - estimate.part0 - 1024)"
-                        " if given.window else 0, estimate.part2), stream.columns), 1)"
+                        "max(min(estimate.part3 - min(max(0, stream.columns + 1 - estimate.part1 - 1024)"
+                        " if given.window else 0, estimate.part3), stream.columns), 1)"
                     ),
                 ),
-                ("estimate.part4", "max(stream.rows // max(R, 1) - 1, 0)"),
-                ("estimate.part5", "stream.columns + estimate.part4 // 2 + 1 - estimate.part0"),
-                (
-                    "estimate.part6",
-                    (
-                        "max(min(stream.columns, estimate.part5, -2147483647) if 0 >= B"
-                        " else min(stream.columns, estimate.part5), 0)"
-                    ),
-                ),
+                ("estimate.part5", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part6", "stream.columns + estimate.part5 // 2 + 1 - estimate.part1"),
                 (
                     "estimate.part7",
                     (
-                        "max(min(estimate.part6 - min(max(0, estimate.part5 - 1024) if given.window"
-                        " else 0, estimate.part6), stream.columns), 1)"
+                        "max(min(stream.columns, estimate.part6, -2147483647) if 0 >= B"
+                        " else min(stream.columns, estimate.part6), 0)"
                     ),
                 ),
-                ("estimate.part8", "stream.columns + estimate.part4 + 1 - estimate.part0"),
                 (
-                    "estimate.part9",
+                    "estimate.part8",
                     (
-                        "max(min(stream.columns, estimate.part8, -2147483647) if 0 >= B"
-                        " else min(stream.columns, estimate.part8), 0)"
+                        "max(min(estimate.part7 - min(max(0, estimate.part6 - 1024) if given.window"
+                        " else 0, estimate.part7), stream.columns), 1)"
                     ),
                 ),
+                ("estimate.part9", "stream.columns + estimate.part5 + 1 - estimate.part1"),
                 (
                     "estimate.part10",
                     (
-                        "max(min(estimate.part9 - min(max(0, estimate.part8 - 1024) if given.window"
-                        " else 0, estimate.part9), stream.columns), 1)"
+                        "max(min(stream.columns, estimate.part9, -2147483647) if 0 >= B"
+                        " else min(stream.columns, estimate.part9), 0)"
                     ),
                 ),
-                ("estimate.part11", "(estimate.part3 + 2 * estimate.part7 + estimate.part10) // 4"),
                 (
-                    "estimate.part12",
+                    "estimate.part11",
                     (
-                        "estimate.part11 + tile.j < max(estimate.part3, estimate.part7, estimate.part10)"
+                        "max(min(estimate.part10 - min(max(0, estimate.part9 - 1024) if given.window"
+                        " else 0, estimate.part10), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part12", "(estimate.part4 + 2 * estimate.part8 + estimate.part11) // 4"),
+                (
+                    "estimate.part13",
+                    (
+                        "estimate.part12 + tile.j < max(estimate.part4, estimate.part8, estimate.part11)"
                         " or R < stream.rows"
                     ),
                 ),
-                ("estimate.part13", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1)"),
+                ("estimate.part14", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1)"),
                 (
-                    "estimate.part14",
+                    "estimate.part15",
                     (
-                        "max(float(estimate.part13) / float(gpu.sms), 1.0) if estimate.part12"
-                        " else float(cdiv(estimate.part13, gpu.sms))"
+                        "max(float(estimate.part14) / float(gpu.sms), 1.0) if estimate.part13"
+                        " else float(cdiv(estimate.part14, gpu.sms))"
                     ),
                 ),
-                ("estimate.part15", "min(tile.t, stream.rows) // max(R, 1)"),
-                (
-                    "estimate.part16",
-                    "estimate.part15 if max(estimate.part3, estimate.part7, estimate.part10) < stream.columns else 0",
-                ),
+                ("estimate.part16", "min(tile.t, stream.rows) // max(R, 1)"),
                 (
                     "estimate.part17",
-                    (
-                        "float(cdiv(min(max(estimate.part3, estimate.part7, estimate.part10) + estimate.part16,"
-                        " stream.columns), tile.j))"
-                    ),
+                    "estimate.part16 if max(estimate.part4, estimate.part8, estimate.part11) < stream.columns else 0",
                 ),
                 (
                     "estimate.part18",
                     (
-                        "min((float(estimate.part11) + float(max(estimate.part15, tile.j) + estimate.part16) / 2.0) /"
-                        " float(tile.j), estimate.part17) / 1.0 if estimate.part12 else estimate.part17"
+                        "float(cdiv(min(max(estimate.part4, estimate.part8, estimate.part11) + estimate.part17,"
+                        " stream.columns), tile.j))"
                     ),
                 ),
-                ("estimate.part19", "main_tile(D, 16) + rest_tile(D, 16)"),
-                ("estimate.part20", "main_tile(E, 16) + rest_tile(E, 16)"),
                 (
-                    "estimate.part21",
+                    "estimate.part19",
                     (
-                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * estimate.part19 + tile.j *"
-                        " estimate.part20)) / rate.mma"
+                        "min((float(estimate.part12) + float(max(estimate.part16, tile.j) + estimate.part17) / 2.0) /"
+                        " float(tile.j), estimate.part18) / 1.0 if estimate.part13 else estimate.part18"
                     ),
                 ),
+                ("estimate.part20", "main_tile(D, 16) + rest_tile(D, 16)"),
+                ("estimate.part21", "main_tile(E, 16) + rest_tile(E, 16)"),
                 (
                     "estimate.part22",
+                    (
+                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * estimate.part20 + tile.j *"
+                        " estimate.part21)) / rate.mma"
+                    ),
+                ),
+                (
+                    "estimate.part23",
                     (
                         "float(tile.t) * (float(tile.j) *"
                         " (float(6 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) *"
                         " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
-                        " (1.0 / max(estimate.part18, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
+                        " (1.0 / max(estimate.part19, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
                         " float(stream.width)) / rate.lanes * fitted.stream_hopper_lanes"
                     ),
                 ),
-                ("estimate.part23", "min(D, estimate.part19) * bytes_of(C) + min(E, estimate.part20) * bytes_of(C)"),
+                ("estimate.part24", "min(D, estimate.part20) * bytes_of(C) + min(E, estimate.part21) * bytes_of(C)"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
                 ("fitted.stream_hopper_launch", "7000.0"),
                 ("fitted.stream_hopper_tile", "1500.0"),
                 ("fitted.stream_hopper_store", "5.0"),
@@ -939,14 +1198,42 @@ DESCRIPTION = runtime.Description(
             legal=(
                 "stream.query_slots >= 1",
                 "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
+                (
+                    "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and D >= 16 and D <= 256"
+                    " and E >= 16 and E <= 256 and operands.aligned.q and operands.stride1.q == 1"
+                    " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
+                    " or stream.head_multiple > 1) and aligned.kc and stride1.kc == 1"
+                    " and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0 and D % 16 == 0"
+                    " or stream.head_multiple > 1) and aligned.vc and stride1.vc == 1"
+                    " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0 and E % 16 == 0"
+                    " or stream.head_multiple > 1) and D <= 1024 and E <= 512 and R > 0"
+                ),
             ),
             sensible=(
                 "stream.rows >= 32",
                 "tile.j >= 64 or stream.width > 128",
                 "config.group == 1 or config.group < 8 * tiles(G, 1)",
                 "config.grid == 'dynamic' or (N * R // tile.t + B + 1) * tiles(G, 1) <= 2 * gpu.sms",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                    " and stride3.q * bytes.q % 16 == 0)"
+                ),
             ),
             scratch=(
+                runtime.Tensor(
+                    "q_aligned",
+                    "T",
+                    ("N", "G * R", "D"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0)"
+                    ),
+                    strides=("G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="q",
+                ),
                 runtime.Tensor(
                     "tile_counter",
                     "i32",
@@ -959,6 +1246,43 @@ DESCRIPTION = runtime.Description(
             ),
             launches=(
                 runtime.Launch(
+                    "paged_attention_stream_align",
+                    programs=(
+                        "tiles(N, fit(N, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
+                        " fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(G * R, fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(D, fit(D, 2048 if stride1.q == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride3.q * bytes.q % 16 == 0) and 0 < N and 0 < G * R and 0 < E else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "q_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
+                        "tiles(G * R, fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
+                        "D",
+                        "N",
+                        "G",
+                        "R",
+                        "dtype(call.int)",
+                        (
+                            "fit(N, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
+                            " fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))"
+                        ),
+                        "fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64))",
+                        "fit(D, 2048 if stride1.q == 1 else 64)",
+                        (
+                            "gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned)"
+                            " if gcd(16, D, stride3.q, stride2.q, stride3.q_aligned, stride2.q_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
+                        "config.overlap",
+                        "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
                     "paged_attention_hopper",
                     programs=(
                         "min((N * R // tile.t + B + 1) * tiles(G, 1), gpu.sms) if 0 < N and 0 < G * R and 0 < E else 0"
@@ -966,7 +1290,7 @@ DESCRIPTION = runtime.Description(
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
-                        "q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o",
+                        "q_aligned", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o",
                         "redo_flags", "tile_counter",
                     ),
                     scalars=("window", "cap", "scale"),

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="scaled_linear",
-    digest="d9d6b100a872",
+    digest="6efd1117980b",
     signature=runtime.Signature(
         types=(
             ("Q", ("e4m3", "e5m2", "i8")),
@@ -29,10 +29,22 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="21f30be7a522",
+            digest="a851439d2780",
             applies="K < 131072 or Q != 'i8'",
             preferred="True",
             knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    "'given' if K < 131072 or Q != 'i8' else 'aligned'",
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                            " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 'given'"
+                            " if K < 131072 or Q != 'i8' else 'aligned'"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "tile.m",
                     (16, 32, 64, 128, 256),
@@ -139,10 +151,12 @@ DESCRIPTION = runtime.Description(
                     ("pointers", "tma"),
                     (
                         "'tma' if gpu.tma and (tile.m > 32"
-                        " or not (aligned.x and (stride1.x == 1 and K % 16 == 0 and stride2.x % 16 == 0"
-                        " or stride2.x == 1 and M % 16 == 0 and stride1.x % 16 == 0) and aligned.w"
-                        " and (stride1.w == 1 and K % 16 == 0 and stride2.w % 16 == 0 or stride2.w == 1"
-                        " and N % 16 == 0 and stride1.w % 16 == 0))) else 'pointers'"
+                        " or not (operands.aligned.x and (operands.stride1.x == 1 and K % 16 == 0"
+                        " and operands.stride2.x % 16 == 0 or operands.stride2.x == 1 and M % 16 == 0"
+                        " and operands.stride1.x % 16 == 0) and operands.aligned.w"
+                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)))"
+                        " else 'pointers'"
                     ),
                 ),
                 runtime.Knob(
@@ -186,7 +200,13 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + (fitted.gemm_launch_cycles / rate.clock +"
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) * 1.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.k, gpu.sms)) *"
                 " estimate.gemm.tile / rate.clock *"
                 " (1.0 + fitted.gemm_throttle * (estimate.gemm.tiles * float(split.k) /"
@@ -197,6 +217,70 @@ DESCRIPTION = runtime.Description(
                 " float(launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
             ),
             terms=(
+                ("aligned.x_aligned", "True"),
+                ("bytes.x_aligned", "1"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16"),
+                ("stride1.x_aligned", "1"),
+                ("aligned.w_aligned", "True"),
+                ("bytes.w_aligned", "1"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16"),
+                ("stride1.w_aligned", "1"),
+                (
+                    "operands.aligned.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else span.x"
+                    ),
+                ),
+                (
+                    "operands.stride2.x",
+                    (
+                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x"
+                    ),
+                ),
+                (
+                    "operands.aligned.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w"
+                    ),
+                ),
+                (
+                    "operands.span.w",
+                    (
+                        "N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else span.w"
+                    ),
+                ),
+                (
+                    "operands.stride2.w",
+                    (
+                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
+                    ),
+                ),
+                (
+                    "operands.stride1.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
+                    ),
+                ),
                 ("launch.tma", "config.loads == 'tma'"),
                 ("launch.swap", "config.swap == 'yes'"),
                 ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
@@ -209,18 +293,21 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch.is_narrow",
                     (
-                        "not (gpu.tma and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
-                        " and (M if stride2.x == 1 else K) > 0"
-                        " and describable(K if stride2.x == 1 else M, stride1.x if stride2.x == 1"
-                        " else stride2.x, bytes.x) or aligned.x"
-                        " and (stride1.x == 1 and K % 16 == 0 and stride2.x % 16 == 0 or stride2.x == 1"
-                        " and M % 16 == 0 and stride1.x % 16 == 0)) and K == launch.length"
-                        " or not (gpu.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else K) > 0"
-                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) or aligned.w"
-                        " and (stride1.w == 1 and K % 16 == 0 and stride2.w % 16 == 0 or stride2.w == 1"
-                        " and N % 16 == 0 and stride1.w % 16 == 0)) and K == launch.length"
+                        "not (gpu.tma and operands.aligned.x"
+                        " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.stride2.x == 1 else K) > 0"
+                        " and describable(K if operands.stride2.x == 1 else M, operands.stride1.x"
+                        " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.stride2.x % 16 == 0"
+                        " or operands.stride2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0))"
+                        " and K == launch.length or not (gpu.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0))"
+                        " and K == launch.length"
                     ),
                 ),
                 ("launch.accumulators", "1 if Q == 'i8' or (True if fast else False) else 2"),
@@ -242,19 +329,21 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.registers",
                     (
                         "float(launch.registers + 56) + float(3 *"
-                        " (tile.m * tile.k * (0 if launch.tma and aligned.x"
-                        " and (stride2.x if stride2.x == 1 else stride1.x) == 1"
-                        " and (M if stride2.x == 1 else K) > 0"
-                        " and describable(K if stride2.x == 1 else M, stride1.x if stride2.x == 1"
-                        " else stride2.x, bytes.x) or aligned.x"
-                        " and (stride1.x == 1 and K % 16 == 0 and stride2.x % 16 == 0 or stride2.x == 1"
-                        " and M % 16 == 0 and stride1.x % 16 == 0) else 1) + tile.n * tile.k *"
-                        " (0 if launch.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else K) > 0"
-                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) or aligned.w"
-                        " and (stride1.w == 1 and K % 16 == 0 and stride2.w % 16 == 0 or stride2.w == 1"
-                        " and N % 16 == 0 and stride1.w % 16 == 0) else 1))) / float(config.warps * gpu.warp_size)"
+                        " (tile.m * tile.k * (0 if launch.tma and operands.aligned.x"
+                        " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.stride2.x == 1 else K) > 0"
+                        " and describable(K if operands.stride2.x == 1 else M, operands.stride1.x"
+                        " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.stride2.x % 16 == 0"
+                        " or operands.stride2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0) else 1) +"
+                        " tile.n * tile.k * (0 if launch.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0) else 1))) /"
+                        " float(config.warps * gpu.warp_size)"
                     ),
                 ),
                 (
@@ -282,23 +371,24 @@ DESCRIPTION = runtime.Description(
                     (
                         "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
                         " (0.0 + float(tile.m * tile.k) *"
-                        " (0.0 if launch.tma and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
-                        " and (M if stride2.x == 1 else K) > 0"
-                        " and describable(K if stride2.x == 1 else M, stride1.x if stride2.x == 1"
-                        " else stride2.x, bytes.x) or aligned.x"
-                        " and (stride1.x == 1 and K % 16 == 0 and stride2.x % 16 == 0 or stride2.x == 1"
-                        " and M % 16 == 0 and stride1.x % 16 == 0)"
+                        " (0.0 if launch.tma and operands.aligned.x"
+                        " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.stride2.x == 1 else K) > 0"
+                        " and describable(K if operands.stride2.x == 1 else M, operands.stride1.x"
+                        " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.stride2.x % 16 == 0"
+                        " or operands.stride2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.x == 1 else 16 if stride2.x == 1 else 1)) +"
-                        " float(tile.n * tile.k) * (0.0 if launch.tma and aligned.w"
-                        " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else K) > 0"
-                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) or aligned.w"
-                        " and (stride1.w == 1 and K % 16 == 0 and stride2.w % 16 == 0 or stride2.w == 1"
-                        " and N % 16 == 0 and stride1.w % 16 == 0)"
+                        " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.stride2.x == 1 else 1)) +"
+                        " float(tile.n * tile.k) * (0.0 if launch.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.w == 1 else 16 if stride2.w == 1 else 1)))"
+                        " float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1)))"
                     ),
                 ),
                 (
@@ -314,15 +404,18 @@ DESCRIPTION = runtime.Description(
                     (
                         "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
                         " (0.0 + (0.0 + float(tile.m * tile.k) *"
-                        " (0.0 if launch.tma and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
-                        " and (M if stride2.x == 1 else K) > 0"
-                        " and describable(K if stride2.x == 1 else M, stride1.x if stride2.x == 1"
-                        " else stride2.x, bytes.x) else fitted.gemm_address * 1.0) + float(tile.n * tile.k) *"
-                        " (0.0 if launch.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else K) > 0"
-                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) else fitted.gemm_address * 1.0)) + float(tile.m * tile.k) * 0.0 +"
-                        " float(tile.n * tile.k) * 0.0 + fitted.gemm_promote * float(tile.m) * float(tile.n) *"
+                        " (0.0 if launch.tma and operands.aligned.x"
+                        " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.stride2.x == 1 else K) > 0"
+                        " and describable(K if operands.stride2.x == 1 else M, operands.stride1.x"
+                        " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) else fitted.gemm_address * 1.0)"
+                        " + float(tile.n * tile.k) * (0.0 if launch.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
+                        " else fitted.gemm_address * 1.0)) + float(tile.m * tile.k) * 0.0 + float(tile.n * tile.k) *"
+                        " 0.0 + fitted.gemm_promote * float(tile.m) * float(tile.n) *"
                         " (float((launch.accumulators - 1) * tile.k) / 128.0)) + fitted.gemm_rescale * float(tile.m) *"
                         " float(tile.n) * 0.0) / rate.lanes *"
                         " (1.0 + fitted.gemm_idle_warps / (estimate.gemm.occupancy * float(config.warps)))"
@@ -378,6 +471,8 @@ DESCRIPTION = runtime.Description(
                         " max((tile.m * tile.k * 8 + tile.n // 2 * tile.k * 8) // 8, 1), 8)"
                     ),
                 ),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
                 ("fitted.gemm_launch_cycles", "2500.0"),
                 ("fitted.gemm_throttle", "0.05"),
                 ("fitted.gemm_memory", "1.0"),
@@ -417,6 +512,7 @@ DESCRIPTION = runtime.Description(
                 "tile.n >= 16 * config.pieces",
                 "config.tail != 'halved' or split.k == 1 and tile.n >= 64",
                 "gpu.pdl or config.overlap == 'none'",
+                "K < 131072 or Q != 'i8'",
             ),
             sensible=(
                 "tile.m <= max(next_power_of_2(launch.height), 16)",
@@ -438,11 +534,94 @@ DESCRIPTION = runtime.Description(
                     " and tile.n >= (128 if launch.swap else 64)"
                 ),
                 "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                    " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                ),
             ),
             scratch=(
+                runtime.Tensor(
+                    "x_aligned",
+                    "Q",
+                    ("M", "K"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+                runtime.Tensor(
+                    "w_aligned",
+                    "Q",
+                    ("N", "K"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="w",
+                ),
                 runtime.Tensor("partial", "f32", ("1", "split.k", "M", "N"), role="scratch", exists="split.k > 1"),
             ),
             launches=(
+                runtime.Launch(
+                    "scaled_linear_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(K, fit(K, 2048 if stride1.x == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, fit(K, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))",
+                        "fit(K, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "gcd(16, K, stride2.x, stride2.x_aligned)"
+                            " if gcd(16, K, stride2.x, stride2.x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
+                        "config.overlap",
+                        "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "scaled_linear_product_align_2",
+                    programs=(
+                        "tiles(N, fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(K, fit(K, 2048 if stride1.w == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w", "w_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, fit(K, 2048 if stride1.w == 1 else 64))",
+                        "N",
+                        "K",
+                        "dtype(call.int)",
+                        "fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))",
+                        "fit(K, 2048 if stride1.w == 1 else 64)",
+                        (
+                            "gcd(16, K, stride2.w, stride2.w_aligned)"
+                            " if gcd(16, K, stride2.w, stride2.w_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(K, 2048 if stride1.w == 1 else 64), K)",
+                        "config.overlap",
+                        "cdiv(fit(K, 2048 if stride1.w == 1 else 64), 16)",
+                    ),
+                ),
                 runtime.Launch(
                     "scaled_linear_product",
                     programs=(
@@ -451,7 +630,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "x_scale", "w_scale", "y", "partial"),
+                    tensors=("x_aligned", "w_aligned", "x_scale", "w_scale", "y", "partial"),
                     scalars=(),
                     values=(
                         "N",
@@ -466,7 +645,7 @@ DESCRIPTION = runtime.Description(
                         "split.k",
                         "launch.resident > 0 and split.k == 1",
                         "config.group",
-                        "launch.tma and not (launch.tma and stride2.x == 1)",
+                        "launch.tma and not (launch.tma and operands.stride2.x == 1)",
                         "tile.m",
                         "tile.n",
                         "divides(tile.n, N)",
@@ -475,8 +654,8 @@ DESCRIPTION = runtime.Description(
                         "tile.k",
                         "config.stages",
                         "divides(tile.k, K)",
-                        "launch.tma and stride2.x == 1",
-                        "launch.tma and stride2.w == 1",
+                        "launch.tma and operands.stride2.x == 1",
+                        "launch.tma and operands.stride2.w == 1",
                         "True if fast else False",
                         "config.pieces",
                         "dtype(Q)",
@@ -484,35 +663,43 @@ DESCRIPTION = runtime.Description(
                     ),
                     descriptors=(
                         runtime.Descriptor(
-                            "x",
+                            "x_aligned",
                             when=(
-                                "launch.tma and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
-                                " and (M if stride2.x == 1 else K) > 0"
-                                " and describable(K if stride2.x == 1 else M, stride1.x if stride2.x == 1"
-                                " else stride2.x, bytes.x)"
+                                "launch.tma and operands.aligned.x"
+                                " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
+                                " and (M if operands.stride2.x == 1 else K) > 0"
+                                " and describable(K if operands.stride2.x == 1 else M, operands.stride1.x"
+                                " if operands.stride2.x == 1 else operands.stride2.x, bytes.x)"
                             ),
-                            shape=("K if stride2.x == 1 else M", "M if stride2.x == 1 else K"),
+                            shape=("K if operands.stride2.x == 1 else M", "M if operands.stride2.x == 1 else K"),
                             strides=(
-                                "stride1.x if stride2.x == 1 else stride2.x",
-                                "stride2.x if stride2.x == 1 else stride1.x",
+                                "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
+                                "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
                             ),
-                            block=("tile.k if stride2.x == 1 else tile.m", "tile.m if stride2.x == 1 else tile.k"),
+                            block=(
+                                "tile.k if operands.stride2.x == 1 else tile.m",
+                                "tile.m if operands.stride2.x == 1 else tile.k",
+                            ),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "w",
+                            "w_aligned",
                             when=(
-                                "launch.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                                " and (N if stride2.w == 1 else K) > 0"
-                                " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                                " else stride2.w, bytes.w)"
+                                "launch.tma and operands.aligned.w"
+                                " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                                " and (N if operands.stride2.w == 1 else K) > 0"
+                                " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                                " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
                             ),
-                            shape=("K if stride2.w == 1 else N", "N if stride2.w == 1 else K"),
+                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
                             strides=(
-                                "stride1.w if stride2.w == 1 else stride2.w",
-                                "stride2.w if stride2.w == 1 else stride1.w",
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
                             ),
-                            block=("tile.k if stride2.w == 1 else tile.n", "tile.n if stride2.w == 1 else tile.k"),
+                            block=(
+                                "tile.k if operands.stride2.w == 1 else tile.n",
+                                "tile.n if operands.stride2.w == 1 else tile.k",
+                            ),
                             offset="0",
                         ),
                         runtime.Descriptor(
@@ -536,7 +723,7 @@ DESCRIPTION = runtime.Description(
                     programs="launch.row_tiles * launch.tail_tiles if config.tail == 'halved' else 0",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "x_scale", "w_scale", "y", "partial"),
+                    tensors=("x_aligned", "w_aligned", "x_scale", "w_scale", "y", "partial"),
                     scalars=(),
                     values=(
                         "N",
@@ -551,7 +738,7 @@ DESCRIPTION = runtime.Description(
                         "split.k",
                         "False",
                         "config.group",
-                        "launch.tma and not (launch.tma and stride2.x == 1)",
+                        "launch.tma and not (launch.tma and operands.stride2.x == 1)",
                         "tile.m",
                         "tile.n // 2",
                         "divides(tile.n // 2, N)",
@@ -560,8 +747,8 @@ DESCRIPTION = runtime.Description(
                         "tile.k",
                         "launch.tail_stages",
                         "divides(tile.k, K)",
-                        "launch.tma and stride2.x == 1",
-                        "launch.tma and stride2.w == 1",
+                        "launch.tma and operands.stride2.x == 1",
+                        "launch.tma and operands.stride2.w == 1",
                         "True if fast else False",
                         "1",
                         "dtype(Q)",
@@ -569,37 +756,42 @@ DESCRIPTION = runtime.Description(
                     ),
                     descriptors=(
                         runtime.Descriptor(
-                            "x",
+                            "x_aligned",
                             when=(
-                                "launch.tma and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
-                                " and (M if stride2.x == 1 else K) > 0"
-                                " and describable(K if stride2.x == 1 else M, stride1.x if stride2.x == 1"
-                                " else stride2.x, bytes.x)"
+                                "launch.tma and operands.aligned.x"
+                                " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
+                                " and (M if operands.stride2.x == 1 else K) > 0"
+                                " and describable(K if operands.stride2.x == 1 else M, operands.stride1.x"
+                                " if operands.stride2.x == 1 else operands.stride2.x, bytes.x)"
                             ),
-                            shape=("K if stride2.x == 1 else M", "M if stride2.x == 1 else K"),
+                            shape=("K if operands.stride2.x == 1 else M", "M if operands.stride2.x == 1 else K"),
                             strides=(
-                                "stride1.x if stride2.x == 1 else stride2.x",
-                                "stride2.x if stride2.x == 1 else stride1.x",
+                                "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
+                                "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
                             ),
-                            block=("tile.k if stride2.x == 1 else tile.m", "tile.m if stride2.x == 1 else tile.k"),
+                            block=(
+                                "tile.k if operands.stride2.x == 1 else tile.m",
+                                "tile.m if operands.stride2.x == 1 else tile.k",
+                            ),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "w",
+                            "w_aligned",
                             when=(
-                                "launch.tma and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                                " and (N if stride2.w == 1 else K) > 0"
-                                " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                                " else stride2.w, bytes.w)"
+                                "launch.tma and operands.aligned.w"
+                                " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                                " and (N if operands.stride2.w == 1 else K) > 0"
+                                " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                                " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
                             ),
-                            shape=("K if stride2.w == 1 else N", "N if stride2.w == 1 else K"),
+                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
                             strides=(
-                                "stride1.w if stride2.w == 1 else stride2.w",
-                                "stride2.w if stride2.w == 1 else stride1.w",
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
                             ),
                             block=(
-                                "tile.k if stride2.w == 1 else tile.n // 2",
-                                "tile.n // 2 if stride2.w == 1 else tile.k",
+                                "tile.k if operands.stride2.w == 1 else tile.n // 2",
+                                "tile.n // 2 if operands.stride2.w == 1 else tile.k",
                             ),
                             offset="0",
                         ),
@@ -648,20 +840,80 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="fc01709de9a1",
+            digest="77cff6348504",
             applies=(
-                "gpu.capability == 90 and gpu.tma and aligned.x"
-                " and (stride2.x if stride2.x == 1 else stride1.x) == 1 and (M if stride2.x == 1 else K) > 0"
-                " and describable(K if stride2.x == 1 else M, stride1.x if stride2.x == 1 else stride2.x, bytes.x)"
-                " and aligned.w and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                " and (N if stride2.w == 1 else K) > 0"
-                " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1 else stride2.w, bytes.w)"
+                "gpu.capability == 90 and gpu.tma and"
+                " (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x)"
+                " and ((cdiv(K, 16) * 16 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                " else stride2.x) if (cdiv(K, 16) * 16"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
+                " else 1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x) == 1"
+                " and (M if (cdiv(K, 16) * 16 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                " else stride2.x) == 1 else K) > 0 and"
+                " describable(K if (cdiv(K, 16) * 16"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
+                " else M, (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x)"
+                " if (cdiv(K, 16) * 16 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                " else stride2.x) == 1 else cdiv(K, 16) * 16"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x, bytes.x)"
+                " and (1 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w)"
+                " and ((cdiv(K, 16) * 16 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                " else stride2.w) if (cdiv(K, 16) * 16"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
+                " else 1 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w) == 1"
+                " and (N if (cdiv(K, 16) * 16 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                " else stride2.w) == 1 else K) > 0 and"
+                " describable(K if (cdiv(K, 16) * 16"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
+                " else N, (1 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w)"
+                " if (cdiv(K, 16) * 16 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                " else stride2.w) == 1 else cdiv(K, 16) * 16"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w, bytes.w)"
                 " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
                 " and describable(M, stride2.y, bytes.y)"
-                " and not (gpu.tma and stride2.x == 1 or gpu.tma and stride2.w == 1) and Q != 'i8'"
+                " and not (gpu.tma and (cdiv(K, 16) * 16"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
+                " or gpu.tma and (cdiv(K, 16) * 16 if not"
+                " (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1) and Q != 'i8'"
             ),
             preferred="True",
             knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and gpu.tma and aligned.x"
+                        " and (stride2.x if stride2.x == 1 else stride1.x) == 1"
+                        " and (M if stride2.x == 1 else K) > 0"
+                        " and describable(K if stride2.x == 1 else M, stride1.x if stride2.x == 1"
+                        " else stride2.x, bytes.x) and aligned.w"
+                        " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                        " and (N if stride2.w == 1 else K) > 0"
+                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
+                        " else stride2.w, bytes.w) and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1"
+                        " and N > 0 and describable(M, stride2.y, bytes.y)"
+                        " and not (gpu.tma and stride2.x == 1 or gpu.tma and stride2.w == 1) and Q != 'i8'"
+                        " else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                            " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 'given'"
+                            " if gpu.capability == 90 and gpu.tma and aligned.x"
+                            " and (stride2.x if stride2.x == 1 else stride1.x) == 1"
+                            " and (M if stride2.x == 1 else K) > 0"
+                            " and describable(K if stride2.x == 1 else M, stride1.x if stride2.x == 1"
+                            " else stride2.x, bytes.x) and aligned.w"
+                            " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                            " and (N if stride2.w == 1 else K) > 0"
+                            " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
+                            " else stride2.w, bytes.w) and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1"
+                            " and N > 0 and describable(M, stride2.y, bytes.y)"
+                            " and not (gpu.tma and stride2.x == 1 or gpu.tma and stride2.w == 1) and Q != 'i8'"
+                            " else 'aligned'"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "tile.m",
                     (128, 256),
@@ -675,7 +927,13 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + (fitted.gemm_launch_cycles / rate.clock +"
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) * 1.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped((float(cdiv(estimate.part0, gpu.sms)) *"
                 " (float(cdiv(K, 128)) * overlapped(float(tile.m * 128 * 128) * fitted.gemm_hopper / rate.mma,"
                 " float((tile.m + 128) * 128) * fitted.gemm_load * rate.clock * float(gpu.sms) / rate.l2,"
@@ -686,8 +944,74 @@ DESCRIPTION = runtime.Description(
                 " float(M * K + N * K + M * N * 2) / rate.memory))"
             ),
             terms=(
+                ("aligned.x_aligned", "True"),
+                ("bytes.x_aligned", "1"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16"),
+                ("stride1.x_aligned", "1"),
+                ("aligned.w_aligned", "True"),
+                ("bytes.w_aligned", "1"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16"),
+                ("stride1.w_aligned", "1"),
+                (
+                    "operands.aligned.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else span.x"
+                    ),
+                ),
+                (
+                    "operands.stride2.x",
+                    (
+                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x"
+                    ),
+                ),
+                (
+                    "operands.aligned.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w"
+                    ),
+                ),
+                (
+                    "operands.span.w",
+                    (
+                        "N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else span.w"
+                    ),
+                ),
+                (
+                    "operands.stride2.w",
+                    (
+                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
+                    ),
+                ),
+                (
+                    "operands.stride1.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
+                    ),
+                ),
                 ("launch.tiles", "tiles(M, tile.m) * tiles(N, 128)"),
                 ("estimate.part0", "tiles(M, tile.m) * tiles(N, 128)"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
                 ("fitted.gemm_launch_cycles", "2500.0"),
                 ("fitted.gemm_hopper", "1.2"),
                 ("fitted.gemm_load", "0.5"),
@@ -701,42 +1025,144 @@ DESCRIPTION = runtime.Description(
             ),
             legal=(
                 "config.stages * (tile.m + 128) * 128 <= gpu.shared_bytes - 1024 - 32768",
+                (
+                    "gpu.capability == 90 and gpu.tma and operands.aligned.x"
+                    " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
+                    " and (M if operands.stride2.x == 1 else K) > 0"
+                    " and describable(K if operands.stride2.x == 1 else M, operands.stride1.x"
+                    " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) and operands.aligned.w"
+                    " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                    " and (N if operands.stride2.w == 1 else K) > 0"
+                    " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                    " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) and N * bytes.y % 16 == 0"
+                    " and aligned.y and stride1.y == 1 and N > 0 and describable(M, stride2.y, bytes.y)"
+                    " and not (gpu.tma and operands.stride2.x == 1 or gpu.tma and operands.stride2.w == 1)"
+                    " and Q != 'i8'"
+                ),
             ),
             sensible=(
                 "tile.m < 2 * M",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                    " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                ),
+            ),
+            scratch=(
+                runtime.Tensor(
+                    "x_aligned",
+                    "Q",
+                    ("M", "K"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+                runtime.Tensor(
+                    "w_aligned",
+                    "Q",
+                    ("N", "K"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="w",
+                ),
             ),
             launches=(
+                runtime.Launch(
+                    "scaled_linear_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(K, fit(K, 2048 if stride1.x == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, fit(K, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))",
+                        "fit(K, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "gcd(16, K, stride2.x, stride2.x_aligned)"
+                            " if gcd(16, K, stride2.x, stride2.x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
+                        "config.overlap",
+                        "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "scaled_linear_product_align_2",
+                    programs=(
+                        "tiles(N, fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(K, fit(K, 2048 if stride1.w == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w", "w_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, fit(K, 2048 if stride1.w == 1 else 64))",
+                        "N",
+                        "K",
+                        "dtype(call.int)",
+                        "fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))",
+                        "fit(K, 2048 if stride1.w == 1 else 64)",
+                        (
+                            "gcd(16, K, stride2.w, stride2.w_aligned)"
+                            " if gcd(16, K, stride2.w, stride2.w_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(K, 2048 if stride1.w == 1 else 64), K)",
+                        "config.overlap",
+                        "cdiv(fit(K, 2048 if stride1.w == 1 else 64), 16)",
+                    ),
+                ),
                 runtime.Launch(
                     "scaled_linear_hopper",
                     programs="min(launch.tiles, gpu.sms)",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "x_scale", "w_scale", "y"),
+                    tensors=("x_aligned", "w_aligned", "x_scale", "w_scale", "y"),
                     scalars=(),
                     values=(
                         "K", "N", "tiles(M, tile.m)", "tiles(N, 128)", "M", "config.stages", "tile.m", "config.overlap",
-                        "dtype(call.int)", "gpu.tma and not (gpu.tma and stride2.x == 1)", "config.group", "128",
-                        "tile.m // 128", "divides(128, N)", "dtype(T)",
+                        "dtype(call.int)", "gpu.tma and not (gpu.tma and operands.stride2.x == 1)", "config.group",
+                        "128", "tile.m // 128", "divides(128, N)", "dtype(T)",
                     ),
                     descriptors=(
                         runtime.Descriptor(
-                            "x",
+                            "x_aligned",
                             when="True",
-                            shape=("K if stride2.x == 1 else M", "M if stride2.x == 1 else K"),
+                            shape=("K if operands.stride2.x == 1 else M", "M if operands.stride2.x == 1 else K"),
                             strides=(
-                                "stride1.x if stride2.x == 1 else stride2.x",
-                                "stride2.x if stride2.x == 1 else stride1.x",
+                                "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
+                                "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
                             ),
-                            block=("128 if stride2.x == 1 else tile.m", "tile.m if stride2.x == 1 else 128"),
+                            block=(
+                                "128 if operands.stride2.x == 1 else tile.m",
+                                "tile.m if operands.stride2.x == 1 else 128",
+                            ),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "w",
+                            "w_aligned",
                             when="True",
-                            shape=("K if stride2.w == 1 else N", "N if stride2.w == 1 else K"),
+                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
                             strides=(
-                                "stride1.w if stride2.w == 1 else stride2.w",
-                                "stride2.w if stride2.w == 1 else stride1.w",
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
                             ),
                             block=("128", "128"),
                             offset="0",

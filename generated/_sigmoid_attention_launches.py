@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sigmoid_attention",
-    digest="9a972b53b9d5",
+    digest="d0d9833f235f",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -32,10 +32,26 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="2b45cb0e00d3",
+            digest="c3fcbee8f9d8",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    "'given' if D <= 1024 and E <= 512 and R > 0 else 'aligned'",
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
+                            " if D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "tile.i",
                     (16, 32, 64, 128, 256),
@@ -85,34 +101,49 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + (fitted.stream_launch / rate.clock +"
-                " overlapped(0.0 + estimate.part12 * estimate.part14 * fitted.stream_mma_share / rate.clock +"
-                " estimate.part12 * estimate.part17 / rate.lanes / rate.clock + estimate.part12 * estimate.part20 /"
-                " rate.lanes / rate.clock + estimate.part12 * 0.0 / rate.lanes / rate.clock + estimate.part12 *"
-                " estimate.part23 / rate.lanes / rate.clock,"
-                " max((max(float(estimate.part7) / estimate.part24, 1.0) if estimate.part5"
-                " else cdiv(float(estimate.part7), estimate.part24)) *"
-                " (estimate.part26 + estimate.part11 * estimate.part28), estimate.part26 +"
-                " float(cdiv(estimate.part10, split.j)) * estimate.part28) / rate.clock, estimate.part12 *"
-                " estimate.part27 / rate.clock, float(estimate.part6 *"
-                " (stream.rows * (estimate.part15 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(max(estimate.part0, estimate.part2, estimate.part3) + stream.rows, stream.columns) *"
-                " estimate.part16)) * fitted.stream_memory / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part30)) / rate.clock +"
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part0 * float(D) if abs(estimate.part0 * float(D)) >= 4.611686018427388e+18"
+                " else float(estimate.part1 * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part2 * float(D) if abs(estimate.part2 * float(D)) >= 4.611686018427388e+18"
+                " else float(B * G * J * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part2 * float(E) if abs(estimate.part2 * float(E)) >= 4.611686018427388e+18"
+                " else float(B * G * J * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
+                " (fitted.stream_launch / rate.clock +"
+                " overlapped(0.0 + estimate.part15 * estimate.part17 * fitted.stream_mma_share / rate.clock +"
+                " estimate.part15 * estimate.part20 / rate.lanes / rate.clock + estimate.part15 * estimate.part23 /"
+                " rate.lanes / rate.clock + estimate.part15 * 0.0 / rate.lanes / rate.clock + estimate.part15 *"
+                " estimate.part26 / rate.lanes / rate.clock,"
+                " max((max(float(estimate.part10) / estimate.part27, 1.0) if estimate.part8"
+                " else cdiv(float(estimate.part10), estimate.part27)) *"
+                " (estimate.part29 + estimate.part14 * estimate.part31), estimate.part29 +"
+                " float(cdiv(estimate.part13, split.j)) * estimate.part31) / rate.clock, estimate.part15 *"
+                " estimate.part30 / rate.clock, float(estimate.part9 *"
+                " (stream.rows * (estimate.part18 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(max(estimate.part3, estimate.part5, estimate.part6) + stream.rows, stream.columns) *"
+                " estimate.part19)) * fitted.stream_memory / rate.memory)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
-                " max(float(min(estimate.part31 * split.j, split.j * B * G * R * I * E) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + (estimate.part32 if abs(estimate.part32) >= 4.611686018427388e+18"
-                " else float(estimate.part31 * 2))) / rate.memory, float(cdiv(estimate.part33, gpu.sms)) *"
-                " estimate.part41 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part33, gpu.sms) * estimate.part30 * gpu.warp_size) * estimate.part51 *"
+                " max(float(min(estimate.part1 * E * split.j, split.j * B * G * R * I * E) * 4) - fitted.nest_l2_share"
+                " * rate.l2_bytes, 0.0) + (estimate.part34 if abs(estimate.part34) >= 4.611686018427388e+18"
+                " else float(estimate.part1 * E * 2))) / rate.memory, float(cdiv(estimate.part35, gpu.sms)) *"
+                " estimate.part43 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part35, gpu.sms) * estimate.part33 * gpu.warp_size) * estimate.part53 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part33, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part40 * float(estimate.part30 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part30 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part35, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part42 * float(estimate.part33 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part33 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part50)))) + estimate.part51 *"
-                " max(float(estimate.part30) / 4.0, fitted.nest_instruction_latency) + estimate.part41 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part33) * fitted.nest_dispatch / rate.clock)"
+                " (0.0 + log2(float(estimate.part52)))) + estimate.part53 *"
+                " max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part43 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part35) * fitted.nest_dispatch / rate.clock)"
                 " if split.j > 1 else 0.0)"
             ),
             terms=(
@@ -121,16 +152,180 @@ DESCRIPTION = runtime.Description(
                 ("stride3.partial_sum", "I * E"),
                 ("stride2.partial_sum", "E"),
                 ("stride1.partial_sum", "1"),
+                ("aligned.q_aligned", "True"),
+                ("bytes.q_aligned", "2"),
+                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16"),
+                ("stride3.q_aligned", "I * cdiv(D, 16) * 16"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
+                ("stride1.q_aligned", "1"),
+                ("aligned.k_aligned", "True"),
+                ("bytes.k_aligned", "2"),
+                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16"),
+                ("stride3.k_aligned", "J * cdiv(D, 16) * 16"),
+                ("stride2.k_aligned", "cdiv(D, 16) * 16"),
+                ("stride1.k_aligned", "1"),
+                ("aligned.v_aligned", "True"),
+                ("bytes.v_aligned", "2"),
+                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16"),
+                ("stride3.v_aligned", "J * cdiv(E, 16) * 16"),
+                ("stride2.v_aligned", "cdiv(E, 16) * 16"),
+                ("stride1.v_aligned", "1"),
+                (
+                    "operands.aligned.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
+                    ),
+                ),
+                (
+                    "operands.span.q",
+                    (
+                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
+                    ),
+                ),
+                (
+                    "operands.stride4.q",
+                    (
+                        "G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
+                    ),
+                ),
+                (
+                    "operands.stride3.q",
+                    (
+                        "I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
+                    ),
+                ),
+                (
+                    "operands.stride2.q",
+                    (
+                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
+                    ),
+                ),
+                (
+                    "operands.stride1.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
+                    ),
+                ),
+                (
+                    "operands.aligned.k",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
+                    ),
+                ),
+                (
+                    "operands.span.k",
+                    (
+                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
+                    ),
+                ),
+                (
+                    "operands.stride4.k",
+                    (
+                        "G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
+                    ),
+                ),
+                (
+                    "operands.stride3.k",
+                    (
+                        "J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
+                    ),
+                ),
+                (
+                    "operands.stride2.k",
+                    (
+                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
+                    ),
+                ),
+                (
+                    "operands.stride1.k",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
+                    ),
+                ),
+                (
+                    "operands.aligned.v",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
+                    ),
+                ),
+                (
+                    "operands.span.v",
+                    (
+                        "B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
+                    ),
+                ),
+                (
+                    "operands.stride4.v",
+                    (
+                        "G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
+                    ),
+                ),
+                (
+                    "operands.stride3.v",
+                    (
+                        "J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
+                    ),
+                ),
+                (
+                    "operands.stride2.v",
+                    (
+                        "cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
+                    ),
+                ),
+                (
+                    "operands.stride1.v",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
+                    ),
+                ),
                 ("stream.rows", "max(I * R, 1)"),
                 ("stream.columns", "max(J, 1)"),
                 (
                     "stream.head_multiple",
                     (
                         "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+                        " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
+                        " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
+                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
+                        " and operands.stride4.v % 8 == 0 and operands.stride3.v % 8 == 0"
+                        " and operands.stride2.v % 8 == 0 and stride4.o % 8 == 0 and stride3.o % 8 == 0"
+                        " and stride2.o % 8 == 0 else 1"
                     ),
                 ),
                 ("stream.width", "max(next_power_of_2(E), 16)"),
@@ -139,253 +334,258 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.allows_tma",
                     (
-                        "gpu.tma and aligned.k and stride1.k == 1 and D > 0"
-                        " and describable(256, stride2.k, bytes.k) and stride4.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 17179869184"
-                        " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.v"
-                        " and stride1.v == 1 and E > 0 and describable(256, stride2.v, bytes.v)"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0"
-                        " and (span.v + 256 * stride2.v) * bytes.v < 17179869184"
-                        " and (span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
+                        " and describable(256, operands.stride2.k, bytes.k)"
+                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
+                        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
+                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
+                        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride2.v, bytes.v)"
+                        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride3.v * bytes.v % 16 == 0"
+                        " and (operands.span.v + 256 * operands.stride2.v) * bytes.v < 17179869184"
+                        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
-                ("estimate.part0", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
-                ("estimate.part1", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part0", "float(B) * float(G * R) * float(I)"),
+                ("estimate.part1", "B * G * R * I"),
+                ("estimate.part2", "float(B * G) * float(J)"),
+                ("estimate.part3", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
+                ("estimate.part4", "max(stream.rows // max(R, 1) - 1, 0)"),
                 (
-                    "estimate.part2",
-                    "max(min(max(min(J, J + estimate.part1 // 2 + 1 - I) if causal else J, 0), stream.columns), 1)",
+                    "estimate.part5",
+                    "max(min(max(min(J, J + estimate.part4 // 2 + 1 - I) if causal else J, 0), stream.columns), 1)",
                 ),
                 (
-                    "estimate.part3",
-                    "max(min(max(min(J, J + estimate.part1 + 1 - I) if causal else J, 0), stream.columns), 1)",
+                    "estimate.part6",
+                    "max(min(max(min(J, J + estimate.part4 + 1 - I) if causal else J, 0), stream.columns), 1)",
                 ),
-                ("estimate.part4", "(estimate.part0 + 2 * estimate.part2 + estimate.part3) // 4"),
-                ("estimate.part5", "estimate.part4 + tile.j < max(estimate.part0, estimate.part2, estimate.part3)"),
-                ("estimate.part6", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part7", "max(estimate.part6 * tiles(stream.rows, tile.i), 1) * split.j"),
-                ("estimate.part8", "min(tile.i, stream.rows) // max(R, 1)"),
+                ("estimate.part7", "(estimate.part3 + 2 * estimate.part5 + estimate.part6) // 4"),
+                ("estimate.part8", "estimate.part7 + tile.j < max(estimate.part3, estimate.part5, estimate.part6)"),
+                ("estimate.part9", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part10", "max(estimate.part9 * tiles(stream.rows, tile.i), 1) * split.j"),
+                ("estimate.part11", "min(tile.i, stream.rows) // max(R, 1)"),
                 (
-                    "estimate.part9",
-                    "estimate.part8 if max(estimate.part0, estimate.part2, estimate.part3) < stream.columns else 0",
+                    "estimate.part12",
+                    "estimate.part11 if max(estimate.part3, estimate.part5, estimate.part6) < stream.columns else 0",
                 ),
                 (
-                    "estimate.part10",
+                    "estimate.part13",
                     (
-                        "cdiv(min(max(estimate.part0, estimate.part2, estimate.part3) + estimate.part9,"
+                        "cdiv(min(max(estimate.part3, estimate.part5, estimate.part6) + estimate.part12,"
                         " stream.columns), tile.j)"
                     ),
                 ),
                 (
-                    "estimate.part11",
-                    (
-                        "min((float(estimate.part4) + float(max(estimate.part8, tile.j) + estimate.part9) / 2.0) /"
-                        " float(tile.j), float(estimate.part10)) / float(split.j) if estimate.part5"
-                        " else float(cdiv(estimate.part10, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "(max(float(estimate.part7) / float(gpu.sms), 1.0) if estimate.part5"
-                        " else float(cdiv(estimate.part7, gpu.sms))) * estimate.part11"
-                    ),
-                ),
-                ("estimate.part13", "gpu.capability >= 90 and tile.i >= 16 * config.warps and config.warps >= 4"),
-                (
                     "estimate.part14",
                     (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
-                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part13 else fitted.stream_mma_sync)"
+                        "min((float(estimate.part7) + float(max(estimate.part11, tile.j) + estimate.part12) / 2.0) /"
+                        " float(tile.j), float(estimate.part13)) / float(split.j) if estimate.part8"
+                        " else float(cdiv(estimate.part13, split.j))"
                     ),
                 ),
-                ("estimate.part15", "min(D, main_tile(D, 16)) * 2 + min(D, rest_tile(D, 16)) * 2"),
-                ("estimate.part16", "estimate.part15 + min(E, max(next_power_of_2(E), 16)) * 2"),
+                (
+                    "estimate.part15",
+                    (
+                        "(max(float(estimate.part10) / float(gpu.sms), 1.0) if estimate.part8"
+                        " else float(cdiv(estimate.part10, gpu.sms))) * estimate.part14"
+                    ),
+                ),
+                ("estimate.part16", "gpu.capability >= 90 and tile.i >= 16 * config.warps and config.warps >= 4"),
                 (
                     "estimate.part17",
                     (
+                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
+                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
+                        " (fitted.stream_wgmma if estimate.part16 else fitted.stream_mma_sync)"
+                    ),
+                ),
+                ("estimate.part18", "min(D, main_tile(D, 16)) * 2 + min(D, rest_tile(D, 16)) * 2"),
+                ("estimate.part19", "estimate.part18 + min(E, max(next_power_of_2(E), 16)) * 2"),
+                (
+                    "estimate.part20",
+                    (
                         "float(tile.i) * (float(tile.j) *"
-                        " (19.0 * fitted.stream_score + 3.0 * fitted.stream_mask * (1.0 / max(estimate.part11, 1.0)) +"
+                        " (19.0 * fitted.stream_score + 3.0 * fitted.stream_mask * (1.0 / max(estimate.part14, 1.0)) +"
                         " 1.0 + 0.0 * fitted.stream_softmax) + float(stream.width)) +"
                         " float(config.warps * gpu.warp_size) * fitted.stream_step +"
-                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part16) * fitted.stream_pointers)"
+                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part19) * fitted.stream_pointers)"
                     ),
                 ),
-                (
-                    "estimate.part18",
-                    (
-                        "0 if aligned.k and stride1.k == 1"
-                        " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "main_tile(D, 16) * estimate.part18 + rest_tile(D, 16) * estimate.part18 +"
-                        " max(next_power_of_2(E), 16) * (0 if aligned.v and stride1.v == 1"
-                        " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
-                        " or stream.head_multiple > 1) else 1)"
-                    ),
-                ),
-                ("estimate.part20", "float(tile.j * estimate.part19) * fitted.stream_narrow"),
                 (
                     "estimate.part21",
                     (
-                        "float((tile.i * (stream.width + tile.j * 3 // 2 +"
-                        " (0 if estimate.part13 else stream.query_bytes * max(16 * config.warps // tile.i, 1) // 4)) +"
-                        " tile.j * (estimate.part19 * 2 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + 40)"
+                        "0 if operands.aligned.k and operands.stride1.k == 1"
+                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
+                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
                     ),
                 ),
                 (
                     "estimate.part22",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part23",
                     (
-                        "max(estimate.part21 - estimate.part22, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill"
+                        "main_tile(D, 16) * estimate.part21 + rest_tile(D, 16) * estimate.part21 +"
+                        " max(next_power_of_2(E), 16) * (0 if operands.aligned.v and operands.stride1.v == 1"
+                        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
+                        " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
                     ),
                 ),
+                ("estimate.part23", "float(tile.j * estimate.part22) * fitted.stream_narrow"),
                 (
                     "estimate.part24",
                     (
-                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + max(config.stages - (0 if estimate.part13 else 1), 1) *"
-                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part21, estimate.part22))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part7, gpu.sms))), 1.0) *"
-                        " float(gpu.sms)"
+                        "float((tile.i * (stream.width + tile.j * 3 // 2 +"
+                        " (0 if estimate.part16 else stream.query_bytes * max(16 * config.warps // tile.i, 1) // 4)) +"
+                        " tile.j * (estimate.part22 * 2 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + 40)"
                     ),
                 ),
                 (
                     "estimate.part25",
-                    (
-                        "0 if aligned.q and stride1.q == 1"
-                        " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
-                    ),
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part26",
                     (
+                        "max(estimate.part24 - estimate.part25, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.i * stream.query_bytes + max(config.stages - (0 if estimate.part16 else 1), 1) *"
+                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part24, estimate.part25))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part10, gpu.sms))), 1.0) *"
+                        " float(gpu.sms)"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "0 if operands.aligned.q and operands.stride1.q == 1"
+                        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
+                        " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
                         "fitted.stream_program + float(tile.i) *"
-                        " (float(main_tile(D, 16) * estimate.part25 + rest_tile(D, 16) * estimate.part25) *"
+                        " (float(main_tile(D, 16) * estimate.part28 + rest_tile(D, 16) * estimate.part28) *"
                         " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
                         " fitted.stream_search"
                     ),
                 ),
                 (
-                    "estimate.part27",
-                    "float(tile.j * estimate.part16) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    "estimate.part30",
+                    "float(tile.j * estimate.part19) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
-                    "estimate.part28",
+                    "estimate.part31",
                     (
-                        "overlapped((estimate.part14 + (0.0 + estimate.part17 + estimate.part20 + 0.0 +"
-                        " estimate.part23) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        "overlapped((estimate.part17 + (0.0 + estimate.part20 + estimate.part23 + 0.0 +"
+                        " estimate.part26) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
                         " fitted.stream_step_latency, fitted.stream_load_latency /"
-                        " float(1 if estimate.part19 > 0 else max(config.stages - 1, 1)) + estimate.part27 *"
+                        " float(1 if estimate.part22 > 0 else max(config.stages - 1, 1)) + estimate.part30 *"
                         " fitted.stream_load_alone)"
                     ),
                 ),
-                ("estimate.part29", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part30", "fit(8, estimate.part29 * fit(E, config.merge) // 1024)"),
-                ("estimate.part31", "B * G * R * I * E"),
-                ("estimate.part32", "float(B) * float(G * R) * float(I) * float(E) * 2.0"),
-                ("estimate.part33", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part34", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part35", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part36", "float(max(G * R, 1))"),
-                ("estimate.part37", "1.0 * estimate.part34 * estimate.part35 * (estimate.part36 / estimate.part36)"),
-                ("estimate.part38", "cdiv(fit(E, config.merge) * estimate.part29, estimate.part30 * gpu.warp_size)"),
-                ("estimate.part39", "16.0 + (fitted.nest_registers * float(estimate.part38) + 0.0) + 1.0"),
+                ("estimate.part32", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part33", "fit(8, estimate.part32 * fit(E, config.merge) // 1024)"),
+                ("estimate.part34", "estimate.part0 * float(E) * 2.0"),
+                ("estimate.part35", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part36", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part37", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part38", "float(max(G * R, 1))"),
+                ("estimate.part39", "1.0 * estimate.part36 * estimate.part37 * (estimate.part38 / estimate.part38)"),
+                ("estimate.part40", "cdiv(fit(E, config.merge) * estimate.part32, estimate.part33 * gpu.warp_size)"),
+                ("estimate.part41", "16.0 + (fitted.nest_registers * float(estimate.part40) + 0.0) + 1.0"),
                 (
-                    "estimate.part40",
-                    "min(min(estimate.part39, 255.0), rate.registers / float(estimate.part30 * gpu.warp_size))",
+                    "estimate.part42",
+                    "min(min(estimate.part41, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part41",
+                    "estimate.part43",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part37 * float(max(split.j, 1)) * 4.0 *"
+                        "0.0 + 1.0 * (0.0 + estimate.part39 * float(max(split.j, 1)) * 4.0 *"
                         " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride5.partial_sum == 1"
-                        " else 1.0, estimate.part36 / estimate.part36 if stride3.partial_sum == 1 else 1.0),"
-                        " estimate.part35 * (estimate.part36 / estimate.part36"
-                        " if estimate.part35 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part34 * (estimate.part35"
-                        " if estimate.part34 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part37 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part36 / estimate.part36 if stride3.o == 1"
-                        " else 1.0, estimate.part35 * (estimate.part36 / estimate.part36"
-                        " if estimate.part35 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part34 * (estimate.part35 if estimate.part34 >= float(stride2.o) else 1.0)"
+                        " else 1.0, estimate.part38 / estimate.part38 if stride3.partial_sum == 1 else 1.0),"
+                        " estimate.part37 * (estimate.part38 / estimate.part38"
+                        " if estimate.part37 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part36 * (estimate.part37"
+                        " if estimate.part36 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part39 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part38 / estimate.part38 if stride3.o == 1"
+                        " else 1.0, estimate.part37 * (estimate.part38 / estimate.part38"
+                        " if estimate.part37 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+                        " estimate.part36 * (estimate.part37 if estimate.part36 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part39 - estimate.part40) * float(estimate.part30 * gpu.warp_size) * 1.0)"
+                        " ((estimate.part41 - estimate.part42) * float(estimate.part33 * gpu.warp_size) * 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part42",
+                    "estimate.part44",
                     (
                         "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part43",
+                    "estimate.part45",
                     (
                         "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part44",
+                    "estimate.part46",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, I)",
                 ),
                 (
-                    "estimate.part45",
+                    "estimate.part47",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, E)",
                 ),
                 (
-                    "estimate.part46",
+                    "estimate.part48",
                     (
-                        "max(min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, estimate.part29),"
-                        " min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4)"
+                        " if stride5.partial_sum == 1 else 1, estimate.part32),"
                         " min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
                         " if stride1.partial_sum == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
-                ("estimate.part47", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part48", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part49", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                ("estimate.part49", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part50", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part51", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
-                    "estimate.part50",
+                    "estimate.part52",
                     (
-                        "min(estimate.part29, cdiv(estimate.part30 * gpu.warp_size *"
-                        " max(min(estimate.part46, cdiv(estimate.part29 * fit(E, config.merge), estimate.part30 *"
+                        "min(estimate.part32, cdiv(estimate.part33 * gpu.warp_size *"
+                        " max(min(estimate.part48, cdiv(estimate.part32 * fit(E, config.merge), estimate.part33 *"
                         " gpu.warp_size)), 1), fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part51",
+                    "estimate.part53",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(estimate.part38 * 2) + fitted.nest_access *"
-                        " float(cdiv(estimate.part38, estimate.part46) +"
-                        " cdiv(cdiv(fit(E, config.merge), estimate.part30 * gpu.warp_size),"
-                        " max(min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 8) if stride3.o == 1"
-                        " else 1, 1), min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 8)"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 8)"
+                        " (float(estimate.part40 * 2) + fitted.nest_access *"
+                        " float(cdiv(estimate.part40, estimate.part48) +"
+                        " cdiv(cdiv(fit(E, config.merge), estimate.part33 * gpu.warp_size),"
+                        " max(min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 8) if stride3.o == 1"
+                        " else 1, 1), min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 8)"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 8)"
                         " if stride1.o == 1 else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(fit(E, config.merge) * estimate.part50, estimate.part30 * gpu.warp_size))"
-                        " * log2(float(estimate.part50)))))"
+                        " (0.0 + float(cdiv(fit(E, config.merge) * estimate.part52, estimate.part33 * gpu.warp_size))"
+                        " * log2(float(estimate.part52)))))"
                     ),
                 ),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
                 ("fitted.stream_launch", "3000.0"),
                 ("fitted.stream_mma_share", "0.9"),
                 ("fitted.stream_memory", "1.0"),
@@ -433,6 +633,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "gpu.pdl or config.overlap == 'none'",
                 "config.loads == 'pointers' or stream.allows_tma",
+                "D <= 1024 and E <= 512 and R > 0",
             ),
             sensible=(
                 "tile.i <= max(16, next_power_of_2(stream.rows))",
@@ -456,8 +657,56 @@ DESCRIPTION = runtime.Description(
                     " gpu.sms and split.j * tile.j <= stream.columns"
                 ),
                 "split.j > 1 or config.overlap != 'within' and config.merge == 128",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
+                ),
             ),
             scratch=(
+                runtime.Tensor(
+                    "q_aligned",
+                    "T",
+                    ("B", "G * R", "I", "D"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                    ),
+                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="q",
+                ),
+                runtime.Tensor(
+                    "k_aligned",
+                    "T",
+                    ("B", "G", "J", "D"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                    ),
+                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="k",
+                ),
+                runtime.Tensor(
+                    "v_aligned",
+                    "T",
+                    ("B", "G", "J", "E"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
+                    ),
+                    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+                    otherwise="v",
+                ),
                 runtime.Tensor(
                     "partial_sum",
                     "f32",
@@ -468,11 +717,139 @@ DESCRIPTION = runtime.Description(
             ),
             launches=(
                 runtime.Launch(
+                    "sigmoid_attention_stream_align",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
+                        " (fit(D, 2048 if stride1.q == 1 else 64) *"
+                        " fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(I, fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(D, fit(D, 2048 if stride1.q == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "q_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
+                        "tiles(I, fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
+                        (
+                            "tiles(G * R, fit(G * R, 2048 //"
+                            " (fit(D, 2048 if stride1.q == 1 else 64) *"
+                            " fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))))"
+                        ),
+                        "D",
+                        "G",
+                        "R",
+                        "I",
+                        "dtype(call.int)",
+                        (
+                            "fit(G * R, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
+                            " fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))"
+                        ),
+                        "fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64))",
+                        "fit(D, 2048 if stride1.q == 1 else 64)",
+                        (
+                            "gcd(16, D, stride4.q, stride3.q, stride2.q, stride4.q_aligned, stride3.q_aligned,"
+                            " stride2.q_aligned) if gcd(16, D, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
+                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
+                        "config.overlap",
+                        "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "sigmoid_attention_stream_align_2",
+                    programs=(
+                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
+                        " (fit(D, 2048 if stride1.k == 1 else 64) *"
+                        " fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))) *"
+                        " tiles(J, fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64))) *"
+                        " tiles(D, fit(D, 2048 if stride1.k == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("k", "k_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, fit(D, 2048 if stride1.k == 1 else 64))",
+                        "tiles(J, fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64)))",
+                        (
+                            "tiles(G, fit(G, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
+                            " fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64)))))"
+                        ),
+                        "D",
+                        "G",
+                        "J",
+                        "dtype(call.int)",
+                        (
+                            "fit(G, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
+                            " fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))"
+                        ),
+                        "fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64))",
+                        "fit(D, 2048 if stride1.k == 1 else 64)",
+                        (
+                            "gcd(16, D, stride4.k, stride3.k, stride2.k, stride4.k_aligned, stride3.k_aligned,"
+                            " stride2.k_aligned) if gcd(16, D, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
+                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(D, 2048 if stride1.k == 1 else 64), D)",
+                        "config.overlap",
+                        "cdiv(fit(D, 2048 if stride1.k == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "sigmoid_attention_stream_align_3",
+                    programs=(
+                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
+                        " (fit(E, 2048 if stride1.v == 1 else 64) *"
+                        " fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))) *"
+                        " tiles(J, fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64))) *"
+                        " tiles(E, fit(E, 2048 if stride1.v == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("v", "v_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(E, fit(E, 2048 if stride1.v == 1 else 64))",
+                        "tiles(J, fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64)))",
+                        (
+                            "tiles(G, fit(G, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
+                            " fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64)))))"
+                        ),
+                        "E",
+                        "G",
+                        "J",
+                        "dtype(call.int)",
+                        (
+                            "fit(G, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
+                            " fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))"
+                        ),
+                        "fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64))",
+                        "fit(E, 2048 if stride1.v == 1 else 64)",
+                        (
+                            "gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_aligned, stride3.v_aligned,"
+                            " stride2.v_aligned) if gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
+                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(E, 2048 if stride1.v == 1 else 64), E)",
+                        "config.overlap",
+                        "cdiv(fit(E, 2048 if stride1.v == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
                     "sigmoid_attention_stream",
                     programs="tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "o", "partial_sum"),
+                    tensors=("q_aligned", "k_aligned", "v_aligned", "o", "partial_sum"),
                     scalars=("scale", "bias"),
                     values=(
                         "tiles(G, 1)",
@@ -503,26 +880,32 @@ DESCRIPTION = runtime.Description(
                     ),
                     descriptors=(
                         runtime.Descriptor(
-                            "k",
+                            "k_aligned",
                             when="config.loads == 'tma' and main_tile(D, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"),
+                            strides=(
+                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
+                            ),
                             block=("1", "1", "tile.j", "main_tile(D, 16)"),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "k",
+                            "k_aligned",
                             when="config.loads == 'tma' and rest_tile(D, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"),
+                            strides=(
+                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
+                            ),
                             block=("1", "1", "tile.j", "rest_tile(D, 16)"),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "v",
+                            "v_aligned",
                             when="config.loads == 'tma' and max(next_power_of_2(E), 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride2.v", "stride1.v"),
+                            strides=(
+                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
+                            ),
                             block=("1", "1", "tile.j", "max(next_power_of_2(E), 16)"),
                             offset="0",
                         ),
@@ -567,19 +950,177 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="65dcd0fe6891",
+            digest="34681551b015",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
-                " and E <= 256 and aligned.q and stride1.q == 1"
-                " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
-                " or stream.head_multiple > 1) and aligned.k and stride1.k == 1"
-                " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
-                " or stream.head_multiple > 1) and aligned.v and stride1.v == 1"
-                " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
-                " or stream.head_multiple > 1) and D <= 1024 and E <= 512 and R > 0"
+                " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q)"
+                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
+                " and ((G * R * I * cdiv(D, 16) * 16"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 16 == 0"
+                " and (I * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 16 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0"
+                " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and (G * R * I * cdiv(D, 16) * 16"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
+                " and (I * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
+                " and (G * J * cdiv(D, 16) * 16 if not"
+                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
+                " and (J * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
+                " and (G * J * cdiv(E, 16) * 16 if not"
+                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
+                " and (J * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
+                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
+                " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k)"
+                " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k) == 1"
+                " and ((G * J * cdiv(D, 16) * 16 if not"
+                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 16 == 0"
+                " and (J * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 16 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 16 == 0"
+                " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and (G * R * I * cdiv(D, 16) * 16"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
+                " and (I * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
+                " and (G * J * cdiv(D, 16) * 16 if not"
+                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
+                " and (J * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
+                " and (G * J * cdiv(E, 16) * 16 if not"
+                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
+                " and (J * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
+                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
+                " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                " and (1 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v)"
+                " and (1 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v) == 1"
+                " and ((G * J * cdiv(E, 16) * 16 if not"
+                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 16 == 0"
+                " and (J * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 16 == 0"
+                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 16 == 0"
+                " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and (G * R * I * cdiv(D, 16) * 16"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
+                " and (I * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
+                " and (G * J * cdiv(D, 16) * 16 if not"
+                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
+                " and (J * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
+                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
+                " and (G * J * cdiv(E, 16) * 16 if not"
+                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
+                " and (J * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
+                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
+                " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
+                " and E <= 512 and R > 0"
             ),
-            preferred="stream.rows > 64 and stream.columns > 32",
+            preferred="max(I * R, 1) > 64 and max(J, 1) > 32",
             knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
+                        " and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                        " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
+                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                        " and aligned.k and stride1.k == 1"
+                        " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
+                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                        " and aligned.v and stride1.v == 1"
+                        " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and E % 16 == 0"
+                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                        " and D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                            " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                            " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                            " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
+                            " if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
+                            " and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                            " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
+                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
+                            " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                            " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                            " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                            " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                            " and aligned.k and stride1.k == 1"
+                            " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0"
+                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
+                            " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                            " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                            " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                            " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                            " and aligned.v and stride1.v == 1"
+                            " and (stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0"
+                            " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
+                            " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                            " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                            " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
+                            " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                            " and D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                        ),
+                    ),
+                ),
                 runtime.Knob("tile.i", (128, 192), "128"),
                 runtime.Knob(
                     "tile.j",
@@ -599,31 +1140,210 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + ((fitted.stream_hopper_launch + estimate.part8 *"
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * G * R * I * D)) * 2.0"
+                " / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
+                " else float(B * G * J * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
+                " else float(B * G * J * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
+                " ((fitted.stream_hopper_launch + estimate.part10 *"
                 " (fitted.stream_hopper_tile + float(tile.i * stream.width) * fitted.stream_hopper_store / rate.lanes)"
                 " + 0.0 * fitted.stream_search) / rate.clock +"
-                " overlapped(0.0 + max(estimate.part8 * estimate.part12, estimate.part11) * estimate.part15 *"
-                " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part8 * estimate.part12, estimate.part11) *"
-                " estimate.part16 / rate.clock, max(estimate.part8 * estimate.part12, estimate.part11) *"
-                " ((estimate.part15 + estimate.part16) * 64.0 / float(tile.i) * fitted.stream_hopper_alone +"
-                " fitted.stream_hopper_step) / rate.clock, max(estimate.part8 * estimate.part12, estimate.part11) *"
-                " (float(tile.j * estimate.part17) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+                " overlapped(0.0 + max(estimate.part10 * estimate.part14, estimate.part13) * estimate.part17 *"
+                " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part10 * estimate.part14, estimate.part13) *"
+                " estimate.part18 / rate.clock, max(estimate.part10 * estimate.part14, estimate.part13) *"
+                " ((estimate.part17 + estimate.part18) * 64.0 / float(tile.i) * fitted.stream_hopper_alone +"
+                " fitted.stream_hopper_step) / rate.clock, max(estimate.part10 * estimate.part14, estimate.part13) *"
+                " (float(tile.j * estimate.part19) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock,"
-                " float(estimate.part6 * (stream.rows * (min(D, estimate.part13) * 2 + stream.width * 2) +"
-                " min(max(estimate.part0, estimate.part2, estimate.part3) + stream.rows, stream.columns) *"
-                " estimate.part17)) * fitted.stream_memory / rate.memory))"
+                " float(estimate.part8 * (stream.rows * (min(D, estimate.part15) * 2 + stream.width * 2) +"
+                " min(max(estimate.part2, estimate.part4, estimate.part5) + stream.rows, stream.columns) *"
+                " estimate.part19)) * fitted.stream_memory / rate.memory))"
             ),
             terms=(
+                ("aligned.q_aligned", "True"),
+                ("bytes.q_aligned", "2"),
+                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16"),
+                ("stride3.q_aligned", "I * cdiv(D, 16) * 16"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
+                ("stride1.q_aligned", "1"),
+                ("aligned.k_aligned", "True"),
+                ("bytes.k_aligned", "2"),
+                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16"),
+                ("stride3.k_aligned", "J * cdiv(D, 16) * 16"),
+                ("stride2.k_aligned", "cdiv(D, 16) * 16"),
+                ("stride1.k_aligned", "1"),
+                ("aligned.v_aligned", "True"),
+                ("bytes.v_aligned", "2"),
+                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16"),
+                ("stride3.v_aligned", "J * cdiv(E, 16) * 16"),
+                ("stride2.v_aligned", "cdiv(E, 16) * 16"),
+                ("stride1.v_aligned", "1"),
+                (
+                    "operands.aligned.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
+                    ),
+                ),
+                (
+                    "operands.span.q",
+                    (
+                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
+                    ),
+                ),
+                (
+                    "operands.stride4.q",
+                    (
+                        "G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
+                    ),
+                ),
+                (
+                    "operands.stride3.q",
+                    (
+                        "I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
+                    ),
+                ),
+                (
+                    "operands.stride2.q",
+                    (
+                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
+                    ),
+                ),
+                (
+                    "operands.stride1.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
+                    ),
+                ),
+                (
+                    "operands.aligned.k",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
+                    ),
+                ),
+                (
+                    "operands.span.k",
+                    (
+                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
+                    ),
+                ),
+                (
+                    "operands.stride4.k",
+                    (
+                        "G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
+                    ),
+                ),
+                (
+                    "operands.stride3.k",
+                    (
+                        "J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
+                    ),
+                ),
+                (
+                    "operands.stride2.k",
+                    (
+                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
+                    ),
+                ),
+                (
+                    "operands.stride1.k",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
+                    ),
+                ),
+                (
+                    "operands.aligned.v",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v"
+                    ),
+                ),
+                (
+                    "operands.span.v",
+                    (
+                        "B * G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else span.v"
+                    ),
+                ),
+                (
+                    "operands.stride4.v",
+                    (
+                        "G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
+                    ),
+                ),
+                (
+                    "operands.stride3.v",
+                    (
+                        "J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
+                    ),
+                ),
+                (
+                    "operands.stride2.v",
+                    (
+                        "cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
+                    ),
+                ),
+                (
+                    "operands.stride1.v",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
+                    ),
+                ),
                 ("stream.rows", "max(I * R, 1)"),
                 ("stream.columns", "max(J, 1)"),
                 (
                     "stream.head_multiple",
                     (
                         "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
-                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
-                        " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                        " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1"
+                        " and operands.stride4.q % 8 == 0 and operands.stride3.q % 8 == 0"
+                        " and operands.stride2.q % 8 == 0 and operands.stride4.k % 8 == 0"
+                        " and operands.stride3.k % 8 == 0 and operands.stride2.k % 8 == 0"
+                        " and operands.stride4.v % 8 == 0 and operands.stride3.v % 8 == 0"
+                        " and operands.stride2.v % 8 == 0 and stride4.o % 8 == 0 and stride3.o % 8 == 0"
+                        " and stride2.o % 8 == 0 else 1"
                     ),
                 ),
                 ("stream.width", "main_tile(E, 16) + rest_tile(E, 16)"),
@@ -632,14 +1352,15 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.allows_tma",
                     (
-                        "gpu.tma and aligned.k and stride1.k == 1 and D > 0"
-                        " and describable(256, stride2.k, bytes.k) and stride4.k * bytes.k % 16 == 0"
-                        " and stride3.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 17179869184"
-                        " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.v"
-                        " and stride1.v == 1 and E > 0 and describable(256, stride2.v, bytes.v)"
-                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0"
-                        " and (span.v + 256 * stride2.v) * bytes.v < 17179869184"
-                        " and (span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+                        "gpu.tma and operands.aligned.k and operands.stride1.k == 1 and D > 0"
+                        " and describable(256, operands.stride2.k, bytes.k)"
+                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
+                        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
+                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.v"
+                        " and operands.stride1.v == 1 and E > 0 and describable(256, operands.stride2.v, bytes.v)"
+                        " and operands.stride4.v * bytes.v % 16 == 0 and operands.stride3.v * bytes.v % 16 == 0"
+                        " and (operands.span.v + 256 * operands.stride2.v) * bytes.v < 17179869184"
+                        " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
                 (
@@ -651,65 +1372,69 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.consumers", "tile.i // 64"),
                 ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part0", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
-                ("estimate.part1", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part0", "float(B) * float(G * R) * float(I) * float(D)"),
+                ("estimate.part1", "float(B * G) * float(J)"),
+                ("estimate.part2", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
+                ("estimate.part3", "max(stream.rows // max(R, 1) - 1, 0)"),
                 (
-                    "estimate.part2",
-                    "max(min(max(min(J, J + estimate.part1 // 2 + 1 - I) if causal else J, 0), stream.columns), 1)",
+                    "estimate.part4",
+                    "max(min(max(min(J, J + estimate.part3 // 2 + 1 - I) if causal else J, 0), stream.columns), 1)",
                 ),
                 (
-                    "estimate.part3",
-                    "max(min(max(min(J, J + estimate.part1 + 1 - I) if causal else J, 0), stream.columns), 1)",
+                    "estimate.part5",
+                    "max(min(max(min(J, J + estimate.part3 + 1 - I) if causal else J, 0), stream.columns), 1)",
                 ),
-                ("estimate.part4", "(estimate.part0 + 2 * estimate.part2 + estimate.part3) // 4"),
-                ("estimate.part5", "estimate.part4 + tile.j < max(estimate.part0, estimate.part2, estimate.part3)"),
-                ("estimate.part6", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part7", "max(estimate.part6 * tiles(stream.rows, tile.i), 1)"),
-                (
-                    "estimate.part8",
-                    (
-                        "max(float(estimate.part7) / float(gpu.sms), 1.0) if estimate.part5"
-                        " else float(cdiv(estimate.part7, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part9", "min(tile.i, stream.rows) // max(R, 1)"),
+                ("estimate.part6", "(estimate.part2 + 2 * estimate.part4 + estimate.part5) // 4"),
+                ("estimate.part7", "estimate.part6 + tile.j < max(estimate.part2, estimate.part4, estimate.part5)"),
+                ("estimate.part8", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part9", "max(estimate.part8 * tiles(stream.rows, tile.i), 1)"),
                 (
                     "estimate.part10",
-                    "estimate.part9 if max(estimate.part0, estimate.part2, estimate.part3) < stream.columns else 0",
+                    (
+                        "max(float(estimate.part9) / float(gpu.sms), 1.0) if estimate.part7"
+                        " else float(cdiv(estimate.part9, gpu.sms))"
+                    ),
+                ),
+                ("estimate.part11", "min(tile.i, stream.rows) // max(R, 1)"),
+                (
+                    "estimate.part12",
+                    "estimate.part11 if max(estimate.part2, estimate.part4, estimate.part5) < stream.columns else 0",
                 ),
                 (
-                    "estimate.part11",
+                    "estimate.part13",
                     (
-                        "float(cdiv(min(max(estimate.part0, estimate.part2, estimate.part3) + estimate.part10,"
+                        "float(cdiv(min(max(estimate.part2, estimate.part4, estimate.part5) + estimate.part12,"
                         " stream.columns), tile.j))"
                     ),
                 ),
                 (
-                    "estimate.part12",
+                    "estimate.part14",
                     (
-                        "min((float(estimate.part4) + float(max(estimate.part9, tile.j) + estimate.part10) / 2.0) /"
-                        " float(tile.j), estimate.part11) / 1.0 if estimate.part5 else estimate.part11"
+                        "min((float(estimate.part6) + float(max(estimate.part11, tile.j) + estimate.part12) / 2.0) /"
+                        " float(tile.j), estimate.part13) / 1.0 if estimate.part7 else estimate.part13"
                     ),
                 ),
-                ("estimate.part13", "main_tile(D, 16) + rest_tile(D, 16)"),
-                ("estimate.part14", "main_tile(E, 16) + rest_tile(E, 16)"),
+                ("estimate.part15", "main_tile(D, 16) + rest_tile(D, 16)"),
+                ("estimate.part16", "main_tile(E, 16) + rest_tile(E, 16)"),
                 (
-                    "estimate.part15",
+                    "estimate.part17",
                     (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part13 + tile.j *"
-                        " estimate.part14)) / rate.mma"
+                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part15 + tile.j *"
+                        " estimate.part16)) / rate.mma"
                     ),
                 ),
                 (
-                    "estimate.part16",
+                    "estimate.part18",
                     (
                         "float(tile.i) * (float(tile.j) *"
-                        " (19.0 * fitted.stream_score + 3.0 * fitted.stream_mask * (1.0 / max(estimate.part12, 1.0)) +"
+                        " (19.0 * fitted.stream_score + 3.0 * fitted.stream_mask * (1.0 / max(estimate.part14, 1.0)) +"
                         " 1.0 + 0.0 * fitted.stream_softmax) + float(stream.width)) / rate.lanes *"
                         " fitted.stream_hopper_lanes"
                     ),
                 ),
-                ("estimate.part17", "min(D, estimate.part13) * 2 + min(E, estimate.part14) * 2"),
+                ("estimate.part19", "min(D, estimate.part15) * 2 + min(E, estimate.part16) * 2"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
                 ("fitted.stream_hopper_launch", "7000.0"),
                 ("fitted.stream_hopper_tile", "1500.0"),
                 ("fitted.stream_hopper_store", "5.0"),
@@ -730,13 +1455,74 @@ DESCRIPTION = runtime.Description(
                 "stream.query_slots >= 1",
                 "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
                 "config.loads == 'pointers' or stream.allows_tma",
+                (
+                    "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
+                    " and E <= 256 and operands.aligned.q and operands.stride1.q == 1"
+                    " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
+                    " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
+                    " and operands.aligned.k and operands.stride1.k == 1"
+                    " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
+                    " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
+                    " and operands.aligned.v and operands.stride1.v == 1"
+                    " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
+                    " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) and D <= 1024"
+                    " and E <= 512 and R > 0"
+                ),
             ),
             sensible=(
                 "stream.rows >= 32",
                 "tile.j >= 64 or stream.width > 128",
                 "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                    " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                    " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                    " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
+                ),
             ),
             scratch=(
+                runtime.Tensor(
+                    "q_aligned",
+                    "T",
+                    ("B", "G * R", "I", "D"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                    ),
+                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="q",
+                ),
+                runtime.Tensor(
+                    "k_aligned",
+                    "T",
+                    ("B", "G", "J", "D"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                    ),
+                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="k",
+                ),
+                runtime.Tensor(
+                    "v_aligned",
+                    "T",
+                    ("B", "G", "J", "E"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
+                    ),
+                    strides=("G * J * cdiv(E, 16) * 16", "J * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+                    otherwise="v",
+                ),
                 runtime.Tensor(
                     "tile_counter",
                     "i32",
@@ -749,11 +1535,139 @@ DESCRIPTION = runtime.Description(
             ),
             launches=(
                 runtime.Launch(
+                    "sigmoid_attention_stream_align",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
+                        " (fit(D, 2048 if stride1.q == 1 else 64) *"
+                        " fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(I, fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(D, fit(D, 2048 if stride1.q == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "q_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
+                        "tiles(I, fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
+                        (
+                            "tiles(G * R, fit(G * R, 2048 //"
+                            " (fit(D, 2048 if stride1.q == 1 else 64) *"
+                            " fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))))"
+                        ),
+                        "D",
+                        "G",
+                        "R",
+                        "I",
+                        "dtype(call.int)",
+                        (
+                            "fit(G * R, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
+                            " fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64))))"
+                        ),
+                        "fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64))",
+                        "fit(D, 2048 if stride1.q == 1 else 64)",
+                        (
+                            "gcd(16, D, stride4.q, stride3.q, stride2.q, stride4.q_aligned, stride3.q_aligned,"
+                            " stride2.q_aligned) if gcd(16, D, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
+                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(D, 2048 if stride1.q == 1 else 64), D)",
+                        "config.overlap",
+                        "cdiv(fit(D, 2048 if stride1.q == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "sigmoid_attention_stream_align_2",
+                    programs=(
+                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
+                        " (fit(D, 2048 if stride1.k == 1 else 64) *"
+                        " fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))) *"
+                        " tiles(J, fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64))) *"
+                        " tiles(D, fit(D, 2048 if stride1.k == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("k", "k_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, fit(D, 2048 if stride1.k == 1 else 64))",
+                        "tiles(J, fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64)))",
+                        (
+                            "tiles(G, fit(G, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
+                            " fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64)))))"
+                        ),
+                        "D",
+                        "G",
+                        "J",
+                        "dtype(call.int)",
+                        (
+                            "fit(G, 2048 // (fit(D, 2048 if stride1.k == 1 else 64) *"
+                            " fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64))))"
+                        ),
+                        "fit(J, 2048 // fit(D, 2048 if stride1.k == 1 else 64))",
+                        "fit(D, 2048 if stride1.k == 1 else 64)",
+                        (
+                            "gcd(16, D, stride4.k, stride3.k, stride2.k, stride4.k_aligned, stride3.k_aligned,"
+                            " stride2.k_aligned) if gcd(16, D, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
+                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(D, 2048 if stride1.k == 1 else 64), D)",
+                        "config.overlap",
+                        "cdiv(fit(D, 2048 if stride1.k == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "sigmoid_attention_stream_align_3",
+                    programs=(
+                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
+                        " (fit(E, 2048 if stride1.v == 1 else 64) *"
+                        " fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))) *"
+                        " tiles(J, fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64))) *"
+                        " tiles(E, fit(E, 2048 if stride1.v == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                        " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("v", "v_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(E, fit(E, 2048 if stride1.v == 1 else 64))",
+                        "tiles(J, fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64)))",
+                        (
+                            "tiles(G, fit(G, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
+                            " fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64)))))"
+                        ),
+                        "E",
+                        "G",
+                        "J",
+                        "dtype(call.int)",
+                        (
+                            "fit(G, 2048 // (fit(E, 2048 if stride1.v == 1 else 64) *"
+                            " fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64))))"
+                        ),
+                        "fit(J, 2048 // fit(E, 2048 if stride1.v == 1 else 64))",
+                        "fit(E, 2048 if stride1.v == 1 else 64)",
+                        (
+                            "gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_aligned, stride3.v_aligned,"
+                            " stride2.v_aligned) if gcd(16, E, stride4.v, stride3.v, stride2.v, stride4.v_aligned,"
+                            " stride3.v_aligned, stride2.v_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(E, 2048 if stride1.v == 1 else 64), E)",
+                        "config.overlap",
+                        "cdiv(fit(E, 2048 if stride1.v == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
                     "sigmoid_attention_hopper",
                     programs="min(tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "o", "redo_flags", "tile_counter"),
+                    tensors=("q_aligned", "k_aligned", "v_aligned", "o", "redo_flags", "tile_counter"),
                     scalars=("scale", "bias"),
                     values=(
                         "tiles(G, 1)", "D", "E", "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "config.group",
@@ -769,34 +1683,42 @@ DESCRIPTION = runtime.Description(
                     ),
                     descriptors=(
                         runtime.Descriptor(
-                            "k",
+                            "k_aligned",
                             when="config.loads == 'tma' and main_tile(D, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"),
+                            strides=(
+                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
+                            ),
                             block=("1", "1", "tile.j", "main_tile(D, 16)"),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "k",
+                            "k_aligned",
                             when="config.loads == 'tma' and rest_tile(D, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"),
+                            strides=(
+                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "operands.stride1.k",
+                            ),
                             block=("1", "1", "tile.j", "rest_tile(D, 16)"),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "v",
+                            "v_aligned",
                             when="config.loads == 'tma' and main_tile(E, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride2.v", "stride1.v"),
+                            strides=(
+                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
+                            ),
                             block=("1", "1", "tile.j", "main_tile(E, 16)"),
                             offset="0",
                         ),
                         runtime.Descriptor(
-                            "v",
+                            "v_aligned",
                             when="config.loads == 'tma' and rest_tile(E, 16) > 0",
                             shape=("1073741825", "2147483647", "tile.j", "E"),
-                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride2.v", "stride1.v"),
+                            strides=(
+                                "17179869168 // bytes.v", "16 // bytes.v", "operands.stride2.v", "operands.stride1.v",
+                            ),
                             block=("1", "1", "tile.j", "rest_tile(E, 16)"),
                             offset="0",
                         ),

@@ -52,6 +52,108 @@ def varlen_attention(
     return KERNEL((q, k, v, cu_q, cu_k, slope, o), (scale, window, cap, ahead), (causal,))
 
 
+@triton.jit(do_not_specialize=["N", "G", "R"])
+def varlen_attention_stream_align(
+    q_ptr, q_aligned_ptr,
+    q_stride_0, q_stride_1, q_stride_2,
+    q_aligned_stride_0, q_aligned_stride_1, q_aligned_stride_2,
+    i2_tiles, i1_tiles, D, N, G, R,
+    INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, I2_SECTORS: tl.constexpr,
+):
+    """Copies an operand, so that its rows are contiguous and aligned. Writes q_aligned."""
+    pid = tl.program_id(0).to(INT)
+    pid_i0 = pid // i2_tiles // i1_tiles
+    i0 = pid_i0 * BLOCK_I0 + tl.arange(0, BLOCK_I0).to(INT)[:, None, None]
+    i0_mask = i0 < N
+    pid_i1 = pid // i2_tiles % i1_tiles
+    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :, None]
+    i1_mask = i1 < G * R
+    pid_i2 = pid % i2_tiles
+    i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
+    i2_mask = (i2 < kl.multiple_of(D, ALIGN)) | EVEN_I2
+    if OVERLAP == "prefetch":
+        i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+        q_ptrs = q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1, ALIGN) + i2_sector * q_stride_2
+        kl.prefetch(q_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(D, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    q_aligned_ptrs = (
+        q_aligned_ptr + kl.multiple_of(i0 * q_aligned_stride_0 + i1 * q_aligned_stride_1, ALIGN)
+        + i2 * q_aligned_stride_2
+    )
+    q_ptrs = q_ptr + kl.multiple_of(i0 * q_stride_0 + i1 * q_stride_1, ALIGN) + i2 * q_stride_2
+    q = tl.load(q_ptrs, i0_mask & i1_mask & i2_mask, other=0.0)
+    tl.store(q_aligned_ptrs, q, i0_mask & i1_mask & i2_mask)
+
+
+@triton.jit(do_not_specialize=["L", "G"])
+def varlen_attention_stream_align_2(
+    k_ptr, k_aligned_ptr,
+    k_stride_0, k_stride_1, k_stride_2,
+    k_aligned_stride_0, k_aligned_stride_1, k_aligned_stride_2,
+    i2_tiles, i1_tiles, D, L, G,
+    INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, I2_SECTORS: tl.constexpr,
+):
+    """Copies an operand, so that its rows are contiguous and aligned. Writes k_aligned."""
+    pid = tl.program_id(0).to(INT)
+    pid_i0 = pid // i2_tiles // i1_tiles
+    i0 = pid_i0 * BLOCK_I0 + tl.arange(0, BLOCK_I0).to(INT)[:, None, None]
+    i0_mask = i0 < L
+    pid_i1 = pid // i2_tiles % i1_tiles
+    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :, None]
+    i1_mask = i1 < G
+    pid_i2 = pid % i2_tiles
+    i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
+    i2_mask = (i2 < kl.multiple_of(D, ALIGN)) | EVEN_I2
+    if OVERLAP == "prefetch":
+        i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+        k_ptrs = k_ptr + kl.multiple_of(i0 * k_stride_0 + i1 * k_stride_1, ALIGN) + i2_sector * k_stride_2
+        kl.prefetch(k_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(D, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    k_aligned_ptrs = (
+        k_aligned_ptr + kl.multiple_of(i0 * k_aligned_stride_0 + i1 * k_aligned_stride_1, ALIGN)
+        + i2 * k_aligned_stride_2
+    )
+    k_ptrs = k_ptr + kl.multiple_of(i0 * k_stride_0 + i1 * k_stride_1, ALIGN) + i2 * k_stride_2
+    k = tl.load(k_ptrs, i0_mask & i1_mask & i2_mask, other=0.0)
+    tl.store(k_aligned_ptrs, k, i0_mask & i1_mask & i2_mask)
+
+
+@triton.jit(do_not_specialize=["L", "G"])
+def varlen_attention_stream_align_3(
+    v_ptr, v_aligned_ptr,
+    v_stride_0, v_stride_1, v_stride_2,
+    v_aligned_stride_0, v_aligned_stride_1, v_aligned_stride_2,
+    i2_tiles, i1_tiles, E, L, G,
+    INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, I2_SECTORS: tl.constexpr,
+):
+    """Copies an operand, so that its rows are contiguous and aligned. Writes v_aligned."""
+    pid = tl.program_id(0).to(INT)
+    pid_i0 = pid // i2_tiles // i1_tiles
+    i0 = pid_i0 * BLOCK_I0 + tl.arange(0, BLOCK_I0).to(INT)[:, None, None]
+    i0_mask = i0 < L
+    pid_i1 = pid // i2_tiles % i1_tiles
+    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :, None]
+    i1_mask = i1 < G
+    pid_i2 = pid % i2_tiles
+    i2 = pid_i2 * BLOCK_I2 + tl.arange(0, BLOCK_I2).to(INT)[None, None, :]
+    i2_mask = (i2 < kl.multiple_of(E, ALIGN)) | EVEN_I2
+    if OVERLAP == "prefetch":
+        i2_sector = pid_i2 * BLOCK_I2 + tl.arange(0, I2_SECTORS).to(INT)[None, None, :] * 16
+        v_ptrs = v_ptr + kl.multiple_of(i0 * v_stride_0 + i1 * v_stride_1, ALIGN) + i2_sector * v_stride_2
+        kl.prefetch(v_ptrs, i0_mask & i1_mask & (i2_sector < kl.multiple_of(E, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    v_aligned_ptrs = (
+        v_aligned_ptr + kl.multiple_of(i0 * v_aligned_stride_0 + i1 * v_aligned_stride_1, ALIGN)
+        + i2 * v_aligned_stride_2
+    )
+    v_ptrs = v_ptr + kl.multiple_of(i0 * v_stride_0 + i1 * v_stride_1, ALIGN) + i2 * v_stride_2
+    v = tl.load(v_ptrs, i0_mask & i1_mask & i2_mask, other=0.0)
+    tl.store(v_aligned_ptrs, v, i0_mask & i1_mask & i2_mask)
+
+
 @triton.jit(
     do_not_specialize=[
         "window", "ahead", "checkers", "checks_end", "points", "N", "L", "row_tiles", "split_j", "batch_count", "group"
@@ -1413,4 +1515,4 @@ def varlen_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="b8db7037c2ed")
+KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="7b40463792d3")
