@@ -4,7 +4,7 @@ from kdsl.ir import ops
 from kdsl.ir.statements import Multiples
 from kdsl.ir.values import FALSE, ONE, Type, Value, Variable, symbol
 from kdsl.lowering import reducers
-from kdsl.lowering.parameters import INT, constant, count, pointer, size, stride
+from kdsl.lowering.parameters import INT, constant, count, pointer, stride
 from kdsl.lowering.scope import Scope
 from kdsl.lowering.values import lower_value
 from kdsl.schedules.stream.alignment import HEAD_MULTIPLE
@@ -65,7 +65,7 @@ def locate(scope: Scope, stream: Stream, work: Value, split: Index | None, may_d
     if split:
         scope.bind(split, builder.variable(split.name, tile % splits))
         builder.assign(tile, tile // splits)
-    counts = {i: size(f"{i.name}_count", num_tiles(build.length(i), 1)) for i in unsegmented_batch(stream)}
+    counts = {i: count(f"{i.name}_count", num_tiles(build.length(i), 1)) for i in unsegmented_batch(stream)}
     for index, position in ops.unravel(element.value, counts).items():
         scope.bind(index, builder.variable(index.name, scope.from_start(index, position)))
     if (segments := stream.segments) is not None:

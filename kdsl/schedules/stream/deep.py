@@ -8,7 +8,7 @@ from kdsl.schedules.plan import THREADS, KnobRange, Scratch, Variant, knob_for
 from kdsl.schedules.stream import geometry
 from kdsl.schedules.stream.body import PortableStream, Stream
 from kdsl.schedules.stream.estimates import deep_estimate
-from kdsl.schedules.stream.geometry import COLUMNS, ROWS, SPLITS, TILES, WIDTH
+from kdsl.schedules.stream.geometry import COLUMNS, ROWS, TILES, WIDTH
 from kdsl.semantics.expr import ONE, Knob, walk
 from kdsl.semantics.formula import cdiv, config, equal, fit, gpu, maximum, minimum, next_power_of_2, type_bytes, where
 from kdsl.transforms.rewriter import Rewriter
@@ -31,11 +31,13 @@ def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     group, distinct_groups = geometry.group_knob(stream, 1)
     size, column_tiles = maximum(2, *map(type_bytes, elements)), cdiv(COLUMNS, columns)
     keeps_scores = any(total.value for weights in stream.weights for total in weights.sums)
-    widest = 128 if keeps_scores else where((gpu.shared_bytes > 200000) & equal(rows, 128), 256, 128)
+    is_roomy = (gpu.shared_bytes > 200000) & equal(rows, 128) & (not keeps_scores)
     stage_bytes = (rows + columns) * depth * size
     stages = gpu.shared_bytes * 7 // 8 // (stage_bytes * size // 2)
     # Programs that run together then share their rows, which each step reads again.
-    splits = maximum(8, 8 * gpu.sms // geometry.busy_programs(stream, rows))
+    splits = geometry.split_knob(
+        split, geometry.busy_programs(stream, rows), column_tiles, (4, 1, 2), minimum(8, column_tiles)
+    )
     return Variant(
         "deep",
         "each program takes a tile of rows through its share of the columns, with a loop for each product",
@@ -43,13 +45,13 @@ def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
         tuple(Scratch(each.target) for each in stream.split_kv.stores),
         (
             KnobRange(rows, TILES, fit(ROWS, 128)),
-            KnobRange(columns, TILES, fit(COLUMNS, widest)),
+            KnobRange(columns, TILES, fit(COLUMNS, 128), alternatives=(fit(COLUMNS, where(is_roomy, 256, 128)),)),
             KnobRange(depth, (32, 64, 128, 256), 128 // size),
             KnobRange(config.warps, (2, 4, 8), where(rows * columns > (8192 if keeps_scores else 16384), 8, 4)),
             KnobRange(config.stages, (1, 2, 3, 4, 5), maximum(minimum(4, stages), 1)),
             group,
             *geometry.empty_knob(stream),
-            KnobRange(split, SPLITS, minimum(splits, column_tiles)),
+            splits,
             *last_knobs,
         ),
         geometry.likely_shape(stream) | {WIDTH: ONE},

@@ -23,10 +23,10 @@ WORKS = Term("stream.works")  # tiles of rows, times their splits
 REDO_LAUNCH = Term("stream.redo_launch", ValueType.BOOL)  # whether a second launch redoes the tiles that have a NaN
 DECODES = Term("stream.decodes")
 TILES = (16, 32, 64, 128, 256)
-SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
+SPLITS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128)
 
 _MOST_KEY_FEATURES, _MOST_VALUE_FEATURES = 1024, 512
-_PREPASS_TILE = 2048  # columns of a mask that are searched at once for the loop's bounds
+PREPASS_TILE = 2048  # columns of a mask that are searched at once for the loop's bounds
 _BLOCK_MASK_TILES = 64  # that are tested at once, one for each bit of an integer
 
 
@@ -80,6 +80,12 @@ def group_knob(stream: Stream, default: int) -> tuple[KnobRange, Formula]:
     return knob, equal(config.group, 1) | (config.group < 8 * batch_count(stream))
 
 
+def split_knob(split: Knob, busy: Formula, most: Formula, waves: tuple[int, ...], least: Formula = ONE) -> KnobRange:
+    """Splits that give each SM so many programs, with none left over for another wave."""
+    counts = [maximum(minimum(each * gpu.sms // busy, most), least) for each in waves]
+    return KnobRange(split, SPLITS, counts[0], alternatives=tuple(counts[1:]))
+
+
 def empty_knob(stream: Stream) -> list[KnobRange]:
     return [KnobRange(config.empty, ("skip", "compute"), Const("compute"))] if stream.may_skip else []
 
@@ -88,9 +94,9 @@ def uses_tma(tma_loads: dict[Expr, TmaLoad]) -> Formula:
     return equal(config.loads, "tma") if tma_loads else FALSE
 
 
-def loads_knob(tma_loads: dict[Expr, TmaLoad]) -> tuple[list[KnobRange], Formula]:
-    """The knob, if TMA can load the operands, and what makes a setting legal."""
-    knob = KnobRange(config.loads, ("pointers", "tma"), where(ALLOWS_TMA, "tma", "pointers"))
+def loads_knob(tma_loads: dict[Expr, TmaLoad], rows: Formula) -> tuple[list[KnobRange], Formula]:
+    """The knob, if TMA can load the operands, and what makes a setting legal. A few rows gain nothing by TMA."""
+    knob = KnobRange(config.loads, ("pointers", "tma"), where(ALLOWS_TMA & (rows >= 64), "tma", "pointers"))
     return ([knob], equal(config.loads, "pointers") | ALLOWS_TMA) if tma_loads else ([], TRUE)
 
 
@@ -99,7 +105,7 @@ def tile_sizes(stream: Stream, rows: Formula, with_rest: bool) -> Tiles:
     for index in (*stream.features, *stream.held):
         tiles[index] = maximum(formula.next_power_of_2(build.length(index)), 16)
     if stream.spans.prepass is not None:
-        tiles[stream.spans.prepass.index] = Const(_PREPASS_TILE)
+        tiles[stream.spans.prepass.index] = Const(PREPASS_TILE)
     if (blocks := stream.spans.blocks) is not None:
         tiles[blocks.row] = minimum(formula.next_power_of_2(cdiv(rows - 1, row_run(stream, rows)) + 1), rows)
         tiles[blocks.column] = Const(_BLOCK_MASK_TILES)

@@ -8,24 +8,24 @@ from dataclasses import replace
 from kdsl.analysis.operands import element_in_attention, stored_operand
 from kdsl.schedules.nest.knobs import overlap_knob
 from kdsl.schedules.plan import KnobRange, Scratch, Variant
-from kdsl.schedules.stream import geometry
+from kdsl.schedules.stream import geometry, work
 from kdsl.schedules.stream.alignment import is_wide
-from kdsl.schedules.stream.body import HopperStream, Piece, Pieces, Stream
+from kdsl.schedules.stream.body import CONSUMER_ROWS, HopperStream, Piece, Pieces, Stream
 from kdsl.schedules.stream.estimates import hopper_estimate
 from kdsl.schedules.stream.geometry import COLUMNS, KEY_BYTES, QUERY_BYTES, ROWS, WIDTH, WORKS
 from kdsl.schedules.stream.tma import find_tma_loads
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import F32, FALSE, Const, Expr, Index, Op, Reduce, Tensor, Term, walk
-from kdsl.semantics.formula import Formula, config, equal, gpu, host_call, minimum, type_name, where
+from kdsl.semantics.expr import F32, FALSE, ONE, Const, Expr, Index, Op, Reduce, Tensor, Term, walk
+from kdsl.semantics.formula import Formula, config, equal, gpu, host_call, maximum, minimum, type_name, where
 from kdsl.transforms.rewriter import Rewriter
 
 QUERY_SLOTS = Term("stream.query_slots")
 CONSUMERS = Term("stream.consumers")
-CONSUMER_ROWS = 64  # of a warp group's wgmma
+VALUE_SLOTS = Term("stream.value_slots")
 _SPARE_BYTES = 2048  # barriers, and what the warp groups pass to one another
 _LEAST_FEATURES = 16  # of a wgmma
-_IS_DYNAMIC = equal(config.grid, "dynamic")
+IS_DYNAMIC = equal(config.grid, "dynamic")
 
 
 def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
@@ -40,44 +40,52 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     queries = _pieces([(dot.main.query, dot.main.feature) for dot in stream.dots], tiles)
     keys = _pieces([(dot.main.key, dot.main.feature) for dot in stream.dots], tiles)
     values = _pieces([(product.value, product.feature)], tiles)
-    counter = Tensor(rewriter.fresh_name("tile_counter"), Element.fixed("i32"), (), "scratch")
+    counter = Tensor(rewriter.fresh_name("tile_counter"), Element.fixed("i32"), (ONE,), "scratch")
     flags = Tensor(rewriter.fresh_name("redo_flags"), Element.fixed("i32"), (WORKS,), "scratch")
     works = geometry.tile_count(stream, rows) * geometry.batch_count(stream)
     body = HopperStream(stream, score, queries, keys, values, by_tma, counter, flags)
     launch = geometry.launch_of(body, tiles, Const(4), minimum(works, gpu.sms))
     group, distinct_groups = geometry.group_knob(stream, 8)
-    loads, loads_are_legal = geometry.loads_knob(by_tma)
+    loads, loads_are_legal = geometry.loads_knob(by_tma, rows)
     # A static schedule saves clearing a counter, but how evenly it loads the programs changes with every length.
     is_one_wave = works <= 2 * gpu.sms
-    is_balanced = _IS_DYNAMIC | is_one_wave | (stream.segments is None)
+    needs_counter = ~is_one_wave & (work.is_uneven(stream) | (stream.segments is not None))
+    is_balanced = IS_DYNAMIC | is_one_wave | (stream.segments is None)
     # Beside the queries: the keys and values, and what each group's results pass through.
-    taken = config.stages * columns * KEY_BYTES + rows * minimum(tiles[product.feature], 128) + _SPARE_BYTES
+    staging = where(equal(config.epilogue, "shared"), rows * minimum(tiles[product.feature], 128), 0)
+    room = gpu.shared_bytes - staging - _SPARE_BYTES
+    left = room - config.stages * columns * KEY_BYTES
+    has_spare_slot = left - 2 * rows * QUERY_BYTES >= 2 * columns * WIDTH
+    most_stages = (room - 2 * rows * QUERY_BYTES) // (columns * KEY_BYTES)
     terms = geometry.terms(stream, tiles, by_tma, with_rest=False) | {
         WIDTH: _width(values),
         QUERY_BYTES: 2 * _width(queries),
         KEY_BYTES: 2 * (_width(keys) + _width(values)),
-        QUERY_SLOTS: minimum(2, (gpu.shared_bytes - taken) // (rows * QUERY_BYTES)),
+        QUERY_SLOTS: minimum(2, left // (rows * QUERY_BYTES)),
+        VALUE_SLOTS: config.stages + where(has_spare_slot, 1, 0),
         CONSUMERS: rows // CONSUMER_ROWS,
         WORKS: works,
     }
     registers = where(equal(CONSUMERS, 2), 168, 128)
-    estimate = hopper_estimate(body, tiles, geometry.uses_tma(by_tma))
+    estimate = hopper_estimate(body, tiles)
     return Variant(
         "hopper",
         "one warp group loads, and the others compute, working out weights while their products run",
         (replace(launch, options=(("maxnreg", registers),), estimate=estimate),),
         (
-            Scratch(replace(counter, condition=_IS_DYNAMIC), zeroed=True),
+            Scratch(replace(counter, condition=IS_DYNAMIC), zeroed=True, otherwise=flags),
             Scratch(replace(flags, condition=stream.may_leak)),
         ),
         (
-            KnobRange(rows, _row_counts(stream), Const(128)),
-            KnobRange(columns, (32, 64, 128, 256), where((KEY_BYTES <= 640) & (WIDTH <= 128), 128, 64)),
-            KnobRange(config.stages, (2, 3, 4), Const(2)),
+            KnobRange(rows, _row_counts(stream), Const(128), alternatives=(where(WIDTH <= 64, 192, 128),)),
             KnobRange(
-                config.weights, ("under", "after", "turns", "softmax"), Const("under")
-            ),  # a group's own matmul with the values
-            KnobRange(config.grid, ("static", "dynamic"), where(is_one_wave, "static", "dynamic"), is_fragile=True),
+                columns, (32, 64, 128, 256), where((KEY_BYTES <= 640) & (WIDTH <= 128) & (COLUMNS > 64), 128, 64)
+            ),
+            KnobRange(config.epilogue, ("shared", "shuffles"), Const("shared")),
+            KnobRange(config.stages, (2, 3, 4), maximum(most_stages, 2)),
+            KnobRange(config.weights, ("under", "after"), Const("under")),  # a group's own matmul with the values
+            KnobRange(config.pingpong, ("on", "off"), Const("on")),
+            KnobRange(config.grid, ("static", "dynamic"), where(needs_counter, "dynamic", "static"), is_fragile=True),
             group,
             *loads,
             overlap_knob(),

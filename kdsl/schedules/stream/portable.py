@@ -6,18 +6,18 @@ from kdsl.analysis.operands import element_in_attention, stored_operand
 from kdsl.analysis.subscripts import steps_by_one
 from kdsl.schedules.nest.knobs import OVERLAP_IS_LEGAL, with_merges
 from kdsl.schedules.plan import THREADS, KnobRange, Scratch, Variant
-from kdsl.schedules.stream import geometry
+from kdsl.schedules.stream import geometry, work
 from kdsl.schedules.stream.body import PortableStream, Stream
 from kdsl.schedules.stream.estimates import portable_estimate, redo_estimate
 from kdsl.schedules.stream.geometry import COLUMNS, DECODES, KEY_BYTES, QUERY_BYTES, REDO_LAUNCH, ROWS, WIDTH, WORKS
 from kdsl.schedules.stream.tma import find_tma_loads
-from kdsl.semantics import build, formula
+from kdsl.semantics import formula
 from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import FALSE, ONE, Const, Knob, Tensor
-from kdsl.semantics.formula import Formula, config, equal, fit, gpu, maximum, minimum, next_power_of_2, where
+from kdsl.semantics.expr import FALSE, ONE, Knob, Tensor
+from kdsl.semantics.formula import Formula, cdiv, config, equal, fit, gpu, maximum, minimum, next_power_of_2, where
 from kdsl.transforms.rewriter import Rewriter
 
-_MERGE_WIDTH = 128
+_MERGE_WIDTH, _MANY_ROWS = 128, 512
 _ALL_REGISTERS = 255
 _IS_UNCAPPED = equal(config.registers, _ALL_REGISTERS)
 
@@ -37,19 +37,20 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
         flags = Tensor(name, Element.fixed("i32"), (WORKS,), "scratch", condition=REDO_LAUNCH)
     body = PortableStream(stream, by_tma, redo_flags=flags, may_decode=may_decode)
     options = (("maxnreg", where(config.registers < _ALL_REGISTERS, config.registers, formula.NONE)),)
-    estimate = portable_estimate(stream, tiles, split, geometry.uses_tma(by_tma))
+    estimate = portable_estimate(body, tiles, split)
     main = replace(geometry.launch_of(body, tiles, config.warps, programs), options=options, estimate=estimate)
     (main, *merges), last_knobs = with_merges(main, parts.merges if parts else (), rewriter, _MERGE_WIDTH)
     group, distinct_groups = geometry.group_knob(stream, 8)
-    loads, loads_are_legal = geometry.loads_knob(by_tma)
-    knobs = [*_tile_knobs(stream, rows, columns, bool(by_tma)), group, *loads, *geometry.empty_knob(stream)]
+    loads, loads_are_legal = geometry.loads_knob(by_tma, rows)
+    knobs = [*_tile_knobs(stream, rows, columns), group, *loads, *geometry.empty_knob(stream)]
     sensible = [*_sensible_tiles(stream, rows, columns), distinct_groups]
     if loads and stream.may_skip:
         sensible.append(equal(config.empty, "compute") | equal(config.loads, "pointers"))
     scratch = [Scratch(replace(each.target, condition=split > 1)) for each in parts.stores] if parts else []
     if isinstance(split, Knob):
-        wanted = where(busy < gpu.sms, fit(128, minimum(2 * gpu.sms // busy, COLUMNS // (2 * columns))), 1)
-        knobs.append(KnobRange(split, geometry.SPLITS, wanted))
+        # A prompt that sees only itself gains little from a split, and each choice is a compile.
+        is_long = COLUMNS * stream.rows_per_step >= 2 * ROWS
+        knobs.append(geometry.split_knob(split, busy, where(is_long, cdiv(COLUMNS, columns), 1), (2, 0, 1, 4)))
         has_no_width = all(each.knob is not config.merge for each in last_knobs)
         sensible += [
             equal(split, 1) | ((split * busy <= 16 * gpu.sms) & (split * columns <= COLUMNS)),
@@ -90,21 +91,36 @@ def _fewest_columns(stream: Stream) -> int:
     return 32 if any({"e4m3", "e5m2", "i8"}.intersection(element_in_attention(each).choices) for each in plain) else 16
 
 
-def _tile_knobs(stream: Stream, rows: Knob, columns: Knob, has_tma: bool) -> list[KnobRange]:
-    """Two programs of 64 rows share an SM where they fit. Wider heads leave room for one, of 128."""
+def _tile_knobs(stream: Stream, rows: Knob, columns: Knob) -> list[KnobRange]:
+    """Every candidate fits in shared memory. Those for a few rows do not depend on how many keys there are."""
+    most_rows = minimum(32768 // WIDTH, gpu.shared_bytes // (3 * QUERY_BYTES))
+    other_rows = where(WIDTH > 256, minimum(most_rows, 32), where(ROWS >= _MANY_ROWS, minimum(most_rows, 128), 0))
+    usual_rows = fit(ROWS, minimum(most_rows, 64))
     room = gpu.shared_bytes * 7 // 8 - rows * QUERY_BYTES
-    most_rows = minimum(where(equal(WIDTH, 256), 128, 64), 32768 // WIDTH, gpu.shared_bytes // (3 * QUERY_BYTES))
-    # Scales come by addresses of their own, which a few rows can afford only once in many columns.
-    usual = where(equal(rows, 16), 128, 64) if stream.value_scales else 64
-    most_columns = minimum(where(WIDTH <= 256, usual, 32), room // (2 * KEY_BYTES))
-    stages = minimum(_most_stages(stream, rows, columns, has_tma), room // (columns * KEY_BYTES))
+    column_bytes = KEY_BYTES + rows * work.score_traffic(stream).bytes
+
+    def fitting(most: Formula | int) -> Formula:
+        return maximum(fit(most, room // (2 * column_bytes)), _fewest_columns(stream))
+
+    is_crowded = 4 * geometry.busy_programs(stream, rows) > gpu.sms
+    widths = [fitting(where((rows > 32) | is_crowded | (KEY_BYTES > 256), 64, 128))]
+    widths += [where((rows > 32) | (not stream.column.is_rectangular), fitting(each), widths[0]) for each in (32, 128)]
+    stages = (maximum(minimum(each, room // (columns * column_bytes)), 1) for each in (3, 2))
+    deep = 1 + 2 * work.round_trips(stream)  # two tiles are then on their way
+    depths = [*stages, where((rows < 64) & (2 * columns * column_bytes <= room), deep, 1)]
+    depths = [where(rows < 64, maximum(depths[0], depths[2]), depths[0]), *depths[:2]]
     # A few rows wait on memory, which an occupancy of four programs hides.
-    is_light = gpu.capability & equal(rows, 16) & (KEY_BYTES <= 512) & _loads_plain_rows(stream)
+    is_light = gpu.capability & equal(rows, 16) & (columns * KEY_BYTES <= 32768) & _loads_plain_rows(stream)
+    is_light &= is_crowded & equal(work.steps_ahead(stream, config.stages), 1) | is_crowded & (
+        columns * KEY_BYTES <= 16384
+    )
     return [
-        KnobRange(rows, geometry.TILES, fit(ROWS, most_rows)),
-        KnobRange(columns, geometry.TILES, maximum(fit(COLUMNS, most_columns), _fewest_columns(stream))),
-        KnobRange(config.warps, (1, 2, 4, 8, 16), where(rows * WIDTH > 16384, 8, 4)),
-        KnobRange(config.stages, (1, 2, 3, 4, 5), maximum(stages, 1)),
+        KnobRange(
+            rows, geometry.TILES, usual_rows, alternatives=(where(other_rows > 0, fit(ROWS, other_rows), usual_rows),)
+        ),
+        KnobRange(columns, geometry.TILES, widths[0], alternatives=tuple(widths[1:])),
+        KnobRange(config.warps, (1, 2, 4, 8, 16), where(rows * (WIDTH + columns) > 16384, 8, 4)),
+        KnobRange(config.stages, (1, 2, 3, 4, 5), depths[1], alternatives=(depths[0], depths[2])),
         KnobRange(config.registers, (128, 168, _ALL_REGISTERS), where(is_light, 128, _ALL_REGISTERS)),
     ]
 
@@ -115,20 +131,6 @@ def _loads_plain_rows(stream: Stream) -> bool:
     return not stream.value_scales and all(
         load is not None and steps_by_one(load.subscripts[-1], feature) for load, feature in loads.items()
     )
-
-
-def _most_stages(stream: Stream, rows: Knob, columns: Knob, has_tma: bool) -> Formula:
-    """A third stage, or tiles of a bias or a mask that are loaded ahead too, must not crowd out a second program."""
-
-    def two_programs_fit(column_bytes: Formula) -> Formula:
-        return 2 * (rows * QUERY_BYTES + columns * column_bytes + 1024) <= gpu.shared_bytes  # the GPU keeps 1024
-
-    if not (loads := stream.whole_tiles(*stream.scores, *[stream.mask] * (stream.spans.certain is None))):
-        only_two_fit = two_programs_fit(2 * KEY_BYTES) & ~two_programs_fit(3 * KEY_BYTES)
-        return where(geometry.ALLOWS_TMA & equal(rows, 64) & only_two_fit, 2, 3) if has_tma else Const(3)
-    loaded_bytes = rows * build.total(formula.type_bytes(load.tensor.element) for load in loads)
-    loads_none = FALSE if stream.whole_tiles(*stream.scores) else geometry.tiles_fit_blocks(stream, rows)
-    return where(loads_none | two_programs_fit(3 * KEY_BYTES + 2 * loaded_bytes), 3, 2)
 
 
 def _sensible_tiles(stream: Stream, rows: Knob, columns: Knob) -> list[Formula]:

@@ -1,16 +1,20 @@
 """How much work a stream has in a call, whatever its tiles: the keys that a row sees, and what each of them costs."""
 
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kdsl.analysis.operands import element_in_attention, is_always_given, stored_alternatives, stored_operand
+from kdsl.analysis.subscripts import steps_by_one
 from kdsl.cost.instructions import instructions
+from kdsl.schedules.nest.traffic import if_present, stride
 from kdsl.schedules.stream.alignment import is_wide
 from kdsl.schedules.stream.body import Stream
-from kdsl.schedules.stream.geometry import COLUMNS, ROWS
+from kdsl.schedules.stream.geometry import COLUMNS, ROWS, Tiles
 from kdsl.semantics import build
 from kdsl.semantics.expr import (
     F32,
+    FALSE,
     ONE,
     ZERO,
     Cast,
@@ -27,6 +31,7 @@ from kdsl.semantics.expr import (
 )
 from kdsl.semantics.formula import Formula, equal, maximum, minimum, type_bytes, where
 
+_FEW_COLUMNS = 64
 _UNKNOWN_SCALAR = Const(1024)  # such as a window, whose value the choice of a configuration may not depend on
 
 
@@ -35,6 +40,14 @@ def columns_seen(stream: Stream) -> tuple[Formula, Formula]:
     last = maximum(ROWS // maximum(stream.rows_per_step, 1) - 1, 0)
     first, middle, final = (_columns_of_row(stream, position) for position in (ZERO, last // 2, last))
     return (first if first is middle is final else (first + 2 * middle + final) // 4), maximum(first, middle, final)
+
+
+def is_uneven(stream: Stream) -> Formula:
+    """Whether some tiles of rows are likely to take many more steps than others."""
+    seen, most = columns_seen(stream)
+    is_ragged = FALSE if stream.segments is None else stream.rows_per_step < ROWS
+    is_sparse = stream.mask_varies if stream.spans.prepass or stream.spans.blocks else FALSE
+    return (seen + _FEW_COLUMNS < most) | is_ragged | is_sparse
 
 
 def _columns_of_row(stream: Stream, position: Formula) -> Formula:
@@ -87,31 +100,54 @@ def instructions_for(indices: Iterable[Index], *roots: Expr, done: Iterable[Expr
 
 @dataclass(frozen=True)
 class Traffic:
-    """What one row of an operand's tile takes: one query, or one key or value."""
+    """What one query, one key with its value, or one score takes."""
 
-    bytes: Formula  # that its loads ask for
-    narrow_loads: Formula  # of one element each
-    instructions: Formula  # that turn what was loaded into the operand
-    held: Formula  # elements that pass through registers
+    bytes: Formula = ZERO  # that its loads ask for
+    narrow_loads: Formula = ZERO  # of one element each
+    instructions: Formula = ZERO  # that turn what was loaded into the operand
+    held: Formula = ZERO  # elements that pass through registers
 
     def __add__(self, other: "Traffic") -> "Traffic":
-        return Traffic(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+        return Traffic(*map(operator.add, vars(self).values(), vars(other).values()))
+
+    def __mul__(self, count: Formula) -> "Traffic":
+        return Traffic(*(count * each for each in vars(self).values()))
 
 
-def traffic(operands: dict[Expr, Index], along: Index, tiles: dict[Index, Formula]) -> Traffic:
-    total = Traffic(ZERO, ZERO, ZERO, ZERO)
+def operand_traffic(operands: dict[Expr, Index], along: Index, tiles: Tiles) -> Traffic:
+    total = Traffic()
     for operand, feature in operands.items():
-        length, lanes = minimum(build.length(feature), tiles[feature]), tiles[feature]
         loads = [each for each in loads_in(operand) if each.axes >= {along, feature} and is_always_given(each)]
         loads = loads[:1] if stored_alternatives(operand) else loads
         narrow = build.total(where(is_wide(load, feature), 0, 1) for load in loads)
-        if (stored := stored_operand(operand)) is not None:
-            is_converted = ~equal(type_bytes(stored.tensor.element), type_bytes(element_in_attention(operand)))
-            work, held = where(is_converted, 2, 0), narrow
-        elif stored_alternatives(operand):
-            work, held = ZERO, narrow
+        if stored_operand(operand) or stored_alternatives(operand):
+            sizes = (type_bytes(load.tensor.element) for load in loads)
+            conversions = build.total(where(each < type_bytes(element_in_attention(operand)), 1, 0) for each in sizes)
+            lane = Traffic(ZERO, narrow, conversions, narrow)
         else:
-            work, held = instructions_for((along, feature), operand), Const(len(loads))
+            lane = Traffic(ZERO, narrow, instructions_for((along, feature), operand), Const(len(loads)))
         size = build.total(type_bytes(load.tensor.element) for load in loads)
-        total += Traffic(length * size, lanes * narrow, lanes * work, lanes * held)
+        total += lane * tiles[feature] + Traffic(size * minimum(build.length(feature), tiles[feature]))
     return total
+
+
+def score_traffic(stream: Stream) -> Traffic:
+    """For a bias or a mask that has an element for each score."""
+    total = Traffic()
+    for load in stream.whole_tiles(*stream.scores, stream.mask):
+        is_dense = steps_by_one(load.subscripts[-1], stream.column)
+        narrow = where(equal(stride(load.tensor, len(load.subscripts) - 1), 1) & is_dense, 0, 1)
+        amounts = type_bytes(load.tensor.element), narrow, ZERO, ONE
+        total += Traffic(*(if_present(load.tensor, each) for each in amounts))
+    return total
+
+
+def round_trips(stream: Stream) -> int:
+    """To memory, for a tile of keys. Through a page table there are two."""
+    loads = (each for each in loads_in(*stream.keys_and_values(with_rest=False)) if stream.key in each.axes)
+    return 1 + any(stream.key in each.axes for load in loads for each in loads_in(*load.subscripts))
+
+
+def steps_ahead(stream: Stream, stages: Formula) -> Formula:
+    """How early Triton starts to load a tile of keys. It divides the stages among the round trips."""
+    return maximum((stages - 1) // round_trips(stream), 1)

@@ -19,7 +19,7 @@ from kdsl.schedules.stream.body import Pieces
 from kdsl.semantics import build
 from kdsl.semantics.formula import config, equal, minimum
 
-_TURNS, _SOFTMAX = (constant(each.upper(), equal(config.weights, each)) for each in ("turns", "softmax"))
+_PINGPONG = constant("PINGPONG", equal(config.pingpong, "on"))
 
 
 class Consumer:
@@ -39,7 +39,7 @@ class Consumer:
                 check_while_idle(shared.scope, symbol("hopper.FLAT_LAYOUT"))
         builder.pin(self._score_layout, self._acc_layout)
         self._tile, self._step = builder.variable("tiles_done", 0), builder.variable("steps_done", 0)
-        with builder.only_if(ops.both(ops.either(_TURNS, _SOFTMAX), self._number.eq(shared.consumers - 1))):
+        with builder.only_if(ops.both(_PINGPONG, self._number.eq(shared.consumers - 1))):
             builder.call("hopper.give_turn", 0)
         if shared.may_leak is FALSE:
             self._round(ZERO, None)
@@ -146,20 +146,16 @@ class Consumer:
         p = builder.variable("p_operand", self._as_operand(self._softmax(scope, work, sums, ZERO, qk, rescale)))
         carries = (*sums.carries, self._acc_rest, *[rescale] * bool(sums.row_max), p, qk, step)
         with builder.loop("step", 1, work.keys.steps, carries=carries) as number:
-            with builder.only_if(_TURNS):
+            with builder.only_if(_PINGPONG):
                 builder.call("hopper.take_turn", self._number)
             next_qk, pv = self._start_qk(step + 1, None), self._start_pv(sums, rescale, p)
-            with builder.only_if(_TURNS):
+            with builder.only_if(_PINGPONG):
                 builder.call("hopper.give_turn", (self._number + 1) % shared.consumers)
             builder.assign(qk, ws.wait(next_qk, self._groups(shared.body.values)))
             shared.k.release(step + 1)
-            with builder.only_if(_SOFTMAX):
-                builder.call("hopper.take_turn", self._number)
             weights = self._softmax(scope, work, sums, number, qk, rescale)
-            with builder.only_if(constant("UNDER", ~equal(config.weights, "after"))):
+            with builder.only_if(constant("UNDER", equal(config.weights, "under"))):
                 builder.call("hopper.scheduling_barrier", step)
-            with builder.only_if(_SOFTMAX):
-                builder.call("hopper.give_turn", (self._number + 1) % shared.consumers)
             self._end_pv(sums, pv, 0, p)
             builder.assign(p, self._as_operand(weights))
             builder.assign(step, step + 1)
@@ -192,7 +188,10 @@ class Consumer:
         """A whole tile changes its layout first, so that each thread stores 16 bytes in a row."""
         self._bind_rows(scope, work, self._result_layout)
         sums.define_results(scope, self._result_layout)
-        stored = ops.named("STORE_LAYOUT", copy_layout(scope.block(self._shared.feature)))
+        width, shuffles = scope.block(self._shared.feature), constant("SHUFFLES", equal(config.epilogue, "shuffles"))
+        stored = ops.named(
+            "STORE_LAYOUT", ops.choose(shuffles, ops.constexpr("hopper.sector_layout", width), copy_layout(width))
+        )
         for equation in self._stream.equations:
             target, inner = equation.target, scope.inner()
             value = scope.spanning(scope.tensor(equation.value), equation.indices)

@@ -12,14 +12,15 @@ from kdsl.lowering.attention import rows
 from kdsl.lowering.attention.hopper.shared import BY_TMA, Shared, Work, copy_layout, width_of
 from kdsl.lowering.attention.keys import find_keys, tma_rows
 from kdsl.lowering.memory import access
-from kdsl.lowering.parameters import INT, constant, descriptor, pointer
+from kdsl.lowering.parameters import INT, constant, count, descriptor, pointer
 from kdsl.lowering.scope import Scope
 from kdsl.schedules.stream.body import Piece
+from kdsl.schedules.stream.hopper import IS_DYNAMIC
 from kdsl.semantics import expr
 from kdsl.semantics.expr import Expr, Index
-from kdsl.semantics.formula import config, equal
+from kdsl.semantics.formula import where
 
-_DYNAMIC = constant("DYNAMIC", equal(config.grid, "dynamic"))
+_DYNAMIC = count("dynamic", where(IS_DYNAMIC, 1, 0))
 
 
 class Producer:
@@ -50,7 +51,7 @@ class Producer:
                     self._loop_over_runs(scope, loops, redo, work.value, start, end)
                 self._load_tile(scope, redo, work.value, start.value, end.value)
             builder.assign(turn, turn + 1)
-            counter = pointer(self._shared.body.tile_counter)
+            counter = pointer(self._shared.body.tile_counter, exists=True)
             taken = ops.effect("hopper.next_work", turn, counter, _DYNAMIC, type=Type(I32))
             builder.assign(work, ops.choose(redo, turn, taken))
         self._post(redo, (0,), "No steps: the round ends.")
@@ -67,8 +68,8 @@ class Producer:
         last = builder.let("row_end", ops.minimum(start + scope.block(self._stream.rows.each), end))
         flag = ops.guarded(self._shared.redo_flags, redo) + work
         runs = ops.read(Type(I32), "hopper.runs_to_redo", flag, start, last, alike)
-        count, carries = ops.choose(redo, runs, 1), (start, end, self._tile, self._step)
-        run = loops.enter_context(builder.loop("run", count, carries=carries, hoists=False))
+        runs, carries = ops.choose(redo, runs, 1), (start, end, self._tile, self._step)
+        run = loops.enter_context(builder.loop("run", runs, carries=carries, hoists=False))
         with builder.only_if(redo):
             builder.assign(start, ops.where(run.eq(0), start, end))
             builder.assign(end, ops.apply("kl.end_of_run", start, last, alike))
