@@ -169,6 +169,8 @@ class _Portable(_Model):
     def __init__(self, stream: Stream, tiles: Tiles, split: Formula, by_tma: Formula) -> None:
         super().__init__(stream, tiles, split, with_rest=True)
         self.by_tma = by_tma
+        narrow = where(by_tma, self.keys.narrow_loads, 0)  # TMA takes any length of row
+        self.keys += work.Traffic(narrow_loads=-narrow, held=-narrow)
         self.is_wgmma = (gpu.capability >= 90) & (self.rows >= 64) & (config.warps >= 4)
         self.allowed_registers = minimum(config.registers, rate.registers // THREADS)
 

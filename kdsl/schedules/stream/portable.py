@@ -13,7 +13,7 @@ from kdsl.schedules.stream.geometry import COLUMNS, DECODES, KEY_BYTES, QUERY_BY
 from kdsl.schedules.stream.tma import find_tma_loads
 from kdsl.semantics import formula
 from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import FALSE, ONE, Knob, Tensor
+from kdsl.semantics.expr import FALSE, ONE, Knob, Operand, Tensor
 from kdsl.semantics.formula import Formula, cdiv, config, equal, fit, gpu, maximum, minimum, next_power_of_2, where
 from kdsl.transforms.rewriter import Rewriter
 
@@ -92,37 +92,38 @@ def _fewest_columns(stream: Stream) -> int:
 
 
 def _tile_knobs(stream: Stream, rows: Knob, columns: Knob) -> list[KnobRange]:
-    """Every candidate fits in shared memory. Those for a few rows do not depend on how many keys there are."""
-    most_rows = minimum(32768 // WIDTH, gpu.shared_bytes // (3 * QUERY_BYTES))
-    other_rows = where(WIDTH > 256, minimum(most_rows, 32), where(ROWS >= _MANY_ROWS, minimum(most_rows, 128), 0))
-    usual_rows = fit(ROWS, minimum(most_rows, 64))
+    """Every candidate fits in shared memory. Each is a compile, so few are offered where a length may keep growing."""
     room = gpu.shared_bytes * 7 // 8 - rows * QUERY_BYTES
     column_bytes = KEY_BYTES + rows * work.score_traffic(stream).bytes
+    is_crowded = 4 * geometry.busy_programs(stream, rows) > gpu.sms
 
-    def fitting(most: Formula | int) -> Formula:
+    def fitting(most: Operand) -> Formula:
         return maximum(fit(most, room // (2 * column_bytes)), _fewest_columns(stream))
 
-    is_crowded = 4 * geometry.busy_programs(stream, rows) > gpu.sms
-    widths = [fitting(where((rows > 32) | is_crowded | (KEY_BYTES > 256), 64, 128))]
-    widths += [where((rows > 32) | (not stream.column.is_rectangular), fitting(each), widths[0]) for each in (32, 128)]
-    stages = (maximum(minimum(each, room // (columns * column_bytes)), 1) for each in (3, 2))
-    deep = 1 + 2 * work.round_trips(stream)  # two tiles are then on their way
-    depths = [*stages, where((rows < 64) & (2 * columns * column_bytes <= room), deep, 1)]
-    depths = [where(rows < 64, maximum(depths[0], depths[2]), depths[0]), *depths[:2]]
+    usual = fitting(where((rows > 32) | is_crowded | (KEY_BYTES > 256), 64, 128))
+    may_vary = (rows > 16) & is_crowded | (not stream.column.is_rectangular)
+    widths = tuple(where(may_vary, fitting(each), usual) for each in (32, 128))
+
+    two, three = (maximum(minimum(each, room // (columns * column_bytes)), 1) for each in (2, 3))
+    deepest = where((rows < 64) & (two > 1), 1 + 2 * work.round_trips(stream), three)  # two tiles are on their way
     # A few rows wait on memory, which an occupancy of four programs hides.
-    is_light = gpu.capability & equal(rows, 16) & (columns * KEY_BYTES <= 32768) & _loads_plain_rows(stream)
-    is_light &= is_crowded & equal(work.steps_ahead(stream, config.stages), 1) | is_crowded & (
-        columns * KEY_BYTES <= 16384
-    )
+    in_flight = work.steps_ahead(stream, config.stages) * columns * KEY_BYTES
+    is_light = gpu.capability & equal(rows, 16) & is_crowded & (in_flight <= 32768) & _loads_plain_rows(stream)
     return [
-        KnobRange(
-            rows, geometry.TILES, usual_rows, alternatives=(where(other_rows > 0, fit(ROWS, other_rows), usual_rows),)
-        ),
-        KnobRange(columns, geometry.TILES, widths[0], alternatives=tuple(widths[1:])),
+        _row_knob(stream, rows),
+        KnobRange(columns, geometry.TILES, usual, alternatives=widths),
         KnobRange(config.warps, (1, 2, 4, 8, 16), where(rows * (WIDTH + columns) > 16384, 8, 4)),
-        KnobRange(config.stages, (1, 2, 3, 4, 5), depths[1], alternatives=(depths[0], depths[2])),
+        KnobRange(config.stages, (1, 2, 3, 4, 5), three, alternatives=(where(may_vary, two, three), deepest)),
         KnobRange(config.registers, (128, 168, _ALL_REGISTERS), where(is_light, 128, _ALL_REGISTERS)),
     ]
+
+
+def _row_knob(stream: Stream, rows: Knob) -> KnobRange:
+    most = minimum(32768 // WIDTH, gpu.shared_bytes // (3 * QUERY_BYTES))
+    usual = fit(where(ROWS <= 16, 16, 64), most)
+    is_short = (ROWS <= 32) & (geometry.element_count(stream) > gpu.sms)
+    other = where(is_short | (WIDTH > 256), minimum(usual, 32), where(ROWS >= _MANY_ROWS, fit(128, most), usual))
+    return KnobRange(rows, geometry.TILES, usual, alternatives=(other,))
 
 
 def _loads_plain_rows(stream: Stream) -> bool:
