@@ -166,7 +166,7 @@ def attention_stream_align_3(
     tl.store(v_aligned_ptrs, v, i1_mask & i2_mask & i3_mask)
 
 
-@triton.jit(do_not_specialize=["window", "ahead", "row_tiles", "split_j", "batch_count", "group", "J"])
+@triton.jit(do_not_specialize=["window", "ahead", "row_tiles", "split_j", "batch_count", "group", "h_group_count", "J"])
 def attention_stream(
     q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, redo_flags_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
@@ -180,7 +180,7 @@ def attention_stream(
     partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_max_stride_3,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4,
-    h_group_count, I, D, E, row_tiles, split_j, batch_count, group, J,
+    I, D, E, row_tiles, split_j, batch_count, group, h_group_count, J,
     HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr,
     BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr,
     HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, HAS_SLOPE: tl.constexpr,
@@ -623,7 +623,9 @@ def attention_stream_redo_runs(
         run_start = run_end
 
 
-@triton.jit(do_not_specialize=["window", "ahead", "works", "row_tiles", "split_j", "batch_count", "group", "J"])
+@triton.jit(
+    do_not_specialize=["window", "ahead", "works", "row_tiles", "split_j", "batch_count", "group", "h_group_count", "J"]
+)
 def attention_stream_redo(
     q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, redo_flags_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
@@ -637,7 +639,7 @@ def attention_stream_redo(
     partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_max_stride_3,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4,
-    h_group_count, I, D, E, works, row_tiles, split_j, batch_count, group, J,
+    I, D, E, works, row_tiles, split_j, batch_count, group, h_group_count, J,
     HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr,
     BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr,
     HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, HAS_SLOPE: tl.constexpr,
@@ -892,7 +894,7 @@ def attention_stream_merge_2(
         tl.store(lse_ptrs, lse + tl.log(total), b_mask & h_mask & i_mask)
 
 
-@gluon.jit(do_not_specialize=["window", "ahead", "row_tiles", "batch_count", "group", "J"])
+@gluon.jit(do_not_specialize=["window", "ahead", "row_tiles", "batch_count", "group", "h_group_count", "J", "dynamic"])
 def attention_hopper(
     q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, redo_flags_ptr, tile_counter_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
@@ -902,16 +904,16 @@ def attention_hopper(
     slope_stride_0,
     o_stride_0, o_stride_1, o_stride_2, o_stride_3,
     lse_stride_0, lse_stride_1, lse_stride_2,
-    redo_flags_stride_0,
-    h_group_count, I, D, E, row_tiles, batch_count, group, J,
+    redo_flags_stride_0, tile_counter_stride_0,
+    I, D, E, row_tiles, batch_count, group, h_group_count, J, dynamic,
     HEAD_MULTIPLE: tl.constexpr, CONSUMERS: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr,
     QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr,
-    BLOCK_J: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr,
-    MAY_LEAK: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
-    causal: tl.constexpr, EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, EVEN_E_MAIN: tl.constexpr,
-    EVEN_E_REST: tl.constexpr, DYNAMIC: tl.constexpr, TURNS: tl.constexpr, SOFTMAX: tl.constexpr, BLOCK_E: tl.constexpr,
+    BLOCK_J: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, VALUE_SLOTS: tl.constexpr, E_MAIN: tl.constexpr,
+    OVERLAP: tl.constexpr, MAY_LEAK: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    HAS_AHEAD: tl.constexpr, causal: tl.constexpr, EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr,
+    EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr, PINGPONG: tl.constexpr, BLOCK_E: tl.constexpr,
     HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr,
-    D_PIECES: tl.constexpr, EVEN_E: tl.constexpr, HAS_LSE: tl.constexpr,
+    D_PIECES: tl.constexpr, SHUFFLES: tl.constexpr, EVEN_E: tl.constexpr, HAS_LSE: tl.constexpr,
     k_desc, k_rest_desc, v_desc, v_rest_desc,
 ):
     """One warp group loads, and the others compute, working out weights while their products run. Writes o, lse."""
@@ -942,8 +944,8 @@ def attention_hopper(
         TMA, CONSUMERS
     )
     v_ring = hopper.make_ring(
-        (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN), hopper.allocate(T, STAGES, BLOCK_J, E_REST)) if E_REST
-        else (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN),),
+        (hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_MAIN), hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_REST)) if E_REST
+        else (hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_MAIN),),
         TMA, CONSUMERS
     )
     kl.pdl_wait(OVERLAP)
@@ -954,10 +956,10 @@ def attention_hopper(
                 (
                     flags, work_queue, q_ring, k_ring, v_ring, q_ptr, k_ptr, v_ptr, redo_flags_ptr, tile_counter_ptr,
                     window, ahead, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2,
-                    k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, h_group_count, I, D, E, row_tiles,
-                    batch_count, group, J, MAY_LEAK, INT, BLOCK_I, R, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J, CONSUMERS,
-                    BLOCK_ROW, D_MAIN, HEAD_MULTIPLE, EVEN_D_MAIN, D_REST, EVEN_D_REST, TMA, E_REST, E_MAIN,
-                    EVEN_E_MAIN, EVEN_E_REST, DYNAMIC, k_desc, k_rest_desc, v_desc, v_rest_desc
+                    k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, I, D, E, row_tiles, batch_count, group,
+                    h_group_count, J, dynamic, MAY_LEAK, INT, BLOCK_I, R, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J,
+                    CONSUMERS, BLOCK_ROW, D_MAIN, HEAD_MULTIPLE, EVEN_D_MAIN, D_REST, EVEN_D_REST, TMA, E_REST, E_MAIN,
+                    EVEN_E_MAIN, EVEN_E_REST, k_desc, k_rest_desc, v_desc, v_rest_desc
                 )
             ),
             (
@@ -965,9 +967,9 @@ def attention_hopper(
                 (
                     0, work_queue, q_ring, k_ring, v_ring, flags, slope_ptr, o_ptr, lse_ptr, redo_flags_ptr, window,
                     ahead, cap, scale, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, o_stride_3, lse_stride_0,
-                    lse_stride_1, lse_stride_2, I, E, J, BLOCK_J, E_MAIN, TURNS, SOFTMAX, CONSUMERS, BLOCK_ROW, BLOCK_E,
-                    TMA, HAS_WINDOW, BLOCK_I, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP, E_REST, HAS_TANH, INT, T,
-                    E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E, HAS_LSE
+                    lse_stride_1, lse_stride_2, I, E, J, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA,
+                    HAS_WINDOW, BLOCK_I, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP, E_REST, HAS_TANH, INT, T, E_PIECES,
+                    UNDER, D_PIECES, MAY_LEAK, SHUFFLES, HEAD_MULTIPLE, EVEN_E, HAS_LSE
                 )
             ),
             (
@@ -975,9 +977,9 @@ def attention_hopper(
                 (
                     1, work_queue, q_ring, k_ring, v_ring, flags, slope_ptr, o_ptr, lse_ptr, redo_flags_ptr, window,
                     ahead, cap, scale, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, o_stride_3, lse_stride_0,
-                    lse_stride_1, lse_stride_2, I, E, J, BLOCK_J, E_MAIN, TURNS, SOFTMAX, CONSUMERS, BLOCK_ROW, BLOCK_E,
-                    TMA, HAS_WINDOW, BLOCK_I, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP, E_REST, HAS_TANH, INT, T,
-                    E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E, HAS_LSE
+                    lse_stride_1, lse_stride_2, I, E, J, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA,
+                    HAS_WINDOW, BLOCK_I, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP, E_REST, HAS_TANH, INT, T, E_PIECES,
+                    UNDER, D_PIECES, MAY_LEAK, SHUFFLES, HEAD_MULTIPLE, EVEN_E, HAS_LSE
                 )
             ),
             (
@@ -985,9 +987,9 @@ def attention_hopper(
                 (
                     2, work_queue, q_ring, k_ring, v_ring, flags, slope_ptr, o_ptr, lse_ptr, redo_flags_ptr, window,
                     ahead, cap, scale, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, o_stride_3, lse_stride_0,
-                    lse_stride_1, lse_stride_2, I, E, J, BLOCK_J, E_MAIN, TURNS, SOFTMAX, CONSUMERS, BLOCK_ROW, BLOCK_E,
-                    TMA, HAS_WINDOW, BLOCK_I, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP, E_REST, HAS_TANH, INT, T,
-                    E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E, HAS_LSE
+                    lse_stride_1, lse_stride_2, I, E, J, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA,
+                    HAS_WINDOW, BLOCK_I, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP, E_REST, HAS_TANH, INT, T, E_PIECES,
+                    UNDER, D_PIECES, MAY_LEAK, SHUFFLES, HEAD_MULTIPLE, EVEN_E, HAS_LSE
                 )
             ),
         ][: 1 + CONSUMERS],
@@ -1003,12 +1005,12 @@ def attention_hopper_producer(
     window, ahead,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3,
-    h_group_count, I, D, E, row_tiles, batch_count, group, J,
+    I, D, E, row_tiles, batch_count, group, h_group_count, J, dynamic,
     MAY_LEAK: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr,
     HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, CONSUMERS: tl.constexpr,
     BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
     D_REST: tl.constexpr, EVEN_D_REST: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr,
-    EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr, DYNAMIC: tl.constexpr,
+    EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr,
     k_desc, k_rest_desc, v_desc, v_rest_desc,
 ):
     """Finds each tile's keys, and keeps the rings full."""
@@ -1143,7 +1145,7 @@ def attention_hopper_producer(
                         steps_done += 1
                     tiles_done += 1
                 turn += 1
-                work = turn if REDO else hopper.next_work(turn, tile_counter_ptr, DYNAMIC)
+                work = turn if REDO else hopper.next_work(turn, tile_counter_ptr, dynamic)
 
             # No steps: the round ends.
             hopper.post(work_queue, tiles_done + REDO, (0,))
@@ -1156,19 +1158,19 @@ def attention_hopper_consumer(
     window, ahead, cap, scale,
     slope_stride_0, o_stride_0, o_stride_1, o_stride_2, o_stride_3, lse_stride_0, lse_stride_1, lse_stride_2,
     I, E, J,
-    BLOCK_J: tl.constexpr, E_MAIN: tl.constexpr, TURNS: tl.constexpr, SOFTMAX: tl.constexpr, CONSUMERS: tl.constexpr,
+    BLOCK_J: tl.constexpr, E_MAIN: tl.constexpr, PINGPONG: tl.constexpr, CONSUMERS: tl.constexpr,
     BLOCK_ROW: tl.constexpr, BLOCK_E: tl.constexpr, TMA: tl.constexpr, HAS_WINDOW: tl.constexpr, BLOCK_I: tl.constexpr,
     R: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
     E_REST: tl.constexpr, HAS_TANH: tl.constexpr, INT: tl.constexpr, T: tl.constexpr, E_PIECES: tl.constexpr,
-    UNDER: tl.constexpr, D_PIECES: tl.constexpr, MAY_LEAK: tl.constexpr, HEAD_MULTIPLE: tl.constexpr,
-    EVEN_E: tl.constexpr, HAS_LSE: tl.constexpr,
+    UNDER: tl.constexpr, D_PIECES: tl.constexpr, MAY_LEAK: tl.constexpr, SHUFFLES: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, EVEN_E: tl.constexpr, HAS_LSE: tl.constexpr,
 ):
     """Takes its share of each tile's rows through their keys."""
     SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
     ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16)
     tiles_done = 0
     steps_done = 0
-    if (TURNS or SOFTMAX) and CONSUMER == CONSUMERS - 1:
+    if PINGPONG and CONSUMER == CONSUMERS - 1:
         hopper.give_turn(0)
     round = 0
     rounds = 1
@@ -1252,7 +1254,7 @@ def attention_hopper_consumer(
             row_hi = row_hi.to(INT)
             row_hi_minimum = tl.minimum(row_hi, j_hi)
             for step in range(1, steps):
-                if TURNS:
+                if PINGPONG:
                     hopper.take_turn(CONSUMER)
                 hopper.wait_full(k_ring, steps_done + 1, TMA)
                 k = hopper.tiles(k_ring, steps_done + 1)
@@ -1267,12 +1269,10 @@ def attention_hopper_consumer(
                     pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
                 else:
                     pv_rest = None
-                if TURNS:
+                if PINGPONG:
                     hopper.give_turn((CONSUMER + 1) % CONSUMERS)
                 qk = hopper.wait(E_PIECES, next_qk)
                 hopper.release(k_ring, steps_done + 1)
-                if SOFTMAX:
-                    hopper.take_turn(CONSUMER)
                 score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
                 start = j_lo + step * BLOCK_J
                 j_base = hopper.column_base(start, BLOCK_J, SCORE_LAYOUT)
@@ -1291,8 +1291,6 @@ def attention_hopper_consumer(
                 row_sum = row_sum * rescale + tl.sum(p, 1)
                 if UNDER:
                     hopper.scheduling_barrier(steps_done)
-                if SOFTMAX:
-                    hopper.give_turn((CONSUMER + 1) % CONSUMERS)
                 acc = hopper.wait(0, pv, p_operand)
                 if E_REST:
                     acc_rest = hopper.wait(0, pv_rest)
@@ -1332,7 +1330,7 @@ def attention_hopper_consumer(
             # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
             row_sum_column = hopper.as_rows(row_sum, RESULT_LAYOUT)[:, None]
             o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column)).to(T)
-            STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E)
+            STORE_LAYOUT: tl.constexpr = hopper.sector_layout(BLOCK_E) if SHUFFLES else hopper.copy_layout(BLOCK_E)
             o = gl.convert_layout(o, STORE_LAYOUT)
             row = first_row + hopper.lanes(BLOCK_ROW, 0, STORE_LAYOUT, INT)
             h_member = row % R
@@ -1488,4 +1486,4 @@ def attention_looped(
         tl.store(lse_ptrs, lse, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="374429c4b9f0")
+KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="fed003afcc57")

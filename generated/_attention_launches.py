@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="attention",
-    digest="374429c4b9f0",
+    digest="fed003afcc57",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -38,7 +38,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="158f1916d02a",
+            digest="e979076cf50e",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -62,45 +62,109 @@ DESCRIPTION = runtime.Description(
                     "tile.i",
                     (16, 32, 64, 128, 256),
                     (
-                        "fit(stream.rows, min(128 if stream.width == 256"
-                        " else 64, 32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                        "fit(16 if stream.rows <= 16 else 64,"
+                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                    ),
+                    alternatives=(
+                        (
+                            "min(fit(16 if stream.rows <= 16"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
+                            " if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256"
+                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                            " if stream.rows >= 512 else fit(16 if stream.rows <= 16"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.j",
                     (16, 32, 64, 128, 256),
                     (
-                        "max(fit(stream.columns, min(64 if stream.width <= 256"
-                        " else 32, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                        " (2 * stream.key_bytes))), 16)"
+                        "max(fit(64 if tile.i > 32 or 4 *"
+                        " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                        " or stream.key_bytes > 256 else 128,"
+                        " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes)), 16)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(32, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " (2 * stream.key_bytes)), 16) if tile.i > 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " else max(fit(64 if tile.i > 32"
+                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " or stream.key_bytes > 256 else 128,"
+                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes)), 16)"
+                        ),
+                        (
+                            "max(fit(128, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " (2 * stream.key_bytes)), 16) if tile.i > 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " else max(fit(64 if tile.i > 32"
+                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " or stream.key_bytes > 256 else 128,"
+                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes)), 16)"
+                        ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.i * stream.width > 16384 else 4"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.i * (stream.width + tile.j) > 16384 else 4"),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
                     (
-                        "max(min(2 if stream.allows_tma and tile.i == 64"
-                        " and 2 * (tile.i * stream.query_bytes + tile.j * 2 * stream.key_bytes + 1024) <="
-                        " gpu.shared_bytes and 2 * (tile.i * stream.query_bytes + tile.j * 3 * stream.key_bytes +"
-                        " 1024) > gpu.shared_bytes else 3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
-                        " // (tile.j * stream.key_bytes)), 1)"
+                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                        " (tile.j * stream.key_bytes)), 1)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " (tile.j * stream.key_bytes)), 1) if tile.i > 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " (tile.j * stream.key_bytes)), 1)"
+                        ),
+                        (
+                            "3 if tile.i < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
+                            " // (tile.j * stream.key_bytes)), 1) > 1"
+                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " (tile.j * stream.key_bytes)), 1)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "registers",
                     (128, 168, 255),
-                    "128 if gpu.capability and tile.i == 16 and stream.key_bytes <= 512 else 255",
+                    (
+                        "128 if gpu.capability and tile.i == 16"
+                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                        " and max(config.stages - 1, 1) * tile.j * stream.key_bytes <= 32768 else 255"
+                    ),
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
-                runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
+                runtime.Knob(
+                    "loads",
+                    ("pointers", "tma"),
+                    "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'",
+                ),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128),
+                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
                     (
-                        "fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " stream.columns // (2 * tile.j)))"
-                        " if max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) < gpu.sms else 1"
+                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        ),
+                        (
+                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        ),
+                        (
+                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        ),
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
@@ -117,50 +181,51 @@ DESCRIPTION = runtime.Description(
                 " * (estimate.part4 * float(E) if abs(estimate.part4 * float(E)) >= 4.611686018427388e+18"
                 " else float(B * G * J * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
                 " and estimate.part5 else 0.0) + (fitted.stream_launch / rate.clock +"
-                " overlapped(0.0 + estimate.part26 * estimate.part28 * fitted.stream_mma_share / rate.clock +"
-                " estimate.part26 * estimate.part31 / rate.lanes / rate.clock + estimate.part26 * estimate.part34 /"
-                " rate.lanes / rate.clock + estimate.part26 * 0.0 / rate.lanes / rate.clock + estimate.part26 *"
-                " estimate.part37 / rate.lanes / rate.clock,"
-                " max((max(float(estimate.part21) / estimate.part38, 1.0) if estimate.part19"
-                " else cdiv(float(estimate.part21), estimate.part38)) *"
-                " (estimate.part40 + estimate.part25 * estimate.part42), estimate.part40 +"
-                " float(cdiv(estimate.part24, split.j)) * estimate.part42) / rate.clock, estimate.part26 *"
-                " estimate.part41 / rate.clock, float(estimate.part20 *"
+                " overlapped(0.0 + estimate.part26 * (estimate.part28 * fitted.stream_shared) / rate.clock +"
+                " estimate.part26 * (estimate.part31 * fitted.stream_shared) / rate.clock + estimate.part26 *"
+                " (estimate.part35 * fitted.stream_shared) / rate.clock + estimate.part26 *"
+                " (0.0 * fitted.stream_computed / rate.lanes * fitted.stream_shared) / rate.clock + estimate.part26 *"
+                " (estimate.part39 * fitted.stream_shared) / rate.clock,"
+                " max((max(float(estimate.part21) / estimate.part40, 1.0) if estimate.part19"
+                " else cdiv(float(estimate.part21), estimate.part40)) *"
+                " (estimate.part42 + estimate.part25 * estimate.part44), estimate.part42 +"
+                " float(cdiv(estimate.part24, split.j)) * estimate.part44) / rate.clock, estimate.part26 *"
+                " estimate.part43 / rate.clock, float(estimate.part20 *"
                 " (stream.rows * (estimate.part29 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
                 " min(max(estimate.part8, estimate.part13, estimate.part17) + stream.rows, stream.columns) *"
                 " estimate.part30)) * fitted.stream_memory / rate.memory)) +"
-                " (fitted.stream_launch / 2.0 / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part44)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part46 + estimate.part46 +"
-                " max(float(min(estimate.part2 * E * split.j, estimate.part45 * E) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + (estimate.part47 if abs(estimate.part47) >= 4.611686018427388e+18"
-                " else float(estimate.part2 * E * 2))) / rate.memory, float(cdiv(estimate.part49, gpu.sms)) *"
-                " estimate.part60 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part49, gpu.sms) * estimate.part44 * gpu.warp_size) * estimate.part85 *"
+                " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part46)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part48 + estimate.part48 +"
+                " max(float(min(estimate.part2 * E * split.j, estimate.part47 * E) * 4) - fitted.nest_l2_share *"
+                " rate.l2_bytes, 0.0) + (estimate.part49 if abs(estimate.part49) >= 4.611686018427388e+18"
+                " else float(estimate.part2 * E * 2))) / rate.memory, float(cdiv(estimate.part51, gpu.sms)) *"
+                " estimate.part62 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part51, gpu.sms) * estimate.part46 * gpu.warp_size) * estimate.part87 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part49, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part59 * float(estimate.part44 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part44 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part51, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part61 * float(estimate.part46 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part46 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part43, estimate.part82))) +"
-                " log2(float(min(estimate.part43, estimate.part82))) + log2(float(estimate.part84)))) +"
-                " estimate.part85 * max(float(estimate.part44) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part60 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part49) *"
+                " (0.0 + log2(float(min(estimate.part45, estimate.part84))) +"
+                " log2(float(min(estimate.part45, estimate.part84))) + log2(float(estimate.part86)))) +"
+                " estimate.part87 * max(float(estimate.part46) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part62 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part51) *"
                 " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part86)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part46 + estimate.part46 +"
-                " (estimate.part87 if abs(estimate.part87) >= 4.611686018427388e+18"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part88)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part48 + estimate.part48 +"
+                " (estimate.part89 if abs(estimate.part89) >= 4.611686018427388e+18"
                 " else float(estimate.part2 * 4 if with_lse else 0))) / rate.memory,"
-                " float(cdiv(estimate.part88, gpu.sms)) * estimate.part96 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part88, gpu.sms) * estimate.part86 * gpu.warp_size) * estimate.part106 *"
+                " float(cdiv(estimate.part90, gpu.sms)) * estimate.part98 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part90, gpu.sms) * estimate.part88 * gpu.warp_size) * estimate.part108 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part88, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part95 * float(estimate.part86 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part86 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part90, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part97 * float(estimate.part88 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part88 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part104)) + log2(float(estimate.part104)))) + estimate.part106 *"
-                " max(float(estimate.part86) / 4.0, fitted.nest_instruction_latency) + estimate.part96 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part88) * fitted.nest_dispatch / rate.clock)"
+                " (0.0 + log2(float(estimate.part106)) + log2(float(estimate.part106)))) + estimate.part108 *"
+                " max(float(estimate.part88) / 4.0, fitted.nest_instruction_latency) + estimate.part98 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part90) * fitted.nest_dispatch / rate.clock)"
                 " if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
@@ -446,7 +511,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part18", "(estimate.part8 + 2 * estimate.part13 + estimate.part17) // 4"),
-                ("estimate.part19", "estimate.part18 + tile.j < max(estimate.part8, estimate.part13, estimate.part17)"),
+                ("estimate.part19", "estimate.part18 + 64 < max(estimate.part8, estimate.part13, estimate.part17)"),
                 ("estimate.part20", "tiles(B, 1) * tiles(G, 1)"),
                 ("estimate.part21", "max(estimate.part20 * tiles(stream.rows, tile.i), 1) * split.j"),
                 ("estimate.part22", "min(tile.i, stream.rows) // max(R, 1)"),
@@ -464,19 +529,20 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part25",
                     (
-                        "min((float(estimate.part18) + float(max(estimate.part22, tile.j) + estimate.part23) / 2.0) /"
-                        " float(tile.j), float(estimate.part24)) / float(split.j) if estimate.part19"
+                        "max(min((float(estimate.part18) + float(max(estimate.part22, tile.j) + estimate.part23) /"
+                        " 2.0) / float(tile.j), float(estimate.part24)) / float(split.j), 1.0) if estimate.part19"
                         " else float(cdiv(estimate.part24, split.j))"
                     ),
                 ),
                 (
                     "estimate.part26",
                     (
-                        "(max(float(estimate.part21) / float(gpu.sms), 1.0) if estimate.part19"
-                        " else float(cdiv(estimate.part21, gpu.sms))) * estimate.part25"
+                        "max((max(float(estimate.part21) / float(gpu.sms), 1.0) if estimate.part19"
+                        " else float(cdiv(estimate.part21, gpu.sms))) * estimate.part25,"
+                        " float(cdiv(estimate.part24, split.j)))"
                     ),
                 ),
-                ("estimate.part27", "gpu.capability >= 90 and tile.i >= 16 * config.warps and config.warps >= 4"),
+                ("estimate.part27", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
                 (
                     "estimate.part28",
                     (
@@ -485,17 +551,17 @@ DESCRIPTION = runtime.Description(
                         " (fitted.stream_wgmma if estimate.part27 else fitted.stream_mma_sync)"
                     ),
                 ),
-                ("estimate.part29", "min(D, main_tile(D, 16)) * 2 + min(D, rest_tile(D, 16)) * 2"),
-                ("estimate.part30", "estimate.part29 + min(E, max(next_power_of_2(E), 16)) * 2"),
+                ("estimate.part29", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
+                ("estimate.part30", "estimate.part29 + 2 * min(E, max(next_power_of_2(E), 16))"),
                 (
                     "estimate.part31",
                     (
-                        "float(tile.i) * (float(tile.j) *"
-                        " (float(7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) *"
-                        " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
-                        " (1.0 / max(estimate.part25, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
-                        " float(stream.width)) + float(config.warps * gpu.warp_size) * fitted.stream_step +"
-                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part30) * fitted.stream_pointers)"
+                        "(float(tile.i * tile.j) * (float(7 + (9 if given.cap else 0) if given.slope else 9"
+                        " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
+                        " fitted.stream_mask * (1.0 / estimate.part25) + 1.0 + 1.0 * fitted.stream_softmax) +"
+                        " float(tile.i * stream.width) + float(config.warps * gpu.warp_size) * fitted.stream_step +"
+                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part30) *"
+                        " fitted.stream_pointers)) / rate.lanes"
                     ),
                 ),
                 (
@@ -515,40 +581,42 @@ DESCRIPTION = runtime.Description(
                         " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
                     ),
                 ),
-                ("estimate.part34", "float(tile.j * estimate.part33) * fitted.stream_narrow"),
+                ("estimate.part34", "estimate.part33 + -(estimate.part33 if config.loads == 'tma' else 0)"),
+                ("estimate.part35", "float(tile.j * estimate.part34) * fitted.stream_narrow / rate.lanes"),
+                ("estimate.part36", "max(16 * config.warps // tile.i, 1)"),
                 (
-                    "estimate.part35",
+                    "estimate.part37",
                     (
-                        "float((tile.i * (stream.width + tile.j * 3 // 2 +"
-                        " (0 if estimate.part27 else stream.query_bytes * max(16 * config.warps // tile.i, 1) // 4)) +"
-                        " tile.j * (estimate.part33 * 2 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
+                        "float((tile.i * ((stream.width + tile.j * 3 // 2) *"
+                        " (estimate.part36 if estimate.part27 else 1) +"
+                        " (0 if estimate.part27 else stream.query_bytes * estimate.part36 // 4)) + tile.j *"
+                        " (2 * estimate.part34 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
                         " (config.warps * gpu.warp_size) + 40)"
                     ),
                 ),
                 (
-                    "estimate.part36",
+                    "estimate.part38",
                     "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part37",
-                    (
-                        "max(estimate.part35 - estimate.part36, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + max(config.stages - (0 if estimate.part27 else 1), 1) *"
-                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part35, estimate.part36))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part21, gpu.sms))), 1.0) *"
-                        " float(gpu.sms)"
-                    ),
-                ),
-                (
                     "estimate.part39",
+                    (
+                        "max(estimate.part37 - estimate.part38, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part40",
+                    (
+                        "max(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part27 else 0)) *"
+                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part37, estimate.part38))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                    ),
+                ),
+                (
+                    "estimate.part41",
                     (
                         "0 if operands.aligned.q and operands.stride1.q == 1"
                         " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
@@ -556,305 +624,305 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part40",
+                    "estimate.part42",
                     (
                         "fitted.stream_program + float(tile.i) *"
-                        " (float(main_tile(D, 16) * estimate.part39 + rest_tile(D, 16) * estimate.part39) *"
+                        " (float(main_tile(D, 16) * estimate.part41 + rest_tile(D, 16) * estimate.part41) *"
                         " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
                         " fitted.stream_search"
                     ),
                 ),
                 (
-                    "estimate.part41",
+                    "estimate.part43",
                     "float(tile.j * estimate.part30) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
-                    "estimate.part42",
+                    "estimate.part44",
                     (
-                        "overlapped((estimate.part28 + (0.0 + estimate.part31 + estimate.part34 + 0.0 +"
-                        " estimate.part37) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency /"
-                        " float(1 if estimate.part33 > 0 else max(config.stages - 1, 1)) + estimate.part41 *"
-                        " fitted.stream_load_alone)"
+                        "overlapped((0.0 + estimate.part28 + estimate.part31 + estimate.part35 + 0.0 *"
+                        " fitted.stream_computed / rate.lanes + estimate.part39) * 4.0 / float(min(config.warps, 4)) *"
+                        " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+                        " float(1 if estimate.part34 > 0 else max(config.stages - 1, 1)) + estimate.part43) + 0.0"
                     ),
                 ),
-                ("estimate.part43", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part44", "fit(8, estimate.part43 * fit(E, config.merge) // 1024)"),
-                ("estimate.part45", "split.j * B * G * R * I"),
+                ("estimate.part45", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part46", "fit(8, estimate.part45 * fit(E, config.merge) // 1024)"),
+                ("estimate.part47", "split.j * B * G * R * I"),
                 (
-                    "estimate.part46",
+                    "estimate.part48",
                     (
-                        "max(float(min(estimate.part2 * split.j, estimate.part45) * 4) - fitted.nest_l2_share *"
+                        "max(float(min(estimate.part2 * split.j, estimate.part47) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part47", "estimate.part1 * float(E) * 2.0"),
-                ("estimate.part48", "tiles(B, 1) * tiles(G * R, 1)"),
-                ("estimate.part49", "estimate.part48 * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part50", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part51", "float(max(G * R, 1))"),
+                ("estimate.part49", "estimate.part1 * float(E) * 2.0"),
+                ("estimate.part50", "tiles(B, 1) * tiles(G * R, 1)"),
+                ("estimate.part51", "estimate.part50 * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part52", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part53", "float(max(G * R, 1))"),
                 (
-                    "estimate.part52",
-                    "1.0 * estimate.part50 * (estimate.part51 / estimate.part51) * float(max(split.j, 1)) * 4.0",
+                    "estimate.part54",
+                    "1.0 * estimate.part52 * (estimate.part53 / estimate.part53) * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part53", "float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0"),
-                ("estimate.part54", "float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0"),
-                ("estimate.part55", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part56", "1.0 * estimate.part55 * estimate.part50 * (estimate.part51 / estimate.part51)"),
-                ("estimate.part57", "cdiv(fit(E, config.merge) * estimate.part43, estimate.part44 * gpu.warp_size)"),
-                (
-                    "estimate.part58",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part43, estimate.part44 * gpu.warp_size)"
-                        " + cdiv(estimate.part43, estimate.part44 * gpu.warp_size) + estimate.part57) + 0.0) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    "min(min(estimate.part58, 255.0), rate.registers / float(estimate.part44 * gpu.warp_size))",
-                ),
+                ("estimate.part55", "float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0"),
+                ("estimate.part56", "float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0"),
+                ("estimate.part57", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part58", "1.0 * estimate.part57 * estimate.part52 * (estimate.part53 / estimate.part53)"),
+                ("estimate.part59", "cdiv(fit(E, config.merge) * estimate.part45, estimate.part46 * gpu.warp_size)"),
                 (
                     "estimate.part60",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part52 *"
-                        " max(32.0 / (max(max(estimate.part53, estimate.part51 / estimate.part51"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part50 *"
-                        " (estimate.part51 / estimate.part51 if estimate.part50 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part52 *"
-                        " max(32.0 / (max(max(estimate.part54, estimate.part51 / estimate.part51"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part50 *"
-                        " (estimate.part51 / estimate.part51 if estimate.part50 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part56 *"
+                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part45, estimate.part46 * gpu.warp_size)"
+                        " + cdiv(estimate.part45, estimate.part46 * gpu.warp_size) + estimate.part59) + 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part61",
+                    "min(min(estimate.part60, 255.0), rate.registers / float(estimate.part46 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part62",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part54 *"
+                        " max(32.0 / (max(max(estimate.part55, estimate.part53 / estimate.part53"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part52 *"
+                        " (estimate.part53 / estimate.part53 if estimate.part52 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part54 *"
+                        " max(32.0 / (max(max(estimate.part56, estimate.part53 / estimate.part53"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part52 *"
+                        " (estimate.part53 / estimate.part53 if estimate.part52 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part58 *"
                         " float(max(split.j, 1)) * 4.0 * max(32.0 /"
                         " (max(max(max(float(max(split.j, 1)) if stride5.partial_acc == 1"
-                        " else 1.0, estimate.part51 / estimate.part51 if stride3.partial_acc == 1 else 1.0),"
-                        " estimate.part50 * (estimate.part51 / estimate.part51"
-                        " if estimate.part50 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
-                        " else 1.0), estimate.part55 * (estimate.part50"
-                        " if estimate.part55 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part56 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part51 / estimate.part51 if stride3.o == 1"
-                        " else 1.0, estimate.part50 * (estimate.part51 / estimate.part51"
-                        " if estimate.part50 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part55 * (estimate.part50 if estimate.part55 >= float(stride2.o) else 1.0)"
+                        " else 1.0, estimate.part53 / estimate.part53 if stride3.partial_acc == 1 else 1.0),"
+                        " estimate.part52 * (estimate.part53 / estimate.part53"
+                        " if estimate.part52 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
+                        " else 1.0), estimate.part57 * (estimate.part52"
+                        " if estimate.part57 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part58 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part53 / estimate.part53 if stride3.o == 1"
+                        " else 1.0, estimate.part52 * (estimate.part53 / estimate.part53"
+                        " if estimate.part52 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+                        " estimate.part57 * (estimate.part52 if estimate.part57 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part58 - estimate.part59) * float(estimate.part44 * gpu.warp_size) * 1.0)"
+                        " ((estimate.part60 - estimate.part61) * float(estimate.part46 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part61", "cdiv(fit(E, config.merge), estimate.part44 * gpu.warp_size)"),
-                ("estimate.part62", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
-                (
-                    "estimate.part63",
-                    (
-                        "min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part43)"
-                    ),
-                ),
-                ("estimate.part64", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part63", "cdiv(fit(E, config.merge), estimate.part46 * gpu.warp_size)"),
+                ("estimate.part64", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
                 (
                     "estimate.part65",
                     (
                         "min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, estimate.part45)"
+                    ),
+                ),
+                ("estimate.part66", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                (
+                    "estimate.part67",
+                    (
+                        "min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1)"
                     ),
                 ),
-                ("estimate.part66", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
-                (
-                    "estimate.part67",
-                    "min(1 if estimate.part66 < 16 else estimate.part66, 16, 4) if stride1.partial_max == 1 else 1",
-                ),
-                ("estimate.part68", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part68", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
                 (
                     "estimate.part69",
-                    (
-                        "min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part43)"
-                    ),
+                    "min(1 if estimate.part68 < 16 else estimate.part68, 16, 4) if stride1.partial_max == 1 else 1",
                 ),
-                ("estimate.part70", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part70", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
                 (
                     "estimate.part71",
                     (
                         "min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part45)"
+                    ),
+                ),
+                ("estimate.part72", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                (
+                    "estimate.part73",
+                    (
+                        "min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1)"
                     ),
                 ),
-                ("estimate.part72", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
+                ("estimate.part74", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
                 (
-                    "estimate.part73",
-                    "min(1 if estimate.part72 < 16 else estimate.part72, 16, 4) if stride1.partial_sum == 1 else 1",
+                    "estimate.part75",
+                    "min(1 if estimate.part74 < 16 else estimate.part74, 16, 4) if stride1.partial_sum == 1 else 1",
                 ),
                 (
-                    "estimate.part74",
+                    "estimate.part76",
                     (
                         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part75",
+                    "estimate.part77",
                     (
                         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part76",
+                    "estimate.part78",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
                 ),
                 (
-                    "estimate.part77",
+                    "estimate.part79",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
                 ),
                 (
-                    "estimate.part78",
+                    "estimate.part80",
                     (
-                        "max(min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part43),"
-                        " min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4)"
+                        " if stride5.partial_acc == 1 else 1, estimate.part45),"
                         " min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4)"
                         " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
-                ("estimate.part79", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part80", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part81", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                ("estimate.part81", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part82", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part83", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
-                    "estimate.part82",
+                    "estimate.part84",
                     (
-                        "estimate.part44 * gpu.warp_size *"
-                        " max(min(estimate.part78, cdiv(estimate.part43 * fit(E, config.merge), estimate.part44 *"
+                        "estimate.part46 * gpu.warp_size *"
+                        " max(min(estimate.part80, cdiv(estimate.part45 * fit(E, config.merge), estimate.part46 *"
                         " gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part83",
-                    (
-                        "float(cdiv(min(estimate.part43, estimate.part82), estimate.part44 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part43, estimate.part82)))"
-                    ),
-                ),
-                ("estimate.part84", "min(estimate.part43, cdiv(estimate.part82, fit(E, config.merge)))"),
-                (
                     "estimate.part85",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part44 * gpu.warp_size) * 2 + estimate.part61 * 9 +"
-                        " cdiv(estimate.part43, estimate.part44 * gpu.warp_size) * 14 + estimate.part57 * 3) +"
-                        " fitted.nest_access * float(cdiv(cdiv(estimate.part43, estimate.part44 * gpu.warp_size),"
-                        " max(estimate.part63, estimate.part65, min(estimate.part67, 1))) +"
-                        " cdiv(cdiv(estimate.part43, estimate.part44 * gpu.warp_size),"
-                        " max(estimate.part69, estimate.part71, min(estimate.part73, 1))) +"
-                        " cdiv(estimate.part57, estimate.part78) +"
-                        " cdiv(estimate.part61, max(min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 8)"
-                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part80 < 16 else estimate.part80, 16, 8)"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 8)"
-                        " if stride1.o == 1 else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part83 + estimate.part83 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part84, estimate.part44 * gpu.warp_size)) *"
-                        " log2(float(estimate.part84)))))"
+                        "float(cdiv(min(estimate.part45, estimate.part84), estimate.part46 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part45, estimate.part84)))"
                     ),
                 ),
-                ("estimate.part86", "fit(8, estimate.part43 * fit(I, config.merge) // 1024)"),
-                ("estimate.part87", "estimate.part1 * 4.0 if with_lse else 0.0"),
-                ("estimate.part88", "estimate.part48 * tiles(I, fit(I, config.merge))"),
-                ("estimate.part89", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, config.merge)))"),
-                ("estimate.part90", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part91", "1.0 * estimate.part89 * (estimate.part51 / estimate.part51) * estimate.part90"),
-                ("estimate.part92", "estimate.part91 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part93", "cdiv(fit(I, config.merge) * estimate.part43, estimate.part86 * gpu.warp_size)"),
+                ("estimate.part86", "min(estimate.part45, cdiv(estimate.part84, fit(E, config.merge)))"),
                 (
-                    "estimate.part94",
-                    "16.0 + (fitted.nest_registers * float(estimate.part93 + estimate.part93) + 0.0) + 1.0",
+                    "estimate.part87",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(cdiv(1, estimate.part46 * gpu.warp_size) * 2 + estimate.part63 * 9 +"
+                        " cdiv(estimate.part45, estimate.part46 * gpu.warp_size) * 14 + estimate.part59 * 3) +"
+                        " fitted.nest_access * float(cdiv(cdiv(estimate.part45, estimate.part46 * gpu.warp_size),"
+                        " max(estimate.part65, estimate.part67, min(estimate.part69, 1))) +"
+                        " cdiv(cdiv(estimate.part45, estimate.part46 * gpu.warp_size),"
+                        " max(estimate.part71, estimate.part73, min(estimate.part75, 1))) +"
+                        " cdiv(estimate.part59, estimate.part80) +"
+                        " cdiv(estimate.part63, max(min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 8)"
+                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 8)"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 8)"
+                        " if stride1.o == 1 else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
+                        " (0.0 + estimate.part85 + estimate.part85 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part86, estimate.part46 * gpu.warp_size)) *"
+                        " log2(float(estimate.part86)))))"
+                    ),
                 ),
-                (
-                    "estimate.part95",
-                    "min(min(estimate.part94, 255.0), rate.registers / float(estimate.part86 * gpu.warp_size))",
-                ),
+                ("estimate.part88", "fit(8, estimate.part45 * fit(I, config.merge) // 1024)"),
+                ("estimate.part89", "estimate.part1 * 4.0 if with_lse else 0.0"),
+                ("estimate.part90", "estimate.part50 * tiles(I, fit(I, config.merge))"),
+                ("estimate.part91", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, config.merge)))"),
+                ("estimate.part92", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part93", "1.0 * estimate.part91 * (estimate.part53 / estimate.part53) * estimate.part92"),
+                ("estimate.part94", "estimate.part93 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part95", "cdiv(fit(I, config.merge) * estimate.part45, estimate.part88 * gpu.warp_size)"),
                 (
                     "estimate.part96",
+                    "16.0 + (fitted.nest_registers * float(estimate.part95 + estimate.part95) + 0.0) + 1.0",
+                ),
+                (
+                    "estimate.part97",
+                    "min(min(estimate.part96, 255.0), rate.registers / float(estimate.part88 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part98",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part92 *"
-                        " max(32.0 / (max(max(max(estimate.part53, estimate.part90 *"
-                        " (float(max(split.j, 1)) if estimate.part90 >= float(stride4.partial_max) else 1.0)"
-                        " if stride3.partial_max == 1 else 1.0), estimate.part51 / estimate.part51 *"
-                        " (estimate.part90 if estimate.part51 / estimate.part51 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part89 *"
-                        " (estimate.part51 / estimate.part51 if estimate.part89 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part92 *"
-                        " max(32.0 / (max(max(max(estimate.part54, estimate.part90 *"
-                        " (float(max(split.j, 1)) if estimate.part90 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part51 / estimate.part51 *"
-                        " (estimate.part90 if estimate.part51 / estimate.part51 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part89 *"
-                        " (estimate.part51 / estimate.part51 if estimate.part89 >= float(stride2.partial_sum)"
+                        "0.0 + 1.0 * (0.0 + estimate.part94 *"
+                        " max(32.0 / (max(max(max(estimate.part55, estimate.part92 *"
+                        " (float(max(split.j, 1)) if estimate.part92 >= float(stride4.partial_max) else 1.0)"
+                        " if stride3.partial_max == 1 else 1.0), estimate.part53 / estimate.part53 *"
+                        " (estimate.part92 if estimate.part53 / estimate.part53 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part91 *"
+                        " (estimate.part53 / estimate.part53 if estimate.part91 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part94 *"
+                        " max(32.0 / (max(max(max(estimate.part56, estimate.part92 *"
+                        " (float(max(split.j, 1)) if estimate.part92 >= float(stride4.partial_sum) else 1.0)"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part53 / estimate.part53 *"
+                        " (estimate.part92 if estimate.part53 / estimate.part53 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part91 *"
+                        " (estimate.part53 / estimate.part53 if estimate.part91 >= float(stride2.partial_sum)"
                         " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
-                        " (estimate.part91 * 4.0 * max(32.0 /"
-                        " (max(max(estimate.part90 if stride3.lse == 1"
-                        " else 1.0, estimate.part51 / estimate.part51 *"
-                        " (estimate.part90 if estimate.part51 / estimate.part51 >= float(stride3.lse) else 1.0)"
-                        " if stride2.lse == 1 else 1.0), estimate.part89 *"
-                        " (estimate.part51 / estimate.part51 if estimate.part89 >= float(stride2.lse) else 1.0)"
+                        " (estimate.part93 * 4.0 * max(32.0 /"
+                        " (max(max(estimate.part92 if stride3.lse == 1"
+                        " else 1.0, estimate.part53 / estimate.part53 *"
+                        " (estimate.part92 if estimate.part53 / estimate.part53 >= float(stride3.lse) else 1.0)"
+                        " if stride2.lse == 1 else 1.0), estimate.part91 *"
+                        " (estimate.part53 / estimate.part53 if estimate.part91 >= float(stride2.lse) else 1.0)"
                         " if stride1.lse == 1 else 1.0) * 4.0), 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes"
-                        " * ((estimate.part94 - estimate.part95) * float(estimate.part86 * gpu.warp_size) * 1.0)"
+                        " * ((estimate.part96 - estimate.part97) * float(estimate.part88 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part97", "cdiv(fit(I, config.merge), estimate.part86 * gpu.warp_size)"),
-                ("estimate.part98", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
+                ("estimate.part99", "cdiv(fit(I, config.merge), estimate.part88 * gpu.warp_size)"),
+                ("estimate.part100", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
                 (
-                    "estimate.part99",
+                    "estimate.part101",
                     (
-                        "max(estimate.part63, min(min(1 if estimate.part98 < 16 else estimate.part98, 16, 4)"
-                        " if stride3.partial_max == 1 else 1, 1), estimate.part65,"
-                        " min(estimate.part67, fit(I, config.merge)))"
+                        "max(estimate.part65, min(min(1 if estimate.part100 < 16 else estimate.part100, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, 1), estimate.part67,"
+                        " min(estimate.part69, fit(I, config.merge)))"
                     ),
                 ),
-                ("estimate.part100", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                ("estimate.part101", "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"),
-                ("estimate.part102", "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part103", "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"),
+                ("estimate.part102", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
+                ("estimate.part103", "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"),
+                ("estimate.part104", "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part105", "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"),
                 (
-                    "estimate.part104",
+                    "estimate.part106",
                     (
-                        "min(estimate.part43, cdiv(estimate.part86 * gpu.warp_size *"
-                        " max(min(estimate.part99, cdiv(estimate.part43 * fit(I, config.merge), estimate.part86 *"
+                        "min(estimate.part45, cdiv(estimate.part88 * gpu.warp_size *"
+                        " max(min(estimate.part101, cdiv(estimate.part45 * fit(I, config.merge), estimate.part88 *"
                         " gpu.warp_size)), 1), fit(I, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part105",
+                    "estimate.part107",
                     (
-                        "float(cdiv(fit(I, config.merge) * estimate.part104, estimate.part86 * gpu.warp_size)) *"
-                        " log2(float(estimate.part104))"
+                        "float(cdiv(fit(I, config.merge) * estimate.part106, estimate.part88 * gpu.warp_size)) *"
+                        " log2(float(estimate.part106))"
                     ),
                 ),
                 (
-                    "estimate.part106",
+                    "estimate.part108",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(estimate.part97 * (1 + (21 if with_lse else 0)) + estimate.part93 *"
+                        " (float(estimate.part99 * (1 + (21 if with_lse else 0)) + estimate.part95 *"
                         " (4 + (10 if with_lse else 0))) + fitted.nest_access *"
-                        " float(cdiv(estimate.part93, estimate.part99) +"
-                        " cdiv(estimate.part93, max(estimate.part69,"
-                        " min(min(1 if estimate.part100 < 16 else estimate.part100, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1), estimate.part71,"
-                        " min(estimate.part73, fit(I, config.merge)))) +"
-                        " (cdiv(estimate.part97, max(min(min(1 if estimate.part101 < 16 else estimate.part101, 16, 4)"
+                        " float(cdiv(estimate.part95, estimate.part101) +"
+                        " cdiv(estimate.part95, max(estimate.part71,"
+                        " min(min(1 if estimate.part102 < 16 else estimate.part102, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, 1), estimate.part73,"
+                        " min(estimate.part75, fit(I, config.merge)))) +"
+                        " (cdiv(estimate.part99, max(min(min(1 if estimate.part103 < 16 else estimate.part103, 16, 4)"
                         " if stride3.lse == 1 else 1, 1),"
-                        " min(min(1 if estimate.part102 < 16 else estimate.part102, 16, 4) if stride2.lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part103 < 16 else estimate.part103, 16, 4)"
+                        " min(min(1 if estimate.part104 < 16 else estimate.part104, 16, 4) if stride2.lse == 1"
+                        " else 1, 1), min(min(1 if estimate.part105 < 16 else estimate.part105, 16, 4)"
                         " if stride1.lse == 1 else 1, fit(I, config.merge)))) if with_lse else 0)) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part105 + estimate.part105)))"
+                        " fitted.nest_shuffle * (0.0 + estimate.part107 + estimate.part107)))"
                     ),
                 ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_launch", "3000.0"),
-                ("fitted.stream_mma_share", "0.9"),
-                ("fitted.stream_memory", "1.0"),
+                ("fitted.stream_launch", "972.0"),
+                ("fitted.stream_shared", "1.26"),
+                ("fitted.stream_computed", "6.31"),
+                ("fitted.stream_memory", "1.07"),
                 ("fitted.nest_launch", "500.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "1.0"),
@@ -865,23 +933,22 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_shuffle_latency", "40.0"),
                 ("fitted.nest_instruction_latency", "2.0"),
                 ("fitted.nest_dispatch", "1.0"),
-                ("fitted.stream_wgmma", "1.2"),
-                ("fitted.stream_mma_sync", "2.0"),
-                ("fitted.stream_score", "1.0"),
-                ("fitted.stream_mask", "1.5"),
-                ("fitted.stream_softmax", "7.0"),
-                ("fitted.stream_step", "60.0"),
-                ("fitted.stream_pointers", "0.4"),
-                ("fitted.stream_narrow", "40.0"),
-                ("fitted.stream_spill", "20.0"),
-                ("fitted.stream_program", "2500.0"),
-                ("fitted.stream_store", "4.0"),
-                ("fitted.stream_search", "600.0"),
-                ("fitted.stream_l2", "1.0"),
-                ("fitted.stream_alone", "1.0"),
-                ("fitted.stream_step_latency", "300.0"),
-                ("fitted.stream_load_latency", "1400.0"),
-                ("fitted.stream_load_alone", "0.6"),
+                ("fitted.stream_wgmma", "0.869"),
+                ("fitted.stream_mma_sync", "3.37"),
+                ("fitted.stream_score", "0.349"),
+                ("fitted.stream_mask", "0.615"),
+                ("fitted.stream_softmax", "3.73"),
+                ("fitted.stream_step", "58.9"),
+                ("fitted.stream_pointers", "0.228"),
+                ("fitted.stream_narrow", "101.0"),
+                ("fitted.stream_spill", "13.0"),
+                ("fitted.stream_program", "2340.0"),
+                ("fitted.stream_store", "95.0"),
+                ("fitted.stream_search", "219.0"),
+                ("fitted.stream_l2", "0.566"),
+                ("fitted.stream_alone", "1.02"),
+                ("fitted.stream_step_latency", "439.0"),
+                ("fitted.stream_load_latency", "904.0"),
                 ("fitted.nest_registers", "1.0"),
                 ("fitted.nest_spill_bytes", "16.0"),
                 ("fitted.nest_prologue", "30.0"),
@@ -1137,7 +1204,6 @@ DESCRIPTION = runtime.Description(
                     ),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
-                        "tiles(G, 1)",
                         "I",
                         "D",
                         "E",
@@ -1145,6 +1211,7 @@ DESCRIPTION = runtime.Description(
                         "split.j",
                         "tiles(B, 1) * tiles(G, 1)",
                         "config.group",
+                        "tiles(G, 1)",
                         "J",
                         "stream.head_multiple",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
@@ -1219,7 +1286,6 @@ DESCRIPTION = runtime.Description(
                     ),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
-                        "tiles(G, 1)",
                         "I",
                         "D",
                         "E",
@@ -1228,6 +1294,7 @@ DESCRIPTION = runtime.Description(
                         "split.j",
                         "tiles(B, 1) * tiles(G, 1)",
                         "config.group",
+                        "tiles(G, 1)",
                         "J",
                         "stream.head_multiple",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
@@ -1318,7 +1385,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="12d010ad7b13",
+            digest="570dbc880149",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1489,22 +1556,87 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("tile.i", (128, 192), "128"),
+                runtime.Knob(
+                    "tile.i",
+                    (128, 192),
+                    "128",
+                    alternatives=(
+                        "192 if stream.width <= 64 else 128",
+                    ),
+                ),
                 runtime.Knob(
                     "tile.j",
                     (32, 64, 128, 256),
-                    "128 if stream.key_bytes <= 640 and stream.width <= 128 else 64",
+                    "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
                 ),
-                runtime.Knob("stages", (2, 3, 4), "2"),
-                runtime.Knob("weights", ("under", "after", "turns", "softmax"), "'under'"),
+                runtime.Knob("epilogue", ("shared", "shuffles"), "'shared'"),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4),
+                    (
+                        "max((gpu.shared_bytes - (tile.i * min(max(next_power_of_2(E), 16), 128)"
+                        " if config.epilogue == 'shared' else 0) - 2048 - 2 * tile.i * stream.query_bytes) //"
+                        " (tile.j * stream.key_bytes), 2)"
+                    ),
+                ),
+                runtime.Knob("weights", ("under", "after"), "'under'"),
+                runtime.Knob("pingpong", ("on", "off"), "'on'"),
                 runtime.Knob(
                     "grid",
                     ("static", "dynamic"),
-                    "'static' if tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) <= 2 * gpu.sms else 'dynamic'",
+                    (
+                        "'dynamic' if tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms"
+                        " and (max(min(max(min(min(J, J + 1 - I) if causal else J, 1024 + J + 1 - I)"
+                        " if given.ahead else min(J, J + 1 - I) if causal else J, 0) -"
+                        " min(max(0, J + 1 - I - 1024) if given.window"
+                        " else 0, max(min(min(J, J + 1 - I) if causal else J, 1024 + J + 1 - I) if given.ahead"
+                        " else min(J, J + 1 - I) if causal else J, 0)), stream.columns), 1) + 2 *"
+                        " max(min(max(min(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal"
+                        " else J, 1024 + J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if given.ahead"
+                        " else min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal else J, 0) -"
+                        " min(max(0, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I - 1024)"
+                        " if given.window else 0, max(min(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 -"
+                        " I) if causal else J, 1024 + J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I)"
+                        " if given.ahead else min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I)"
+                        " if causal else J, 0)), stream.columns), 1) +"
+                        " max(min(max(min(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal"
+                        " else J, 1024 + J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if given.ahead"
+                        " else min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal else J, 0) -"
+                        " min(max(0, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I - 1024) if given.window"
+                        " else 0, max(min(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal"
+                        " else J, 1024 + J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if given.ahead"
+                        " else min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal else J, 0)),"
+                        " stream.columns), 1)) // 4 + 64 <"
+                        " max(min(max(min(min(J, J + 1 - I) if causal else J, 1024 + J + 1 - I) if given.ahead"
+                        " else min(J, J + 1 - I) if causal else J, 0) -"
+                        " min(max(0, J + 1 - I - 1024) if given.window"
+                        " else 0, max(min(min(J, J + 1 - I) if causal else J, 1024 + J + 1 - I) if given.ahead"
+                        " else min(J, J + 1 - I) if causal else J, 0)), stream.columns), 1,"
+                        " min(max(min(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal"
+                        " else J, 1024 + J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if given.ahead"
+                        " else min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal else J, 0) -"
+                        " min(max(0, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I - 1024)"
+                        " if given.window else 0, max(min(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 -"
+                        " I) if causal else J, 1024 + J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I)"
+                        " if given.ahead else min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I)"
+                        " if causal else J, 0)), stream.columns),"
+                        " min(max(min(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal"
+                        " else J, 1024 + J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if given.ahead"
+                        " else min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal else J, 0) -"
+                        " min(max(0, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I - 1024) if given.window"
+                        " else 0, max(min(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal"
+                        " else J, 1024 + J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if given.ahead"
+                        " else min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal else J, 0)),"
+                        " stream.columns)) else 'static'"
+                    ),
                     is_fragile=True,
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
-                runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
+                runtime.Knob(
+                    "loads",
+                    ("pointers", "tma"),
+                    "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'",
+                ),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
@@ -1526,14 +1658,19 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.stream_hopper_launch + estimate.part18 *"
                 " (fitted.stream_hopper_tile + float(tile.i * stream.width) * fitted.stream_hopper_store / rate.lanes)"
                 " + 0.0 * fitted.stream_search) / rate.clock +"
-                " overlapped(0.0 + max(estimate.part18 * estimate.part22, estimate.part21) * estimate.part25 *"
-                " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part18 * estimate.part22, estimate.part21) *"
-                " estimate.part26 / rate.clock, max(estimate.part18 * estimate.part22, estimate.part21) *"
-                " ((estimate.part25 + estimate.part26) * 64.0 / float(tile.i) * fitted.stream_hopper_alone +"
-                " fitted.stream_hopper_step) / rate.clock, max(estimate.part18 * estimate.part22, estimate.part21) *"
+                " overlapped(0.0 + max(estimate.part18 * estimate.part22, estimate.part21) *"
+                " (estimate.part25 * fitted.stream_hopper_wgmma) / rate.clock,"
+                " max(estimate.part18 * estimate.part22, estimate.part21) *"
+                " (estimate.part26 * fitted.stream_hopper_lanes) / rate.clock,"
+                " max(estimate.part18 * estimate.part22, estimate.part21) *"
+                " ((estimate.part25 * fitted.stream_consumer_mma + estimate.part26 * fitted.stream_consumer_lanes) *"
+                " 64.0 / float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock,"
+                " max(estimate.part18 * estimate.part22, estimate.part21) *"
                 " (float(tile.j * estimate.part27) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock,"
-                " float(estimate.part16 * (stream.rows * (min(D, estimate.part23) * 2 + stream.width * 2) +"
+                " max(estimate.part18 * estimate.part22, estimate.part21) * (0.0 * fitted.stream_narrow / rate.lanes)"
+                " / rate.clock, float(estimate.part16 *"
+                " (stream.rows * (2 * min(D, estimate.part23) + stream.width * 2) +"
                 " min(max(estimate.part4, estimate.part9, estimate.part13) + stream.rows, stream.columns) *"
                 " estimate.part27)) * fitted.stream_memory / rate.memory))"
             ),
@@ -1734,8 +1871,18 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + tile.i *"
-                        " min(max(next_power_of_2(E), 16), 128) + 2048)) // (tile.i * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - (tile.i * min(max(next_power_of_2(E), 16), 128)"
+                        " if config.epilogue == 'shared' else 0) - 2048 - config.stages * tile.j * stream.key_bytes)"
+                        " // (tile.i * stream.query_bytes))"
+                    ),
+                ),
+                (
+                    "stream.value_slots",
+                    (
+                        "config.stages + (1 if gpu.shared_bytes -"
+                        " (tile.i * min(max(next_power_of_2(E), 16), 128) if config.epilogue == 'shared' else 0) -"
+                        " 2048 - config.stages * tile.j * stream.key_bytes - 2 * tile.i * stream.query_bytes >= 2 *"
+                        " tile.j * stream.width else 0)"
                     ),
                 ),
                 ("stream.consumers", "tile.i // 64"),
@@ -1785,7 +1932,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part14", "(estimate.part4 + 2 * estimate.part9 + estimate.part13) // 4"),
-                ("estimate.part15", "estimate.part14 + tile.j < max(estimate.part4, estimate.part9, estimate.part13)"),
+                ("estimate.part15", "estimate.part14 + 64 < max(estimate.part4, estimate.part9, estimate.part13)"),
                 ("estimate.part16", "tiles(B, 1) * tiles(G, 1)"),
                 ("estimate.part17", "max(estimate.part16 * tiles(stream.rows, tile.i), 1)"),
                 (
@@ -1810,8 +1957,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part22",
                     (
-                        "min((float(estimate.part14) + float(max(estimate.part19, tile.j) + estimate.part20) / 2.0) /"
-                        " float(tile.j), estimate.part21) / 1.0 if estimate.part15 else estimate.part21"
+                        "max(min((float(estimate.part14) + float(max(estimate.part19, tile.j) + estimate.part20) /"
+                        " 2.0) / float(tile.j), estimate.part21) / 1.0, 1.0) if estimate.part15 else estimate.part21"
                     ),
                 ),
                 ("estimate.part23", "main_tile(D, 16) + rest_tile(D, 16)"),
@@ -1826,30 +1973,31 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part26",
                     (
-                        "float(tile.i) * (float(tile.j) *"
-                        " (float(7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) *"
-                        " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
-                        " (1.0 / max(estimate.part22, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
-                        " float(stream.width)) / rate.lanes * fitted.stream_hopper_lanes"
+                        "(float(tile.i * tile.j) * (float(7 + (9 if given.cap else 0) if given.slope else 9"
+                        " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
+                        " fitted.stream_mask * (1.0 / estimate.part22) + 1.0 + 1.0 * fitted.stream_softmax) +"
+                        " float(tile.i * stream.width)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part27", "min(D, estimate.part23) * 2 + min(E, estimate.part24) * 2"),
+                ("estimate.part27", "2 * min(D, estimate.part23) + 2 * min(E, estimate.part24)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_hopper_launch", "7000.0"),
-                ("fitted.stream_hopper_tile", "1500.0"),
-                ("fitted.stream_hopper_store", "5.0"),
-                ("fitted.stream_search", "600.0"),
-                ("fitted.stream_hopper_wgmma", "1.3"),
-                ("fitted.stream_hopper_alone", "1.1"),
-                ("fitted.stream_hopper_step", "300.0"),
-                ("fitted.stream_l2", "1.0"),
-                ("fitted.stream_hopper_pointers", "1.5"),
-                ("fitted.stream_memory", "1.0"),
-                ("fitted.stream_score", "1.0"),
-                ("fitted.stream_mask", "1.5"),
-                ("fitted.stream_softmax", "7.0"),
-                ("fitted.stream_hopper_lanes", "1.4"),
+                ("fitted.stream_hopper_launch", "9200.0"),
+                ("fitted.stream_hopper_tile", "252.0"),
+                ("fitted.stream_hopper_store", "22.0"),
+                ("fitted.stream_search", "219.0"),
+                ("fitted.stream_hopper_wgmma", "1.26"),
+                ("fitted.stream_hopper_lanes", "2.51"),
+                ("fitted.stream_consumer_mma", "0.984"),
+                ("fitted.stream_consumer_lanes", "2.05"),
+                ("fitted.stream_consumer_step", "390.0"),
+                ("fitted.stream_l2", "0.566"),
+                ("fitted.stream_hopper_pointers", "1.77"),
+                ("fitted.stream_narrow", "101.0"),
+                ("fitted.stream_memory", "1.07"),
+                ("fitted.stream_score", "0.349"),
+                ("fitted.stream_mask", "0.615"),
+                ("fitted.stream_softmax", "3.73"),
                 ("invariance.batch", "B + G + R + J"),
                 ("invariance.columns", "I"),
             ),
@@ -1928,10 +2076,11 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "tile_counter",
                     "i32",
-                    (),
+                    ("1",),
                     role="scratch",
                     exists="config.grid == 'dynamic'",
                     cleared="True",
+                    otherwise="redo_flags",
                 ),
                 runtime.Tensor(
                     "redo_flags",
@@ -2078,18 +2227,18 @@ DESCRIPTION = runtime.Description(
                     tensors=("q_aligned", "k_aligned", "v_aligned", "slope", "o", "lse", "redo_flags", "tile_counter"),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
-                        "tiles(G, 1)", "I", "D", "E", "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)",
-                        "config.group", "J", "stream.head_multiple", "stream.consumers", "dtype(call.int)",
-                        "rest_tile(D, 16)", "dtype(T)", "stream.query_slots", "64", "main_tile(D, 16)", "config.stages",
-                        "tile.j", "config.loads == 'tma'", "rest_tile(E, 16)", "main_tile(E, 16)", "config.overlap",
+                        "I", "D", "E", "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "config.group",
+                        "tiles(G, 1)", "J", "1 if config.grid == 'dynamic' else 0", "stream.head_multiple",
+                        "stream.consumers", "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots",
+                        "64", "main_tile(D, 16)", "config.stages", "tile.j", "config.loads == 'tma'",
+                        "rest_tile(E, 16)", "stream.value_slots", "main_tile(E, 16)", "config.overlap",
                         "(causal or given.window or given.ahead) and I > 1", "tile.i", "R", "given.window",
                         "given.ahead", "causal", "main_tile(D, 16) <= D", "main_tile(D, 16) + rest_tile(D, 16) <= D",
-                        "main_tile(E, 16) <= E", "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.grid == 'dynamic'",
-                        "config.weights == 'turns'", "config.weights == 'softmax'", "max(next_power_of_2(E), 16)",
-                        "given.slope", "given.cap", "gpu.capability >= 75",
-                        "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)", "config.weights != 'after'",
-                        "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)", "max(next_power_of_2(E), 16) <= E",
-                        "with_lse",
+                        "main_tile(E, 16) <= E", "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.pingpong == 'on'",
+                        "max(next_power_of_2(E), 16)", "given.slope", "given.cap", "gpu.capability >= 75",
+                        "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)", "config.weights == 'under'",
+                        "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)", "config.epilogue == 'shuffles'",
+                        "max(next_power_of_2(E), 16) <= E", "with_lse",
                     ),
                     descriptors=(
                         runtime.Descriptor(

@@ -155,7 +155,7 @@ def document_attention_stream_align_3(
     tl.store(v_aligned_ptrs, v, i1_mask & i2_mask & i3_mask)
 
 
-@triton.jit(do_not_specialize=["row_tiles", "split_j", "batch_count", "group"])
+@triton.jit(do_not_specialize=["row_tiles", "split_j", "batch_count", "group", "h_group_count"])
 def document_attention_stream(
     q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, redo_flags_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
     scale: tl.float32,
@@ -168,7 +168,7 @@ def document_attention_stream(
     partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_max_stride_3,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4,
-    h_group_count, N, D, E, row_tiles, split_j, batch_count, group,
+    N, D, E, row_tiles, split_j, batch_count, group, h_group_count,
     HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr,
     BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, causal: tl.constexpr,
     BLOCK_J_SCAN: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, BLOCK_E: tl.constexpr, STAGES: tl.constexpr,
@@ -414,7 +414,7 @@ def document_attention_stream_redo_exactly(
     return row_max, row_sum, acc
 
 
-@triton.jit(do_not_specialize=["works", "row_tiles", "split_j", "batch_count", "group"])
+@triton.jit(do_not_specialize=["works", "row_tiles", "split_j", "batch_count", "group", "h_group_count"])
 def document_attention_stream_redo(
     q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, redo_flags_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
     scale: tl.float32,
@@ -427,7 +427,7 @@ def document_attention_stream_redo(
     partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_max_stride_3,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4,
-    h_group_count, N, D, E, works, row_tiles, split_j, batch_count, group,
+    N, D, E, works, row_tiles, split_j, batch_count, group, h_group_count,
     HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr,
     BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, causal: tl.constexpr,
     BLOCK_J_SCAN: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
@@ -635,7 +635,7 @@ def document_attention_stream_merge(
     tl.store(o_ptrs, tl.where(total == 0.0, 0.0, total_2 / total).to(T), h_mask & i_mask & e_mask)
 
 
-@gluon.jit(do_not_specialize=["row_tiles", "batch_count", "group"])
+@gluon.jit(do_not_specialize=["row_tiles", "batch_count", "group", "h_group_count", "dynamic"])
 def document_attention_hopper(
     q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, redo_flags_ptr, tile_counter_ptr,
     scale: tl.float32,
@@ -644,15 +644,15 @@ def document_attention_hopper(
     v_stride_0, v_stride_1, v_stride_2, v_stride_3,
     document_stride_0, document_stride_1,
     o_stride_0, o_stride_1, o_stride_2, o_stride_3,
-    redo_flags_stride_0,
-    h_group_count, N, D, E, row_tiles, batch_count, group,
+    redo_flags_stride_0, tile_counter_stride_0,
+    N, D, E, row_tiles, batch_count, group, h_group_count, dynamic,
     HEAD_MULTIPLE: tl.constexpr, CONSUMERS: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr,
     QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr,
-    BLOCK_J: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr,
-    MAY_LEAK: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, causal: tl.constexpr, BLOCK_J_SCAN: tl.constexpr,
-    EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr,
-    DYNAMIC: tl.constexpr, TURNS: tl.constexpr, SOFTMAX: tl.constexpr, BLOCK_E: tl.constexpr, E_PIECES: tl.constexpr,
-    UNDER: tl.constexpr, D_PIECES: tl.constexpr, EVEN_E: tl.constexpr,
+    BLOCK_J: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, VALUE_SLOTS: tl.constexpr, E_MAIN: tl.constexpr,
+    OVERLAP: tl.constexpr, MAY_LEAK: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, causal: tl.constexpr,
+    BLOCK_J_SCAN: tl.constexpr, EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, EVEN_E_MAIN: tl.constexpr,
+    EVEN_E_REST: tl.constexpr, PINGPONG: tl.constexpr, BLOCK_E: tl.constexpr, E_PIECES: tl.constexpr,
+    UNDER: tl.constexpr, D_PIECES: tl.constexpr, SHUFFLES: tl.constexpr, EVEN_E: tl.constexpr,
     k_desc, k_rest_desc, v_desc, v_rest_desc,
 ):
     """One warp group loads, and the others compute, working out weights while their products run. Writes o."""
@@ -683,8 +683,8 @@ def document_attention_hopper(
         TMA, CONSUMERS
     )
     v_ring = hopper.make_ring(
-        (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN), hopper.allocate(T, STAGES, BLOCK_J, E_REST)) if E_REST
-        else (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN),),
+        (hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_MAIN), hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_REST)) if E_REST
+        else (hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_MAIN),),
         TMA, CONSUMERS
     )
     kl.pdl_wait(OVERLAP)
@@ -696,9 +696,9 @@ def document_attention_hopper(
                     flags, work_queue, q_ring, k_ring, v_ring, q_ptr, k_ptr, v_ptr, document_ptr, redo_flags_ptr,
                     tile_counter_ptr, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1,
                     k_stride_2, k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, document_stride_0,
-                    document_stride_1, h_group_count, N, D, E, row_tiles, batch_count, group, MAY_LEAK, INT, BLOCK_I, R,
-                    causal, BLOCK_J_SCAN, BLOCK_J, CONSUMERS, BLOCK_ROW, D_MAIN, HEAD_MULTIPLE, EVEN_D_MAIN, D_REST,
-                    EVEN_D_REST, TMA, E_REST, E_MAIN, EVEN_E_MAIN, EVEN_E_REST, DYNAMIC, k_desc, k_rest_desc, v_desc,
+                    document_stride_1, N, D, E, row_tiles, batch_count, group, h_group_count, dynamic, MAY_LEAK, INT,
+                    BLOCK_I, R, causal, BLOCK_J_SCAN, BLOCK_J, CONSUMERS, BLOCK_ROW, D_MAIN, HEAD_MULTIPLE, EVEN_D_MAIN,
+                    D_REST, EVEN_D_REST, TMA, E_REST, E_MAIN, EVEN_E_MAIN, EVEN_E_REST, k_desc, k_rest_desc, v_desc,
                     v_rest_desc
                 )
             ),
@@ -707,8 +707,8 @@ def document_attention_hopper(
                 (
                     0, work_queue, q_ring, k_ring, v_ring, flags, document_ptr, o_ptr, redo_flags_ptr, scale,
                     document_stride_0, document_stride_1, o_stride_0, o_stride_1, o_stride_2, o_stride_3, N, E, BLOCK_J,
-                    E_MAIN, TURNS, SOFTMAX, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA, causal, R, E_REST, INT, T, E_PIECES,
-                    UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E
+                    E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA, causal, R, E_REST, INT, T, E_PIECES, UNDER,
+                    D_PIECES, MAY_LEAK, SHUFFLES, HEAD_MULTIPLE, EVEN_E
                 )
             ),
             (
@@ -716,8 +716,8 @@ def document_attention_hopper(
                 (
                     1, work_queue, q_ring, k_ring, v_ring, flags, document_ptr, o_ptr, redo_flags_ptr, scale,
                     document_stride_0, document_stride_1, o_stride_0, o_stride_1, o_stride_2, o_stride_3, N, E, BLOCK_J,
-                    E_MAIN, TURNS, SOFTMAX, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA, causal, R, E_REST, INT, T, E_PIECES,
-                    UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E
+                    E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA, causal, R, E_REST, INT, T, E_PIECES, UNDER,
+                    D_PIECES, MAY_LEAK, SHUFFLES, HEAD_MULTIPLE, EVEN_E
                 )
             ),
             (
@@ -725,8 +725,8 @@ def document_attention_hopper(
                 (
                     2, work_queue, q_ring, k_ring, v_ring, flags, document_ptr, o_ptr, redo_flags_ptr, scale,
                     document_stride_0, document_stride_1, o_stride_0, o_stride_1, o_stride_2, o_stride_3, N, E, BLOCK_J,
-                    E_MAIN, TURNS, SOFTMAX, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA, causal, R, E_REST, INT, T, E_PIECES,
-                    UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E
+                    E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA, causal, R, E_REST, INT, T, E_PIECES, UNDER,
+                    D_PIECES, MAY_LEAK, SHUFFLES, HEAD_MULTIPLE, EVEN_E
                 )
             ),
         ][: 1 + CONSUMERS],
@@ -741,12 +741,12 @@ def document_attention_hopper_producer(
     q_ptr, k_ptr, v_ptr, document_ptr, redo_flags_ptr, tile_counter_ptr,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3, document_stride_0, document_stride_1,
-    h_group_count, N, D, E, row_tiles, batch_count, group,
+    N, D, E, row_tiles, batch_count, group, h_group_count, dynamic,
     MAY_LEAK: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, causal: tl.constexpr,
     BLOCK_J_SCAN: tl.constexpr, BLOCK_J: tl.constexpr, CONSUMERS: tl.constexpr, BLOCK_ROW: tl.constexpr,
     D_MAIN: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr, D_REST: tl.constexpr,
     EVEN_D_REST: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, EVEN_E_MAIN: tl.constexpr,
-    EVEN_E_REST: tl.constexpr, DYNAMIC: tl.constexpr,
+    EVEN_E_REST: tl.constexpr,
     k_desc, k_rest_desc, v_desc, v_rest_desc,
 ):
     """Finds each tile's keys, and keeps the rings full."""
@@ -915,7 +915,7 @@ def document_attention_hopper_producer(
                         steps_done += 1
                     tiles_done += 1
                 turn += 1
-                work = turn if REDO else hopper.next_work(turn, tile_counter_ptr, DYNAMIC)
+                work = turn if REDO else hopper.next_work(turn, tile_counter_ptr, dynamic)
 
             # No steps: the round ends.
             hopper.post(work_queue, tiles_done + REDO, (0,))
@@ -928,17 +928,18 @@ def document_attention_hopper_consumer(
     scale,
     document_stride_0, document_stride_1, o_stride_0, o_stride_1, o_stride_2, o_stride_3,
     N, E,
-    BLOCK_J: tl.constexpr, E_MAIN: tl.constexpr, TURNS: tl.constexpr, SOFTMAX: tl.constexpr, CONSUMERS: tl.constexpr,
+    BLOCK_J: tl.constexpr, E_MAIN: tl.constexpr, PINGPONG: tl.constexpr, CONSUMERS: tl.constexpr,
     BLOCK_ROW: tl.constexpr, BLOCK_E: tl.constexpr, TMA: tl.constexpr, causal: tl.constexpr, R: tl.constexpr,
     E_REST: tl.constexpr, INT: tl.constexpr, T: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr,
-    D_PIECES: tl.constexpr, MAY_LEAK: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_E: tl.constexpr,
+    D_PIECES: tl.constexpr, MAY_LEAK: tl.constexpr, SHUFFLES: tl.constexpr, HEAD_MULTIPLE: tl.constexpr,
+    EVEN_E: tl.constexpr,
 ):
     """Takes its share of each tile's rows through their keys."""
     SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
     ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16)
     tiles_done = 0
     steps_done = 0
-    if (TURNS or SOFTMAX) and CONSUMER == CONSUMERS - 1:
+    if PINGPONG and CONSUMER == CONSUMERS - 1:
         hopper.give_turn(0)
     round = 0
     rounds = 1
@@ -1001,7 +1002,7 @@ def document_attention_hopper_consumer(
             # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
             document = tl.load(document_ptrs, row_mask, other=0).to(INT)
             for step in range(1, steps):
-                if TURNS:
+                if PINGPONG:
                     hopper.take_turn(CONSUMER)
                 hopper.wait_full(k_ring, steps_done + 1, TMA)
                 k = hopper.tiles(k_ring, steps_done + 1)
@@ -1016,12 +1017,10 @@ def document_attention_hopper_consumer(
                     pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
                 else:
                     pv_rest = None
-                if TURNS:
+                if PINGPONG:
                     hopper.give_turn((CONSUMER + 1) % CONSUMERS)
                 qk = hopper.wait(E_PIECES, next_qk)
                 hopper.release(k_ring, steps_done + 1)
-                if SOFTMAX:
-                    hopper.take_turn(CONSUMER)
 
                 # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
                 score = qk
@@ -1043,8 +1042,6 @@ def document_attention_hopper_consumer(
                 row_sum = row_sum * rescale + tl.sum(p, 1)
                 if UNDER:
                     hopper.scheduling_barrier(steps_done)
-                if SOFTMAX:
-                    hopper.give_turn((CONSUMER + 1) % CONSUMERS)
                 acc = hopper.wait(0, pv, p_operand)
                 if E_REST:
                     acc_rest = hopper.wait(0, pv_rest)
@@ -1084,7 +1081,7 @@ def document_attention_hopper_consumer(
             # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
             row_sum_column = hopper.as_rows(row_sum, RESULT_LAYOUT)[:, None]
             o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column)).to(T)
-            STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E)
+            STORE_LAYOUT: tl.constexpr = hopper.sector_layout(BLOCK_E) if SHUFFLES else hopper.copy_layout(BLOCK_E)
             o = gl.convert_layout(o, STORE_LAYOUT)
             row = first_row + hopper.lanes(BLOCK_ROW, 0, STORE_LAYOUT, INT)
             h_member = row % R
@@ -1192,4 +1189,4 @@ def document_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="10f2494eca07")
+KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="d94892684274")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="document_attention",
-    digest="10f2494eca07",
+    digest="d94892684274",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -31,7 +31,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="4353fe2950c2",
+            digest="21af5d5baf1a",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -55,45 +55,109 @@ DESCRIPTION = runtime.Description(
                     "tile.i",
                     (16, 32, 64, 128, 256),
                     (
-                        "fit(stream.rows, min(128 if stream.width == 256"
-                        " else 64, 32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                        "fit(16 if stream.rows <= 16 else 64,"
+                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                    ),
+                    alternatives=(
+                        (
+                            "min(fit(16 if stream.rows <= 16"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
+                            " if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256"
+                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                            " if stream.rows >= 512 else fit(16 if stream.rows <= 16"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.j",
                     (16, 32, 64, 128, 256),
                     (
-                        "max(fit(stream.columns, min(64 if stream.width <= 256"
-                        " else 32, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                        " (2 * stream.key_bytes))), 16)"
+                        "max(fit(64 if tile.i > 32 or 4 *"
+                        " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                        " or stream.key_bytes > 256 else 128,"
+                        " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes)), 16)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(32, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " (2 * stream.key_bytes)), 16) if tile.i > 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " else max(fit(64 if tile.i > 32"
+                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " or stream.key_bytes > 256 else 128,"
+                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes)), 16)"
+                        ),
+                        (
+                            "max(fit(128, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " (2 * stream.key_bytes)), 16) if tile.i > 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " else max(fit(64 if tile.i > 32"
+                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " or stream.key_bytes > 256 else 128,"
+                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes)), 16)"
+                        ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.i * stream.width > 16384 else 4"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.i * (stream.width + tile.j) > 16384 else 4"),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
                     (
-                        "max(min(2 if stream.allows_tma and tile.i == 64"
-                        " and 2 * (tile.i * stream.query_bytes + tile.j * 2 * stream.key_bytes + 1024) <="
-                        " gpu.shared_bytes and 2 * (tile.i * stream.query_bytes + tile.j * 3 * stream.key_bytes +"
-                        " 1024) > gpu.shared_bytes else 3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
-                        " // (tile.j * stream.key_bytes)), 1)"
+                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                        " (tile.j * stream.key_bytes)), 1)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " (tile.j * stream.key_bytes)), 1) if tile.i > 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " (tile.j * stream.key_bytes)), 1)"
+                        ),
+                        (
+                            "3 if tile.i < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
+                            " // (tile.j * stream.key_bytes)), 1) > 1"
+                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " (tile.j * stream.key_bytes)), 1)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "registers",
                     (128, 168, 255),
-                    "128 if gpu.capability and tile.i == 16 and stream.key_bytes <= 512 else 255",
+                    (
+                        "128 if gpu.capability and tile.i == 16"
+                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                        " and max(config.stages - 1, 1) * tile.j * stream.key_bytes <= 32768 else 255"
+                    ),
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
-                runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
+                runtime.Knob(
+                    "loads",
+                    ("pointers", "tma"),
+                    "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'",
+                ),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128),
+                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
                     (
-                        "fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " stream.columns // (2 * tile.j)))"
-                        " if max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) < gpu.sms else 1"
+                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        ),
+                        (
+                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        ),
+                        (
+                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        ),
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
@@ -110,38 +174,36 @@ DESCRIPTION = runtime.Description(
                 " * (estimate.part4 * float(E) if abs(estimate.part4 * float(E)) >= 4.611686018427388e+18"
                 " else float(B * G * N * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
                 " and estimate.part5 else 0.0) + (fitted.stream_launch / rate.clock +"
-                " overlapped(0.0 + estimate.part16 * estimate.part18 * fitted.stream_mma_share / rate.clock +"
-                " estimate.part16 * estimate.part21 / rate.lanes / rate.clock + estimate.part16 * estimate.part24 /"
-                " rate.lanes / rate.clock + estimate.part16 * 0.0 / rate.lanes / rate.clock + estimate.part16 *"
-                " estimate.part27 / rate.lanes / rate.clock,"
-                " max(max(float(estimate.part7) / (max(min(min(min(float((gpu.shared_bytes + 1024) //"
-                " (tile.i * stream.query_bytes + max(config.stages - (0 if estimate.part17 else 1), 1) * tile.j *"
-                " stream.key_bytes + 1024)), rate.registers //"
-                " (float(config.warps * gpu.warp_size) * min(estimate.part25, estimate.part26))), rate.threads //"
-                " float(config.warps * gpu.warp_size)), float(cdiv(estimate.part7, gpu.sms))), 1.0) * float(gpu.sms)),"
-                " 1.0) * (estimate.part29 + estimate.part15 * estimate.part31), estimate.part29 +"
-                " float(cdiv(estimate.part14, split.j)) * estimate.part31) / rate.clock, estimate.part16 *"
-                " estimate.part30 / rate.clock, float(estimate.part6 *"
-                " (stream.rows * (estimate.part19 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(max(estimate.part8, estimate.part10, estimate.part11) + stream.rows, stream.columns) *"
-                " estimate.part20)) * fitted.stream_memory / rate.memory)) +"
-                " (fitted.stream_launch / 2.0 / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part35 + estimate.part35 +"
-                " max(float(min(estimate.part2 * E * split.j, estimate.part34 * E) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + (estimate.part36 if abs(estimate.part36) >= 4.611686018427388e+18"
-                " else float(estimate.part2 * E * 2))) / rate.memory, float(cdiv(estimate.part37, gpu.sms)) *"
-                " estimate.part46 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part37, gpu.sms) * estimate.part33 * gpu.warp_size) * estimate.part65 *"
+                " overlapped(0.0 + estimate.part18 * (estimate.part20 * fitted.stream_shared) / rate.clock +"
+                " estimate.part18 * (estimate.part23 * fitted.stream_shared) / rate.clock + estimate.part18 *"
+                " (estimate.part27 * fitted.stream_shared) / rate.clock + estimate.part18 *"
+                " (0.0 * fitted.stream_computed / rate.lanes * fitted.stream_shared) / rate.clock + estimate.part18 *"
+                " (estimate.part31 * fitted.stream_shared) / rate.clock,"
+                " max((max(float(estimate.part13) / estimate.part32, 1.0) if estimate.part11"
+                " else cdiv(float(estimate.part13), estimate.part32)) *"
+                " (estimate.part34 + estimate.part17 * estimate.part36), estimate.part34 +"
+                " float(cdiv(estimate.part16, split.j)) * estimate.part36) / rate.clock, estimate.part18 *"
+                " estimate.part35 / rate.clock, float(estimate.part12 *"
+                " (stream.rows * (estimate.part21 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(max(estimate.part6, estimate.part8, estimate.part9) + stream.rows, stream.columns) *"
+                " estimate.part22)) * fitted.stream_memory / rate.memory)) +"
+                " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part40 + estimate.part40 +"
+                " max(float(min(estimate.part2 * E * split.j, estimate.part39 * E) * 4) - fitted.nest_l2_share *"
+                " rate.l2_bytes, 0.0) + (estimate.part41 if abs(estimate.part41) >= 4.611686018427388e+18"
+                " else float(estimate.part2 * E * 2))) / rate.memory, float(cdiv(estimate.part42, gpu.sms)) *"
+                " estimate.part51 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part42, gpu.sms) * estimate.part38 * gpu.warp_size) * estimate.part70 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part37, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part45 * float(estimate.part33 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part33 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part42, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part50 * float(estimate.part38 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part38 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part32, estimate.part62))) +"
-                " log2(float(min(estimate.part32, estimate.part62))) + log2(float(estimate.part64)))) +"
-                " estimate.part65 * max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part46 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part37) *"
+                " (0.0 + log2(float(min(estimate.part37, estimate.part67))) +"
+                " log2(float(min(estimate.part37, estimate.part67))) + log2(float(estimate.part69)))) +"
+                " estimate.part70 * max(float(estimate.part38) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part51 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part42) *"
                 " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
             ),
             terms=(
@@ -383,59 +445,71 @@ DESCRIPTION = runtime.Description(
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
                     ),
                 ),
-                ("estimate.part6", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part7", "max(estimate.part6 * tiles(stream.rows, tile.i), 1) * split.j"),
-                ("estimate.part8", "max(min(max(min(N, 1) if causal else N, 0), stream.columns), 1)"),
-                ("estimate.part9", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part6", "max(min(max(min(N, 1) if causal else N, 0), stream.columns), 1)"),
+                ("estimate.part7", "max(stream.rows // max(R, 1) - 1, 0)"),
                 (
-                    "estimate.part10",
-                    "max(min(max(min(N, estimate.part9 // 2 + 1) if causal else N, 0), stream.columns), 1)",
+                    "estimate.part8",
+                    "max(min(max(min(N, estimate.part7 // 2 + 1) if causal else N, 0), stream.columns), 1)",
                 ),
-                ("estimate.part11", "max(min(max(min(N, estimate.part9 + 1) if causal else N, 0), stream.columns), 1)"),
-                ("estimate.part12", "min(tile.i, stream.rows) // max(R, 1)"),
+                ("estimate.part9", "max(min(max(min(N, estimate.part7 + 1) if causal else N, 0), stream.columns), 1)"),
+                ("estimate.part10", "(estimate.part6 + 2 * estimate.part8 + estimate.part9) // 4"),
                 (
-                    "estimate.part13",
-                    "estimate.part12 if max(estimate.part8, estimate.part10, estimate.part11) < stream.columns else 0",
+                    "estimate.part11",
+                    "estimate.part10 + 64 < max(estimate.part6, estimate.part8, estimate.part9) or N > 1",
+                ),
+                ("estimate.part12", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part13", "max(estimate.part12 * tiles(stream.rows, tile.i), 1) * split.j"),
+                ("estimate.part14", "min(tile.i, stream.rows) // max(R, 1)"),
+                (
+                    "estimate.part15",
+                    "estimate.part14 if max(estimate.part6, estimate.part8, estimate.part9) < stream.columns else 0",
                 ),
                 (
-                    "estimate.part14",
+                    "estimate.part16",
                     (
-                        "cdiv(min(max(estimate.part8, estimate.part10, estimate.part11) + estimate.part13,"
+                        "cdiv(min(max(estimate.part6, estimate.part8, estimate.part9) + estimate.part15,"
                         " stream.columns), tile.j)"
                     ),
                 ),
                 (
-                    "estimate.part15",
+                    "estimate.part17",
                     (
-                        "max(min((float((estimate.part8 + 2 * estimate.part10 + estimate.part11) // 4) +"
-                        " float(max(estimate.part12, tile.j) + estimate.part13) / 2.0) / float(tile.j),"
-                        " float(estimate.part14)) * fitted.stream_density, 1.0) / float(split.j)"
+                        "max(max(min((float(estimate.part10) + float(max(estimate.part14, tile.j) + estimate.part15) /"
+                        " 2.0) / float(tile.j), float(estimate.part16)) * (fitted.stream_density if N > 1 else 1.0),"
+                        " 1.0) / float(split.j), 1.0) if estimate.part11 else float(cdiv(estimate.part16, split.j))"
                     ),
                 ),
-                ("estimate.part16", "max(float(estimate.part7) / float(gpu.sms), 1.0) * estimate.part15"),
-                ("estimate.part17", "gpu.capability >= 90 and tile.i >= 16 * config.warps and config.warps >= 4"),
                 (
                     "estimate.part18",
                     (
+                        "max((max(float(estimate.part13) / float(gpu.sms), 1.0) if estimate.part11"
+                        " else float(cdiv(estimate.part13, gpu.sms))) * estimate.part17,"
+                        " float(cdiv(estimate.part16, split.j)))"
+                    ),
+                ),
+                ("estimate.part19", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
+                (
+                    "estimate.part20",
+                    (
                         "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
                         " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part17 else fitted.stream_mma_sync)"
+                        " (fitted.stream_wgmma if estimate.part19 else fitted.stream_mma_sync)"
                     ),
                 ),
-                ("estimate.part19", "min(D, main_tile(D, 16)) * 2 + min(D, rest_tile(D, 16)) * 2"),
-                ("estimate.part20", "estimate.part19 + min(E, max(next_power_of_2(E), 16)) * 2"),
+                ("estimate.part21", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
+                ("estimate.part22", "estimate.part21 + 2 * min(E, max(next_power_of_2(E), 16))"),
                 (
-                    "estimate.part21",
+                    "estimate.part23",
                     (
-                        "float(tile.i) * (float(tile.j) *"
-                        " (0.0 * fitted.stream_score + 5.0 * fitted.stream_mask * (1.0 / max(estimate.part15, 1.0)) +"
-                        " 1.0 + 1.0 * fitted.stream_softmax) + float(stream.width)) +"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_step +"
-                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part20) * fitted.stream_pointers)"
+                        "(float(tile.i * tile.j) * (0.0 * fitted.stream_score + 5.0 * fitted.stream_mask *"
+                        " (1.0 / estimate.part17) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.i * stream.width)"
+                        " + float(config.warps * gpu.warp_size) * fitted.stream_step +"
+                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part22) *"
+                        " fitted.stream_pointers)) / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part22",
+                    "estimate.part24",
                     (
                         "0 if operands.aligned.k and operands.stride1.k == 1"
                         " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
@@ -443,37 +517,50 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part23",
+                    "estimate.part25",
                     (
-                        "main_tile(D, 16) * estimate.part22 + rest_tile(D, 16) * estimate.part22 +"
+                        "main_tile(D, 16) * estimate.part24 + rest_tile(D, 16) * estimate.part24 +"
                         " max(next_power_of_2(E), 16) * (0 if operands.aligned.v and operands.stride1.v == 1"
                         " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
                         " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
                     ),
                 ),
-                ("estimate.part24", "float(tile.j * estimate.part23) * fitted.stream_narrow"),
+                ("estimate.part26", "estimate.part25 + -(estimate.part25 if config.loads == 'tma' else 0)"),
+                ("estimate.part27", "float(tile.j * estimate.part26) * fitted.stream_narrow / rate.lanes"),
+                ("estimate.part28", "max(16 * config.warps // tile.i, 1)"),
                 (
-                    "estimate.part25",
+                    "estimate.part29",
                     (
-                        "float((tile.i * (stream.width + tile.j * 3 // 2 +"
-                        " (0 if estimate.part17 else stream.query_bytes * max(16 * config.warps // tile.i, 1) // 4)) +"
-                        " tile.j * (estimate.part23 * 2 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
+                        "float((tile.i * ((stream.width + tile.j * 3 // 2) *"
+                        " (estimate.part28 if estimate.part19 else 1) +"
+                        " (0 if estimate.part19 else stream.query_bytes * estimate.part28 // 4)) + tile.j *"
+                        " (2 * estimate.part26 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
                         " (config.warps * gpu.warp_size) + 40)"
                     ),
                 ),
                 (
-                    "estimate.part26",
+                    "estimate.part30",
                     "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part27",
+                    "estimate.part31",
                     (
-                        "max(estimate.part25 - estimate.part26, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill"
+                        "max(estimate.part29 - estimate.part30, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part28",
+                    "estimate.part32",
+                    (
+                        "max(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) *"
+                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part29, estimate.part30))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                    ),
+                ),
+                (
+                    "estimate.part33",
                     (
                         "0 if operands.aligned.q and operands.stride1.q == 1"
                         " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
@@ -481,184 +568,184 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part29",
+                    "estimate.part34",
                     (
                         "fitted.stream_program + float(tile.i) *"
-                        " (float(main_tile(D, 16) * estimate.part28 + rest_tile(D, 16) * estimate.part28) *"
+                        " (float(main_tile(D, 16) * estimate.part33 + rest_tile(D, 16) * estimate.part33) *"
                         " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes +"
                         " float(cdiv(stream.columns, 2048)) * fitted.stream_search"
                     ),
                 ),
                 (
-                    "estimate.part30",
-                    "float(tile.j * estimate.part20) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    "estimate.part35",
+                    "float(tile.j * estimate.part22) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
-                    "estimate.part31",
+                    "estimate.part36",
                     (
-                        "overlapped((estimate.part18 + (0.0 + estimate.part21 + estimate.part24 + 0.0 +"
-                        " estimate.part27) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency /"
-                        " float(1 if estimate.part23 > 0 else max(config.stages - 1, 1)) + estimate.part30 *"
-                        " fitted.stream_load_alone)"
+                        "overlapped((0.0 + estimate.part20 + estimate.part23 + estimate.part27 + 0.0 *"
+                        " fitted.stream_computed / rate.lanes + estimate.part31) * 4.0 / float(min(config.warps, 4)) *"
+                        " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+                        " float(1 if estimate.part26 > 0 else max(config.stages - 1, 1)) + estimate.part35) + 0.0"
                     ),
                 ),
-                ("estimate.part32", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part33", "fit(8, estimate.part32 * fit(E, config.merge) // 1024)"),
-                ("estimate.part34", "split.j * B * G * R * N"),
+                ("estimate.part37", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part38", "fit(8, estimate.part37 * fit(E, config.merge) // 1024)"),
+                ("estimate.part39", "split.j * B * G * R * N"),
                 (
-                    "estimate.part35",
+                    "estimate.part40",
                     (
-                        "max(float(min(estimate.part2 * split.j, estimate.part34) * 4) - fitted.nest_l2_share *"
+                        "max(float(min(estimate.part2 * split.j, estimate.part39) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part36", "estimate.part1 * float(E) * 2.0"),
-                ("estimate.part37", "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part38", "float(max(N, 1)) / float(max(N, 1))"),
-                ("estimate.part39", "float(max(G * R, 1))"),
-                (
-                    "estimate.part40",
-                    "1.0 * estimate.part38 * (estimate.part39 / estimate.part39) * float(max(split.j, 1)) * 4.0",
-                ),
-                ("estimate.part41", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part42", "1.0 * estimate.part41 * estimate.part38 * (estimate.part39 / estimate.part39)"),
-                ("estimate.part43", "cdiv(fit(E, config.merge) * estimate.part32, estimate.part33 * gpu.warp_size)"),
-                (
-                    "estimate.part44",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part32, estimate.part33 * gpu.warp_size)"
-                        " + cdiv(estimate.part32, estimate.part33 * gpu.warp_size) + estimate.part43) + 0.0) + 1.0"
-                    ),
-                ),
+                ("estimate.part41", "estimate.part1 * float(E) * 2.0"),
+                ("estimate.part42", "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part43", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part44", "float(max(G * R, 1))"),
                 (
                     "estimate.part45",
-                    "min(min(estimate.part44, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
+                    "1.0 * estimate.part43 * (estimate.part44 / estimate.part44) * float(max(split.j, 1)) * 4.0",
                 ),
+                ("estimate.part46", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part47", "1.0 * estimate.part46 * estimate.part43 * (estimate.part44 / estimate.part44)"),
+                ("estimate.part48", "cdiv(fit(E, config.merge) * estimate.part37, estimate.part38 * gpu.warp_size)"),
                 (
-                    "estimate.part46",
+                    "estimate.part49",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part40 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_max == 1"
-                        " else 1.0, estimate.part39 / estimate.part39 if stride2.partial_max == 1 else 1.0),"
-                        " estimate.part38 * (estimate.part39 / estimate.part39"
-                        " if estimate.part38 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part40 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_sum == 1"
-                        " else 1.0, estimate.part39 / estimate.part39 if stride2.partial_sum == 1 else 1.0),"
-                        " estimate.part38 * (estimate.part39 / estimate.part39"
-                        " if estimate.part38 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part42 * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride5.partial_acc == 1"
-                        " else 1.0, estimate.part39 / estimate.part39 if stride3.partial_acc == 1 else 1.0),"
-                        " estimate.part38 * (estimate.part39 / estimate.part39"
-                        " if estimate.part38 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
-                        " else 1.0), estimate.part41 * (estimate.part38"
-                        " if estimate.part41 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part42 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part39 / estimate.part39 if stride3.o == 1"
-                        " else 1.0, estimate.part38 * (estimate.part39 / estimate.part39"
-                        " if estimate.part38 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part41 * (estimate.part38 if estimate.part41 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part44 - estimate.part45) * float(estimate.part33 * gpu.warp_size) * 1.0)"
+                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part37, estimate.part38 * gpu.warp_size)"
+                        " + cdiv(estimate.part37, estimate.part38 * gpu.warp_size) + estimate.part48) + 0.0) + 1.0"
                     ),
                 ),
-                ("estimate.part47", "cdiv(fit(E, config.merge), estimate.part33 * gpu.warp_size)"),
-                ("estimate.part48", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
-                ("estimate.part49", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
-                ("estimate.part50", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, N)"),
-                ("estimate.part51", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part52", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part53", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, N)"),
                 (
-                    "estimate.part54",
+                    "estimate.part50",
+                    "min(min(estimate.part49, 255.0), rate.registers / float(estimate.part38 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part45 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_max == 1"
+                        " else 1.0, estimate.part44 / estimate.part44 if stride2.partial_max == 1 else 1.0),"
+                        " estimate.part43 * (estimate.part44 / estimate.part44"
+                        " if estimate.part43 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part45 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_sum == 1"
+                        " else 1.0, estimate.part44 / estimate.part44 if stride2.partial_sum == 1 else 1.0),"
+                        " estimate.part43 * (estimate.part44 / estimate.part44"
+                        " if estimate.part43 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part47 * float(max(split.j, 1)) * 4.0 *"
+                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride5.partial_acc == 1"
+                        " else 1.0, estimate.part44 / estimate.part44 if stride3.partial_acc == 1 else 1.0),"
+                        " estimate.part43 * (estimate.part44 / estimate.part44"
+                        " if estimate.part43 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
+                        " else 1.0), estimate.part46 * (estimate.part43"
+                        " if estimate.part46 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part47 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part44 / estimate.part44 if stride3.o == 1"
+                        " else 1.0, estimate.part43 * (estimate.part44 / estimate.part44"
+                        " if estimate.part43 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+                        " estimate.part46 * (estimate.part43 if estimate.part46 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part49 - estimate.part50) * float(estimate.part38 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part52", "cdiv(fit(E, config.merge), estimate.part38 * gpu.warp_size)"),
+                ("estimate.part53", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
+                ("estimate.part54", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part55", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, N)"),
+                ("estimate.part56", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part57", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part58", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, N)"),
+                (
+                    "estimate.part59",
                     (
                         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part55",
+                    "estimate.part60",
                     (
                         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part56",
+                    "estimate.part61",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)",
                 ),
                 (
-                    "estimate.part57",
-                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
-                ),
-                (
-                    "estimate.part58",
-                    (
-                        "max(min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part32),"
-                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                ("estimate.part59", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part60", "gcd(16, stride4.o, stride3.o, stride1.o, N)"),
-                ("estimate.part61", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
                     "estimate.part62",
-                    (
-                        "estimate.part33 * gpu.warp_size *"
-                        " max(min(estimate.part58, cdiv(estimate.part32 * fit(E, config.merge), estimate.part33 *"
-                        " gpu.warp_size)), 1)"
-                    ),
+                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
                 ),
                 (
                     "estimate.part63",
                     (
-                        "float(cdiv(min(estimate.part32, estimate.part62), estimate.part33 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part32, estimate.part62)))"
+                        "max(min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
+                        " if stride5.partial_acc == 1 else 1, estimate.part37),"
+                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
-                ("estimate.part64", "min(estimate.part32, cdiv(estimate.part62, fit(E, config.merge)))"),
+                ("estimate.part64", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part65", "gcd(16, stride4.o, stride3.o, stride1.o, N)"),
+                ("estimate.part66", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
-                    "estimate.part65",
+                    "estimate.part67",
+                    (
+                        "estimate.part38 * gpu.warp_size *"
+                        " max(min(estimate.part63, cdiv(estimate.part37 * fit(E, config.merge), estimate.part38 *"
+                        " gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part68",
+                    (
+                        "float(cdiv(min(estimate.part37, estimate.part67), estimate.part38 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part37, estimate.part67)))"
+                    ),
+                ),
+                ("estimate.part69", "min(estimate.part37, cdiv(estimate.part67, fit(E, config.merge)))"),
+                (
+                    "estimate.part70",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part33 * gpu.warp_size) * 2 + estimate.part47 * 9 +"
-                        " cdiv(estimate.part32, estimate.part33 * gpu.warp_size) * 14 + estimate.part43 * 3) +"
-                        " fitted.nest_access * float(cdiv(cdiv(estimate.part32, estimate.part33 * gpu.warp_size),"
-                        " max(min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part32),"
-                        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
+                        " (float(cdiv(1, estimate.part38 * gpu.warp_size) * 2 + estimate.part52 * 9 +"
+                        " cdiv(estimate.part37, estimate.part38 * gpu.warp_size) * 14 + estimate.part48 * 3) +"
+                        " fitted.nest_access * float(cdiv(cdiv(estimate.part37, estimate.part38 * gpu.warp_size),"
+                        " max(min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, estimate.part37),"
+                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
-                        " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
+                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))) +"
-                        " cdiv(cdiv(estimate.part32, estimate.part33 * gpu.warp_size),"
-                        " max(min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part32),"
-                        " min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
+                        " cdiv(cdiv(estimate.part37, estimate.part38 * gpu.warp_size),"
+                        " max(min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part37),"
+                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part43, estimate.part58) +"
-                        " cdiv(estimate.part47, max(min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 8)"
-                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 8)"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 8)"
+                        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part48, estimate.part63) +"
+                        " cdiv(estimate.part52, max(min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 8)"
+                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 8)"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 8)"
                         " if stride1.o == 1 else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part63 + estimate.part63 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part64, estimate.part33 * gpu.warp_size)) *"
-                        " log2(float(estimate.part64)))))"
+                        " (0.0 + estimate.part68 + estimate.part68 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part69, estimate.part38 * gpu.warp_size)) *"
+                        " log2(float(estimate.part69)))))"
                     ),
                 ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_launch", "3000.0"),
-                ("fitted.stream_mma_share", "0.9"),
-                ("fitted.stream_memory", "1.0"),
+                ("fitted.stream_launch", "972.0"),
+                ("fitted.stream_shared", "1.26"),
+                ("fitted.stream_computed", "6.31"),
+                ("fitted.stream_memory", "1.07"),
                 ("fitted.nest_launch", "500.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "1.0"),
@@ -669,24 +756,23 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_shuffle_latency", "40.0"),
                 ("fitted.nest_instruction_latency", "2.0"),
                 ("fitted.nest_dispatch", "1.0"),
-                ("fitted.stream_density", "0.5"),
-                ("fitted.stream_wgmma", "1.2"),
-                ("fitted.stream_mma_sync", "2.0"),
-                ("fitted.stream_score", "1.0"),
-                ("fitted.stream_mask", "1.5"),
-                ("fitted.stream_softmax", "7.0"),
-                ("fitted.stream_step", "60.0"),
-                ("fitted.stream_pointers", "0.4"),
-                ("fitted.stream_narrow", "40.0"),
-                ("fitted.stream_spill", "20.0"),
-                ("fitted.stream_program", "2500.0"),
-                ("fitted.stream_store", "4.0"),
-                ("fitted.stream_search", "600.0"),
-                ("fitted.stream_l2", "1.0"),
-                ("fitted.stream_alone", "1.0"),
-                ("fitted.stream_step_latency", "300.0"),
-                ("fitted.stream_load_latency", "1400.0"),
-                ("fitted.stream_load_alone", "0.6"),
+                ("fitted.stream_density", "0.35"),
+                ("fitted.stream_wgmma", "0.869"),
+                ("fitted.stream_mma_sync", "3.37"),
+                ("fitted.stream_score", "0.349"),
+                ("fitted.stream_mask", "0.615"),
+                ("fitted.stream_softmax", "3.73"),
+                ("fitted.stream_step", "58.9"),
+                ("fitted.stream_pointers", "0.228"),
+                ("fitted.stream_narrow", "101.0"),
+                ("fitted.stream_spill", "13.0"),
+                ("fitted.stream_program", "2340.0"),
+                ("fitted.stream_store", "95.0"),
+                ("fitted.stream_search", "219.0"),
+                ("fitted.stream_l2", "0.566"),
+                ("fitted.stream_alone", "1.02"),
+                ("fitted.stream_step_latency", "439.0"),
+                ("fitted.stream_load_latency", "904.0"),
                 ("fitted.nest_registers", "1.0"),
                 ("fitted.nest_spill_bytes", "16.0"),
                 ("fitted.nest_prologue", "30.0"),
@@ -941,7 +1027,6 @@ DESCRIPTION = runtime.Description(
                     ),
                     scalars=("scale",),
                     values=(
-                        "tiles(G, 1)",
                         "N",
                         "D",
                         "E",
@@ -949,6 +1034,7 @@ DESCRIPTION = runtime.Description(
                         "split.j",
                         "tiles(B, 1) * tiles(G, 1)",
                         "config.group",
+                        "tiles(G, 1)",
                         "stream.head_multiple",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(call.int)",
@@ -1016,7 +1102,6 @@ DESCRIPTION = runtime.Description(
                     ),
                     scalars=("scale",),
                     values=(
-                        "tiles(G, 1)",
                         "N",
                         "D",
                         "E",
@@ -1025,6 +1110,7 @@ DESCRIPTION = runtime.Description(
                         "split.j",
                         "tiles(B, 1) * tiles(G, 1)",
                         "config.group",
+                        "tiles(G, 1)",
                         "stream.head_multiple",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(call.int)",
@@ -1078,7 +1164,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="1c75316c69f0",
+            digest="9c6b3630cdaa",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1249,22 +1335,53 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("tile.i", (128,), "128"),
+                runtime.Knob(
+                    "tile.i",
+                    (128,),
+                    "128",
+                    alternatives=(
+                        "192 if stream.width <= 64 else 128",
+                    ),
+                ),
                 runtime.Knob(
                     "tile.j",
                     (32, 64, 128, 256),
-                    "128 if stream.key_bytes <= 640 and stream.width <= 128 else 64",
+                    "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
                 ),
-                runtime.Knob("stages", (2, 3, 4), "2"),
-                runtime.Knob("weights", ("under", "after", "turns", "softmax"), "'under'"),
+                runtime.Knob("epilogue", ("shared", "shuffles"), "'shared'"),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4),
+                    (
+                        "max((gpu.shared_bytes - (tile.i * min(max(next_power_of_2(E), 16), 128)"
+                        " if config.epilogue == 'shared' else 0) - 2048 - 2 * tile.i * stream.query_bytes) //"
+                        " (tile.j * stream.key_bytes), 2)"
+                    ),
+                ),
+                runtime.Knob("weights", ("under", "after"), "'under'"),
+                runtime.Knob("pingpong", ("on", "off"), "'on'"),
                 runtime.Knob(
                     "grid",
                     ("static", "dynamic"),
-                    "'static' if tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1) <= 2 * gpu.sms else 'dynamic'",
+                    (
+                        "'dynamic' if tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms"
+                        " and ((max(min(max(min(N, 1) if causal else N, 0), stream.columns), 1) + 2 *"
+                        " max(min(max(min(N, max(stream.rows // max(R, 1) - 1, 0) // 2 + 1) if causal else N, 0),"
+                        " stream.columns), 1) + max(min(max(min(N, max(stream.rows // max(R, 1) - 1, 0) + 1)"
+                        " if causal else N, 0), stream.columns), 1)) // 4 + 64 <"
+                        " max(min(max(min(N, 1) if causal else N, 0), stream.columns), 1,"
+                        " min(max(min(N, max(stream.rows // max(R, 1) - 1, 0) // 2 + 1) if causal else N, 0),"
+                        " stream.columns), min(max(min(N, max(stream.rows // max(R, 1) - 1, 0) + 1) if causal"
+                        " else N, 0), stream.columns)) or N > 1) else 'static'"
+                    ),
                     is_fragile=True,
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
-                runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
+                runtime.Knob(
+                    "loads",
+                    ("pointers", "tma"),
+                    "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'",
+                ),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
@@ -1283,19 +1400,24 @@ DESCRIPTION = runtime.Description(
                 " else float(B * G * N * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
                 " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
-                " ((fitted.stream_hopper_launch + estimate.part3 *"
+                " ((fitted.stream_hopper_launch + estimate.part10 *"
                 " (fitted.stream_hopper_tile + float(tile.i * stream.width) * fitted.stream_hopper_store / rate.lanes)"
                 " + float(cdiv(stream.columns, 2048)) * fitted.stream_search) / rate.clock +"
-                " overlapped(0.0 + max(estimate.part3 * estimate.part11, estimate.part10) * estimate.part14 *"
-                " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part3 * estimate.part11, estimate.part10) *"
-                " estimate.part15 / rate.clock, max(estimate.part3 * estimate.part11, estimate.part10) *"
-                " ((estimate.part14 + estimate.part15) * 64.0 / float(tile.i) * fitted.stream_hopper_alone +"
-                " fitted.stream_hopper_step) / rate.clock, max(estimate.part3 * estimate.part11, estimate.part10) *"
-                " (float(tile.j * estimate.part16) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
+                " overlapped(0.0 + max(estimate.part10 * estimate.part14, estimate.part13) *"
+                " (estimate.part17 * fitted.stream_hopper_wgmma) / rate.clock,"
+                " max(estimate.part10 * estimate.part14, estimate.part13) *"
+                " (estimate.part18 * fitted.stream_hopper_lanes) / rate.clock,"
+                " max(estimate.part10 * estimate.part14, estimate.part13) *"
+                " ((estimate.part17 * fitted.stream_consumer_mma + estimate.part18 * fitted.stream_consumer_lanes) *"
+                " 64.0 / float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock,"
+                " max(estimate.part10 * estimate.part14, estimate.part13) *"
+                " (float(tile.j * estimate.part19) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock,"
-                " float(estimate.part2 * (stream.rows * (min(D, estimate.part12) * 2 + stream.width * 2) +"
-                " min(max(estimate.part4, estimate.part6, estimate.part7) + stream.rows, stream.columns) *"
-                " estimate.part16)) * fitted.stream_memory / rate.memory))"
+                " max(estimate.part10 * estimate.part14, estimate.part13) * (0.0 * fitted.stream_narrow / rate.lanes)"
+                " / rate.clock, float(estimate.part8 *"
+                " (stream.rows * (2 * min(D, estimate.part15) + stream.width * 2) +"
+                " min(max(estimate.part2, estimate.part4, estimate.part5) + stream.rows, stream.columns) *"
+                " estimate.part19)) * fitted.stream_memory / rate.memory))"
             ),
             terms=(
                 ("aligned.q_aligned", "True"),
@@ -1494,82 +1616,102 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + tile.i *"
-                        " min(max(next_power_of_2(E), 16), 128) + 2048)) // (tile.i * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - (tile.i * min(max(next_power_of_2(E), 16), 128)"
+                        " if config.epilogue == 'shared' else 0) - 2048 - config.stages * tile.j * stream.key_bytes)"
+                        " // (tile.i * stream.query_bytes))"
+                    ),
+                ),
+                (
+                    "stream.value_slots",
+                    (
+                        "config.stages + (1 if gpu.shared_bytes -"
+                        " (tile.i * min(max(next_power_of_2(E), 16), 128) if config.epilogue == 'shared' else 0) -"
+                        " 2048 - config.stages * tile.j * stream.key_bytes - 2 * tile.i * stream.query_bytes >= 2 *"
+                        " tile.j * stream.width else 0)"
                     ),
                 ),
                 ("stream.consumers", "tile.i // 64"),
                 ("stream.works", "tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1)"),
                 ("estimate.part0", "float(B) * float(G * R) * float(N) * float(D)"),
                 ("estimate.part1", "float(B * G) * float(N)"),
-                ("estimate.part2", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part2", "max(min(max(min(N, 1) if causal else N, 0), stream.columns), 1)"),
+                ("estimate.part3", "max(stream.rows // max(R, 1) - 1, 0)"),
                 (
-                    "estimate.part3",
-                    "max(float(max(estimate.part2 * tiles(stream.rows, tile.i), 1)) / float(gpu.sms), 1.0)",
+                    "estimate.part4",
+                    "max(min(max(min(N, estimate.part3 // 2 + 1) if causal else N, 0), stream.columns), 1)",
                 ),
-                ("estimate.part4", "max(min(max(min(N, 1) if causal else N, 0), stream.columns), 1)"),
-                ("estimate.part5", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part5", "max(min(max(min(N, estimate.part3 + 1) if causal else N, 0), stream.columns), 1)"),
+                ("estimate.part6", "(estimate.part2 + 2 * estimate.part4 + estimate.part5) // 4"),
                 (
-                    "estimate.part6",
-                    "max(min(max(min(N, estimate.part5 // 2 + 1) if causal else N, 0), stream.columns), 1)",
+                    "estimate.part7",
+                    "estimate.part6 + 64 < max(estimate.part2, estimate.part4, estimate.part5) or N > 1",
                 ),
-                ("estimate.part7", "max(min(max(min(N, estimate.part5 + 1) if causal else N, 0), stream.columns), 1)"),
-                ("estimate.part8", "min(tile.i, stream.rows) // max(R, 1)"),
-                (
-                    "estimate.part9",
-                    "estimate.part8 if max(estimate.part4, estimate.part6, estimate.part7) < stream.columns else 0",
-                ),
+                ("estimate.part8", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part9", "max(estimate.part8 * tiles(stream.rows, tile.i), 1)"),
                 (
                     "estimate.part10",
                     (
-                        "float(cdiv(min(max(estimate.part4, estimate.part6, estimate.part7) + estimate.part9,"
+                        "max(float(estimate.part9) / float(gpu.sms), 1.0) if estimate.part7"
+                        " else float(cdiv(estimate.part9, gpu.sms))"
+                    ),
+                ),
+                ("estimate.part11", "min(tile.i, stream.rows) // max(R, 1)"),
+                (
+                    "estimate.part12",
+                    "estimate.part11 if max(estimate.part2, estimate.part4, estimate.part5) < stream.columns else 0",
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "float(cdiv(min(max(estimate.part2, estimate.part4, estimate.part5) + estimate.part12,"
                         " stream.columns), tile.j))"
                     ),
                 ),
                 (
-                    "estimate.part11",
-                    (
-                        "max(min((float((estimate.part4 + 2 * estimate.part6 + estimate.part7) // 4) +"
-                        " float(max(estimate.part8, tile.j) + estimate.part9) / 2.0) / float(tile.j), estimate.part10)"
-                        " * fitted.stream_density, 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part12", "main_tile(D, 16) + rest_tile(D, 16)"),
-                ("estimate.part13", "main_tile(E, 16) + rest_tile(E, 16)"),
-                (
                     "estimate.part14",
                     (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part12 + tile.j *"
-                        " estimate.part13)) / rate.mma"
+                        "max(max(min((float(estimate.part6) + float(max(estimate.part11, tile.j) + estimate.part12) /"
+                        " 2.0) / float(tile.j), estimate.part13) * (fitted.stream_density if N > 1 else 1.0), 1.0) /"
+                        " 1.0, 1.0) if estimate.part7 else estimate.part13"
+                    ),
+                ),
+                ("estimate.part15", "main_tile(D, 16) + rest_tile(D, 16)"),
+                ("estimate.part16", "main_tile(E, 16) + rest_tile(E, 16)"),
+                (
+                    "estimate.part17",
+                    (
+                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part15 + tile.j *"
+                        " estimate.part16)) / rate.mma"
                     ),
                 ),
                 (
-                    "estimate.part15",
+                    "estimate.part18",
                     (
-                        "float(tile.i) * (float(tile.j) *"
-                        " (0.0 * fitted.stream_score + 5.0 * fitted.stream_mask * (1.0 / max(estimate.part11, 1.0)) +"
-                        " 1.0 + 1.0 * fitted.stream_softmax) + float(stream.width)) / rate.lanes *"
-                        " fitted.stream_hopper_lanes"
+                        "(float(tile.i * tile.j) * (0.0 * fitted.stream_score + 5.0 * fitted.stream_mask *"
+                        " (1.0 / estimate.part14) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.i * stream.width))"
+                        " / rate.lanes"
                     ),
                 ),
-                ("estimate.part16", "min(D, estimate.part12) * 2 + min(E, estimate.part13) * 2"),
+                ("estimate.part19", "2 * min(D, estimate.part15) + 2 * min(E, estimate.part16)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_hopper_launch", "7000.0"),
-                ("fitted.stream_hopper_tile", "1500.0"),
-                ("fitted.stream_hopper_store", "5.0"),
-                ("fitted.stream_search", "600.0"),
-                ("fitted.stream_hopper_wgmma", "1.3"),
-                ("fitted.stream_hopper_alone", "1.1"),
-                ("fitted.stream_hopper_step", "300.0"),
-                ("fitted.stream_l2", "1.0"),
-                ("fitted.stream_hopper_pointers", "1.5"),
-                ("fitted.stream_memory", "1.0"),
-                ("fitted.stream_density", "0.5"),
-                ("fitted.stream_score", "1.0"),
-                ("fitted.stream_mask", "1.5"),
-                ("fitted.stream_softmax", "7.0"),
-                ("fitted.stream_hopper_lanes", "1.4"),
+                ("fitted.stream_hopper_launch", "9200.0"),
+                ("fitted.stream_hopper_tile", "252.0"),
+                ("fitted.stream_hopper_store", "22.0"),
+                ("fitted.stream_search", "219.0"),
+                ("fitted.stream_hopper_wgmma", "1.26"),
+                ("fitted.stream_hopper_lanes", "2.51"),
+                ("fitted.stream_consumer_mma", "0.984"),
+                ("fitted.stream_consumer_lanes", "2.05"),
+                ("fitted.stream_consumer_step", "390.0"),
+                ("fitted.stream_l2", "0.566"),
+                ("fitted.stream_hopper_pointers", "1.77"),
+                ("fitted.stream_narrow", "101.0"),
+                ("fitted.stream_memory", "1.07"),
+                ("fitted.stream_density", "0.35"),
+                ("fitted.stream_score", "0.349"),
+                ("fitted.stream_mask", "0.615"),
+                ("fitted.stream_softmax", "3.73"),
                 ("invariance.batch", "B + G + R + N"),
             ),
             legal=(
@@ -1647,10 +1789,11 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "tile_counter",
                     "i32",
-                    (),
+                    ("1",),
                     role="scratch",
                     exists="config.grid == 'dynamic'",
                     cleared="True",
+                    otherwise="redo_flags",
                 ),
                 runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="N > 1"),
             ),
@@ -1791,16 +1934,17 @@ DESCRIPTION = runtime.Description(
                     tensors=("q_aligned", "k_aligned", "v_aligned", "document", "o", "redo_flags", "tile_counter"),
                     scalars=("scale",),
                     values=(
-                        "tiles(G, 1)", "N", "D", "E", "tiles(N * R, tile.i)", "tiles(B, 1) * tiles(G, 1)",
-                        "config.group", "stream.head_multiple", "stream.consumers", "dtype(call.int)",
-                        "rest_tile(D, 16)", "dtype(T)", "stream.query_slots", "64", "main_tile(D, 16)", "config.stages",
-                        "tile.j", "config.loads == 'tma'", "rest_tile(E, 16)", "main_tile(E, 16)", "config.overlap",
-                        "N > 1", "tile.i", "R", "causal", "2048", "main_tile(D, 16) <= D",
+                        "N", "D", "E", "tiles(N * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "config.group",
+                        "tiles(G, 1)", "1 if config.grid == 'dynamic' else 0", "stream.head_multiple",
+                        "stream.consumers", "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots",
+                        "64", "main_tile(D, 16)", "config.stages", "tile.j", "config.loads == 'tma'",
+                        "rest_tile(E, 16)", "stream.value_slots", "main_tile(E, 16)", "config.overlap", "N > 1",
+                        "tile.i", "R", "causal", "2048", "main_tile(D, 16) <= D",
                         "main_tile(D, 16) + rest_tile(D, 16) <= D", "main_tile(E, 16) <= E",
-                        "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.grid == 'dynamic'",
-                        "config.weights == 'turns'", "config.weights == 'softmax'", "max(next_power_of_2(E), 16)",
-                        "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)", "config.weights != 'after'",
-                        "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)", "max(next_power_of_2(E), 16) <= E",
+                        "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.pingpong == 'on'",
+                        "max(next_power_of_2(E), 16)", "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
+                        "config.weights == 'under'", "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
+                        "config.epilogue == 'shuffles'", "max(next_power_of_2(E), 16) <= E",
                     ),
                     descriptors=(
                         runtime.Descriptor(

@@ -88,28 +88,59 @@ DESCRIPTION = runtime.Description(
                     "tile.t",
                     (16, 32, 64, 128, 256),
                     (
-                        "fit(stream.rows, min(128 if stream.width == 256"
-                        " else 64, 32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                        "fit(16 if stream.rows <= 16 else 64,"
+                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                    ),
+                    alternatives=(
+                        (
+                            "min(fit(16 if stream.rows <= 16"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
+                            " if stream.rows <= 32 and tiles(G, 1) * B > gpu.sms or stream.width > 256"
+                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                            " if stream.rows >= 512 else fit(16 if stream.rows <= 16"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.j",
                     (16, 32, 64, 128, 256),
                     (
-                        "max(fit(stream.columns, min(64 if stream.width <= 256"
-                        " else 32, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                        " (2 * stream.key_bytes))), 16)"
+                        "max(fit(64 if tile.t > 32 or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) >"
+                        " gpu.sms or stream.key_bytes > 256"
+                        " else 128, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
+                        " (2 * (stream.key_bytes + tile.t * (4 if given.bias else 0)))), 16)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(32, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
+                            " (2 * (stream.key_bytes + tile.t * (4 if given.bias else 0)))), 16)"
+                        ),
+                        (
+                            "max(fit(128, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
+                            " (2 * (stream.key_bytes + tile.t * (4 if given.bias else 0)))), 16)"
+                        ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.t * stream.width > 16384 else 4"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.t * (stream.width + tile.j) > 16384 else 4"),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
                     (
-                        "max(min(3 if 2 * (tile.t * stream.query_bytes + tile.j *"
-                        " (3 * stream.key_bytes + 2 * tile.t * 4) + 1024) <= gpu.shared_bytes"
-                        " else 2, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                        " (tile.j * stream.key_bytes)), 1)"
+                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
+                        " (tile.j * (stream.key_bytes + tile.t * (4 if given.bias else 0)))), 1)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
+                            " (tile.j * (stream.key_bytes + tile.t * (4 if given.bias else 0)))), 1)"
+                        ),
+                        (
+                            "5 if tile.t < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
+                            " // (tile.j * (stream.key_bytes + tile.t * (4 if given.bias else 0)))), 1) > 1"
+                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
+                            " (tile.j * (stream.key_bytes + tile.t * (4 if given.bias else 0)))), 1)"
+                        ),
                     ),
                 ),
                 runtime.Knob("registers", (128, 168, 255), "255"),
@@ -117,11 +148,24 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("empty", ("skip", "compute"), "'compute'"),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128),
+                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
                     (
-                        "fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                        " stream.columns // (2 * tile.j)))"
-                        " if max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) < gpu.sms else 1"
+                        "max(min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        ),
+                        (
+                            "max(min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        ),
+                        (
+                            "max(min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        ),
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
@@ -132,52 +176,52 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(N * G * R * D)) *"
                 " float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
                 " (fitted.stream_launch / rate.clock +"
-                " overlapped(0.0 + estimate.part51 * estimate.part55 * fitted.stream_mma_share / rate.clock +"
-                " estimate.part51 * estimate.part61 / rate.lanes / rate.clock + estimate.part51 * estimate.part64 /"
-                " rate.lanes / rate.clock + estimate.part51 * estimate.part66 / rate.lanes / rate.clock +"
-                " estimate.part51 * estimate.part70 / rate.lanes / rate.clock,"
-                " max((max(float(estimate.part46) / estimate.part71, 1.0) if estimate.part45"
-                " else cdiv(float(estimate.part46), estimate.part71)) *"
-                " (estimate.part73 + estimate.part50 * estimate.part75), estimate.part73 +"
-                " float(cdiv(estimate.part49, split.j)) * estimate.part75) / rate.clock, estimate.part51 *"
-                " estimate.part74 / rate.clock, float(tiles(G, 1) * B *"
-                " (stream.rows * (min(D, main_tile(D, estimate.part52)) * bytes_of(T) +"
-                " min(D, rest_tile(D, estimate.part52)) * bytes_of(T) + stream.width *"
-                " (4 * split.j if split.j > 1 else 2)) +"
+                " overlapped(0.0 + estimate.part51 * (estimate.part55 * fitted.stream_shared) / rate.clock +"
+                " estimate.part51 * (estimate.part60 * fitted.stream_shared) / rate.clock + estimate.part51 *"
+                " (estimate.part63 * fitted.stream_shared) / rate.clock + estimate.part51 *"
+                " (estimate.part65 * fitted.stream_shared) / rate.clock + estimate.part51 *"
+                " (estimate.part70 * fitted.stream_shared) / rate.clock,"
+                " max((max(float(estimate.part46) / estimate.part72, 1.0) if estimate.part45"
+                " else cdiv(float(estimate.part46), estimate.part72)) *"
+                " (estimate.part75 + estimate.part50 * estimate.part77), estimate.part75 +"
+                " float(cdiv(estimate.part49, split.j)) * estimate.part77) / rate.clock, estimate.part51 *"
+                " estimate.part76 / rate.clock, float(tiles(G, 1) * B *"
+                " (stream.rows * (bytes_of(T) * min(D, main_tile(D, estimate.part52)) + bytes_of(T) *"
+                " min(D, rest_tile(D, estimate.part52)) + stream.width * (4 * split.j if split.j > 1 else 2)) +"
                 " min(max(estimate.part19, estimate.part32, estimate.part43) + stream.rows, stream.columns) *"
                 " estimate.part58)) * fitted.stream_memory / rate.memory)) +"
-                " (fitted.stream_launch / 2.0 / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part77)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part80 +"
-                " max(float(min(estimate.part81 * split.j, estimate.part78 * E) * 4) - fitted.nest_l2_share *"
+                " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part79)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part82 +"
+                " max(float(min(estimate.part83 * split.j, estimate.part80 * E) * 4) - fitted.nest_l2_share *"
                 " rate.l2_bytes, 0.0) + float(G * R * 4 if given.sink else 0) + (4.0 if given.v_scale else 0.0) +"
-                " float(min(estimate.part81, N * G * R * E) * bytes_of(T))) / rate.memory,"
-                " float(cdiv(estimate.part82, gpu.sms)) * estimate.part94 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part82, gpu.sms) * estimate.part77 * gpu.warp_size) * estimate.part111 *"
+                " float(min(estimate.part83, N * G * R * E) * bytes_of(T))) / rate.memory,"
+                " float(cdiv(estimate.part84, gpu.sms)) * estimate.part96 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part84, gpu.sms) * estimate.part79 * gpu.warp_size) * estimate.part113 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part82, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part93 * float(estimate.part77 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part77 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part84, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part95 * float(estimate.part79 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part79 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part76, estimate.part108))) +"
-                " log2(float(min(estimate.part76, estimate.part108))) + log2(float(estimate.part110)))) +"
-                " estimate.part111 * max(float(estimate.part77) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part94 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part82) *"
+                " (0.0 + log2(float(min(estimate.part78, estimate.part110))) +"
+                " log2(float(min(estimate.part78, estimate.part110))) + log2(float(estimate.part112)))) +"
+                " estimate.part113 * max(float(estimate.part79) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part96 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part84) *"
                 " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part112)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part80 +"
-                " (estimate.part113 if abs(estimate.part113) >= 4.611686018427388e+18"
-                " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part114, gpu.sms))"
-                " * estimate.part121 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part114, gpu.sms) * estimate.part112 * gpu.warp_size) * estimate.part128 *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part114)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part82 +"
+                " (estimate.part115 if abs(estimate.part115) >= 4.611686018427388e+18"
+                " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part116, gpu.sms))"
+                " * estimate.part123 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part116, gpu.sms) * estimate.part114 * gpu.warp_size) * estimate.part130 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part114, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part120 * float(estimate.part112 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part112 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part116, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part122 * float(estimate.part114 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part114 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part126)) + log2(float(estimate.part126)))) + estimate.part128 *"
-                " max(float(estimate.part112) / 4.0, fitted.nest_instruction_latency) + estimate.part121 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part114) * fitted.nest_dispatch / rate.clock)"
+                " (0.0 + log2(float(estimate.part128)) + log2(float(estimate.part128)))) + estimate.part130 *"
+                " max(float(estimate.part114) / 4.0, fitted.nest_instruction_latency) + estimate.part123 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part116) * fitted.nest_dispatch / rate.clock)"
                 " if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
@@ -475,10 +519,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part44", "(estimate.part19 + 2 * estimate.part32 + estimate.part43) // 4"),
                 (
                     "estimate.part45",
-                    (
-                        "estimate.part44 + tile.j < max(estimate.part19, estimate.part32, estimate.part43)"
-                        " or R < stream.rows"
-                    ),
+                    "estimate.part44 + 64 < max(estimate.part19, estimate.part32, estimate.part43) or R < stream.rows",
                 ),
                 ("estimate.part46", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
                 ("estimate.part47", "min(tile.t, stream.rows) // max(R, 1)"),
@@ -496,21 +537,22 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part50",
                     (
-                        "min((float(estimate.part44) + float(max(estimate.part47, tile.j) + estimate.part48) / 2.0) /"
-                        " float(tile.j), float(estimate.part49)) / float(split.j) if estimate.part45"
+                        "max(min((float(estimate.part44) + float(max(estimate.part47, tile.j) + estimate.part48) /"
+                        " 2.0) / float(tile.j), float(estimate.part49)) / float(split.j), 1.0) if estimate.part45"
                         " else float(cdiv(estimate.part49, split.j))"
                     ),
                 ),
                 (
                     "estimate.part51",
                     (
-                        "(max(float(estimate.part46) / float(gpu.sms), 1.0) if estimate.part45"
-                        " else float(cdiv(estimate.part46, gpu.sms))) * estimate.part50"
+                        "max((max(float(estimate.part46) / float(gpu.sms), 1.0) if estimate.part45"
+                        " else float(cdiv(estimate.part46, gpu.sms))) * estimate.part50,"
+                        " float(cdiv(estimate.part49, split.j)))"
                     ),
                 ),
                 ("estimate.part52", "max(32 // bytes_of(T), 16)"),
                 ("estimate.part53", "6 if bytes_of(T) == 4 else 1"),
-                ("estimate.part54", "gpu.capability >= 90 and tile.t >= 16 * config.warps and config.warps >= 4"),
+                ("estimate.part54", "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4"),
                 (
                     "estimate.part55",
                     (
@@ -531,27 +573,28 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part58",
                     (
-                        "min(D, main_tile(D, estimate.part52)) * bytes_of(C) + min(D, rest_tile(D, estimate.part52)) *"
-                        " bytes_of(C) + min(E, max(next_power_of_2(E), 16)) * bytes_of(C)"
+                        "bytes_of(C) * min(D, main_tile(D, estimate.part52)) + bytes_of(C) *"
+                        " min(D, rest_tile(D, estimate.part52)) + bytes_of(C) * min(E, max(next_power_of_2(E), 16))"
                     ),
                 ),
-                ("estimate.part59", "tile.t * (4 if given.bias else 0)"),
-                ("estimate.part60", "float(tile.j * (estimate.part58 + estimate.part59))"),
                 (
-                    "estimate.part61",
+                    "estimate.part59",
+                    "float(tile.j * (estimate.part58 + min(tile.t, stream.rows) * (4 if given.bias else 0)))",
+                ),
+                (
+                    "estimate.part60",
                     (
-                        "float(tile.t) * (float(tile.j) *"
-                        " (float(9 + estimate.part57 if given.bias else estimate.part57) * fitted.stream_score +"
-                        " float(11 + (1 if given.first or given.span else 0) +"
+                        "(float(tile.t * tile.j) * (float(9 + estimate.part57 if given.bias else estimate.part57) *"
+                        " fitted.stream_score + float(11 + (1 if given.first or given.span else 0) +"
                         " (1 if given.first or given.chunk else 0) +"
                         " (1 if given.first or given.window or given.chunk else 0) + 1) * fitted.stream_mask *"
-                        " (1.0 / max(estimate.part50, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
-                        " float(stream.width)) + float(config.warps * gpu.warp_size) * fitted.stream_step +"
-                        " estimate.part60 * fitted.stream_pointers"
+                        " (1.0 / estimate.part50) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.t * stream.width)"
+                        " + float(config.warps * gpu.warp_size) * fitted.stream_step + estimate.part59 *"
+                        " fitted.stream_pointers) / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part62",
+                    "estimate.part61",
                     (
                         "0 if aligned.kc and stride1.kc == 1"
                         " and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0"
@@ -559,35 +602,38 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part63",
-                    "main_tile(D, estimate.part52) * estimate.part62 + rest_tile(D, estimate.part52) * estimate.part62",
+                    "estimate.part62",
+                    "main_tile(D, estimate.part52) * estimate.part61 + rest_tile(D, estimate.part52) * estimate.part61",
                 ),
                 (
-                    "estimate.part64",
+                    "estimate.part63",
                     (
-                        "float(tile.j * (estimate.part63 + max(next_power_of_2(E), 16) *"
+                        "float(tile.j * (estimate.part62 + max(next_power_of_2(E), 16) *"
                         " (0 if aligned.vc and stride1.vc == 1"
                         " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
-                        " and E % 16 == 0 or stream.head_multiple > 1) else 1))) * fitted.stream_narrow"
+                        " and E % 16 == 0 or stream.head_multiple > 1) else 1) + tile.t *"
+                        " ((0 if stride1.bias == 1 else 1) if given.bias else 0))) * fitted.stream_narrow / rate.lanes"
                     ),
                 ),
-                ("estimate.part65", "2 if bytes_of(C) != bytes_of(T) else 0"),
+                ("estimate.part64", "1 if bytes_of(C) < bytes_of(T) else 0"),
                 (
-                    "estimate.part66",
+                    "estimate.part65",
                     (
-                        "float(tile.j * (main_tile(D, estimate.part52) * estimate.part65 +"
-                        " rest_tile(D, estimate.part52) * estimate.part65 + max(next_power_of_2(E), 16) *"
-                        " (1 + (3 if given.v_scales else 2))))"
+                        "float(tile.j * (main_tile(D, estimate.part52) * estimate.part64 +"
+                        " rest_tile(D, estimate.part52) * estimate.part64 + max(next_power_of_2(E), 16) *"
+                        " (1 + (3 if given.v_scales else 2)))) * fitted.stream_computed / rate.lanes"
                     ),
                 ),
-                ("estimate.part67", "estimate.part63 + max(next_power_of_2(E), 16)"),
+                ("estimate.part66", "max(16 * config.warps // tile.t, 1)"),
+                ("estimate.part67", "estimate.part62 + max(next_power_of_2(E), 16)"),
                 (
                     "estimate.part68",
                     (
-                        "float((tile.t * (stream.width + tile.j * 3 // 2 +"
-                        " (0 if estimate.part54 else stream.query_bytes * max(16 * config.warps // tile.t, 1) // 4)) +"
-                        " tile.j * (estimate.part67 * 2 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
-                        " 40)"
+                        "float((tile.t * ((stream.width + tile.j * 3 // 2) *"
+                        " (estimate.part66 if estimate.part54 else 1) +"
+                        " (0 if estimate.part54 else stream.query_bytes * estimate.part66 // 4)) + tile.j *"
+                        " (2 * estimate.part67 + tile.t * (1 if given.bias else 0) + stream.key_bytes // 8)) //"
+                        " (config.warps * gpu.warp_size) + 40)"
                     ),
                 ),
                 (
@@ -598,310 +644,313 @@ DESCRIPTION = runtime.Description(
                     "estimate.part70",
                     (
                         "max(estimate.part68 - estimate.part69, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill"
+                        " fitted.stream_spill / rate.lanes"
                     ),
                 ),
-                (
-                    "estimate.part71",
-                    (
-                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t * stream.query_bytes + max(config.stages - (0 if estimate.part54 else 1), 1) *"
-                        " tile.j * (stream.key_bytes + estimate.part59) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part68, estimate.part69))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part46, gpu.sms))), 1.0) *"
-                        " float(gpu.sms)"
-                    ),
-                ),
+                ("estimate.part71", "max((config.stages - 1) // 2, 1)"),
                 (
                     "estimate.part72",
+                    (
+                        "max(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.t * stream.query_bytes + (estimate.part71 + (1 if estimate.part54 else 0)) * tile.j *"
+                        " (stream.key_bytes + tile.t * (4 if given.bias else 0)) + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part68, estimate.part69))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                    ),
+                ),
+                (
+                    "estimate.part73",
                     (
                         "0 if operands.aligned.q and operands.stride1.q == 1"
                         " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
                         " or stream.head_multiple > 1) else 1"
                     ),
                 ),
-                (
-                    "estimate.part73",
-                    (
-                        "fitted.stream_program + float(tile.t) *"
-                        " (float(main_tile(D, estimate.part52) * estimate.part72 + rest_tile(D, estimate.part52) *"
-                        " estimate.part72) * fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) /"
-                        " rate.lanes + 3.0 * fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part74", "estimate.part60 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
+                ("estimate.part74", "1 if bytes_of(T) < bytes_of(T) else 0"),
                 (
                     "estimate.part75",
                     (
-                        "overlapped((estimate.part55 + (0.0 + estimate.part61 + estimate.part64 + estimate.part66 +"
-                        " estimate.part70) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency /"
-                        " float(1 if estimate.part67 > 0 else max(config.stages - 1, 1)) + estimate.part74 *"
-                        " fitted.stream_load_alone)"
+                        "fitted.stream_program + float(tile.t) *"
+                        " (float(main_tile(D, estimate.part52) * estimate.part73 + rest_tile(D, estimate.part52) *"
+                        " estimate.part73) * fitted.stream_narrow +"
+                        " float(main_tile(D, estimate.part52) * estimate.part74 + rest_tile(D, estimate.part52) *"
+                        " estimate.part74) + float(stream.width) * fitted.stream_store) / rate.lanes + 3.0 *"
+                        " fitted.stream_search"
                     ),
                 ),
-                ("estimate.part76", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part77", "fit(8, estimate.part76 * fit(E, config.merge) // 1024)"),
-                ("estimate.part78", "split.j * G * R * N"),
+                ("estimate.part76", "estimate.part59 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
                 (
-                    "estimate.part79",
+                    "estimate.part77",
                     (
-                        "max(float(min(G * R * N * split.j, estimate.part78) * 4) - fitted.nest_l2_share *"
+                        "overlapped((0.0 + estimate.part55 + estimate.part60 + estimate.part63 + estimate.part65 +"
+                        " estimate.part70) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency * 2.0 /"
+                        " float(1 if estimate.part67 > 0 else estimate.part71) + estimate.part76) +"
+                        " (fitted.stream_bias_latency if (4 if given.bias else 0) > 0 else 0.0)"
+                    ),
+                ),
+                ("estimate.part78", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part79", "fit(8, estimate.part78 * fit(E, config.merge) // 1024)"),
+                ("estimate.part80", "split.j * G * R * N"),
+                (
+                    "estimate.part81",
+                    (
+                        "max(float(min(G * R * N * split.j, estimate.part80) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part80", "float(min(1, B + 1) * 4) + estimate.part79 + estimate.part79"),
-                ("estimate.part81", "G * R * E * N"),
-                ("estimate.part82", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part83", "float(max(G * R, 1))"),
-                ("estimate.part84", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part82", "float(min(1, B + 1) * 4) + estimate.part81 + estimate.part81"),
+                ("estimate.part83", "G * R * E * N"),
+                ("estimate.part84", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part85", "float(max(G * R, 1))"),
+                ("estimate.part86", "float(max(N, 1)) / float(max(N, 1))"),
                 (
-                    "estimate.part85",
-                    "1.0 * (estimate.part83 / estimate.part83) * estimate.part84 * float(max(split.j, 1)) * 4.0",
+                    "estimate.part87",
+                    "1.0 * (estimate.part85 / estimate.part85) * estimate.part86 * float(max(split.j, 1)) * 4.0",
                 ),
                 (
-                    "estimate.part86",
+                    "estimate.part88",
                     (
                         "max(float(max(split.j, 1)) if stride3.partial_max == 1"
-                        " else 1.0, estimate.part83 / estimate.part83 *"
-                        " (float(max(split.j, 1)) if estimate.part83 / estimate.part83 >= float(stride3.partial_max)"
+                        " else 1.0, estimate.part85 / estimate.part85 *"
+                        " (float(max(split.j, 1)) if estimate.part85 / estimate.part85 >= float(stride3.partial_max)"
                         " else 1.0) if stride2.partial_max == 1 else 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part87",
+                    "estimate.part89",
                     (
                         "max(float(max(split.j, 1)) if stride3.partial_sum == 1"
-                        " else 1.0, estimate.part83 / estimate.part83 *"
-                        " (float(max(split.j, 1)) if estimate.part83 / estimate.part83 >= float(stride3.partial_sum)"
+                        " else 1.0, estimate.part85 / estimate.part85 *"
+                        " (float(max(split.j, 1)) if estimate.part85 / estimate.part85 >= float(stride3.partial_sum)"
                         " else 1.0) if stride2.partial_sum == 1 else 1.0)"
                     ),
                 ),
-                ("estimate.part88", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part89", "1.0 * estimate.part88 * (estimate.part83 / estimate.part83) * estimate.part84"),
-                ("estimate.part90", "cdiv(fit(E, config.merge) * estimate.part76, estimate.part77 * gpu.warp_size)"),
-                ("estimate.part91", "cdiv(1, estimate.part77 * gpu.warp_size) if given.v_scale else 0"),
+                ("estimate.part90", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part91", "1.0 * estimate.part90 * (estimate.part85 / estimate.part85) * estimate.part86"),
+                ("estimate.part92", "cdiv(fit(E, config.merge) * estimate.part78, estimate.part79 * gpu.warp_size)"),
+                ("estimate.part93", "cdiv(1, estimate.part79 * gpu.warp_size) if given.v_scale else 0"),
                 (
-                    "estimate.part92",
+                    "estimate.part94",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part77 * gpu.warp_size) +"
-                        " cdiv(estimate.part76, estimate.part77 * gpu.warp_size) +"
-                        " cdiv(estimate.part76, estimate.part77 * gpu.warp_size) + estimate.part90 +"
-                        " (cdiv(1, estimate.part77 * gpu.warp_size) if given.sink else 0) + estimate.part91) + 0.0) +"
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part79 * gpu.warp_size) +"
+                        " cdiv(estimate.part78, estimate.part79 * gpu.warp_size) +"
+                        " cdiv(estimate.part78, estimate.part79 * gpu.warp_size) + estimate.part92 +"
+                        " (cdiv(1, estimate.part79 * gpu.warp_size) if given.sink else 0) + estimate.part93) + 0.0) +"
                         " 1.0"
                     ),
                 ),
                 (
-                    "estimate.part93",
-                    "min(min(estimate.part92, 255.0), rate.registers / float(estimate.part77 * gpu.warp_size))",
+                    "estimate.part95",
+                    "min(min(estimate.part94, 255.0), rate.registers / float(estimate.part79 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part94",
+                    "estimate.part96",
                     (
-                        "0.0 + 1.0 * (32.0 + estimate.part85 *"
-                        " max(32.0 / (max(estimate.part86, estimate.part84 *"
-                        " (estimate.part83 / estimate.part83 if estimate.part84 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part85 *"
-                        " max(32.0 / (max(estimate.part87, estimate.part84 *"
-                        " (estimate.part83 / estimate.part83 if estimate.part84 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part89 *"
+                        "0.0 + 1.0 * (32.0 + estimate.part87 *"
+                        " max(32.0 / (max(estimate.part88, estimate.part86 *"
+                        " (estimate.part85 / estimate.part85 if estimate.part86 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part87 *"
+                        " max(32.0 / (max(estimate.part89, estimate.part86 *"
+                        " (estimate.part85 / estimate.part85 if estimate.part86 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part91 *"
                         " float(max(split.j, 1)) * 4.0 * max(32.0 /"
                         " (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
-                        " else 1.0, estimate.part83 / estimate.part83 *"
-                        " (float(max(split.j, 1)) if estimate.part83 / estimate.part83 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part84 *"
-                        " (estimate.part83 / estimate.part83 if estimate.part84 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part88 *"
-                        " (estimate.part84 if estimate.part88 >= float(stride2.partial_acc) else 1.0)"
+                        " else 1.0, estimate.part85 / estimate.part85 *"
+                        " (float(max(split.j, 1)) if estimate.part85 / estimate.part85 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part86 *"
+                        " (estimate.part85 / estimate.part85 if estimate.part86 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part90 *"
+                        " (estimate.part86 if estimate.part90 >= float(stride2.partial_acc) else 1.0)"
                         " if stride1.partial_acc == 1 else 1.0) * 4.0), 1.0) +"
-                        " (1.0 * (estimate.part83 / estimate.part83) * 4.0 *"
-                        " max(32.0 / ((estimate.part83 / estimate.part83 if stride1.sink == 1 else 1.0) * 4.0), 1.0)"
-                        " if given.sink else 0.0) + (32.0 if given.v_scale else 0.0) + estimate.part89 *"
+                        " (1.0 * (estimate.part85 / estimate.part85) * 4.0 *"
+                        " max(32.0 / ((estimate.part85 / estimate.part85 if stride1.sink == 1 else 1.0) * 4.0), 1.0)"
+                        " if given.sink else 0.0) + (32.0 if given.v_scale else 0.0) + estimate.part91 *"
                         " float(bytes_of(T)) * max(32.0 /"
-                        " (max(max(estimate.part84 if stride3.o == 1"
-                        " else 1.0, estimate.part83 / estimate.part83 *"
-                        " (estimate.part84 if estimate.part83 / estimate.part83 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part88 *"
-                        " (estimate.part83 / estimate.part83 if estimate.part88 >= float(stride2.o) else 1.0)"
+                        " (max(max(estimate.part86 if stride3.o == 1"
+                        " else 1.0, estimate.part85 / estimate.part85 *"
+                        " (estimate.part86 if estimate.part85 / estimate.part85 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part90 *"
+                        " (estimate.part85 / estimate.part85 if estimate.part90 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part92 - estimate.part93) * float(estimate.part77 * gpu.warp_size) * 1.0)"
+                        " ((estimate.part94 - estimate.part95) * float(estimate.part79 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part95", "cdiv(fit(E, config.merge), estimate.part77 * gpu.warp_size)"),
-                ("estimate.part96", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part97", "cdiv(fit(E, config.merge), estimate.part79 * gpu.warp_size)"),
+                ("estimate.part98", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
-                    "estimate.part97",
+                    "estimate.part99",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part76),"
-                        " min(min(1 if estimate.part96 < 16 else estimate.part96, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, estimate.part78),"
+                        " min(min(1 if estimate.part98 < 16 else estimate.part98, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part98",
+                    "estimate.part100",
                     (
                         "min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
                         " if stride1.partial_max == 1 else 1"
                     ),
                 ),
-                ("estimate.part99", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part101", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
                 (
-                    "estimate.part100",
+                    "estimate.part102",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part76),"
-                        " min(min(1 if estimate.part99 < 16 else estimate.part99, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part78),"
+                        " min(min(1 if estimate.part101 < 16 else estimate.part101, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part101",
+                    "estimate.part103",
                     (
                         "min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
                         " if stride1.partial_sum == 1 else 1"
                     ),
                 ),
-                ("estimate.part102", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part103", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
-                ("estimate.part104", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
-                ("estimate.part105", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
-                (
-                    "estimate.part106",
-                    (
-                        "max(min(min(1 if estimate.part102 < 16 else estimate.part102, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part76),"
-                        " min(min(1 if estimate.part103 < 16 else estimate.part103, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part104 < 16 else estimate.part104, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part105 < 16 else estimate.part105, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                ("estimate.part107", "gcd(16, stride3.o, stride1.o, G * R)"),
+                ("estimate.part104", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part105", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
+                ("estimate.part106", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
+                ("estimate.part107", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
                     "estimate.part108",
                     (
-                        "estimate.part77 * gpu.warp_size *"
-                        " max(min(estimate.part106, cdiv(estimate.part76 * fit(E, config.merge), estimate.part77 *"
+                        "max(min(min(1 if estimate.part104 < 16 else estimate.part104, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part78),"
+                        " min(min(1 if estimate.part105 < 16 else estimate.part105, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part106 < 16 else estimate.part106, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part107 < 16 else estimate.part107, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                    ),
+                ),
+                ("estimate.part109", "gcd(16, stride3.o, stride1.o, G * R)"),
+                (
+                    "estimate.part110",
+                    (
+                        "estimate.part79 * gpu.warp_size *"
+                        " max(min(estimate.part108, cdiv(estimate.part78 * fit(E, config.merge), estimate.part79 *"
                         " gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part109",
-                    (
-                        "float(cdiv(min(estimate.part76, estimate.part108), estimate.part77 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part76, estimate.part108)))"
-                    ),
-                ),
-                ("estimate.part110", "min(estimate.part76, cdiv(estimate.part108, fit(E, config.merge)))"),
-                (
                     "estimate.part111",
                     (
+                        "float(cdiv(min(estimate.part78, estimate.part110), estimate.part79 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part78, estimate.part110)))"
+                    ),
+                ),
+                ("estimate.part112", "min(estimate.part78, cdiv(estimate.part110, fit(E, config.merge)))"),
+                (
+                    "estimate.part113",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part77 * gpu.warp_size) *"
-                        " (9 + (1 if given.v_scale else 0) + (37 if given.sink else 0)) + estimate.part95 * 11 +"
-                        " cdiv(estimate.part76, estimate.part77 * gpu.warp_size) * 14 + estimate.part90 * 3) +"
-                        " fitted.nest_access * float(cdiv(1, estimate.part77 * gpu.warp_size) +"
-                        " cdiv(cdiv(estimate.part76, estimate.part77 * gpu.warp_size),"
-                        " max(estimate.part97, min(estimate.part98, 1))) +"
-                        " cdiv(cdiv(estimate.part76, estimate.part77 * gpu.warp_size),"
-                        " max(estimate.part100, min(estimate.part101, 1))) + cdiv(estimate.part90, estimate.part106) +"
-                        " (cdiv(cdiv(1, estimate.part77 * gpu.warp_size),"
+                        " (float(cdiv(1, estimate.part79 * gpu.warp_size) *"
+                        " (9 + (1 if given.v_scale else 0) + (37 if given.sink else 0)) + estimate.part97 * 11 +"
+                        " cdiv(estimate.part78, estimate.part79 * gpu.warp_size) * 14 + estimate.part92 * 3) +"
+                        " fitted.nest_access * float(cdiv(1, estimate.part79 * gpu.warp_size) +"
+                        " cdiv(cdiv(estimate.part78, estimate.part79 * gpu.warp_size),"
+                        " max(estimate.part99, min(estimate.part100, 1))) +"
+                        " cdiv(cdiv(estimate.part78, estimate.part79 * gpu.warp_size),"
+                        " max(estimate.part102, min(estimate.part103, 1))) + cdiv(estimate.part92, estimate.part108) +"
+                        " (cdiv(cdiv(1, estimate.part79 * gpu.warp_size),"
                         " min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1"
-                        " else 1, 1)) if given.sink else 0) + estimate.part91 +"
-                        " cdiv(estimate.part95, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
+                        " else 1, 1)) if given.sink else 0) + estimate.part93 +"
+                        " cdiv(estimate.part97, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
                         " else gcd(16, stride2.o, stride1.o, N), 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part107 < 16 else estimate.part107, 16, 16 // bytes_of(T))"
+                        " min(min(1 if estimate.part109 < 16 else estimate.part109, 16, 16 // bytes_of(T))"
                         " if stride2.o == 1 else 1, 1), min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1"
                         " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part109 + estimate.part109 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part110, estimate.part77 * gpu.warp_size)) *"
-                        " log2(float(estimate.part110)))))"
+                        " (0.0 + estimate.part111 + estimate.part111 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part112, estimate.part79 * gpu.warp_size)) *"
+                        " log2(float(estimate.part112)))))"
                     ),
                 ),
-                ("estimate.part112", "fit(8, estimate.part76 * fit(N, config.merge) // 1024)"),
-                ("estimate.part113", "float(G * R) * float(N) * 4.0 if with_lse else 0.0"),
-                ("estimate.part114", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
-                ("estimate.part115", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
-                ("estimate.part116", "1.0 * estimate.part115 * (estimate.part83 / estimate.part83)"),
-                ("estimate.part117", "estimate.part116 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part118", "cdiv(fit(N, config.merge) * estimate.part76, estimate.part112 * gpu.warp_size)"),
-                (
-                    "estimate.part119",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part112 * gpu.warp_size) +"
-                        " estimate.part118 + estimate.part118) + 0.0) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part120",
-                    "min(min(estimate.part119, 255.0), rate.registers / float(estimate.part112 * gpu.warp_size))",
-                ),
+                ("estimate.part114", "fit(8, estimate.part78 * fit(N, config.merge) // 1024)"),
+                ("estimate.part115", "float(G * R) * float(N) * 4.0 if with_lse else 0.0"),
+                ("estimate.part116", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
+                ("estimate.part117", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
+                ("estimate.part118", "1.0 * estimate.part117 * (estimate.part85 / estimate.part85)"),
+                ("estimate.part119", "estimate.part118 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part120", "cdiv(fit(N, config.merge) * estimate.part78, estimate.part114 * gpu.warp_size)"),
                 (
                     "estimate.part121",
                     (
-                        "0.0 + 1.0 * (32.0 + estimate.part117 *"
-                        " max(32.0 / (max(estimate.part86, estimate.part115 *"
-                        " (estimate.part83 / estimate.part83 if estimate.part115 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part117 *"
-                        " max(32.0 / (max(estimate.part87, estimate.part115 *"
-                        " (estimate.part83 / estimate.part83 if estimate.part115 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
-                        " (estimate.part116 * 4.0 * max(32.0 /"
-                        " (max(estimate.part83 / estimate.part83 if stride2.lse == 1"
-                        " else 1.0, estimate.part115 * (estimate.part83 / estimate.part83"
-                        " if estimate.part115 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0),"
-                        " 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part119 - estimate.part120) * float(estimate.part112 * gpu.warp_size) * 1.0)"
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part114 * gpu.warp_size) +"
+                        " estimate.part120 + estimate.part120) + 0.0) + 1.0"
                     ),
                 ),
-                ("estimate.part122", "cdiv(fit(N, config.merge), estimate.part112 * gpu.warp_size)"),
-                ("estimate.part123", "max(estimate.part97, min(estimate.part98, fit(N, config.merge)))"),
-                ("estimate.part124", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part125", "gcd(16, stride2.lse if with_lse else 0, N)"),
                 (
-                    "estimate.part126",
+                    "estimate.part122",
+                    "min(min(estimate.part121, 255.0), rate.registers / float(estimate.part114 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part123",
                     (
-                        "min(estimate.part76, cdiv(estimate.part112 * gpu.warp_size *"
-                        " max(min(estimate.part123, cdiv(estimate.part76 * fit(N, config.merge), estimate.part112 *"
+                        "0.0 + 1.0 * (32.0 + estimate.part119 *"
+                        " max(32.0 / (max(estimate.part88, estimate.part117 *"
+                        " (estimate.part85 / estimate.part85 if estimate.part117 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part119 *"
+                        " max(32.0 / (max(estimate.part89, estimate.part117 *"
+                        " (estimate.part85 / estimate.part85 if estimate.part117 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
+                        " (estimate.part118 * 4.0 * max(32.0 /"
+                        " (max(estimate.part85 / estimate.part85 if stride2.lse == 1"
+                        " else 1.0, estimate.part117 * (estimate.part85 / estimate.part85"
+                        " if estimate.part117 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0),"
+                        " 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part121 - estimate.part122) * float(estimate.part114 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part124", "cdiv(fit(N, config.merge), estimate.part114 * gpu.warp_size)"),
+                ("estimate.part125", "max(estimate.part99, min(estimate.part100, fit(N, config.merge)))"),
+                ("estimate.part126", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part127", "gcd(16, stride2.lse if with_lse else 0, N)"),
+                (
+                    "estimate.part128",
+                    (
+                        "min(estimate.part78, cdiv(estimate.part114 * gpu.warp_size *"
+                        " max(min(estimate.part125, cdiv(estimate.part78 * fit(N, config.merge), estimate.part114 *"
                         " gpu.warp_size)), 1), fit(N, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part127",
+                    "estimate.part129",
                     (
-                        "float(cdiv(fit(N, config.merge) * estimate.part126, estimate.part112 * gpu.warp_size)) *"
-                        " log2(float(estimate.part126))"
+                        "float(cdiv(fit(N, config.merge) * estimate.part128, estimate.part114 * gpu.warp_size)) *"
+                        " log2(float(estimate.part128))"
                     ),
                 ),
                 (
-                    "estimate.part128",
+                    "estimate.part130",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part112 * gpu.warp_size) + estimate.part122 *"
-                        " (2 + (22 if with_lse else 0)) + estimate.part118 * (4 + (10 if with_lse else 0))) +"
-                        " fitted.nest_access * float(cdiv(1, estimate.part112 * gpu.warp_size) +"
-                        " cdiv(estimate.part118, estimate.part123) +"
-                        " cdiv(estimate.part118, max(estimate.part100, min(estimate.part101, fit(N, config.merge)))) +"
-                        " (cdiv(estimate.part122, max(min(min(1 if estimate.part124 < 16 else estimate.part124, 16, 4)"
+                        " (float(cdiv(1, estimate.part114 * gpu.warp_size) + estimate.part124 *"
+                        " (2 + (22 if with_lse else 0)) + estimate.part120 * (4 + (10 if with_lse else 0))) +"
+                        " fitted.nest_access * float(cdiv(1, estimate.part114 * gpu.warp_size) +"
+                        " cdiv(estimate.part120, estimate.part125) +"
+                        " cdiv(estimate.part120, max(estimate.part102, min(estimate.part103, fit(N, config.merge)))) +"
+                        " (cdiv(estimate.part124, max(min(min(1 if estimate.part126 < 16 else estimate.part126, 16, 4)"
                         " if stride2.lse == 1 else 1, 1),"
-                        " min(min(1 if estimate.part125 < 16 else estimate.part125, 16, 4) if stride1.lse == 1"
+                        " min(min(1 if estimate.part127 < 16 else estimate.part127, 16, 4) if stride1.lse == 1"
                         " else 1, fit(N, config.merge)))) if with_lse else 0)) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part127 + estimate.part127)))"
+                        " (0.0 + estimate.part129 + estimate.part129)))"
                     ),
                 ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_launch", "3000.0"),
-                ("fitted.stream_mma_share", "0.9"),
-                ("fitted.stream_memory", "1.0"),
+                ("fitted.stream_launch", "972.0"),
+                ("fitted.stream_shared", "1.26"),
+                ("fitted.stream_memory", "1.07"),
                 ("fitted.nest_launch", "500.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "1.0"),
@@ -912,23 +961,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_shuffle_latency", "40.0"),
                 ("fitted.nest_instruction_latency", "2.0"),
                 ("fitted.nest_dispatch", "1.0"),
-                ("fitted.stream_wgmma", "1.2"),
-                ("fitted.stream_mma_sync", "2.0"),
-                ("fitted.stream_score", "1.0"),
-                ("fitted.stream_mask", "1.5"),
-                ("fitted.stream_softmax", "7.0"),
-                ("fitted.stream_step", "60.0"),
-                ("fitted.stream_pointers", "0.4"),
-                ("fitted.stream_narrow", "40.0"),
-                ("fitted.stream_spill", "20.0"),
-                ("fitted.stream_program", "2500.0"),
-                ("fitted.stream_store", "4.0"),
-                ("fitted.stream_search", "600.0"),
-                ("fitted.stream_l2", "1.0"),
-                ("fitted.stream_alone", "1.0"),
-                ("fitted.stream_step_latency", "300.0"),
-                ("fitted.stream_load_latency", "1400.0"),
-                ("fitted.stream_load_alone", "0.6"),
+                ("fitted.stream_wgmma", "0.869"),
+                ("fitted.stream_mma_sync", "3.37"),
+                ("fitted.stream_score", "0.349"),
+                ("fitted.stream_mask", "0.615"),
+                ("fitted.stream_softmax", "3.73"),
+                ("fitted.stream_step", "58.9"),
+                ("fitted.stream_pointers", "0.228"),
+                ("fitted.stream_narrow", "101.0"),
+                ("fitted.stream_computed", "6.31"),
+                ("fitted.stream_spill", "13.0"),
+                ("fitted.stream_program", "2340.0"),
+                ("fitted.stream_store", "95.0"),
+                ("fitted.stream_search", "219.0"),
+                ("fitted.stream_l2", "0.566"),
+                ("fitted.stream_alone", "1.02"),
+                ("fitted.stream_step_latency", "439.0"),
+                ("fitted.stream_load_latency", "904.0"),
+                ("fitted.stream_bias_latency", "570.0"),
                 ("fitted.nest_registers", "1.0"),
                 ("fitted.nest_spill_bytes", "16.0"),
                 ("fitted.nest_prologue", "30.0"),

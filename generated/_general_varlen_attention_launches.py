@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_varlen_attention",
-    digest="1d63d60d305d",
+    digest="1d0e789a707c",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -66,45 +66,96 @@ DESCRIPTION = runtime.Description(
                     "tile.t",
                     (16, 32, 64, 128, 256),
                     (
-                        "fit(stream.rows, min(128 if stream.width == 256"
-                        " else 64, 32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                        "fit(16 if stream.rows <= 16 else 64,"
+                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                    ),
+                    alternatives=(
+                        (
+                            "min(fit(16 if stream.rows <= 16"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
+                            " if stream.rows <= 32 and tiles(G, 1) * B > gpu.sms or stream.width > 256"
+                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                            " if stream.rows >= 512 else fit(16 if stream.rows <= 16"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.j",
                     (16, 32, 64, 128, 256),
                     (
-                        "max(fit(stream.columns, min(64 if stream.width <= 256"
-                        " else 32, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                        " (2 * stream.key_bytes))), 16)"
+                        "max(fit(64 if tile.t > 32 or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) >"
+                        " gpu.sms or stream.key_bytes > 256"
+                        " else 128, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
+                        " (2 * stream.key_bytes)), 16)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(32, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
+                            " (2 * stream.key_bytes)), 16)"
+                        ),
+                        (
+                            "max(fit(128, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
+                            " (2 * stream.key_bytes)), 16)"
+                        ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.t * stream.width > 16384 else 4"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.t * (stream.width + tile.j) > 16384 else 4"),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
                     (
-                        "max(min(2 if stream.allows_tma and tile.t == 64"
-                        " and 2 * (tile.t * stream.query_bytes + tile.j * 2 * stream.key_bytes + 1024) <="
-                        " gpu.shared_bytes and 2 * (tile.t * stream.query_bytes + tile.j * 3 * stream.key_bytes +"
-                        " 1024) > gpu.shared_bytes else 3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
-                        " // (tile.j * stream.key_bytes)), 1)"
+                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
+                        " (tile.j * stream.key_bytes)), 1)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
+                            " (tile.j * stream.key_bytes)), 1)"
+                        ),
+                        (
+                            "3 if tile.t < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
+                            " // (tile.j * stream.key_bytes)), 1) > 1"
+                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
+                            " (tile.j * stream.key_bytes)), 1)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "registers",
                     (128, 168, 255),
-                    "128 if gpu.capability and tile.t == 16 and stream.key_bytes <= 512 else 255",
+                    (
+                        "128 if gpu.capability and tile.t == 16"
+                        " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                        " and max(config.stages - 1, 1) * tile.j * stream.key_bytes <= 32768 else 255"
+                    ),
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
-                runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
+                runtime.Knob(
+                    "loads",
+                    ("pointers", "tma"),
+                    "'tma' if stream.allows_tma and tile.t >= 64 else 'pointers'",
+                ),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128),
+                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
                     (
-                        "fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                        " stream.columns // (2 * tile.j)))"
-                        " if max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) < gpu.sms else 1"
+                        "max(min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        ),
+                        (
+                            "max(min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        ),
+                        (
+                            "max(min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        ),
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
@@ -121,50 +172,51 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part5 if abs(estimate.part5) >= 4.611686018427388e+18 else float(L * G * E)) * 2.0 /"
                 " rate.memory if config.operands == 'aligned' and estimate.part4 else 0.0) +"
                 " (fitted.stream_launch / rate.clock +"
-                " overlapped(0.0 + estimate.part30 * estimate.part32 * fitted.stream_mma_share / rate.clock +"
-                " estimate.part30 * estimate.part35 / rate.lanes / rate.clock + estimate.part30 * estimate.part38 /"
-                " rate.lanes / rate.clock + estimate.part30 * 0.0 / rate.lanes / rate.clock + estimate.part30 *"
-                " estimate.part41 / rate.lanes / rate.clock,"
-                " max((max(float(estimate.part25) / estimate.part42, 1.0) if estimate.part24"
-                " else cdiv(float(estimate.part25), estimate.part42)) *"
-                " (estimate.part44 + estimate.part29 * estimate.part46), estimate.part44 +"
-                " float(cdiv(estimate.part28, split.j)) * estimate.part46) / rate.clock, estimate.part30 *"
-                " estimate.part45 / rate.clock, float(tiles(G, 1) * B *"
+                " overlapped(0.0 + estimate.part30 * (estimate.part32 * fitted.stream_shared) / rate.clock +"
+                " estimate.part30 * (estimate.part35 * fitted.stream_shared) / rate.clock + estimate.part30 *"
+                " (estimate.part39 * fitted.stream_shared) / rate.clock + estimate.part30 *"
+                " (0.0 * fitted.stream_computed / rate.lanes * fitted.stream_shared) / rate.clock + estimate.part30 *"
+                " (estimate.part43 * fitted.stream_shared) / rate.clock,"
+                " max((max(float(estimate.part25) / estimate.part44, 1.0) if estimate.part24"
+                " else cdiv(float(estimate.part25), estimate.part44)) *"
+                " (estimate.part46 + estimate.part29 * estimate.part48), estimate.part46 +"
+                " float(cdiv(estimate.part28, split.j)) * estimate.part48) / rate.clock, estimate.part30 *"
+                " estimate.part47 / rate.clock, float(tiles(G, 1) * B *"
                 " (stream.rows * (estimate.part33 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
                 " min(max(estimate.part11, estimate.part17, estimate.part22) + stream.rows, stream.columns) *"
                 " estimate.part34)) * fitted.stream_memory / rate.memory)) +"
-                " (fitted.stream_launch / 2.0 / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part48)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part51 +"
-                " max(float(min(estimate.part52 * split.j, estimate.part49 * E) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + (estimate.part53 if abs(estimate.part53) >= 4.611686018427388e+18"
-                " else float(min(estimate.part52, N * G * R * E) * 2))) / rate.memory,"
-                " float(cdiv(estimate.part54, gpu.sms)) * estimate.part65 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part54, gpu.sms) * estimate.part48 * gpu.warp_size) * estimate.part82 *"
+                " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part50)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part53 +"
+                " max(float(min(estimate.part54 * split.j, estimate.part51 * E) * 4) - fitted.nest_l2_share *"
+                " rate.l2_bytes, 0.0) + (estimate.part55 if abs(estimate.part55) >= 4.611686018427388e+18"
+                " else float(min(estimate.part54, N * G * R * E) * 2))) / rate.memory,"
+                " float(cdiv(estimate.part56, gpu.sms)) * estimate.part67 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part56, gpu.sms) * estimate.part50 * gpu.warp_size) * estimate.part84 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part54, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part64 * float(estimate.part48 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part48 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part56, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part66 * float(estimate.part50 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part50 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part47, estimate.part79))) +"
-                " log2(float(min(estimate.part47, estimate.part79))) + log2(float(estimate.part81)))) +"
-                " estimate.part82 * max(float(estimate.part48) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part65 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part54) *"
+                " (0.0 + log2(float(min(estimate.part49, estimate.part81))) +"
+                " log2(float(min(estimate.part49, estimate.part81))) + log2(float(estimate.part83)))) +"
+                " estimate.part84 * max(float(estimate.part50) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part67 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part56) *"
                 " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part83)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part51 +"
-                " (estimate.part84 if abs(estimate.part84) >= 4.611686018427388e+18"
-                " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part85, gpu.sms))"
-                " * estimate.part92 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part85, gpu.sms) * estimate.part83 * gpu.warp_size) * estimate.part99 *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part85)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part53 +"
+                " (estimate.part86 if abs(estimate.part86) >= 4.611686018427388e+18"
+                " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part87, gpu.sms))"
+                " * estimate.part94 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part87, gpu.sms) * estimate.part85 * gpu.warp_size) * estimate.part101 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part85, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part91 * float(estimate.part83 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part83 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part87, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part93 * float(estimate.part85 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part85 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part97)) + log2(float(estimate.part97)))) + estimate.part99 *"
-                " max(float(estimate.part83) / 4.0, fitted.nest_instruction_latency) + estimate.part92 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part85) * fitted.nest_dispatch / rate.clock)"
+                " (0.0 + log2(float(estimate.part99)) + log2(float(estimate.part99)))) + estimate.part101 *"
+                " max(float(estimate.part85) / 4.0, fitted.nest_instruction_latency) + estimate.part94 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part87) * fitted.nest_dispatch / rate.clock)"
                 " if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
@@ -432,10 +484,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part23", "(estimate.part11 + 2 * estimate.part17 + estimate.part22) // 4"),
                 (
                     "estimate.part24",
-                    (
-                        "estimate.part23 + tile.j < max(estimate.part11, estimate.part17, estimate.part22)"
-                        " or R < stream.rows"
-                    ),
+                    "estimate.part23 + 64 < max(estimate.part11, estimate.part17, estimate.part22) or R < stream.rows",
                 ),
                 ("estimate.part25", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
                 ("estimate.part26", "min(tile.t, stream.rows) // max(R, 1)"),
@@ -453,19 +502,20 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part29",
                     (
-                        "min((float(estimate.part23) + float(max(estimate.part26, tile.j) + estimate.part27) / 2.0) /"
-                        " float(tile.j), float(estimate.part28)) / float(split.j) if estimate.part24"
+                        "max(min((float(estimate.part23) + float(max(estimate.part26, tile.j) + estimate.part27) /"
+                        " 2.0) / float(tile.j), float(estimate.part28)) / float(split.j), 1.0) if estimate.part24"
                         " else float(cdiv(estimate.part28, split.j))"
                     ),
                 ),
                 (
                     "estimate.part30",
                     (
-                        "(max(float(estimate.part25) / float(gpu.sms), 1.0) if estimate.part24"
-                        " else float(cdiv(estimate.part25, gpu.sms))) * estimate.part29"
+                        "max((max(float(estimate.part25) / float(gpu.sms), 1.0) if estimate.part24"
+                        " else float(cdiv(estimate.part25, gpu.sms))) * estimate.part29,"
+                        " float(cdiv(estimate.part28, split.j)))"
                     ),
                 ),
-                ("estimate.part31", "gpu.capability >= 90 and tile.t >= 16 * config.warps and config.warps >= 4"),
+                ("estimate.part31", "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4"),
                 (
                     "estimate.part32",
                     (
@@ -474,17 +524,17 @@ DESCRIPTION = runtime.Description(
                         " (fitted.stream_wgmma if estimate.part31 else fitted.stream_mma_sync)"
                     ),
                 ),
-                ("estimate.part33", "min(D, main_tile(D, 16)) * 2 + min(D, rest_tile(D, 16)) * 2"),
-                ("estimate.part34", "estimate.part33 + min(E, max(next_power_of_2(E), 16)) * 2"),
+                ("estimate.part33", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
+                ("estimate.part34", "estimate.part33 + 2 * min(E, max(next_power_of_2(E), 16))"),
                 (
                     "estimate.part35",
                     (
-                        "float(tile.t) * (float(tile.j) *"
-                        " (float(7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) *"
-                        " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
-                        " (1.0 / max(estimate.part29, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
-                        " float(stream.width)) + float(config.warps * gpu.warp_size) * fitted.stream_step +"
-                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part34) * fitted.stream_pointers)"
+                        "(float(tile.t * tile.j) * (float(7 + (9 if given.cap else 0) if given.slope else 9"
+                        " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
+                        " fitted.stream_mask * (1.0 / estimate.part29) + 1.0 + 1.0 * fitted.stream_softmax) +"
+                        " float(tile.t * stream.width) + float(config.warps * gpu.warp_size) * fitted.stream_step +"
+                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part34) *"
+                        " fitted.stream_pointers)) / rate.lanes"
                     ),
                 ),
                 (
@@ -504,40 +554,42 @@ DESCRIPTION = runtime.Description(
                         " or stream.head_multiple > 1) else 1)"
                     ),
                 ),
-                ("estimate.part38", "float(tile.j * estimate.part37) * fitted.stream_narrow"),
+                ("estimate.part38", "estimate.part37 + -(estimate.part37 if config.loads == 'tma' else 0)"),
+                ("estimate.part39", "float(tile.j * estimate.part38) * fitted.stream_narrow / rate.lanes"),
+                ("estimate.part40", "max(16 * config.warps // tile.t, 1)"),
                 (
-                    "estimate.part39",
+                    "estimate.part41",
                     (
-                        "float((tile.t * (stream.width + tile.j * 3 // 2 +"
-                        " (0 if estimate.part31 else stream.query_bytes * max(16 * config.warps // tile.t, 1) // 4)) +"
-                        " tile.j * (estimate.part37 * 2 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
+                        "float((tile.t * ((stream.width + tile.j * 3 // 2) *"
+                        " (estimate.part40 if estimate.part31 else 1) +"
+                        " (0 if estimate.part31 else stream.query_bytes * estimate.part40 // 4)) + tile.j *"
+                        " (2 * estimate.part38 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
                         " (config.warps * gpu.warp_size) + 40)"
                     ),
                 ),
                 (
-                    "estimate.part40",
+                    "estimate.part42",
                     "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part41",
-                    (
-                        "max(estimate.part39 - estimate.part40, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t * stream.query_bytes + max(config.stages - (0 if estimate.part31 else 1), 1) *"
-                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part39, estimate.part40))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part25, gpu.sms))), 1.0) *"
-                        " float(gpu.sms)"
-                    ),
-                ),
-                (
                     "estimate.part43",
+                    (
+                        "max(estimate.part41 - estimate.part42, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part44",
+                    (
+                        "max(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.t * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part31 else 0)) *"
+                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part41, estimate.part42))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                    ),
+                ),
+                (
+                    "estimate.part45",
                     (
                         "0 if operands.aligned.q and operands.stride1.q == 1"
                         " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
@@ -545,280 +597,280 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part44",
+                    "estimate.part46",
                     (
                         "fitted.stream_program + float(tile.t) *"
-                        " (float(main_tile(D, 16) * estimate.part43 + rest_tile(D, 16) * estimate.part43) *"
+                        " (float(main_tile(D, 16) * estimate.part45 + rest_tile(D, 16) * estimate.part45) *"
                         " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 3.0 *"
                         " fitted.stream_search"
                     ),
                 ),
                 (
-                    "estimate.part45",
+                    "estimate.part47",
                     "float(tile.j * estimate.part34) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
-                    "estimate.part46",
+                    "estimate.part48",
                     (
-                        "overlapped((estimate.part32 + (0.0 + estimate.part35 + estimate.part38 + 0.0 +"
-                        " estimate.part41) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency /"
-                        " float(1 if estimate.part37 > 0 else max(config.stages - 1, 1)) + estimate.part45 *"
-                        " fitted.stream_load_alone)"
+                        "overlapped((0.0 + estimate.part32 + estimate.part35 + estimate.part39 + 0.0 *"
+                        " fitted.stream_computed / rate.lanes + estimate.part43) * 4.0 / float(min(config.warps, 4)) *"
+                        " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+                        " float(1 if estimate.part38 > 0 else max(config.stages - 1, 1)) + estimate.part47) + 0.0"
                     ),
                 ),
-                ("estimate.part47", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part48", "fit(8, estimate.part47 * fit(E, config.merge) // 1024)"),
-                ("estimate.part49", "split.j * G * R * N"),
+                ("estimate.part49", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part50", "fit(8, estimate.part49 * fit(E, config.merge) // 1024)"),
+                ("estimate.part51", "split.j * G * R * N"),
                 (
-                    "estimate.part50",
+                    "estimate.part52",
                     (
-                        "max(float(min(G * R * N * split.j, estimate.part49) * 4) - fitted.nest_l2_share *"
+                        "max(float(min(G * R * N * split.j, estimate.part51) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part51", "float(min(1, B + 1) * 4) + estimate.part50 + estimate.part50"),
-                ("estimate.part52", "G * R * E * N"),
-                ("estimate.part53", "min(float(G * R) * float(E) * float(N), estimate.part1 * float(E)) * 2.0"),
-                ("estimate.part54", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part55", "float(max(G * R, 1))"),
-                ("estimate.part56", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part53", "float(min(1, B + 1) * 4) + estimate.part52 + estimate.part52"),
+                ("estimate.part54", "G * R * E * N"),
+                ("estimate.part55", "min(float(G * R) * float(E) * float(N), estimate.part1 * float(E)) * 2.0"),
+                ("estimate.part56", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part57", "float(max(G * R, 1))"),
+                ("estimate.part58", "float(max(N, 1)) / float(max(N, 1))"),
                 (
-                    "estimate.part57",
-                    "1.0 * (estimate.part55 / estimate.part55) * estimate.part56 * float(max(split.j, 1)) * 4.0",
+                    "estimate.part59",
+                    "1.0 * (estimate.part57 / estimate.part57) * estimate.part58 * float(max(split.j, 1)) * 4.0",
                 ),
                 (
-                    "estimate.part58",
+                    "estimate.part60",
                     (
                         "max(float(max(split.j, 1)) if stride3.partial_max == 1"
-                        " else 1.0, estimate.part55 / estimate.part55 *"
-                        " (float(max(split.j, 1)) if estimate.part55 / estimate.part55 >= float(stride3.partial_max)"
+                        " else 1.0, estimate.part57 / estimate.part57 *"
+                        " (float(max(split.j, 1)) if estimate.part57 / estimate.part57 >= float(stride3.partial_max)"
                         " else 1.0) if stride2.partial_max == 1 else 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part59",
+                    "estimate.part61",
                     (
                         "max(float(max(split.j, 1)) if stride3.partial_sum == 1"
-                        " else 1.0, estimate.part55 / estimate.part55 *"
-                        " (float(max(split.j, 1)) if estimate.part55 / estimate.part55 >= float(stride3.partial_sum)"
+                        " else 1.0, estimate.part57 / estimate.part57 *"
+                        " (float(max(split.j, 1)) if estimate.part57 / estimate.part57 >= float(stride3.partial_sum)"
                         " else 1.0) if stride2.partial_sum == 1 else 1.0)"
                     ),
                 ),
-                ("estimate.part60", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part61", "1.0 * estimate.part60 * (estimate.part55 / estimate.part55) * estimate.part56"),
-                ("estimate.part62", "cdiv(fit(E, config.merge) * estimate.part47, estimate.part48 * gpu.warp_size)"),
-                (
-                    "estimate.part63",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part48 * gpu.warp_size) +"
-                        " cdiv(estimate.part47, estimate.part48 * gpu.warp_size) +"
-                        " cdiv(estimate.part47, estimate.part48 * gpu.warp_size) + estimate.part62) + 0.0) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part64",
-                    "min(min(estimate.part63, 255.0), rate.registers / float(estimate.part48 * gpu.warp_size))",
-                ),
+                ("estimate.part62", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part63", "1.0 * estimate.part62 * (estimate.part57 / estimate.part57) * estimate.part58"),
+                ("estimate.part64", "cdiv(fit(E, config.merge) * estimate.part49, estimate.part50 * gpu.warp_size)"),
                 (
                     "estimate.part65",
                     (
-                        "0.0 + 1.0 * (32.0 + estimate.part57 *"
-                        " max(32.0 / (max(estimate.part58, estimate.part56 *"
-                        " (estimate.part55 / estimate.part55 if estimate.part56 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part57 *"
-                        " max(32.0 / (max(estimate.part59, estimate.part56 *"
-                        " (estimate.part55 / estimate.part55 if estimate.part56 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part61 *"
-                        " float(max(split.j, 1)) * 4.0 * max(32.0 /"
-                        " (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
-                        " else 1.0, estimate.part55 / estimate.part55 *"
-                        " (float(max(split.j, 1)) if estimate.part55 / estimate.part55 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part56 *"
-                        " (estimate.part55 / estimate.part55 if estimate.part56 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part60 *"
-                        " (estimate.part56 if estimate.part60 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0), 1.0) + estimate.part61 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part56 if stride3.o == 1"
-                        " else 1.0, estimate.part55 / estimate.part55 *"
-                        " (estimate.part56 if estimate.part55 / estimate.part55 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part60 *"
-                        " (estimate.part55 / estimate.part55 if estimate.part60 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part63 - estimate.part64) * float(estimate.part48 * gpu.warp_size) * 1.0)"
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part50 * gpu.warp_size) +"
+                        " cdiv(estimate.part49, estimate.part50 * gpu.warp_size) +"
+                        " cdiv(estimate.part49, estimate.part50 * gpu.warp_size) + estimate.part64) + 0.0) + 1.0"
                     ),
                 ),
-                ("estimate.part66", "cdiv(fit(E, config.merge), estimate.part48 * gpu.warp_size)"),
-                ("estimate.part67", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
-                    "estimate.part68",
+                    "estimate.part66",
+                    "min(min(estimate.part65, 255.0), rate.registers / float(estimate.part50 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part67",
+                    (
+                        "0.0 + 1.0 * (32.0 + estimate.part59 *"
+                        " max(32.0 / (max(estimate.part60, estimate.part58 *"
+                        " (estimate.part57 / estimate.part57 if estimate.part58 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part59 *"
+                        " max(32.0 / (max(estimate.part61, estimate.part58 *"
+                        " (estimate.part57 / estimate.part57 if estimate.part58 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part63 *"
+                        " float(max(split.j, 1)) * 4.0 * max(32.0 /"
+                        " (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
+                        " else 1.0, estimate.part57 / estimate.part57 *"
+                        " (float(max(split.j, 1)) if estimate.part57 / estimate.part57 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part58 *"
+                        " (estimate.part57 / estimate.part57 if estimate.part58 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part62 *"
+                        " (estimate.part58 if estimate.part62 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0), 1.0) + estimate.part63 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part58 if stride3.o == 1"
+                        " else 1.0, estimate.part57 / estimate.part57 *"
+                        " (estimate.part58 if estimate.part57 / estimate.part57 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part62 *"
+                        " (estimate.part57 / estimate.part57 if estimate.part62 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part65 - estimate.part66) * float(estimate.part50 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part68", "cdiv(fit(E, config.merge), estimate.part50 * gpu.warp_size)"),
+                ("estimate.part69", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
+                (
+                    "estimate.part70",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part47),"
-                        " min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, estimate.part49),"
+                        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part69",
+                    "estimate.part71",
                     (
                         "min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
                         " if stride1.partial_max == 1 else 1"
                     ),
                 ),
-                ("estimate.part70", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part72", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
                 (
-                    "estimate.part71",
+                    "estimate.part73",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part47),"
-                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part49),"
+                        " min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part72",
+                    "estimate.part74",
                     (
                         "min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
                         " if stride1.partial_sum == 1 else 1"
                     ),
                 ),
-                ("estimate.part73", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part74", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
-                ("estimate.part75", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
-                ("estimate.part76", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
-                (
-                    "estimate.part77",
-                    (
-                        "max(min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part47),"
-                        " min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                ("estimate.part78", "gcd(16, stride3.o, stride1.o, G * R)"),
+                ("estimate.part75", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part76", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
+                ("estimate.part77", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
+                ("estimate.part78", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
                     "estimate.part79",
                     (
-                        "estimate.part48 * gpu.warp_size *"
-                        " max(min(estimate.part77, cdiv(estimate.part47 * fit(E, config.merge), estimate.part48 *"
+                        "max(min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part49),"
+                        " min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                    ),
+                ),
+                ("estimate.part80", "gcd(16, stride3.o, stride1.o, G * R)"),
+                (
+                    "estimate.part81",
+                    (
+                        "estimate.part50 * gpu.warp_size *"
+                        " max(min(estimate.part79, cdiv(estimate.part49 * fit(E, config.merge), estimate.part50 *"
                         " gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part80",
-                    (
-                        "float(cdiv(min(estimate.part47, estimate.part79), estimate.part48 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part47, estimate.part79)))"
-                    ),
-                ),
-                ("estimate.part81", "min(estimate.part47, cdiv(estimate.part79, fit(E, config.merge)))"),
-                (
                     "estimate.part82",
                     (
+                        "float(cdiv(min(estimate.part49, estimate.part81), estimate.part50 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part49, estimate.part81)))"
+                    ),
+                ),
+                ("estimate.part83", "min(estimate.part49, cdiv(estimate.part81, fit(E, config.merge)))"),
+                (
+                    "estimate.part84",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part48 * gpu.warp_size) * 4 + estimate.part66 * 10 +"
-                        " cdiv(estimate.part47, estimate.part48 * gpu.warp_size) * 14 + estimate.part62 * 3) +"
-                        " fitted.nest_access * float(cdiv(1, estimate.part48 * gpu.warp_size) +"
-                        " cdiv(cdiv(estimate.part47, estimate.part48 * gpu.warp_size),"
-                        " max(estimate.part68, min(estimate.part69, 1))) +"
-                        " cdiv(cdiv(estimate.part47, estimate.part48 * gpu.warp_size),"
-                        " max(estimate.part71, min(estimate.part72, 1))) + cdiv(estimate.part62, estimate.part77) +"
-                        " cdiv(estimate.part66, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
+                        " (float(cdiv(1, estimate.part50 * gpu.warp_size) * 4 + estimate.part68 * 10 +"
+                        " cdiv(estimate.part49, estimate.part50 * gpu.warp_size) * 14 + estimate.part64 * 3) +"
+                        " fitted.nest_access * float(cdiv(1, estimate.part50 * gpu.warp_size) +"
+                        " cdiv(cdiv(estimate.part49, estimate.part50 * gpu.warp_size),"
+                        " max(estimate.part70, min(estimate.part71, 1))) +"
+                        " cdiv(cdiv(estimate.part49, estimate.part50 * gpu.warp_size),"
+                        " max(estimate.part73, min(estimate.part74, 1))) + cdiv(estimate.part64, estimate.part79) +"
+                        " cdiv(estimate.part68, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
                         " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 8) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part80 < 16 else estimate.part80, 16, 8) if stride2.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
                         " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part80 + estimate.part80 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part81, estimate.part48 * gpu.warp_size)) *"
-                        " log2(float(estimate.part81)))))"
+                        " (0.0 + estimate.part82 + estimate.part82 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part83, estimate.part50 * gpu.warp_size)) *"
+                        " log2(float(estimate.part83)))))"
                     ),
                 ),
-                ("estimate.part83", "fit(8, estimate.part47 * fit(N, config.merge) // 1024)"),
-                ("estimate.part84", "float(G * R) * float(N) * 4.0 if with_lse else 0.0"),
-                ("estimate.part85", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
-                ("estimate.part86", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
-                ("estimate.part87", "1.0 * estimate.part86 * (estimate.part55 / estimate.part55)"),
-                ("estimate.part88", "estimate.part87 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part89", "cdiv(fit(N, config.merge) * estimate.part47, estimate.part83 * gpu.warp_size)"),
-                (
-                    "estimate.part90",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part83 * gpu.warp_size) +"
-                        " estimate.part89 + estimate.part89) + 0.0) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part91",
-                    "min(min(estimate.part90, 255.0), rate.registers / float(estimate.part83 * gpu.warp_size))",
-                ),
+                ("estimate.part85", "fit(8, estimate.part49 * fit(N, config.merge) // 1024)"),
+                ("estimate.part86", "float(G * R) * float(N) * 4.0 if with_lse else 0.0"),
+                ("estimate.part87", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
+                ("estimate.part88", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
+                ("estimate.part89", "1.0 * estimate.part88 * (estimate.part57 / estimate.part57)"),
+                ("estimate.part90", "estimate.part89 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part91", "cdiv(fit(N, config.merge) * estimate.part49, estimate.part85 * gpu.warp_size)"),
                 (
                     "estimate.part92",
                     (
-                        "0.0 + 1.0 * (32.0 + estimate.part88 *"
-                        " max(32.0 / (max(estimate.part58, estimate.part86 *"
-                        " (estimate.part55 / estimate.part55 if estimate.part86 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part88 *"
-                        " max(32.0 / (max(estimate.part59, estimate.part86 *"
-                        " (estimate.part55 / estimate.part55 if estimate.part86 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
-                        " (estimate.part87 * 4.0 * max(32.0 /"
-                        " (max(estimate.part55 / estimate.part55 if stride2.lse == 1"
-                        " else 1.0, estimate.part86 * (estimate.part55 / estimate.part55"
-                        " if estimate.part86 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0),"
-                        " 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part90 - estimate.part91) * float(estimate.part83 * gpu.warp_size) * 1.0)"
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part85 * gpu.warp_size) +"
+                        " estimate.part91 + estimate.part91) + 0.0) + 1.0"
                     ),
                 ),
-                ("estimate.part93", "cdiv(fit(N, config.merge), estimate.part83 * gpu.warp_size)"),
-                ("estimate.part94", "max(estimate.part68, min(estimate.part69, fit(N, config.merge)))"),
-                ("estimate.part95", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part96", "gcd(16, stride2.lse if with_lse else 0, N)"),
                 (
-                    "estimate.part97",
+                    "estimate.part93",
+                    "min(min(estimate.part92, 255.0), rate.registers / float(estimate.part85 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part94",
                     (
-                        "min(estimate.part47, cdiv(estimate.part83 * gpu.warp_size *"
-                        " max(min(estimate.part94, cdiv(estimate.part47 * fit(N, config.merge), estimate.part83 *"
+                        "0.0 + 1.0 * (32.0 + estimate.part90 *"
+                        " max(32.0 / (max(estimate.part60, estimate.part88 *"
+                        " (estimate.part57 / estimate.part57 if estimate.part88 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part90 *"
+                        " max(32.0 / (max(estimate.part61, estimate.part88 *"
+                        " (estimate.part57 / estimate.part57 if estimate.part88 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
+                        " (estimate.part89 * 4.0 * max(32.0 /"
+                        " (max(estimate.part57 / estimate.part57 if stride2.lse == 1"
+                        " else 1.0, estimate.part88 * (estimate.part57 / estimate.part57"
+                        " if estimate.part88 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0),"
+                        " 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part92 - estimate.part93) * float(estimate.part85 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part95", "cdiv(fit(N, config.merge), estimate.part85 * gpu.warp_size)"),
+                ("estimate.part96", "max(estimate.part70, min(estimate.part71, fit(N, config.merge)))"),
+                ("estimate.part97", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part98", "gcd(16, stride2.lse if with_lse else 0, N)"),
+                (
+                    "estimate.part99",
+                    (
+                        "min(estimate.part49, cdiv(estimate.part85 * gpu.warp_size *"
+                        " max(min(estimate.part96, cdiv(estimate.part49 * fit(N, config.merge), estimate.part85 *"
                         " gpu.warp_size)), 1), fit(N, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part98",
+                    "estimate.part100",
                     (
-                        "float(cdiv(fit(N, config.merge) * estimate.part97, estimate.part83 * gpu.warp_size)) *"
-                        " log2(float(estimate.part97))"
+                        "float(cdiv(fit(N, config.merge) * estimate.part99, estimate.part85 * gpu.warp_size)) *"
+                        " log2(float(estimate.part99))"
                     ),
                 ),
                 (
-                    "estimate.part99",
+                    "estimate.part101",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part83 * gpu.warp_size) + estimate.part93 *"
-                        " (2 + (22 if with_lse else 0)) + estimate.part89 * (4 + (10 if with_lse else 0))) +"
-                        " fitted.nest_access * float(cdiv(1, estimate.part83 * gpu.warp_size) +"
-                        " cdiv(estimate.part89, estimate.part94) +"
-                        " cdiv(estimate.part89, max(estimate.part71, min(estimate.part72, fit(N, config.merge)))) +"
-                        " (cdiv(estimate.part93, max(min(min(1 if estimate.part95 < 16 else estimate.part95, 16, 4)"
+                        " (float(cdiv(1, estimate.part85 * gpu.warp_size) + estimate.part95 *"
+                        " (2 + (22 if with_lse else 0)) + estimate.part91 * (4 + (10 if with_lse else 0))) +"
+                        " fitted.nest_access * float(cdiv(1, estimate.part85 * gpu.warp_size) +"
+                        " cdiv(estimate.part91, estimate.part96) +"
+                        " cdiv(estimate.part91, max(estimate.part73, min(estimate.part74, fit(N, config.merge)))) +"
+                        " (cdiv(estimate.part95, max(min(min(1 if estimate.part97 < 16 else estimate.part97, 16, 4)"
                         " if stride2.lse == 1 else 1, 1),"
-                        " min(min(1 if estimate.part96 < 16 else estimate.part96, 16, 4) if stride1.lse == 1"
+                        " min(min(1 if estimate.part98 < 16 else estimate.part98, 16, 4) if stride1.lse == 1"
                         " else 1, fit(N, config.merge)))) if with_lse else 0)) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part98 + estimate.part98)))"
+                        " (0.0 + estimate.part100 + estimate.part100)))"
                     ),
                 ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_launch", "3000.0"),
-                ("fitted.stream_mma_share", "0.9"),
-                ("fitted.stream_memory", "1.0"),
+                ("fitted.stream_launch", "972.0"),
+                ("fitted.stream_shared", "1.26"),
+                ("fitted.stream_computed", "6.31"),
+                ("fitted.stream_memory", "1.07"),
                 ("fitted.nest_launch", "500.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "1.0"),
@@ -829,23 +881,22 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_shuffle_latency", "40.0"),
                 ("fitted.nest_instruction_latency", "2.0"),
                 ("fitted.nest_dispatch", "1.0"),
-                ("fitted.stream_wgmma", "1.2"),
-                ("fitted.stream_mma_sync", "2.0"),
-                ("fitted.stream_score", "1.0"),
-                ("fitted.stream_mask", "1.5"),
-                ("fitted.stream_softmax", "7.0"),
-                ("fitted.stream_step", "60.0"),
-                ("fitted.stream_pointers", "0.4"),
-                ("fitted.stream_narrow", "40.0"),
-                ("fitted.stream_spill", "20.0"),
-                ("fitted.stream_program", "2500.0"),
-                ("fitted.stream_store", "4.0"),
-                ("fitted.stream_search", "600.0"),
-                ("fitted.stream_l2", "1.0"),
-                ("fitted.stream_alone", "1.0"),
-                ("fitted.stream_step_latency", "300.0"),
-                ("fitted.stream_load_latency", "1400.0"),
-                ("fitted.stream_load_alone", "0.6"),
+                ("fitted.stream_wgmma", "0.869"),
+                ("fitted.stream_mma_sync", "3.37"),
+                ("fitted.stream_score", "0.349"),
+                ("fitted.stream_mask", "0.615"),
+                ("fitted.stream_softmax", "3.73"),
+                ("fitted.stream_step", "58.9"),
+                ("fitted.stream_pointers", "0.228"),
+                ("fitted.stream_narrow", "101.0"),
+                ("fitted.stream_spill", "13.0"),
+                ("fitted.stream_program", "2340.0"),
+                ("fitted.stream_store", "95.0"),
+                ("fitted.stream_search", "219.0"),
+                ("fitted.stream_l2", "0.566"),
+                ("fitted.stream_alone", "1.02"),
+                ("fitted.stream_step_latency", "439.0"),
+                ("fitted.stream_load_latency", "904.0"),
                 ("fitted.nest_registers", "1.0"),
                 ("fitted.nest_spill_bytes", "16.0"),
                 ("fitted.nest_prologue", "30.0"),
@@ -1258,7 +1309,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="41f2b1d1b664",
+            digest="083fd80b1be0",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1388,22 +1439,43 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("tile.t", (128, 192), "128"),
+                runtime.Knob(
+                    "tile.t",
+                    (128, 192),
+                    "128",
+                    alternatives=(
+                        "192 if stream.width <= 64 else 128",
+                    ),
+                ),
                 runtime.Knob(
                     "tile.j",
                     (32, 64, 128, 256),
-                    "128 if stream.key_bytes <= 640 and stream.width <= 128 else 64",
+                    "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
                 ),
-                runtime.Knob("stages", (2, 3, 4), "2"),
-                runtime.Knob("weights", ("under", "after", "turns", "softmax"), "'under'"),
+                runtime.Knob("epilogue", ("shared", "shuffles"), "'shared'"),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4),
+                    (
+                        "max((gpu.shared_bytes - (tile.t * min(max(next_power_of_2(E), 16), 128)"
+                        " if config.epilogue == 'shared' else 0) - 2048 - 2 * tile.t * stream.query_bytes) //"
+                        " (tile.j * stream.key_bytes), 2)"
+                    ),
+                ),
+                runtime.Knob("weights", ("under", "after"), "'under'"),
+                runtime.Knob("pingpong", ("on", "off"), "'on'"),
                 runtime.Knob(
                     "grid",
                     ("static", "dynamic"),
-                    "'static' if (N * R // tile.t + B + 1) * tiles(G, 1) <= 2 * gpu.sms else 'dynamic'",
+                    "'dynamic' if (N * R // tile.t + B + 1) * tiles(G, 1) > 2 * gpu.sms else 'static'",
                     is_fragile=True,
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
-                runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
+                runtime.Knob(
+                    "loads",
+                    ("pointers", "tma"),
+                    "'tma' if stream.allows_tma and tile.t >= 64 else 'pointers'",
+                ),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
@@ -1425,14 +1497,19 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.stream_hopper_launch + estimate.part23 *"
                 " (fitted.stream_hopper_tile + float(tile.t * stream.width) * fitted.stream_hopper_store / rate.lanes)"
                 " + 3.0 * fitted.stream_search) / rate.clock +"
-                " overlapped(0.0 + max(estimate.part23 * estimate.part27, estimate.part26) * estimate.part30 *"
-                " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part23 * estimate.part27, estimate.part26) *"
-                " estimate.part31 / rate.clock, max(estimate.part23 * estimate.part27, estimate.part26) *"
-                " ((estimate.part30 + estimate.part31) * 64.0 / float(tile.t) * fitted.stream_hopper_alone +"
-                " fitted.stream_hopper_step) / rate.clock, max(estimate.part23 * estimate.part27, estimate.part26) *"
+                " overlapped(0.0 + max(estimate.part23 * estimate.part27, estimate.part26) *"
+                " (estimate.part30 * fitted.stream_hopper_wgmma) / rate.clock,"
+                " max(estimate.part23 * estimate.part27, estimate.part26) *"
+                " (estimate.part31 * fitted.stream_hopper_lanes) / rate.clock,"
+                " max(estimate.part23 * estimate.part27, estimate.part26) *"
+                " ((estimate.part30 * fitted.stream_consumer_mma + estimate.part31 * fitted.stream_consumer_lanes) *"
+                " 64.0 / float(tile.t) + fitted.stream_consumer_step + 0.0) / rate.clock,"
+                " max(estimate.part23 * estimate.part27, estimate.part26) *"
                 " (float(tile.j * estimate.part32) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock,"
-                " float(tiles(G, 1) * B * (stream.rows * (min(D, estimate.part28) * 2 + stream.width * 2) +"
+                " max(estimate.part23 * estimate.part27, estimate.part26) * (0.0 * fitted.stream_narrow / rate.lanes)"
+                " / rate.clock, float(tiles(G, 1) * B *"
+                " (stream.rows * (2 * min(D, estimate.part28) + stream.width * 2) +"
                 " min(max(estimate.part8, estimate.part14, estimate.part19) + stream.rows, stream.columns) *"
                 " estimate.part32)) * fitted.stream_memory / rate.memory))"
             ),
@@ -1604,8 +1681,18 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + tile.t *"
-                        " min(max(next_power_of_2(E), 16), 128) + 2048)) // (tile.t * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - (tile.t * min(max(next_power_of_2(E), 16), 128)"
+                        " if config.epilogue == 'shared' else 0) - 2048 - config.stages * tile.j * stream.key_bytes)"
+                        " // (tile.t * stream.query_bytes))"
+                    ),
+                ),
+                (
+                    "stream.value_slots",
+                    (
+                        "config.stages + (1 if gpu.shared_bytes -"
+                        " (tile.t * min(max(next_power_of_2(E), 16), 128) if config.epilogue == 'shared' else 0) -"
+                        " 2048 - config.stages * tile.j * stream.key_bytes - 2 * tile.t * stream.query_bytes >= 2 *"
+                        " tile.j * stream.width else 0)"
                     ),
                 ),
                 ("stream.consumers", "tile.t // 64"),
@@ -1669,10 +1756,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part20", "(estimate.part8 + 2 * estimate.part14 + estimate.part19) // 4"),
                 (
                     "estimate.part21",
-                    (
-                        "estimate.part20 + tile.j < max(estimate.part8, estimate.part14, estimate.part19)"
-                        " or R < stream.rows"
-                    ),
+                    "estimate.part20 + 64 < max(estimate.part8, estimate.part14, estimate.part19) or R < stream.rows",
                 ),
                 ("estimate.part22", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1)"),
                 (
@@ -1697,8 +1781,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part27",
                     (
-                        "min((float(estimate.part20) + float(max(estimate.part24, tile.j) + estimate.part25) / 2.0) /"
-                        " float(tile.j), estimate.part26) / 1.0 if estimate.part21 else estimate.part26"
+                        "max(min((float(estimate.part20) + float(max(estimate.part24, tile.j) + estimate.part25) /"
+                        " 2.0) / float(tile.j), estimate.part26) / 1.0, 1.0) if estimate.part21 else estimate.part26"
                     ),
                 ),
                 ("estimate.part28", "main_tile(D, 16) + rest_tile(D, 16)"),
@@ -1713,30 +1797,31 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part31",
                     (
-                        "float(tile.t) * (float(tile.j) *"
-                        " (float(7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) *"
-                        " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
-                        " (1.0 / max(estimate.part27, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
-                        " float(stream.width)) / rate.lanes * fitted.stream_hopper_lanes"
+                        "(float(tile.t * tile.j) * (float(7 + (9 if given.cap else 0) if given.slope else 9"
+                        " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
+                        " fitted.stream_mask * (1.0 / estimate.part27) + 1.0 + 1.0 * fitted.stream_softmax) +"
+                        " float(tile.t * stream.width)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part32", "min(D, estimate.part28) * 2 + min(E, estimate.part29) * 2"),
+                ("estimate.part32", "2 * min(D, estimate.part28) + 2 * min(E, estimate.part29)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_hopper_launch", "7000.0"),
-                ("fitted.stream_hopper_tile", "1500.0"),
-                ("fitted.stream_hopper_store", "5.0"),
-                ("fitted.stream_search", "600.0"),
-                ("fitted.stream_hopper_wgmma", "1.3"),
-                ("fitted.stream_hopper_alone", "1.1"),
-                ("fitted.stream_hopper_step", "300.0"),
-                ("fitted.stream_l2", "1.0"),
-                ("fitted.stream_hopper_pointers", "1.5"),
-                ("fitted.stream_memory", "1.0"),
-                ("fitted.stream_score", "1.0"),
-                ("fitted.stream_mask", "1.5"),
-                ("fitted.stream_softmax", "7.0"),
-                ("fitted.stream_hopper_lanes", "1.4"),
+                ("fitted.stream_hopper_launch", "9200.0"),
+                ("fitted.stream_hopper_tile", "252.0"),
+                ("fitted.stream_hopper_store", "22.0"),
+                ("fitted.stream_search", "219.0"),
+                ("fitted.stream_hopper_wgmma", "1.26"),
+                ("fitted.stream_hopper_lanes", "2.51"),
+                ("fitted.stream_consumer_mma", "0.984"),
+                ("fitted.stream_consumer_lanes", "2.05"),
+                ("fitted.stream_consumer_step", "390.0"),
+                ("fitted.stream_l2", "0.566"),
+                ("fitted.stream_hopper_pointers", "1.77"),
+                ("fitted.stream_narrow", "101.0"),
+                ("fitted.stream_memory", "1.07"),
+                ("fitted.stream_score", "0.349"),
+                ("fitted.stream_mask", "0.615"),
+                ("fitted.stream_softmax", "3.73"),
                 ("invariance.batch", "G + R + L + B"),
                 ("invariance.columns", "N"),
             ),
@@ -1813,10 +1898,11 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "tile_counter",
                     "i32",
-                    (),
+                    ("1",),
                     role="scratch",
                     exists="config.grid == 'dynamic'",
                     cleared="True",
+                    otherwise="redo_flags",
                 ),
                 runtime.Tensor(
                     "redo_flags",
@@ -1955,6 +2041,7 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "B",
                         "L",
+                        "1 if config.grid == 'dynamic' else 0",
                         "tiles(B + 1, 8 * gpu.warp_size) + tiles(B + 1, 8 * gpu.warp_size)",
                         "tiles(B + 1, 8 * gpu.warp_size)",
                         "B + 1",
@@ -1970,6 +2057,7 @@ DESCRIPTION = runtime.Description(
                         "tile.j",
                         "config.loads == 'tma'",
                         "rest_tile(E, 16)",
+                        "stream.value_slots",
                         "main_tile(E, 16)",
                         "config.overlap",
                         "causal or given.window or given.ahead",
@@ -1982,17 +2070,16 @@ DESCRIPTION = runtime.Description(
                         "main_tile(D, 16) + rest_tile(D, 16) <= D",
                         "main_tile(E, 16) <= E",
                         "main_tile(E, 16) + rest_tile(E, 16) <= E",
-                        "config.grid == 'dynamic'",
                         "8 * gpu.warp_size",
-                        "config.weights == 'turns'",
-                        "config.weights == 'softmax'",
+                        "config.pingpong == 'on'",
                         "max(next_power_of_2(E), 16)",
                         "given.slope",
                         "given.cap",
                         "gpu.capability >= 75",
                         "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
-                        "config.weights != 'after'",
+                        "config.weights == 'under'",
                         "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
+                        "config.epilogue == 'shuffles'",
                         "max(next_power_of_2(E), 16) <= E",
                         "with_lse",
                     ),

@@ -283,7 +283,8 @@ def latent_decode_stream_merge(
 
 @gluon.jit(
     do_not_specialize=[
-        "row_tiles", "batch_count", "group", "H", "P", "checkers", "checks_end", "points", "points_2", "b_count"
+        "row_tiles", "batch_count", "group", "H", "P", "dynamic", "checkers", "checks_end", "points", "points_2",
+        "b_count"
     ]
 )
 def latent_decode_hopper(
@@ -293,13 +294,14 @@ def latent_decode_hopper(
     cache_stride_0, cache_stride_1, cache_stride_2,
     lens_stride_0, table_stride_0, table_stride_1,
     o_stride_0, o_stride_1, o_stride_2,
-    D, W, row_tiles, batch_count, group, H, P, checkers, checks_end, points, points_2, b_count,
+    tile_counter_stride_0,
+    D, W, row_tiles, batch_count, group, H, P, dynamic, checkers, checks_end, points, points_2, b_count,
     HEAD_MULTIPLE: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr, CONSUMERS: tl.constexpr,
     QUERY_SLOTS: tl.constexpr, BLOCK_H: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr, BLOCK_J: tl.constexpr,
-    E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_H_2: tl.constexpr,
-    EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, S: tl.constexpr, E: tl.constexpr, EVEN_E_MAIN: tl.constexpr,
-    EVEN_E_REST: tl.constexpr, DYNAMIC: tl.constexpr, BLOCK_CHECK: tl.constexpr, TURNS: tl.constexpr,
-    SOFTMAX: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, BLOCK_E: tl.constexpr,
+    E_REST: tl.constexpr, VALUE_SLOTS: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_H_2: tl.constexpr, EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, S: tl.constexpr, E: tl.constexpr,
+    EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr, BLOCK_CHECK: tl.constexpr, PINGPONG: tl.constexpr,
+    E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, BLOCK_E: tl.constexpr, SHUFFLES: tl.constexpr,
     EVEN_E: tl.constexpr,
 ):
     """One warp group loads, and the others compute, working out weights while their products run. Writes o."""
@@ -322,8 +324,8 @@ def latent_decode_hopper(
         False, CONSUMERS
     )
     v_ring = hopper.make_ring(
-        (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN), hopper.allocate(T, STAGES, BLOCK_J, E_REST)) if E_REST
-        else (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN),),
+        (hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_MAIN), hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_REST)) if E_REST
+        else (hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_MAIN),),
         False, CONSUMERS
     )
     kl.pdl_wait(OVERLAP)
@@ -334,9 +336,9 @@ def latent_decode_hopper(
                 (
                     work_queue, q_ring, k_ring, v_ring, q_ptr, cache_ptr, lens_ptr, table_ptr, tile_counter_ptr,
                     q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0,
-                    table_stride_0, table_stride_1, D, W, row_tiles, batch_count, group, H, P, INT, BLOCK_H_2, BLOCK_J,
-                    CONSUMERS, BLOCK_H, D_MAIN, HEAD_MULTIPLE, EVEN_D_MAIN, D_REST, EVEN_D_REST, S, E_MAIN, E,
-                    EVEN_E_MAIN, E_REST, EVEN_E_REST, DYNAMIC
+                    table_stride_0, table_stride_1, D, W, row_tiles, batch_count, group, H, P, dynamic, INT, BLOCK_H_2,
+                    BLOCK_J, CONSUMERS, BLOCK_H, D_MAIN, HEAD_MULTIPLE, EVEN_D_MAIN, D_REST, EVEN_D_REST, S, E_MAIN, E,
+                    EVEN_E_MAIN, E_REST, EVEN_E_REST
                 )
             ),
             (
@@ -344,8 +346,8 @@ def latent_decode_hopper(
                 (
                     0, work_queue, q_ring, k_ring, v_ring, lens_ptr, table_ptr, o_ptr, scale, lens_stride_0,
                     table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, W, checkers, checks_end, points,
-                    points_2, b_count, P, INT, BLOCK_CHECK, S, BLOCK_J, E_MAIN, TURNS, SOFTMAX, CONSUMERS, BLOCK_H,
-                    E_REST, T, E_PIECES, UNDER, D_PIECES, BLOCK_E, E, EVEN_E
+                    points_2, b_count, P, INT, BLOCK_CHECK, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_H, E_REST, T,
+                    E_PIECES, UNDER, D_PIECES, BLOCK_E, SHUFFLES, E, EVEN_E
                 )
             ),
             (
@@ -353,8 +355,8 @@ def latent_decode_hopper(
                 (
                     1, work_queue, q_ring, k_ring, v_ring, lens_ptr, table_ptr, o_ptr, scale, lens_stride_0,
                     table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, W, checkers, checks_end, points,
-                    points_2, b_count, P, INT, BLOCK_CHECK, S, BLOCK_J, E_MAIN, TURNS, SOFTMAX, CONSUMERS, BLOCK_H,
-                    E_REST, T, E_PIECES, UNDER, D_PIECES, BLOCK_E, E, EVEN_E
+                    points_2, b_count, P, INT, BLOCK_CHECK, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_H, E_REST, T,
+                    E_PIECES, UNDER, D_PIECES, BLOCK_E, SHUFFLES, E, EVEN_E
                 )
             ),
             (
@@ -362,8 +364,8 @@ def latent_decode_hopper(
                 (
                     2, work_queue, q_ring, k_ring, v_ring, lens_ptr, table_ptr, o_ptr, scale, lens_stride_0,
                     table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, W, checkers, checks_end, points,
-                    points_2, b_count, P, INT, BLOCK_CHECK, S, BLOCK_J, E_MAIN, TURNS, SOFTMAX, CONSUMERS, BLOCK_H,
-                    E_REST, T, E_PIECES, UNDER, D_PIECES, BLOCK_E, E, EVEN_E
+                    points_2, b_count, P, INT, BLOCK_CHECK, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_H, E_REST, T,
+                    E_PIECES, UNDER, D_PIECES, BLOCK_E, SHUFFLES, E, EVEN_E
                 )
             ),
         ][: 1 + CONSUMERS],
@@ -378,11 +380,11 @@ def latent_decode_hopper_producer(
     q_ptr, cache_ptr, lens_ptr, table_ptr, tile_counter_ptr,
     q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
     table_stride_1,
-    D, W, row_tiles, batch_count, group, H, P,
+    D, W, row_tiles, batch_count, group, H, P, dynamic,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_J: tl.constexpr, CONSUMERS: tl.constexpr, BLOCK_H_2: tl.constexpr,
     D_MAIN: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr, D_REST: tl.constexpr,
     EVEN_D_REST: tl.constexpr, S: tl.constexpr, E_MAIN: tl.constexpr, E: tl.constexpr, EVEN_E_MAIN: tl.constexpr,
-    E_REST: tl.constexpr, EVEN_E_REST: tl.constexpr, DYNAMIC: tl.constexpr,
+    E_REST: tl.constexpr, EVEN_E_REST: tl.constexpr,
 ):
     """Finds each tile's keys, and keeps the rings full."""
     tiles_done = 0
@@ -479,7 +481,7 @@ def latent_decode_hopper_producer(
             steps_done += 1
         tiles_done += 1
         turn += 1
-        work = hopper.next_work(turn, tile_counter_ptr, DYNAMIC)
+        work = hopper.next_work(turn, tile_counter_ptr, dynamic)
 
     # No steps: the round ends.
     hopper.post(work_queue, tiles_done, (0,))
@@ -493,8 +495,8 @@ def latent_decode_hopper_consumer(
     lens_stride_0, table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2,
     W, checkers, checks_end, points, points_2, b_count, P,
     INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, BLOCK_J: tl.constexpr, E_MAIN: tl.constexpr,
-    TURNS: tl.constexpr, SOFTMAX: tl.constexpr, CONSUMERS: tl.constexpr, BLOCK_H: tl.constexpr, E_REST: tl.constexpr,
-    T: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, BLOCK_E: tl.constexpr,
+    PINGPONG: tl.constexpr, CONSUMERS: tl.constexpr, BLOCK_H: tl.constexpr, E_REST: tl.constexpr, T: tl.constexpr,
+    E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, BLOCK_E: tl.constexpr, SHUFFLES: tl.constexpr,
     E: tl.constexpr, EVEN_E: tl.constexpr,
 ):
     """Takes its share of each tile's rows through their keys."""
@@ -534,7 +536,7 @@ def latent_decode_hopper_consumer(
     ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16)
     tiles_done = 0
     steps_done = 0
-    if (TURNS or SOFTMAX) and CONSUMER == CONSUMERS - 1:
+    if PINGPONG and CONSUMER == CONSUMERS - 1:
         hopper.give_turn(0)
     posted = hopper.read(work_queue, tiles_done, 7)
     query_2 = CONSUMERS * tiles_done + CONSUMER
@@ -571,7 +573,7 @@ def latent_decode_hopper_consumer(
         q = hopper.tiles(q_ring, query)
         lens_minimum = tl.minimum(tl.maximum(lens, 0), j_hi)
         for step in range(1, steps):
-            if TURNS:
+            if PINGPONG:
                 hopper.take_turn(CONSUMER)
             hopper.wait_full(k_ring, steps_done + 1, False)
             k = hopper.tiles(k_ring, steps_done + 1)
@@ -586,12 +588,10 @@ def latent_decode_hopper_consumer(
                 pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
             else:
                 pv_rest = None
-            if TURNS:
+            if PINGPONG:
                 hopper.give_turn((CONSUMER + 1) % CONSUMERS)
             qk = hopper.wait(E_PIECES, next_qk)
             hopper.release(k_ring, steps_done + 1)
-            if SOFTMAX:
-                hopper.take_turn(CONSUMER)
 
             # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
             score = qk
@@ -607,8 +607,6 @@ def latent_decode_hopper_consumer(
             row_sum = row_sum * rescale + tl.sum(p, 1)
             if UNDER:
                 hopper.scheduling_barrier(steps_done)
-            if SOFTMAX:
-                hopper.give_turn((CONSUMER + 1) % CONSUMERS)
             acc = hopper.wait(0, pv, p_operand)
             if E_REST:
                 acc_rest = hopper.wait(0, pv_rest)
@@ -642,7 +640,7 @@ def latent_decode_hopper_consumer(
         # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
         row_sum_column = hopper.as_rows(row_sum, RESULT_LAYOUT)[:, None]
         o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column)).to(T)
-        STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E)
+        STORE_LAYOUT: tl.constexpr = hopper.sector_layout(BLOCK_E) if SHUFFLES else hopper.copy_layout(BLOCK_E)
         o = gl.convert_layout(o, STORE_LAYOUT)
         h = row_start + CONSUMER * BLOCK_H + hopper.lanes(BLOCK_H, 0, STORE_LAYOUT, INT)
         e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
@@ -758,4 +756,4 @@ def latent_decode_looped(
     tl.store(o_ptrs, o_out, h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="763eddfa6dbe")
+KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="b4b9fc9ba72b")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode",
-    digest="763eddfa6dbe",
+    digest="b4b9fc9ba72b",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -55,20 +55,40 @@ DESCRIPTION = runtime.Description(
                     "tile.h",
                     (16, 32, 64, 128, 256),
                     (
-                        "fit(stream.rows, min(128 if stream.width == 256"
-                        " else 64, 32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                        "fit(16 if stream.rows <= 16 else 64,"
+                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                    ),
+                    alternatives=(
+                        (
+                            "min(fit(16 if stream.rows <= 16"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
+                            " if stream.rows <= 32 and tiles(B, 1) > gpu.sms or stream.width > 256"
+                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                            " if stream.rows >= 512 else fit(16 if stream.rows <= 16"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.j",
                     (16, 32, 64, 128, 256),
                     (
-                        "max(fit(stream.columns, min(64 if stream.width <= 256"
-                        " else 32, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) //"
-                        " (2 * stream.key_bytes))), 16)"
+                        "max(fit(64 if tile.h > 32 or 4 * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
+                        " or stream.key_bytes > 256 else 128,"
+                        " (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // (2 * stream.key_bytes)), 16)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(32, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) //"
+                            " (2 * stream.key_bytes)), 16)"
+                        ),
+                        (
+                            "max(fit(128, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) //"
+                            " (2 * stream.key_bytes)), 16)"
+                        ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.h * stream.width > 16384 else 4"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.h * (stream.width + tile.j) > 16384 else 4"),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -76,19 +96,49 @@ DESCRIPTION = runtime.Description(
                         "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) //"
                         " (tile.j * stream.key_bytes)), 1)"
                     ),
+                    alternatives=(
+                        (
+                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) //"
+                            " (tile.j * stream.key_bytes)), 1)"
+                        ),
+                        (
+                            "5 if tile.h < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes)"
+                            " // (tile.j * stream.key_bytes)), 1) > 1"
+                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) //"
+                            " (tile.j * stream.key_bytes)), 1)"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "registers",
                     (128, 168, 255),
-                    "128 if gpu.capability and tile.h == 16 and stream.key_bytes <= 512 else 255",
+                    (
+                        "128 if gpu.capability and tile.h == 16"
+                        " and 4 * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
+                        " and max((config.stages - 1) // 2, 1) * tile.j * stream.key_bytes <= 32768 else 255"
+                    ),
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) > 1 else 1"),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128),
+                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
                     (
-                        "fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1), stream.columns"
-                        " // (2 * tile.j))) if max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) < gpu.sms else 1"
+                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1), 1)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(min(0 // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1), 1)"
+                        ),
+                        (
+                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1), 1)"
+                        ),
+                        (
+                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1), 1)"
+                        ),
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
@@ -101,32 +151,33 @@ DESCRIPTION = runtime.Description(
                 " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else 0.0) +"
                 " (fitted.stream_launch / rate.clock +"
-                " overlapped(0.0 + estimate.part6 * estimate.part8 * fitted.stream_mma_share / rate.clock +"
-                " estimate.part6 * estimate.part10 / rate.lanes / rate.clock + estimate.part6 * estimate.part13 /"
-                " rate.lanes / rate.clock + estimate.part6 * 0.0 / rate.lanes / rate.clock + estimate.part6 *"
-                " estimate.part16 / rate.lanes / rate.clock,"
-                " max((max(float(estimate.part2) / estimate.part17, 1.0)"
-                " if estimate.part1 + tile.j < estimate.part1 else cdiv(float(estimate.part2), estimate.part17)) *"
-                " (estimate.part19 + estimate.part5 * estimate.part21), estimate.part19 +"
-                " float(cdiv(estimate.part4, split.j)) * estimate.part21) / rate.clock, estimate.part6 *"
-                " estimate.part20 / rate.clock, float(tiles(B, 1) *"
+                " overlapped(0.0 + estimate.part6 * (estimate.part8 * fitted.stream_shared) / rate.clock +"
+                " estimate.part6 * (estimate.part10 * fitted.stream_shared) / rate.clock + estimate.part6 *"
+                " (estimate.part13 * fitted.stream_shared) / rate.clock + estimate.part6 *"
+                " (0.0 * fitted.stream_computed / rate.lanes * fitted.stream_shared) / rate.clock + estimate.part6 *"
+                " (estimate.part17 * fitted.stream_shared) / rate.clock,"
+                " max((max(float(estimate.part2) / estimate.part19, 1.0) if estimate.part1 + 64 < estimate.part1"
+                " else cdiv(float(estimate.part2), estimate.part19)) *"
+                " (estimate.part21 + estimate.part5 * estimate.part23), estimate.part21 +"
+                " float(cdiv(estimate.part4, split.j)) * estimate.part23) / rate.clock, estimate.part6 *"
+                " estimate.part22 / rate.clock, float(tiles(B, 1) *"
                 " (stream.rows * (estimate.part9 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
                 " min(estimate.part1 + stream.rows, stream.columns) * estimate.part9)) * fitted.stream_memory /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part23)) / rate.clock"
-                " + overlapped(fitted.nest_dram * (0.0 + estimate.part24 + estimate.part24 +"
+                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part25)) / rate.clock"
+                " + overlapped(fitted.nest_dram * (0.0 + estimate.part26 + estimate.part26 +"
                 " max(float(min(B * H * E * split.j, split.j * B * H * E) * 4) - fitted.nest_l2_share * rate.l2_bytes,"
-                " 0.0) + float(B * H * E * 2)) / rate.memory, float(cdiv(estimate.part25, gpu.sms)) * estimate.part34"
+                " 0.0) + float(B * H * E * 2)) / rate.memory, float(cdiv(estimate.part27, gpu.sms)) * estimate.part36"
                 " / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part25, gpu.sms) * estimate.part23 * gpu.warp_size) * estimate.part44 *"
+                " float(cdiv(estimate.part27, gpu.sms) * estimate.part25 * gpu.warp_size) * estimate.part46 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part25, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part33 * float(estimate.part23 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part23 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part27, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part35 * float(estimate.part25 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part25 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part22, estimate.part41))) +"
-                " log2(float(min(estimate.part22, estimate.part41))) + log2(float(estimate.part43)))) +"
-                " estimate.part44 * max(float(estimate.part23) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part34 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part25) *"
+                " (0.0 + log2(float(min(estimate.part24, estimate.part43))) +"
+                " log2(float(min(estimate.part24, estimate.part43))) + log2(float(estimate.part45)))) +"
+                " estimate.part46 * max(float(estimate.part25) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part36 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part27) *"
                 " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
             ),
             terms=(
@@ -214,20 +265,21 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part5",
                     (
-                        "min((float(estimate.part1) + float(max(min(tile.h, stream.rows), tile.j) + estimate.part3) /"
-                        " 2.0) / float(tile.j), float(estimate.part4)) / float(split.j)"
-                        " if estimate.part1 + tile.j < estimate.part1 else float(cdiv(estimate.part4, split.j))"
+                        "max(min((float(estimate.part1) +"
+                        " float(max(min(tile.h, stream.rows), tile.j) + estimate.part3) / 2.0) / float(tile.j),"
+                        " float(estimate.part4)) / float(split.j), 1.0) if estimate.part1 + 64 < estimate.part1"
+                        " else float(cdiv(estimate.part4, split.j))"
                     ),
                 ),
                 (
                     "estimate.part6",
                     (
-                        "(max(float(estimate.part2) / float(gpu.sms), 1.0)"
-                        " if estimate.part1 + tile.j < estimate.part1 else float(cdiv(estimate.part2, gpu.sms))) *"
-                        " estimate.part5"
+                        "max((max(float(estimate.part2) / float(gpu.sms), 1.0)"
+                        " if estimate.part1 + 64 < estimate.part1 else float(cdiv(estimate.part2, gpu.sms))) *"
+                        " estimate.part5, float(cdiv(estimate.part4, split.j)))"
                     ),
                 ),
-                ("estimate.part7", "gpu.capability >= 90 and tile.h >= 16 * config.warps and config.warps >= 4"),
+                ("estimate.part7", "gpu.capability >= 90 and tile.h >= 64 and config.warps >= 4"),
                 (
                     "estimate.part8",
                     (
@@ -236,15 +288,14 @@ DESCRIPTION = runtime.Description(
                         " (fitted.stream_wgmma if estimate.part7 else fitted.stream_mma_sync)"
                     ),
                 ),
-                ("estimate.part9", "min(D, main_tile(D, 16)) * 2 + min(D, rest_tile(D, 16)) * 2"),
+                ("estimate.part9", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
                 (
                     "estimate.part10",
                     (
-                        "float(tile.h) * (float(tile.j) *"
-                        " (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask * (1.0 / max(estimate.part5, 1.0)) +"
-                        " 1.0 + 1.0 * fitted.stream_softmax) + float(stream.width)) +"
+                        "(float(tile.h * tile.j) * (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
+                        " (1.0 / estimate.part5) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.h * stream.width) +"
                         " float(config.warps * gpu.warp_size) * fitted.stream_step + float(tile.j * estimate.part9) *"
-                        " fitted.stream_pointers"
+                        " fitted.stream_pointers) / rate.lanes"
                     ),
                 ),
                 (
@@ -256,40 +307,41 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part12", "main_tile(D, 16) * estimate.part11 + rest_tile(D, 16) * estimate.part11"),
-                ("estimate.part13", "float(tile.j * estimate.part12) * fitted.stream_narrow"),
-                (
-                    "estimate.part14",
-                    (
-                        "float((tile.h * (stream.width + tile.j * 3 // 2 +"
-                        " (0 if estimate.part7 else stream.query_bytes * max(16 * config.warps // tile.h, 1) // 4)) +"
-                        " tile.j * (estimate.part12 * 2 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
-                        " 40)"
-                    ),
-                ),
+                ("estimate.part13", "float(tile.j * estimate.part12) * fitted.stream_narrow / rate.lanes"),
+                ("estimate.part14", "max(16 * config.warps // tile.h, 1)"),
                 (
                     "estimate.part15",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+                    (
+                        "float((tile.h * ((stream.width + tile.j * 3 // 2) *"
+                        " (estimate.part14 if estimate.part7 else 1) +"
+                        " (0 if estimate.part7 else stream.query_bytes * estimate.part14 // 4)) + tile.j *"
+                        " (2 * estimate.part12 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) + 40)"
+                    ),
                 ),
                 (
                     "estimate.part16",
-                    (
-                        "max(estimate.part14 - estimate.part15, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill"
-                    ),
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part17",
                     (
-                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.h * stream.query_bytes + max(config.stages - (0 if estimate.part7 else 1), 1) * tile.j"
-                        " * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part14, estimate.part15))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part2, gpu.sms))), 1.0) *"
-                        " float(gpu.sms)"
+                        "max(estimate.part15 - estimate.part16, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill / rate.lanes"
+                    ),
+                ),
+                ("estimate.part18", "max((config.stages - 1) // 2, 1)"),
+                (
+                    "estimate.part19",
+                    (
+                        "max(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.h * stream.query_bytes + (estimate.part18 + (1 if estimate.part7 else 0)) * tile.j *"
+                        " stream.key_bytes + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part15, estimate.part16))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
                     ),
                 ),
                 (
-                    "estimate.part18",
+                    "estimate.part20",
                     (
                         "0 if operands.aligned.q and operands.stride1.q == 1"
                         " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
@@ -297,161 +349,161 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part19",
+                    "estimate.part21",
                     (
                         "fitted.stream_program + float(tile.h) *"
-                        " (float(main_tile(D, 16) * estimate.part18 + rest_tile(D, 16) * estimate.part18) *"
+                        " (float(main_tile(D, 16) * estimate.part20 + rest_tile(D, 16) * estimate.part20) *"
                         " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
                         " fitted.stream_search"
                     ),
                 ),
                 (
-                    "estimate.part20",
+                    "estimate.part22",
                     "float(tile.j * estimate.part9) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
-                    "estimate.part21",
+                    "estimate.part23",
                     (
-                        "overlapped((estimate.part8 + (0.0 + estimate.part10 + estimate.part13 + 0.0 +"
-                        " estimate.part16) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency /"
-                        " float(1 if estimate.part12 > 0 else max(config.stages - 1, 1)) + estimate.part20 *"
-                        " fitted.stream_load_alone)"
+                        "overlapped((0.0 + estimate.part8 + estimate.part10 + estimate.part13 + 0.0 *"
+                        " fitted.stream_computed / rate.lanes + estimate.part17) * 4.0 / float(min(config.warps, 4)) *"
+                        " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 2.0 /"
+                        " float(1 if estimate.part12 > 0 else estimate.part18) + estimate.part22) + 0.0"
                     ),
                 ),
-                ("estimate.part22", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part23", "fit(8, estimate.part22 * fit(E, config.merge) // 1024)"),
+                ("estimate.part24", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part25", "fit(8, estimate.part24 * fit(E, config.merge) // 1024)"),
                 (
-                    "estimate.part24",
+                    "estimate.part26",
                     "max(float(min(B * H * split.j, split.j * B * H) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
                 ),
-                ("estimate.part25", "tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part26", "float(max(H, 1)) / float(max(H, 1))"),
-                ("estimate.part27", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part28", "1.0 * estimate.part26 * estimate.part27 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part29", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part30", "1.0 * estimate.part29 * estimate.part26 * estimate.part27"),
-                ("estimate.part31", "cdiv(fit(E, config.merge) * estimate.part22, estimate.part23 * gpu.warp_size)"),
-                (
-                    "estimate.part32",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part22, estimate.part23 * gpu.warp_size)"
-                        " + cdiv(estimate.part22, estimate.part23 * gpu.warp_size) + estimate.part31) + 0.0) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    "min(min(estimate.part32, 255.0), rate.registers / float(estimate.part23 * gpu.warp_size))",
-                ),
+                ("estimate.part27", "tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part28", "float(max(H, 1)) / float(max(H, 1))"),
+                ("estimate.part29", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part30", "1.0 * estimate.part28 * estimate.part29 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part31", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part32", "1.0 * estimate.part31 * estimate.part28 * estimate.part29"),
+                ("estimate.part33", "cdiv(fit(E, config.merge) * estimate.part24, estimate.part25 * gpu.warp_size)"),
                 (
                     "estimate.part34",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part28 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_max == 1"
-                        " else 1.0, estimate.part27 * (float(max(split.j, 1))"
-                        " if estimate.part27 >= float(stride3.partial_max) else 1.0) if stride2.partial_max == 1"
-                        " else 1.0), estimate.part26 * (estimate.part27"
-                        " if estimate.part26 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part28 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_sum == 1"
-                        " else 1.0, estimate.part27 * (float(max(split.j, 1))"
-                        " if estimate.part27 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part26 * (estimate.part27"
-                        " if estimate.part26 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part30 * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
-                        " else 1.0, estimate.part27 * (float(max(split.j, 1))"
-                        " if estimate.part27 >= float(stride4.partial_acc) else 1.0) if stride3.partial_acc == 1"
-                        " else 1.0), estimate.part26 * (estimate.part27"
-                        " if estimate.part26 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
-                        " else 1.0), estimate.part29 * (estimate.part26"
-                        " if estimate.part29 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part30 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part27 if stride3.o == 1"
-                        " else 1.0, estimate.part26 * (estimate.part27 if estimate.part26 >= float(stride3.o)"
-                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part29 *"
-                        " (estimate.part26 if estimate.part29 >= float(stride2.o) else 1.0) if stride1.o == 1"
-                        " else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part32 - estimate.part33) * float(estimate.part23 * gpu.warp_size) * 1.0)"
+                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part24, estimate.part25 * gpu.warp_size)"
+                        " + cdiv(estimate.part24, estimate.part25 * gpu.warp_size) + estimate.part33) + 0.0) + 1.0"
                     ),
                 ),
-                ("estimate.part35", "cdiv(fit(E, config.merge), estimate.part23 * gpu.warp_size)"),
-                ("estimate.part36", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part37", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"),
-                ("estimate.part38", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"),
-                ("estimate.part39", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
-                    "estimate.part40",
+                    "estimate.part35",
+                    "min(min(estimate.part34, 255.0), rate.registers / float(estimate.part25 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part36",
                     (
-                        "max(min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part22),"
-                        " min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part38 < 16 else estimate.part38, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
+                        "0.0 + 1.0 * (0.0 + estimate.part30 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_max == 1"
+                        " else 1.0, estimate.part29 * (float(max(split.j, 1))"
+                        " if estimate.part29 >= float(stride3.partial_max) else 1.0) if stride2.partial_max == 1"
+                        " else 1.0), estimate.part28 * (estimate.part29"
+                        " if estimate.part28 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part30 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_sum == 1"
+                        " else 1.0, estimate.part29 * (float(max(split.j, 1))"
+                        " if estimate.part29 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part28 * (estimate.part29"
+                        " if estimate.part28 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part32 * float(max(split.j, 1)) * 4.0 *"
+                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
+                        " else 1.0, estimate.part29 * (float(max(split.j, 1))"
+                        " if estimate.part29 >= float(stride4.partial_acc) else 1.0) if stride3.partial_acc == 1"
+                        " else 1.0), estimate.part28 * (estimate.part29"
+                        " if estimate.part28 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
+                        " else 1.0), estimate.part31 * (estimate.part28"
+                        " if estimate.part31 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part32 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part29 if stride3.o == 1"
+                        " else 1.0, estimate.part28 * (estimate.part29 if estimate.part28 >= float(stride3.o)"
+                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part31 *"
+                        " (estimate.part28 if estimate.part31 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part34 - estimate.part35) * float(estimate.part25 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part37", "cdiv(fit(E, config.merge), estimate.part25 * gpu.warp_size)"),
+                ("estimate.part38", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part39", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"),
+                ("estimate.part40", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"),
+                ("estimate.part41", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
+                (
+                    "estimate.part42",
+                    (
+                        "max(min(min(1 if estimate.part38 < 16 else estimate.part38, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part24),"
                         " min(min(1 if estimate.part39 < 16 else estimate.part39, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4)"
                         " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part41",
+                    "estimate.part43",
                     (
-                        "estimate.part23 * gpu.warp_size *"
-                        " max(min(estimate.part40, cdiv(estimate.part22 * fit(E, config.merge), estimate.part23 *"
+                        "estimate.part25 * gpu.warp_size *"
+                        " max(min(estimate.part42, cdiv(estimate.part24 * fit(E, config.merge), estimate.part25 *"
                         " gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part42",
-                    (
-                        "float(cdiv(min(estimate.part22, estimate.part41), estimate.part23 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part22, estimate.part41)))"
-                    ),
-                ),
-                ("estimate.part43", "min(estimate.part22, cdiv(estimate.part41, fit(E, config.merge)))"),
-                (
                     "estimate.part44",
                     (
+                        "float(cdiv(min(estimate.part24, estimate.part43), estimate.part25 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part24, estimate.part43)))"
+                    ),
+                ),
+                ("estimate.part45", "min(estimate.part24, cdiv(estimate.part43, fit(E, config.merge)))"),
+                (
+                    "estimate.part46",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part23 * gpu.warp_size) * 2 + estimate.part35 * 9 +"
-                        " cdiv(estimate.part22, estimate.part23 * gpu.warp_size) * 14 + estimate.part31 * 3) +"
-                        " fitted.nest_access * float(cdiv(cdiv(estimate.part22, estimate.part23 * gpu.warp_size),"
+                        " (float(cdiv(1, estimate.part25 * gpu.warp_size) * 2 + estimate.part37 * 9 +"
+                        " cdiv(estimate.part24, estimate.part25 * gpu.warp_size) * 14 + estimate.part33 * 3) +"
+                        " fitted.nest_access * float(cdiv(cdiv(estimate.part24, estimate.part25 * gpu.warp_size),"
                         " max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part22),"
+                        " if stride3.partial_max == 1 else 1, estimate.part24),"
                         " min(min(1 if gcd(16, stride3.partial_max, stride1.partial_max, B) < 16"
                         " else gcd(16, stride3.partial_max, stride1.partial_max, B), 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_max, stride2.partial_max, H) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, H), 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))) +"
-                        " cdiv(cdiv(estimate.part22, estimate.part23 * gpu.warp_size),"
+                        " cdiv(cdiv(estimate.part24, estimate.part25 * gpu.warp_size),"
                         " max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part22),"
+                        " if stride3.partial_sum == 1 else 1, estimate.part24),"
                         " min(min(1 if gcd(16, stride3.partial_sum, stride1.partial_sum, B) < 16"
                         " else gcd(16, stride3.partial_sum, stride1.partial_sum, B), 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, H) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, H), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part31, estimate.part40) +"
-                        " cdiv(estimate.part35, max(min(min(1 if gcd(16, stride2.o, stride1.o, B) < 16"
+                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part33, estimate.part42) +"
+                        " cdiv(estimate.part37, max(min(min(1 if gcd(16, stride2.o, stride1.o, B) < 16"
                         " else gcd(16, stride2.o, stride1.o, B), 16, 8) if stride3.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride1.o, H) < 16"
                         " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
                         " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part42 + estimate.part42 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part43, estimate.part23 * gpu.warp_size)) *"
-                        " log2(float(estimate.part43)))))"
+                        " (0.0 + estimate.part44 + estimate.part44 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part45, estimate.part25 * gpu.warp_size)) *"
+                        " log2(float(estimate.part45)))))"
                     ),
                 ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_launch", "3000.0"),
-                ("fitted.stream_mma_share", "0.9"),
-                ("fitted.stream_memory", "1.0"),
+                ("fitted.stream_launch", "972.0"),
+                ("fitted.stream_shared", "1.26"),
+                ("fitted.stream_computed", "6.31"),
+                ("fitted.stream_memory", "1.07"),
                 ("fitted.nest_launch", "500.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "1.0"),
@@ -462,23 +514,22 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_shuffle_latency", "40.0"),
                 ("fitted.nest_instruction_latency", "2.0"),
                 ("fitted.nest_dispatch", "1.0"),
-                ("fitted.stream_wgmma", "1.2"),
-                ("fitted.stream_mma_sync", "2.0"),
-                ("fitted.stream_score", "1.0"),
-                ("fitted.stream_mask", "1.5"),
-                ("fitted.stream_softmax", "7.0"),
-                ("fitted.stream_step", "60.0"),
-                ("fitted.stream_pointers", "0.4"),
-                ("fitted.stream_narrow", "40.0"),
-                ("fitted.stream_spill", "20.0"),
-                ("fitted.stream_program", "2500.0"),
-                ("fitted.stream_store", "4.0"),
-                ("fitted.stream_search", "600.0"),
-                ("fitted.stream_l2", "1.0"),
-                ("fitted.stream_alone", "1.0"),
-                ("fitted.stream_step_latency", "300.0"),
-                ("fitted.stream_load_latency", "1400.0"),
-                ("fitted.stream_load_alone", "0.6"),
+                ("fitted.stream_wgmma", "0.869"),
+                ("fitted.stream_mma_sync", "3.37"),
+                ("fitted.stream_score", "0.349"),
+                ("fitted.stream_mask", "0.615"),
+                ("fitted.stream_softmax", "3.73"),
+                ("fitted.stream_step", "58.9"),
+                ("fitted.stream_pointers", "0.228"),
+                ("fitted.stream_narrow", "101.0"),
+                ("fitted.stream_spill", "13.0"),
+                ("fitted.stream_program", "2340.0"),
+                ("fitted.stream_store", "95.0"),
+                ("fitted.stream_search", "219.0"),
+                ("fitted.stream_l2", "0.566"),
+                ("fitted.stream_alone", "1.02"),
+                ("fitted.stream_step_latency", "439.0"),
+                ("fitted.stream_load_latency", "904.0"),
                 ("fitted.nest_registers", "1.0"),
                 ("fitted.nest_spill_bytes", "16.0"),
                 ("fitted.nest_prologue", "30.0"),
@@ -667,7 +718,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="a0d4a7ac1a63",
+            digest="b7c9f26071be",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -748,18 +799,39 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("tile.h", (128, 192), "128"),
+                runtime.Knob(
+                    "tile.h",
+                    (128, 192),
+                    "128",
+                    alternatives=(
+                        "192 if stream.width <= 64 else 128",
+                    ),
+                ),
                 runtime.Knob(
                     "tile.j",
                     (32, 64, 128, 256),
-                    "128 if stream.key_bytes <= 640 and stream.width <= 128 else 64",
+                    "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
                 ),
-                runtime.Knob("stages", (2, 3, 4), "2"),
-                runtime.Knob("weights", ("under", "after", "turns", "softmax"), "'under'"),
+                runtime.Knob("epilogue", ("shared", "shuffles"), "'shared'"),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4),
+                    (
+                        "max((gpu.shared_bytes - (tile.h * min(max(next_power_of_2(E), 16), 128)"
+                        " if config.epilogue == 'shared' else 0) - 2048 - 2 * tile.h * stream.query_bytes) //"
+                        " (tile.j * stream.key_bytes), 2)"
+                    ),
+                ),
+                runtime.Knob("weights", ("under", "after"), "'under'"),
+                runtime.Knob("pingpong", ("on", "off"), "'on'"),
                 runtime.Knob(
                     "grid",
                     ("static", "dynamic"),
-                    "'static' if tiles(H, tile.h) * tiles(B, 1) <= 2 * gpu.sms else 'dynamic'",
+                    (
+                        "'dynamic' if tiles(H, tile.h) * tiles(B, 1) > 2 * gpu.sms"
+                        " and max(min(max(stream.columns, 0), stream.columns), 1) + 64 <"
+                        " max(min(max(stream.columns, 0), stream.columns), 1) else 'static'"
+                    ),
                     is_fragile=True,
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) > 1 else 1"),
@@ -774,14 +846,18 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.stream_hopper_launch + estimate.part3 *"
                 " (fitted.stream_hopper_tile + float(tile.h * stream.width) * fitted.stream_hopper_store / rate.lanes)"
                 " + 0.0 * fitted.stream_search) / rate.clock +"
-                " overlapped(0.0 + max(estimate.part3 * estimate.part6, estimate.part5) * estimate.part9 *"
-                " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part3 * estimate.part6, estimate.part5) *"
-                " estimate.part10 / rate.clock, max(estimate.part3 * estimate.part6, estimate.part5) *"
-                " ((estimate.part9 + estimate.part10) * 64.0 / float(tile.h) * fitted.stream_hopper_alone +"
-                " fitted.stream_hopper_step) / rate.clock, max(estimate.part3 * estimate.part6, estimate.part5) *"
+                " overlapped(0.0 + max(estimate.part3 * estimate.part6, estimate.part5) *"
+                " (estimate.part9 * fitted.stream_hopper_wgmma) / rate.clock,"
+                " max(estimate.part3 * estimate.part6, estimate.part5) *"
+                " (estimate.part10 * fitted.stream_hopper_lanes) / rate.clock,"
+                " max(estimate.part3 * estimate.part6, estimate.part5) *"
+                " ((estimate.part9 * fitted.stream_consumer_mma + estimate.part10 * fitted.stream_consumer_lanes) *"
+                " 64.0 / float(tile.h) + fitted.stream_consumer_step + 0.0) / rate.clock,"
+                " max(estimate.part3 * estimate.part6, estimate.part5) *"
                 " (float(tile.j * estimate.part11) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
-                " fitted.stream_hopper_pointers) / rate.clock,"
-                " float(tiles(B, 1) * (stream.rows * (min(D, estimate.part7) * 2 + stream.width * 2) +"
+                " fitted.stream_hopper_pointers) / rate.clock, max(estimate.part3 * estimate.part6, estimate.part5) *"
+                " (0.0 * fitted.stream_narrow / rate.lanes) / rate.clock,"
+                " float(tiles(B, 1) * (stream.rows * (2 * min(D, estimate.part7) + stream.width * 2) +"
                 " min(estimate.part1 + stream.rows, stream.columns) * estimate.part11)) * fitted.stream_memory /"
                 " rate.memory))"
             ),
@@ -848,8 +924,18 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + tile.h *"
-                        " min(max(next_power_of_2(E), 16), 128) + 2048)) // (tile.h * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - (tile.h * min(max(next_power_of_2(E), 16), 128)"
+                        " if config.epilogue == 'shared' else 0) - 2048 - config.stages * tile.j * stream.key_bytes)"
+                        " // (tile.h * stream.query_bytes))"
+                    ),
+                ),
+                (
+                    "stream.value_slots",
+                    (
+                        "config.stages + (1 if gpu.shared_bytes -"
+                        " (tile.h * min(max(next_power_of_2(E), 16), 128) if config.epilogue == 'shared' else 0) -"
+                        " 2048 - config.stages * tile.j * stream.key_bytes - 2 * tile.h * stream.query_bytes >= 2 *"
+                        " tile.j * stream.width else 0)"
                     ),
                 ),
                 ("stream.consumers", "tile.h // 64"),
@@ -860,8 +946,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part3",
                     (
-                        "max(float(estimate.part2) / float(gpu.sms), 1.0)"
-                        " if estimate.part1 + tile.j < estimate.part1 else float(cdiv(estimate.part2, gpu.sms))"
+                        "max(float(estimate.part2) / float(gpu.sms), 1.0) if estimate.part1 + 64 < estimate.part1"
+                        " else float(cdiv(estimate.part2, gpu.sms))"
                     ),
                 ),
                 ("estimate.part4", "min(tile.h, stream.rows) if estimate.part1 < stream.columns else 0"),
@@ -869,9 +955,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part6",
                     (
-                        "min((float(estimate.part1) + float(max(min(tile.h, stream.rows), tile.j) + estimate.part4) /"
-                        " 2.0) / float(tile.j), estimate.part5) / 1.0 if estimate.part1 + tile.j < estimate.part1"
-                        " else estimate.part5"
+                        "max(min((float(estimate.part1) +"
+                        " float(max(min(tile.h, stream.rows), tile.j) + estimate.part4) / 2.0) / float(tile.j),"
+                        " estimate.part5) / 1.0, 1.0) if estimate.part1 + 64 < estimate.part1 else estimate.part5"
                     ),
                 ),
                 ("estimate.part7", "main_tile(D, 16) + rest_tile(D, 16)"),
@@ -886,29 +972,30 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part10",
                     (
-                        "float(tile.h) * (float(tile.j) *"
-                        " (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask * (1.0 / max(estimate.part6, 1.0)) +"
-                        " 1.0 + 1.0 * fitted.stream_softmax) + float(stream.width)) / rate.lanes *"
-                        " fitted.stream_hopper_lanes"
+                        "(float(tile.h * tile.j) * (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
+                        " (1.0 / estimate.part6) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.h * stream.width))"
+                        " / rate.lanes"
                     ),
                 ),
-                ("estimate.part11", "min(D, estimate.part7) * 2 + min(E, estimate.part8) * 2"),
+                ("estimate.part11", "2 * min(D, estimate.part7) + 2 * min(E, estimate.part8)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_hopper_launch", "7000.0"),
-                ("fitted.stream_hopper_tile", "1500.0"),
-                ("fitted.stream_hopper_store", "5.0"),
-                ("fitted.stream_search", "600.0"),
-                ("fitted.stream_hopper_wgmma", "1.3"),
-                ("fitted.stream_hopper_alone", "1.1"),
-                ("fitted.stream_hopper_step", "300.0"),
-                ("fitted.stream_l2", "1.0"),
-                ("fitted.stream_hopper_pointers", "1.5"),
-                ("fitted.stream_memory", "1.0"),
-                ("fitted.stream_score", "1.0"),
-                ("fitted.stream_mask", "1.5"),
-                ("fitted.stream_softmax", "7.0"),
-                ("fitted.stream_hopper_lanes", "1.4"),
+                ("fitted.stream_hopper_launch", "9200.0"),
+                ("fitted.stream_hopper_tile", "252.0"),
+                ("fitted.stream_hopper_store", "22.0"),
+                ("fitted.stream_search", "219.0"),
+                ("fitted.stream_hopper_wgmma", "1.26"),
+                ("fitted.stream_hopper_lanes", "2.51"),
+                ("fitted.stream_consumer_mma", "0.984"),
+                ("fitted.stream_consumer_lanes", "2.05"),
+                ("fitted.stream_consumer_step", "390.0"),
+                ("fitted.stream_l2", "0.566"),
+                ("fitted.stream_hopper_pointers", "1.77"),
+                ("fitted.stream_narrow", "101.0"),
+                ("fitted.stream_memory", "1.07"),
+                ("fitted.stream_score", "0.349"),
+                ("fitted.stream_mask", "0.615"),
+                ("fitted.stream_softmax", "3.73"),
                 ("invariance.batch", "B + H + P + S + W"),
             ),
             legal=(
@@ -952,10 +1039,11 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "tile_counter",
                     "i32",
-                    (),
+                    ("1",),
                     role="scratch",
                     exists="config.grid == 'dynamic'",
                     cleared="True",
+                    otherwise="redo_flags",
                 ),
                 runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="False"),
             ),
@@ -1011,6 +1099,7 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "H",
                         "P",
+                        "1 if config.grid == 'dynamic' else 0",
                         (
                             "(tiles(B, 8 * gpu.warp_size) if 0 < H and 0 < E else 0) +"
                             " (tiles(W * B, 8 * gpu.warp_size) if 0 < H and 0 < E else 0)"
@@ -1030,6 +1119,7 @@ DESCRIPTION = runtime.Description(
                         "config.stages",
                         "tile.j",
                         "rest_tile(E, 16)",
+                        "stream.value_slots",
                         "main_tile(E, 16)",
                         "config.overlap",
                         "tile.h",
@@ -1039,14 +1129,13 @@ DESCRIPTION = runtime.Description(
                         "E",
                         "main_tile(E, 16) <= E",
                         "main_tile(E, 16) + rest_tile(E, 16) <= E",
-                        "config.grid == 'dynamic'",
                         "8 * gpu.warp_size",
-                        "config.weights == 'turns'",
-                        "config.weights == 'softmax'",
+                        "config.pingpong == 'on'",
                         "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
-                        "config.weights != 'after'",
+                        "config.weights == 'under'",
                         "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
                         "max(next_power_of_2(E), 16)",
+                        "config.epilogue == 'shuffles'",
                         "max(next_power_of_2(E), 16) <= E",
                     ),
                     options=(

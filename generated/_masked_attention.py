@@ -156,7 +156,7 @@ def masked_attention_stream_align_3(
     tl.store(v_aligned_ptrs, v, i1_mask & i2_mask & i3_mask)
 
 
-@triton.jit(do_not_specialize=["row_tiles", "split_j", "batch_count", "group", "I"])
+@triton.jit(do_not_specialize=["row_tiles", "split_j", "batch_count", "group", "h_group_count", "I"])
 def masked_attention_stream(
     q_ptr, k_ptr, v_ptr, mask_ptr, bias_ptr, o_ptr, redo_flags_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
     cap: tl.float32, scale: tl.float32,
@@ -170,7 +170,7 @@ def masked_attention_stream(
     partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_max_stride_3,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4,
-    h_group_count, D, J, E, row_tiles, split_j, batch_count, group, I,
+    D, J, E, row_tiles, split_j, batch_count, group, h_group_count, I,
     HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr,
     BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr,
     HAS_BIAS: tl.constexpr, HAS_CAP: tl.constexpr, BLOCK_E: tl.constexpr, SKIP_EMPTY: tl.constexpr,
@@ -460,7 +460,7 @@ def masked_attention_stream_redo_exactly(
     return row_max, row_sum, acc
 
 
-@triton.jit(do_not_specialize=["works", "row_tiles", "split_j", "batch_count", "group", "I"])
+@triton.jit(do_not_specialize=["works", "row_tiles", "split_j", "batch_count", "group", "h_group_count", "I"])
 def masked_attention_stream_redo(
     q_ptr, k_ptr, v_ptr, mask_ptr, bias_ptr, o_ptr, redo_flags_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
     cap: tl.float32, scale: tl.float32,
@@ -474,7 +474,7 @@ def masked_attention_stream_redo(
     partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_max_stride_3,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4,
-    h_group_count, D, J, E, works, row_tiles, split_j, batch_count, group, I,
+    D, J, E, works, row_tiles, split_j, batch_count, group, h_group_count, I,
     HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr,
     BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr,
     HAS_BIAS: tl.constexpr, HAS_CAP: tl.constexpr, BLOCK_E: tl.constexpr, PRECISION: tl.constexpr,
@@ -767,4 +767,4 @@ def masked_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="4331b6d17dde")
+KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="7e4f3e7e6f37")

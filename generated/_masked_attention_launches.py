@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="masked_attention",
-    digest="4331b6d17dde",
+    digest="7e4f3e7e6f37",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="b203de092575",
+            digest="f819546f3584",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -56,45 +56,113 @@ DESCRIPTION = runtime.Description(
                     "tile.i",
                     (16, 32, 64, 128, 256),
                     (
-                        "fit(stream.rows, min(128 if stream.width == 256"
-                        " else 64, 32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                        "fit(16 if stream.rows <= 16 else 64,"
+                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                    ),
+                    alternatives=(
+                        (
+                            "min(fit(16 if stream.rows <= 16"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
+                            " if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256"
+                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                            " if stream.rows >= 512 else fit(16 if stream.rows <= 16"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.j",
                     (16, 32, 64, 128, 256),
                     (
-                        "max(fit(stream.columns, min(64 if stream.width <= 256"
-                        " else 32, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                        " (2 * stream.key_bytes))), 16)"
+                        "max(fit(64 if tile.i > 32 or 4 *"
+                        " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                        " or stream.key_bytes > 256 else 128,"
+                        " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                        " (2 * (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))), 16)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(32, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " (2 * (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))), 16)"
+                            " if tile.i > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) >"
+                            " gpu.sms else max(fit(64 if tile.i > 32"
+                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " or stream.key_bytes > 256 else 128,"
+                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " (2 * (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))), 16)"
+                        ),
+                        (
+                            "max(fit(128, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " (2 * (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))), 16)"
+                            " if tile.i > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) >"
+                            " gpu.sms else max(fit(64 if tile.i > 32"
+                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " or stream.key_bytes > 256 else 128,"
+                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " (2 * (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))), 16)"
+                        ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.i * stream.width > 16384 else 4"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.i * (stream.width + tile.j) > 16384 else 4"),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
                     (
-                        "max(min(3 if 2 * (tile.i * stream.query_bytes + tile.j *"
-                        " (3 * stream.key_bytes + 2 * tile.i * (bytes_of(T) + 1)) + 1024) <= gpu.shared_bytes"
-                        " else 2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                        " (tile.j * stream.key_bytes)), 1)"
+                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                        " (tile.j * (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " (tile.j * (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
+                            " if tile.i > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) >"
+                            " gpu.sms else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " (tile.j * (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
+                        ),
+                        (
+                            "3 if tile.i < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
+                            " // (tile.j * (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))),"
+                            " 1) > 1 else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " (tile.j * (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))), 1)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "registers",
                     (128, 168, 255),
-                    "128 if gpu.capability and tile.i == 16 and stream.key_bytes <= 512 else 255",
+                    (
+                        "128 if gpu.capability and tile.i == 16"
+                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                        " and max(config.stages - 1, 1) * tile.j * stream.key_bytes <= 32768 else 255"
+                    ),
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
-                runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
+                runtime.Knob(
+                    "loads",
+                    ("pointers", "tma"),
+                    "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'",
+                ),
                 runtime.Knob("empty", ("skip", "compute"), "'compute'"),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128),
+                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
                     (
-                        "fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " stream.columns // (2 * tile.j)))"
-                        " if max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) < gpu.sms else 1"
+                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        ),
+                        (
+                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        ),
+                        (
+                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        ),
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
@@ -111,33 +179,34 @@ DESCRIPTION = runtime.Description(
                 " * (estimate.part4 * float(E) if abs(estimate.part4 * float(E)) >= 4.611686018427388e+18"
                 " else float(B * G * J * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
                 " and estimate.part5 else 0.0) + (fitted.stream_launch / rate.clock +"
-                " overlapped(0.0 + estimate.part13 * estimate.part17 * fitted.stream_mma_share / rate.clock +"
-                " estimate.part13 * estimate.part22 / rate.lanes / rate.clock + estimate.part13 * estimate.part25 /"
-                " rate.lanes / rate.clock + estimate.part13 * 0.0 / rate.lanes / rate.clock + estimate.part13 *"
-                " estimate.part28 / rate.lanes / rate.clock,"
-                " max((max(float(estimate.part8) / estimate.part29, 1.0)"
-                " if estimate.part6 + tile.j < estimate.part6 else cdiv(float(estimate.part8), estimate.part29)) *"
-                " (estimate.part31 + estimate.part12 * estimate.part33), estimate.part31 +"
-                " float(cdiv(estimate.part11, split.j)) * estimate.part33) / rate.clock, estimate.part13 *"
-                " estimate.part32 / rate.clock, float(estimate.part7 *"
+                " overlapped(0.0 + estimate.part13 * (estimate.part17 * fitted.stream_shared) / rate.clock +"
+                " estimate.part13 * (estimate.part22 * fitted.stream_shared) / rate.clock + estimate.part13 *"
+                " (estimate.part26 * fitted.stream_shared) / rate.clock + estimate.part13 *"
+                " (estimate.part29 * fitted.stream_shared) / rate.clock + estimate.part13 *"
+                " (estimate.part33 * fitted.stream_shared) / rate.clock,"
+                " max((max(float(estimate.part8) / estimate.part34, 1.0) if estimate.part6 + 64 < estimate.part6"
+                " else cdiv(float(estimate.part8), estimate.part34)) *"
+                " (estimate.part36 + estimate.part12 * estimate.part38), estimate.part36 +"
+                " float(cdiv(estimate.part11, split.j)) * estimate.part38) / rate.clock, estimate.part13 *"
+                " estimate.part37 / rate.clock, float(estimate.part7 *"
                 " (stream.rows * (estimate.part18 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
                 " min(estimate.part6 + stream.rows, stream.columns) * estimate.part19)) * fitted.stream_memory /"
-                " rate.memory)) + (fitted.stream_launch / 2.0 / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part35)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part37 + estimate.part37 +"
-                " max(float(min(estimate.part2 * E * split.j, estimate.part36 * E) * 4) - fitted.nest_l2_share *"
+                " rate.memory)) + (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part40)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part42 + estimate.part42 +"
+                " max(float(min(estimate.part2 * E * split.j, estimate.part41 * E) * 4) - fitted.nest_l2_share *"
                 " rate.l2_bytes, 0.0) + float(estimate.part2 * E * bytes_of(T))) / rate.memory,"
-                " float(cdiv(estimate.part38, gpu.sms)) * estimate.part47 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part38, gpu.sms) * estimate.part35 * gpu.warp_size) * estimate.part66 *"
+                " float(cdiv(estimate.part43, gpu.sms)) * estimate.part52 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part43, gpu.sms) * estimate.part40 * gpu.warp_size) * estimate.part71 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part38, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part46 * float(estimate.part35 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part35 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part43, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part51 * float(estimate.part40 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part40 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part34, estimate.part63))) +"
-                " log2(float(min(estimate.part34, estimate.part63))) + log2(float(estimate.part65)))) +"
-                " estimate.part66 * max(float(estimate.part35) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part47 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part38) *"
+                " (0.0 + log2(float(min(estimate.part39, estimate.part68))) +"
+                " log2(float(min(estimate.part39, estimate.part68))) + log2(float(estimate.part70)))) +"
+                " estimate.part71 * max(float(estimate.part40) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part52 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part43) *"
                 " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
             ),
             terms=(
@@ -401,22 +470,22 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part12",
                     (
-                        "min((float(estimate.part6) + float(max(estimate.part9, tile.j) + estimate.part10) / 2.0) /"
-                        " float(tile.j), float(estimate.part11)) / float(split.j)"
-                        " if estimate.part6 + tile.j < estimate.part6 else float(cdiv(estimate.part11, split.j))"
+                        "max(min((float(estimate.part6) + float(max(estimate.part9, tile.j) + estimate.part10) / 2.0)"
+                        " / float(tile.j), float(estimate.part11)) / float(split.j), 1.0)"
+                        " if estimate.part6 + 64 < estimate.part6 else float(cdiv(estimate.part11, split.j))"
                     ),
                 ),
                 (
                     "estimate.part13",
                     (
-                        "(max(float(estimate.part8) / float(gpu.sms), 1.0)"
-                        " if estimate.part6 + tile.j < estimate.part6 else float(cdiv(estimate.part8, gpu.sms))) *"
-                        " estimate.part12"
+                        "max((max(float(estimate.part8) / float(gpu.sms), 1.0)"
+                        " if estimate.part6 + 64 < estimate.part6 else float(cdiv(estimate.part8, gpu.sms))) *"
+                        " estimate.part12, float(cdiv(estimate.part11, split.j)))"
                     ),
                 ),
                 ("estimate.part14", "max(32 // bytes_of(T), 16)"),
                 ("estimate.part15", "6 if bytes_of(T) == 4 else 1"),
-                ("estimate.part16", "gpu.capability >= 90 and tile.i >= 16 * config.warps and config.warps >= 4"),
+                ("estimate.part16", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
                 (
                     "estimate.part17",
                     (
@@ -429,21 +498,21 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part18",
                     (
-                        "min(D, main_tile(D, estimate.part14)) * bytes_of(T) + min(D, rest_tile(D, estimate.part14)) *"
-                        " bytes_of(T)"
+                        "bytes_of(T) * min(D, main_tile(D, estimate.part14)) + bytes_of(T) *"
+                        " min(D, rest_tile(D, estimate.part14))"
                     ),
                 ),
-                ("estimate.part19", "estimate.part18 + min(E, max(next_power_of_2(E), 16)) * bytes_of(T)"),
-                ("estimate.part20", "tile.i * ((bytes_of(T) if given.bias else 0) + 1)"),
-                ("estimate.part21", "float(tile.j * (estimate.part19 + estimate.part20))"),
+                ("estimate.part19", "estimate.part18 + bytes_of(T) * min(E, max(next_power_of_2(E), 16))"),
+                ("estimate.part20", "(bytes_of(T) if given.bias else 0) + 1"),
+                ("estimate.part21", "float(tile.j * (estimate.part19 + min(tile.i, stream.rows) * estimate.part20))"),
                 (
                     "estimate.part22",
                     (
-                        "float(tile.i) * (float(tile.j) *"
-                        " (float(4 + (18 if given.cap else 1) if given.bias else 9 if given.cap else 0) *"
-                        " fitted.stream_score + 3.0 * fitted.stream_mask * 1.0 + 1.0 + 1.0 * fitted.stream_softmax) +"
-                        " float(stream.width)) + float(config.warps * gpu.warp_size) * fitted.stream_step +"
-                        " (0.0 if config.loads == 'tma' else estimate.part21 * fitted.stream_pointers)"
+                        "(float(tile.i * tile.j) * (float(4 + (18 if given.cap else 1) if given.bias else 9"
+                        " if given.cap else 0) * fitted.stream_score + 3.0 * fitted.stream_mask * 1.0 + 1.0 + 1.0 *"
+                        " fitted.stream_softmax) + float(tile.i * stream.width) + float(config.warps * gpu.warp_size)"
+                        " * fitted.stream_step + (0.0 if config.loads == 'tma'"
+                        " else estimate.part21 * fitted.stream_pointers)) / rate.lanes"
                     ),
                 ),
                 (
@@ -464,40 +533,62 @@ DESCRIPTION = runtime.Description(
                         " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
                     ),
                 ),
-                ("estimate.part25", "float(tile.j * estimate.part24) * fitted.stream_narrow"),
+                ("estimate.part25", "estimate.part24 + -(estimate.part24 if config.loads == 'tma' else 0)"),
                 (
                     "estimate.part26",
                     (
-                        "float((tile.i * (stream.width + tile.j * 3 // 2 +"
-                        " (0 if estimate.part16 else stream.query_bytes * max(16 * config.warps // tile.i, 1) // 4)) +"
-                        " tile.j * (estimate.part24 * 2 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + 40)"
+                        "float(tile.j * (estimate.part25 + tile.i *"
+                        " (((0 if stride1.bias == 1 else 1) if given.bias else 0) + (0 if stride1.mask == 1 else 1))))"
+                        " * fitted.stream_narrow / rate.lanes"
                     ),
                 ),
-                (
-                    "estimate.part27",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
+                ("estimate.part27", "1 if bytes_of(T) < bytes_of(T) else 0"),
                 (
                     "estimate.part28",
-                    (
-                        "max(estimate.part26 - estimate.part27, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill"
-                    ),
+                    "main_tile(D, estimate.part14) * estimate.part27 + rest_tile(D, estimate.part14) * estimate.part27",
                 ),
                 (
                     "estimate.part29",
                     (
-                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + max(config.stages - (0 if estimate.part16 else 1), 1) *"
-                        " tile.j * (stream.key_bytes + estimate.part20) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part26, estimate.part27))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part8, gpu.sms))), 1.0) *"
-                        " float(gpu.sms)"
+                        "float(tile.j * (estimate.part28 + max(next_power_of_2(E), 16) * estimate.part27)) *"
+                        " fitted.stream_computed / rate.lanes"
+                    ),
+                ),
+                ("estimate.part30", "max(16 * config.warps // tile.i, 1)"),
+                (
+                    "estimate.part31",
+                    (
+                        "float((tile.i * ((stream.width + tile.j * 3 // 2) *"
+                        " (estimate.part30 if estimate.part16 else 1) +"
+                        " (0 if estimate.part16 else stream.query_bytes * estimate.part30 // 4)) + tile.j *"
+                        " (2 * estimate.part25 + tile.i * ((1 if given.bias else 0) + 1) +"
+                        " (0 if config.loads == 'tma' else stream.key_bytes // 8))) // (config.warps * gpu.warp_size)"
+                        " + 40)"
                     ),
                 ),
                 (
-                    "estimate.part30",
+                    "estimate.part32",
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "max(estimate.part31 - estimate.part32, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    (
+                        "max(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part16 else 0)) *"
+                        " tile.j * (stream.key_bytes + tile.i * estimate.part20) + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part31, estimate.part32))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                    ),
+                ),
+                (
+                    "estimate.part35",
                     (
                         "0 if operands.aligned.q and operands.stride1.q == 1"
                         " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
@@ -505,182 +596,182 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part31",
+                    "estimate.part36",
                     (
                         "fitted.stream_program + float(tile.i) *"
-                        " (float(main_tile(D, estimate.part14) * estimate.part30 + rest_tile(D, estimate.part14) *"
-                        " estimate.part30) * fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) /"
-                        " rate.lanes + 0.0 * fitted.stream_search"
+                        " (float(main_tile(D, estimate.part14) * estimate.part35 + rest_tile(D, estimate.part14) *"
+                        " estimate.part35) * fitted.stream_narrow + float(estimate.part28) + float(stream.width) *"
+                        " fitted.stream_store) / rate.lanes + 0.0 * fitted.stream_search"
                     ),
                 ),
-                ("estimate.part32", "estimate.part21 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
+                ("estimate.part37", "estimate.part21 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
                 (
-                    "estimate.part33",
+                    "estimate.part38",
                     (
-                        "overlapped((estimate.part17 + (0.0 + estimate.part22 + estimate.part25 + 0.0 +"
-                        " estimate.part28) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency /"
-                        " float(1 if estimate.part24 > 0 else max(config.stages - 1, 1)) + estimate.part32 *"
-                        " fitted.stream_load_alone)"
+                        "overlapped((0.0 + estimate.part17 + estimate.part22 + estimate.part26 + estimate.part29 +"
+                        " estimate.part33) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+                        " float(1 if estimate.part25 > 0 else max(config.stages - 1, 1)) + estimate.part37) +"
+                        " (fitted.stream_bias_latency if estimate.part20 > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part34", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part35", "fit(8, estimate.part34 * fit(E, config.merge) // 1024)"),
-                ("estimate.part36", "split.j * B * G * R * I"),
+                ("estimate.part39", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part40", "fit(8, estimate.part39 * fit(E, config.merge) // 1024)"),
+                ("estimate.part41", "split.j * B * G * R * I"),
                 (
-                    "estimate.part37",
+                    "estimate.part42",
                     (
-                        "max(float(min(estimate.part2 * split.j, estimate.part36) * 4) - fitted.nest_l2_share *"
+                        "max(float(min(estimate.part2 * split.j, estimate.part41) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part38", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part39", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part40", "float(max(G * R, 1))"),
-                (
-                    "estimate.part41",
-                    "1.0 * estimate.part39 * (estimate.part40 / estimate.part40) * float(max(split.j, 1)) * 4.0",
-                ),
-                ("estimate.part42", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part43", "1.0 * estimate.part42 * estimate.part39 * (estimate.part40 / estimate.part40)"),
-                ("estimate.part44", "cdiv(fit(E, config.merge) * estimate.part34, estimate.part35 * gpu.warp_size)"),
-                (
-                    "estimate.part45",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part34, estimate.part35 * gpu.warp_size)"
-                        " + cdiv(estimate.part34, estimate.part35 * gpu.warp_size) + estimate.part44) + 0.0) + 1.0"
-                    ),
-                ),
+                ("estimate.part43", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part44", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part45", "float(max(G * R, 1))"),
                 (
                     "estimate.part46",
-                    "min(min(estimate.part45, 255.0), rate.registers / float(estimate.part35 * gpu.warp_size))",
+                    "1.0 * estimate.part44 * (estimate.part45 / estimate.part45) * float(max(split.j, 1)) * 4.0",
                 ),
+                ("estimate.part47", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part48", "1.0 * estimate.part47 * estimate.part44 * (estimate.part45 / estimate.part45)"),
+                ("estimate.part49", "cdiv(fit(E, config.merge) * estimate.part39, estimate.part40 * gpu.warp_size)"),
                 (
-                    "estimate.part47",
+                    "estimate.part50",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part41 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_max == 1"
-                        " else 1.0, estimate.part40 / estimate.part40 if stride2.partial_max == 1 else 1.0),"
-                        " estimate.part39 * (estimate.part40 / estimate.part40"
-                        " if estimate.part39 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part41 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_sum == 1"
-                        " else 1.0, estimate.part40 / estimate.part40 if stride2.partial_sum == 1 else 1.0),"
-                        " estimate.part39 * (estimate.part40 / estimate.part40"
-                        " if estimate.part39 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part43 * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride5.partial_acc == 1"
-                        " else 1.0, estimate.part40 / estimate.part40 if stride3.partial_acc == 1 else 1.0),"
-                        " estimate.part39 * (estimate.part40 / estimate.part40"
-                        " if estimate.part39 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
-                        " else 1.0), estimate.part42 * (estimate.part39"
-                        " if estimate.part42 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part43 * float(bytes_of(T)) *"
-                        " max(32.0 / (max(max(estimate.part40 / estimate.part40 if stride3.o == 1"
-                        " else 1.0, estimate.part39 * (estimate.part40 / estimate.part40"
-                        " if estimate.part39 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part42 * (estimate.part39 if estimate.part42 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part45 - estimate.part46) * float(estimate.part35 * gpu.warp_size) * 1.0)"
+                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part39, estimate.part40 * gpu.warp_size)"
+                        " + cdiv(estimate.part39, estimate.part40 * gpu.warp_size) + estimate.part49) + 0.0) + 1.0"
                     ),
                 ),
-                ("estimate.part48", "cdiv(fit(E, config.merge), estimate.part35 * gpu.warp_size)"),
-                ("estimate.part49", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
-                ("estimate.part50", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
-                ("estimate.part51", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
-                ("estimate.part52", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part53", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part54", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
                 (
-                    "estimate.part55",
+                    "estimate.part51",
+                    "min(min(estimate.part50, 255.0), rate.registers / float(estimate.part40 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part52",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part46 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_max == 1"
+                        " else 1.0, estimate.part45 / estimate.part45 if stride2.partial_max == 1 else 1.0),"
+                        " estimate.part44 * (estimate.part45 / estimate.part45"
+                        " if estimate.part44 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part46 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_sum == 1"
+                        " else 1.0, estimate.part45 / estimate.part45 if stride2.partial_sum == 1 else 1.0),"
+                        " estimate.part44 * (estimate.part45 / estimate.part45"
+                        " if estimate.part44 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part48 * float(max(split.j, 1)) * 4.0 *"
+                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride5.partial_acc == 1"
+                        " else 1.0, estimate.part45 / estimate.part45 if stride3.partial_acc == 1 else 1.0),"
+                        " estimate.part44 * (estimate.part45 / estimate.part45"
+                        " if estimate.part44 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
+                        " else 1.0), estimate.part47 * (estimate.part44"
+                        " if estimate.part47 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part48 * float(bytes_of(T)) *"
+                        " max(32.0 / (max(max(estimate.part45 / estimate.part45 if stride3.o == 1"
+                        " else 1.0, estimate.part44 * (estimate.part45 / estimate.part45"
+                        " if estimate.part44 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+                        " estimate.part47 * (estimate.part44 if estimate.part47 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part50 - estimate.part51) * float(estimate.part40 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part53", "cdiv(fit(E, config.merge), estimate.part40 * gpu.warp_size)"),
+                ("estimate.part54", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
+                ("estimate.part55", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part56", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
+                ("estimate.part57", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part58", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part59", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
+                (
+                    "estimate.part60",
                     (
                         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part56",
+                    "estimate.part61",
                     (
                         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part57",
+                    "estimate.part62",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
                 ),
                 (
-                    "estimate.part58",
-                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
-                ),
-                (
-                    "estimate.part59",
-                    (
-                        "max(min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part34),"
-                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                ("estimate.part60", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part61", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part62", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
                     "estimate.part63",
-                    (
-                        "estimate.part35 * gpu.warp_size *"
-                        " max(min(estimate.part59, cdiv(estimate.part34 * fit(E, config.merge), estimate.part35 *"
-                        " gpu.warp_size)), 1)"
-                    ),
+                    "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
                 ),
                 (
                     "estimate.part64",
                     (
-                        "float(cdiv(min(estimate.part34, estimate.part63), estimate.part35 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part34, estimate.part63)))"
+                        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+                        " if stride5.partial_acc == 1 else 1, estimate.part39),"
+                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
-                ("estimate.part65", "min(estimate.part34, cdiv(estimate.part63, fit(E, config.merge)))"),
+                ("estimate.part65", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part66", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part67", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
-                    "estimate.part66",
+                    "estimate.part68",
+                    (
+                        "estimate.part40 * gpu.warp_size *"
+                        " max(min(estimate.part64, cdiv(estimate.part39 * fit(E, config.merge), estimate.part40 *"
+                        " gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part69",
+                    (
+                        "float(cdiv(min(estimate.part39, estimate.part68), estimate.part40 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part39, estimate.part68)))"
+                    ),
+                ),
+                ("estimate.part70", "min(estimate.part39, cdiv(estimate.part68, fit(E, config.merge)))"),
+                (
+                    "estimate.part71",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part35 * gpu.warp_size) * 2 + estimate.part48 * 9 +"
-                        " cdiv(estimate.part34, estimate.part35 * gpu.warp_size) * 14 + estimate.part44 * 3) +"
-                        " fitted.nest_access * float(cdiv(cdiv(estimate.part34, estimate.part35 * gpu.warp_size),"
-                        " max(min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part34),"
-                        " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
+                        " (float(cdiv(1, estimate.part40 * gpu.warp_size) * 2 + estimate.part53 * 9 +"
+                        " cdiv(estimate.part39, estimate.part40 * gpu.warp_size) * 14 + estimate.part49 * 3) +"
+                        " fitted.nest_access * float(cdiv(cdiv(estimate.part39, estimate.part40 * gpu.warp_size),"
+                        " max(min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, estimate.part39),"
+                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
-                        " min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
+                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))) +"
-                        " cdiv(cdiv(estimate.part34, estimate.part35 * gpu.warp_size),"
-                        " max(min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part34),"
-                        " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
+                        " cdiv(cdiv(estimate.part39, estimate.part40 * gpu.warp_size),"
+                        " max(min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part39),"
+                        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part44, estimate.part59) +"
-                        " cdiv(estimate.part48, max(min(min(1 if estimate.part60 < 16"
-                        " else estimate.part60, 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 16 // bytes_of(T))"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part62 < 16"
-                        " else estimate.part62, 16, 16 // bytes_of(T)) if stride1.o == 1"
+                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part49, estimate.part64) +"
+                        " cdiv(estimate.part53, max(min(min(1 if estimate.part65 < 16"
+                        " else estimate.part65, 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 16 // bytes_of(T))"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part67 < 16"
+                        " else estimate.part67, 16, 16 // bytes_of(T)) if stride1.o == 1"
                         " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part64 + estimate.part64 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part65, estimate.part35 * gpu.warp_size)) *"
-                        " log2(float(estimate.part65)))))"
+                        " (0.0 + estimate.part69 + estimate.part69 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part70, estimate.part40 * gpu.warp_size)) *"
+                        " log2(float(estimate.part70)))))"
                     ),
                 ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_launch", "3000.0"),
-                ("fitted.stream_mma_share", "0.9"),
-                ("fitted.stream_memory", "1.0"),
+                ("fitted.stream_launch", "972.0"),
+                ("fitted.stream_shared", "1.26"),
+                ("fitted.stream_memory", "1.07"),
                 ("fitted.nest_launch", "500.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "1.0"),
@@ -691,23 +782,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_shuffle_latency", "40.0"),
                 ("fitted.nest_instruction_latency", "2.0"),
                 ("fitted.nest_dispatch", "1.0"),
-                ("fitted.stream_wgmma", "1.2"),
-                ("fitted.stream_mma_sync", "2.0"),
-                ("fitted.stream_score", "1.0"),
-                ("fitted.stream_mask", "1.5"),
-                ("fitted.stream_softmax", "7.0"),
-                ("fitted.stream_step", "60.0"),
-                ("fitted.stream_pointers", "0.4"),
-                ("fitted.stream_narrow", "40.0"),
-                ("fitted.stream_spill", "20.0"),
-                ("fitted.stream_program", "2500.0"),
-                ("fitted.stream_store", "4.0"),
-                ("fitted.stream_search", "600.0"),
-                ("fitted.stream_l2", "1.0"),
-                ("fitted.stream_alone", "1.0"),
-                ("fitted.stream_step_latency", "300.0"),
-                ("fitted.stream_load_latency", "1400.0"),
-                ("fitted.stream_load_alone", "0.6"),
+                ("fitted.stream_wgmma", "0.869"),
+                ("fitted.stream_mma_sync", "3.37"),
+                ("fitted.stream_score", "0.349"),
+                ("fitted.stream_mask", "0.615"),
+                ("fitted.stream_softmax", "3.73"),
+                ("fitted.stream_step", "58.9"),
+                ("fitted.stream_pointers", "0.228"),
+                ("fitted.stream_narrow", "101.0"),
+                ("fitted.stream_computed", "6.31"),
+                ("fitted.stream_spill", "13.0"),
+                ("fitted.stream_program", "2340.0"),
+                ("fitted.stream_store", "95.0"),
+                ("fitted.stream_search", "219.0"),
+                ("fitted.stream_l2", "0.566"),
+                ("fitted.stream_alone", "1.02"),
+                ("fitted.stream_step_latency", "439.0"),
+                ("fitted.stream_load_latency", "904.0"),
+                ("fitted.stream_bias_latency", "570.0"),
                 ("fitted.nest_registers", "1.0"),
                 ("fitted.nest_spill_bytes", "16.0"),
                 ("fitted.nest_prologue", "30.0"),
@@ -963,7 +1055,6 @@ DESCRIPTION = runtime.Description(
                     ),
                     scalars=("cap", "scale"),
                     values=(
-                        "tiles(G, 1)",
                         "D",
                         "J",
                         "E",
@@ -971,6 +1062,7 @@ DESCRIPTION = runtime.Description(
                         "split.j",
                         "tiles(B, 1) * tiles(G, 1)",
                         "config.group",
+                        "tiles(G, 1)",
                         "I",
                         "stream.head_multiple",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
@@ -1041,7 +1133,6 @@ DESCRIPTION = runtime.Description(
                     ),
                     scalars=("cap", "scale"),
                     values=(
-                        "tiles(G, 1)",
                         "D",
                         "J",
                         "E",
@@ -1050,6 +1141,7 @@ DESCRIPTION = runtime.Description(
                         "split.j",
                         "tiles(B, 1) * tiles(G, 1)",
                         "config.group",
+                        "tiles(G, 1)",
                         "I",
                         "stream.head_multiple",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",

@@ -929,7 +929,7 @@ def paged_attention_stream_merge(
 
 @gluon.jit(
     do_not_specialize=[
-        "window", "row_tiles", "batch_count", "group", "B", "N", "P", "checkers", "checks_end", "points",
+        "window", "row_tiles", "batch_count", "group", "B", "N", "P", "dynamic", "checkers", "checks_end", "points",
         "checks_end_2", "points_2", "points_3", "b_count"
     ]
 )
@@ -942,18 +942,18 @@ def paged_attention_hopper(
     vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
     cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0, sink_stride_0,
     o_stride_0, o_stride_1, o_stride_2,
-    redo_flags_stride_0,
-    D, W, E, row_tiles, batch_count, group, B, N, P, checkers, checks_end, points, checks_end_2, points_2, points_3,
-    b_count,
+    redo_flags_stride_0, tile_counter_stride_0,
+    D, W, E, row_tiles, batch_count, group, B, N, P, dynamic, checkers, checks_end, points, checks_end_2, points_2,
+    points_3, b_count,
     HEAD_MULTIPLE: tl.constexpr, CONSUMERS: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr,
     QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr,
-    BLOCK_J: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr, MAY_LEAK: tl.constexpr,
-    R: tl.constexpr, BLOCK_T: tl.constexpr, HAS_WINDOW: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
+    BLOCK_J: tl.constexpr, E_REST: tl.constexpr, VALUE_SLOTS: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr,
+    MAY_LEAK: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, HAS_WINDOW: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
     EVEN_D_REST: tl.constexpr, S: tl.constexpr, EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr,
-    DYNAMIC: tl.constexpr, BLOCK_CHECK: tl.constexpr, TURNS: tl.constexpr, SOFTMAX: tl.constexpr, BLOCK_E: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr,
-    E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, HAS_V_SCALE: tl.constexpr,
-    HAS_SINK: tl.constexpr, EVEN_E: tl.constexpr,
+    BLOCK_CHECK: tl.constexpr, PINGPONG: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr,
+    HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, E_PIECES: tl.constexpr,
+    UNDER: tl.constexpr, D_PIECES: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
+    SHUFFLES: tl.constexpr, EVEN_E: tl.constexpr,
 ):
     """One warp group loads, and the others compute, working out weights while their products run. Writes o."""
     if HEAD_MULTIPLE > 1:
@@ -983,8 +983,8 @@ def paged_attention_hopper(
         False, CONSUMERS
     )
     v_ring = hopper.make_ring(
-        (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN), hopper.allocate(T, STAGES, BLOCK_J, E_REST)) if E_REST
-        else (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN),),
+        (hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_MAIN), hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_REST)) if E_REST
+        else (hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_MAIN),),
         False, CONSUMERS
     )
     kl.pdl_wait(OVERLAP)
@@ -997,9 +997,8 @@ def paged_attention_hopper(
                     redo_flags_ptr, tile_counter_ptr, window, q_stride_0, q_stride_1, q_stride_2, kc_stride_0,
                     kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
                     cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, D, W, E, row_tiles, batch_count,
-                    group, B, N, P, MAY_LEAK, INT, R, BLOCK_T, HAS_WINDOW, BLOCK_J, CONSUMERS, BLOCK_ROW, D_MAIN,
-                    HEAD_MULTIPLE, EVEN_D_MAIN, D_REST, EVEN_D_REST, S, E_MAIN, EVEN_E_MAIN, E_REST, EVEN_E_REST,
-                    DYNAMIC
+                    group, B, N, P, dynamic, MAY_LEAK, INT, R, BLOCK_T, HAS_WINDOW, BLOCK_J, CONSUMERS, BLOCK_ROW,
+                    D_MAIN, HEAD_MULTIPLE, EVEN_D_MAIN, D_REST, EVEN_D_REST, S, E_MAIN, EVEN_E_MAIN, E_REST, EVEN_E_REST
                 )
             ),
             (
@@ -1009,9 +1008,9 @@ def paged_attention_hopper(
                     v_scale_ptr, slope_ptr, sink_ptr, o_ptr, redo_flags_ptr, window, cap, scale, cu_q_stride_0,
                     lens_stride_0, table_stride_0, table_stride_1, slope_stride_0, sink_stride_0, o_stride_0,
                     o_stride_1, o_stride_2, W, E, checkers, checks_end, points, N, checks_end_2, points_2, points_3,
-                    b_count, P, B, INT, BLOCK_CHECK, HAS_WINDOW, S, BLOCK_J, E_MAIN, TURNS, SOFTMAX, CONSUMERS,
-                    BLOCK_ROW, BLOCK_E, BLOCK_T, R, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, E_REST, HAS_TANH, T, E_PIECES,
-                    UNDER, D_PIECES, MAY_LEAK, HAS_V_SCALE, HAS_SINK, HEAD_MULTIPLE, EVEN_E
+                    b_count, P, B, INT, BLOCK_CHECK, HAS_WINDOW, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
+                    BLOCK_E, BLOCK_T, R, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, E_REST, HAS_TANH, T, E_PIECES, UNDER,
+                    D_PIECES, MAY_LEAK, HAS_V_SCALE, HAS_SINK, SHUFFLES, HEAD_MULTIPLE, EVEN_E
                 )
             ),
             (
@@ -1021,9 +1020,9 @@ def paged_attention_hopper(
                     v_scale_ptr, slope_ptr, sink_ptr, o_ptr, redo_flags_ptr, window, cap, scale, cu_q_stride_0,
                     lens_stride_0, table_stride_0, table_stride_1, slope_stride_0, sink_stride_0, o_stride_0,
                     o_stride_1, o_stride_2, W, E, checkers, checks_end, points, N, checks_end_2, points_2, points_3,
-                    b_count, P, B, INT, BLOCK_CHECK, HAS_WINDOW, S, BLOCK_J, E_MAIN, TURNS, SOFTMAX, CONSUMERS,
-                    BLOCK_ROW, BLOCK_E, BLOCK_T, R, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, E_REST, HAS_TANH, T, E_PIECES,
-                    UNDER, D_PIECES, MAY_LEAK, HAS_V_SCALE, HAS_SINK, HEAD_MULTIPLE, EVEN_E
+                    b_count, P, B, INT, BLOCK_CHECK, HAS_WINDOW, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
+                    BLOCK_E, BLOCK_T, R, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, E_REST, HAS_TANH, T, E_PIECES, UNDER,
+                    D_PIECES, MAY_LEAK, HAS_V_SCALE, HAS_SINK, SHUFFLES, HEAD_MULTIPLE, EVEN_E
                 )
             ),
             (
@@ -1033,9 +1032,9 @@ def paged_attention_hopper(
                     v_scale_ptr, slope_ptr, sink_ptr, o_ptr, redo_flags_ptr, window, cap, scale, cu_q_stride_0,
                     lens_stride_0, table_stride_0, table_stride_1, slope_stride_0, sink_stride_0, o_stride_0,
                     o_stride_1, o_stride_2, W, E, checkers, checks_end, points, N, checks_end_2, points_2, points_3,
-                    b_count, P, B, INT, BLOCK_CHECK, HAS_WINDOW, S, BLOCK_J, E_MAIN, TURNS, SOFTMAX, CONSUMERS,
-                    BLOCK_ROW, BLOCK_E, BLOCK_T, R, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, E_REST, HAS_TANH, T, E_PIECES,
-                    UNDER, D_PIECES, MAY_LEAK, HAS_V_SCALE, HAS_SINK, HEAD_MULTIPLE, EVEN_E
+                    b_count, P, B, INT, BLOCK_CHECK, HAS_WINDOW, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
+                    BLOCK_E, BLOCK_T, R, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, E_REST, HAS_TANH, T, E_PIECES, UNDER,
+                    D_PIECES, MAY_LEAK, HAS_V_SCALE, HAS_SINK, SHUFFLES, HEAD_MULTIPLE, EVEN_E
                 )
             ),
         ][: 1 + CONSUMERS],
@@ -1051,12 +1050,11 @@ def paged_attention_hopper_producer(
     window,
     q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
     vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
-    D, W, E, row_tiles, batch_count, group, B, N, P,
+    D, W, E, row_tiles, batch_count, group, B, N, P, dynamic,
     MAY_LEAK: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, HAS_WINDOW: tl.constexpr,
     BLOCK_J: tl.constexpr, CONSUMERS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr,
     HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr, D_REST: tl.constexpr, EVEN_D_REST: tl.constexpr,
     S: tl.constexpr, E_MAIN: tl.constexpr, EVEN_E_MAIN: tl.constexpr, E_REST: tl.constexpr, EVEN_E_REST: tl.constexpr,
-    DYNAMIC: tl.constexpr,
 ):
     """Finds each tile's keys, and keeps the rings full."""
     tiles_done = 0
@@ -1218,7 +1216,7 @@ def paged_attention_hopper_producer(
                             steps_done += 1
                         tiles_done += 1
                 turn += 1
-                work = turn if REDO else hopper.next_work(turn, tile_counter_ptr, DYNAMIC)
+                work = turn if REDO else hopper.next_work(turn, tile_counter_ptr, dynamic)
 
             # No steps: the round ends.
             hopper.post(work_queue, tiles_done + REDO, (0,))
@@ -1233,11 +1231,11 @@ def paged_attention_hopper_consumer(
     o_stride_2,
     W, E, checkers, checks_end, points, N, checks_end_2, points_2, points_3, b_count, P, B,
     INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, HAS_WINDOW: tl.constexpr, S: tl.constexpr, BLOCK_J: tl.constexpr,
-    E_MAIN: tl.constexpr, TURNS: tl.constexpr, SOFTMAX: tl.constexpr, CONSUMERS: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    E_MAIN: tl.constexpr, PINGPONG: tl.constexpr, CONSUMERS: tl.constexpr, BLOCK_ROW: tl.constexpr,
     BLOCK_E: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
     HAS_K_SCALE: tl.constexpr, E_REST: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr, E_PIECES: tl.constexpr,
     UNDER: tl.constexpr, D_PIECES: tl.constexpr, MAY_LEAK: tl.constexpr, HAS_V_SCALE: tl.constexpr,
-    HAS_SINK: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_E: tl.constexpr,
+    HAS_SINK: tl.constexpr, SHUFFLES: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_E: tl.constexpr,
 ):
     """Takes its share of each tile's rows through their keys."""
     if CONSUMER == 0:
@@ -1312,7 +1310,7 @@ def paged_attention_hopper_consumer(
     ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16)
     tiles_done = 0
     steps_done = 0
-    if (TURNS or SOFTMAX) and CONSUMER == CONSUMERS - 1:
+    if PINGPONG and CONSUMER == CONSUMERS - 1:
         hopper.give_turn(0)
     round = 0
     rounds = 1
@@ -1399,7 +1397,7 @@ def paged_attention_hopper_consumer(
             row_hi = row_hi.to(INT)
             row_hi_minimum = tl.minimum(row_hi, j_hi)
             for step in range(1, steps):
-                if TURNS:
+                if PINGPONG:
                     hopper.take_turn(CONSUMER)
                 hopper.wait_full(k_ring, steps_done + 1, False)
                 k = hopper.tiles(k_ring, steps_done + 1)
@@ -1414,12 +1412,10 @@ def paged_attention_hopper_consumer(
                     pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
                 else:
                     pv_rest = None
-                if TURNS:
+                if PINGPONG:
                     hopper.give_turn((CONSUMER + 1) % CONSUMERS)
                 qk = hopper.wait(E_PIECES, next_qk)
                 hopper.release(k_ring, steps_done + 1)
-                if SOFTMAX:
-                    hopper.take_turn(CONSUMER)
                 score = kl.fast_tanh(k_scale_or_scale / cap * qk, HAS_TANH) if HAS_CAP else qk
                 start = tl.maximum(j_lo + step * BLOCK_J, 0)
                 j_base = hopper.column_base(start, BLOCK_J, SCORE_LAYOUT)
@@ -1435,8 +1431,6 @@ def paged_attention_hopper_consumer(
                 row_sum = row_sum * rescale + tl.sum(p, 1)
                 if UNDER:
                     hopper.scheduling_barrier(steps_done)
-                if SOFTMAX:
-                    hopper.give_turn((CONSUMER + 1) % CONSUMERS)
                 acc = hopper.wait(0, pv, p_operand)
                 if E_REST:
                     acc_rest = hopper.wait(0, pv_rest)
@@ -1493,7 +1487,7 @@ def paged_attention_hopper_consumer(
                 o = mixed
             v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
             o = tl.where(b < B, o * v_scale if HAS_V_SCALE else o, 0.0).to(T)
-            STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E)
+            STORE_LAYOUT: tl.constexpr = hopper.sector_layout(BLOCK_E) if SHUFFLES else hopper.copy_layout(BLOCK_E)
             o = gl.convert_layout(o, STORE_LAYOUT)
             row = first_row + hopper.lanes(BLOCK_ROW, 0, STORE_LAYOUT, INT)
             t = cu_q + row // R
@@ -1700,4 +1694,4 @@ def paged_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="c8914beb62a6")
+KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="3bb7f305f07f")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention",
-    digest="c8914beb62a6",
+    digest="3bb7f305f07f",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -63,20 +63,41 @@ DESCRIPTION = runtime.Description(
                     "tile.t",
                     (16, 32, 64, 128, 256),
                     (
-                        "fit(stream.rows, min(128 if stream.width == 256"
-                        " else 64, 32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                        "fit(16 if stream.rows <= 16 else 64,"
+                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                    ),
+                    alternatives=(
+                        (
+                            "min(fit(16 if stream.rows <= 16"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
+                            " if stream.rows <= 32 and tiles(G, 1) * B > gpu.sms or stream.width > 256"
+                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                            " if stream.rows >= 512 else fit(16 if stream.rows <= 16"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.j",
                     (16, 32, 64, 128, 256),
                     (
-                        "max(fit(stream.columns, min(64 if stream.width <= 256"
-                        " else 32, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                        " (2 * stream.key_bytes))), 16)"
+                        "max(fit(64 if tile.t > 32 or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) >"
+                        " gpu.sms or stream.key_bytes > 256"
+                        " else 128, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
+                        " (2 * stream.key_bytes)), 16)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(32, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
+                            " (2 * stream.key_bytes)), 16)"
+                        ),
+                        (
+                            "max(fit(128, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
+                            " (2 * stream.key_bytes)), 16)"
+                        ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.t * stream.width > 16384 else 4"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.t * (stream.width + tile.j) > 16384 else 4"),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -84,20 +105,49 @@ DESCRIPTION = runtime.Description(
                         "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
                         " (tile.j * stream.key_bytes)), 1)"
                     ),
+                    alternatives=(
+                        (
+                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
+                            " (tile.j * stream.key_bytes)), 1)"
+                        ),
+                        (
+                            "5 if tile.t < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes)"
+                            " // (tile.j * stream.key_bytes)), 1) > 1"
+                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
+                            " (tile.j * stream.key_bytes)), 1)"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "registers",
                     (128, 168, 255),
-                    "128 if gpu.capability and tile.t == 16 and stream.key_bytes <= 512 else 255",
+                    (
+                        "128 if gpu.capability and tile.t == 16"
+                        " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                        " and max((config.stages - 1) // 2, 1) * tile.j * stream.key_bytes <= 32768 else 255"
+                    ),
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128),
+                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
                     (
-                        "fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                        " stream.columns // (2 * tile.j)))"
-                        " if max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) < gpu.sms else 1"
+                        "max(min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        ),
+                        (
+                            "max(min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        ),
+                        (
+                            "max(min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        ),
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
@@ -108,37 +158,38 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
                 " else float(N * G * R * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
                 " and estimate.part0 else 0.0) + (fitted.stream_launch / rate.clock +"
-                " overlapped(0.0 + estimate.part20 * estimate.part22 * fitted.stream_mma_share / rate.clock +"
-                " estimate.part20 * estimate.part24 / rate.lanes / rate.clock + estimate.part20 * estimate.part27 /"
-                " rate.lanes / rate.clock + estimate.part20 * estimate.part29 / rate.lanes / rate.clock +"
-                " estimate.part20 * estimate.part32 / rate.lanes / rate.clock,"
-                " max((max(float(estimate.part15) / estimate.part33, 1.0) if estimate.part14"
-                " else cdiv(float(estimate.part15), estimate.part33)) *"
-                " (estimate.part35 + estimate.part19 * estimate.part37), estimate.part35 +"
-                " float(cdiv(estimate.part18, split.j)) * estimate.part37) / rate.clock, estimate.part20 *"
-                " estimate.part36 / rate.clock, float(tiles(G, 1) * B *"
-                " (stream.rows * (min(D, main_tile(D, 16)) * 2 + min(D, rest_tile(D, 16)) * 2 + stream.width *"
+                " overlapped(0.0 + estimate.part20 * (estimate.part22 * fitted.stream_shared) / rate.clock +"
+                " estimate.part20 * (estimate.part24 * fitted.stream_shared) / rate.clock + estimate.part20 *"
+                " (estimate.part27 * fitted.stream_shared) / rate.clock + estimate.part20 *"
+                " (estimate.part29 * fitted.stream_shared) / rate.clock + estimate.part20 *"
+                " (estimate.part33 * fitted.stream_shared) / rate.clock,"
+                " max((max(float(estimate.part15) / estimate.part35, 1.0) if estimate.part14"
+                " else cdiv(float(estimate.part15), estimate.part35)) *"
+                " (estimate.part37 + estimate.part19 * estimate.part39), estimate.part37 +"
+                " float(cdiv(estimate.part18, split.j)) * estimate.part39) / rate.clock, estimate.part20 *"
+                " estimate.part38 / rate.clock, float(tiles(G, 1) * B *"
+                " (stream.rows * (2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16)) + stream.width *"
                 " (4 * split.j if split.j > 1 else 2)) +"
                 " min(max(estimate.part5, estimate.part9, estimate.part12) + stream.rows, stream.columns) *"
                 " estimate.part23)) * fitted.stream_memory / rate.memory)) +"
-                " (fitted.stream_launch / 2.0 / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part39)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (float(min(1, B + 1) * 4) + estimate.part41 + estimate.part41 +"
-                " max(float(min(estimate.part42 * split.j, estimate.part40 * E) * 4) - fitted.nest_l2_share *"
+                " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part41)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (float(min(1, B + 1) * 4) + estimate.part43 + estimate.part43 +"
+                " max(float(min(estimate.part44 * split.j, estimate.part42 * E) * 4) - fitted.nest_l2_share *"
                 " rate.l2_bytes, 0.0) + float(G * R * 4 if given.sink else 0) + (4.0 if given.v_scale else 0.0) +"
-                " (estimate.part43 if abs(estimate.part43) >= 4.611686018427388e+18"
-                " else float(min(estimate.part42, N * G * R * E) * 2))) / rate.memory,"
-                " float(cdiv(estimate.part44, gpu.sms)) * estimate.part54 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part44, gpu.sms) * estimate.part39 * gpu.warp_size) * estimate.part67 *"
+                " (estimate.part45 if abs(estimate.part45) >= 4.611686018427388e+18"
+                " else float(min(estimate.part44, N * G * R * E) * 2))) / rate.memory,"
+                " float(cdiv(estimate.part46, gpu.sms)) * estimate.part56 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part46, gpu.sms) * estimate.part41 * gpu.warp_size) * estimate.part69 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part44, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part53 * float(estimate.part39 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part39 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part46, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part55 * float(estimate.part41 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part41 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part38, estimate.part64))) +"
-                " log2(float(min(estimate.part38, estimate.part64))) + log2(float(estimate.part66)))) +"
-                " estimate.part67 * max(float(estimate.part39) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part54 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part44) *"
+                " (0.0 + log2(float(min(estimate.part40, estimate.part66))) +"
+                " log2(float(min(estimate.part40, estimate.part66))) + log2(float(estimate.part68)))) +"
+                " estimate.part69 * max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part56 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part46) *"
                 " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
             ),
             terms=(
@@ -273,10 +324,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part13", "(estimate.part5 + 2 * estimate.part9 + estimate.part12) // 4"),
                 (
                     "estimate.part14",
-                    (
-                        "estimate.part13 + tile.j < max(estimate.part5, estimate.part9, estimate.part12)"
-                        " or R < stream.rows"
-                    ),
+                    "estimate.part13 + 64 < max(estimate.part5, estimate.part9, estimate.part12) or R < stream.rows",
                 ),
                 ("estimate.part15", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
                 ("estimate.part16", "min(tile.t, stream.rows) // max(R, 1)"),
@@ -294,19 +342,20 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19",
                     (
-                        "min((float(estimate.part13) + float(max(estimate.part16, tile.j) + estimate.part17) / 2.0) /"
-                        " float(tile.j), float(estimate.part18)) / float(split.j) if estimate.part14"
+                        "max(min((float(estimate.part13) + float(max(estimate.part16, tile.j) + estimate.part17) /"
+                        " 2.0) / float(tile.j), float(estimate.part18)) / float(split.j), 1.0) if estimate.part14"
                         " else float(cdiv(estimate.part18, split.j))"
                     ),
                 ),
                 (
                     "estimate.part20",
                     (
-                        "(max(float(estimate.part15) / float(gpu.sms), 1.0) if estimate.part14"
-                        " else float(cdiv(estimate.part15, gpu.sms))) * estimate.part19"
+                        "max((max(float(estimate.part15) / float(gpu.sms), 1.0) if estimate.part14"
+                        " else float(cdiv(estimate.part15, gpu.sms))) * estimate.part19,"
+                        " float(cdiv(estimate.part18, split.j)))"
                     ),
                 ),
-                ("estimate.part21", "gpu.capability >= 90 and tile.t >= 16 * config.warps and config.warps >= 4"),
+                ("estimate.part21", "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4"),
                 (
                     "estimate.part22",
                     (
@@ -318,19 +367,18 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part23",
                     (
-                        "min(D, main_tile(D, 16)) * bytes_of(C) + min(D, rest_tile(D, 16)) * bytes_of(C) +"
-                        " min(E, max(next_power_of_2(E), 16)) * bytes_of(C)"
+                        "bytes_of(C) * min(D, main_tile(D, 16)) + bytes_of(C) * min(D, rest_tile(D, 16)) + bytes_of(C)"
+                        " * min(E, max(next_power_of_2(E), 16))"
                     ),
                 ),
                 (
                     "estimate.part24",
                     (
-                        "float(tile.t) * (float(tile.j) *"
-                        " (float(6 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) *"
-                        " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
-                        " (1.0 / max(estimate.part19, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
-                        " float(stream.width)) + float(config.warps * gpu.warp_size) * fitted.stream_step +"
-                        " float(tile.j * estimate.part23) * fitted.stream_pointers"
+                        "(float(tile.t * tile.j) * (float(6 + (9 if given.cap else 0) if given.slope else 9"
+                        " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
+                        " fitted.stream_mask * (1.0 / estimate.part19) + 1.0 + 1.0 * fitted.stream_softmax) +"
+                        " float(tile.t * stream.width) + float(config.warps * gpu.warp_size) * fitted.stream_step +"
+                        " float(tile.j * estimate.part23) * fitted.stream_pointers) / rate.lanes"
                     ),
                 ),
                 (
@@ -350,48 +398,49 @@ DESCRIPTION = runtime.Description(
                         " and E % 16 == 0 or stream.head_multiple > 1) else 1)"
                     ),
                 ),
-                ("estimate.part27", "float(tile.j * estimate.part26) * fitted.stream_narrow"),
-                ("estimate.part28", "2 if bytes_of(C) != 2 else 0"),
+                ("estimate.part27", "float(tile.j * estimate.part26) * fitted.stream_narrow / rate.lanes"),
+                ("estimate.part28", "1 if bytes_of(C) < 2 else 0"),
                 (
                     "estimate.part29",
                     (
                         "float(tile.j * (main_tile(D, 16) * estimate.part28 + rest_tile(D, 16) * estimate.part28 +"
-                        " max(next_power_of_2(E), 16) * estimate.part28))"
+                        " max(next_power_of_2(E), 16) * estimate.part28)) * fitted.stream_computed / rate.lanes"
                     ),
                 ),
-                (
-                    "estimate.part30",
-                    (
-                        "float((tile.t * (stream.width + tile.j * 3 // 2 +"
-                        " (0 if estimate.part21 else stream.query_bytes * max(16 * config.warps // tile.t, 1) // 4)) +"
-                        " tile.j * (estimate.part26 * 2 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
-                        " 40)"
-                    ),
-                ),
+                ("estimate.part30", "max(16 * config.warps // tile.t, 1)"),
                 (
                     "estimate.part31",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+                    (
+                        "float((tile.t * ((stream.width + tile.j * 3 // 2) *"
+                        " (estimate.part30 if estimate.part21 else 1) +"
+                        " (0 if estimate.part21 else stream.query_bytes * estimate.part30 // 4)) + tile.j *"
+                        " (2 * estimate.part26 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) + 40)"
+                    ),
                 ),
                 (
                     "estimate.part32",
-                    (
-                        "max(estimate.part30 - estimate.part31, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill"
-                    ),
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part33",
                     (
-                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t * stream.query_bytes + max(config.stages - (0 if estimate.part21 else 1), 1) *"
-                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part30, estimate.part31))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part15, gpu.sms))), 1.0) *"
-                        " float(gpu.sms)"
+                        "max(estimate.part31 - estimate.part32, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill / rate.lanes"
+                    ),
+                ),
+                ("estimate.part34", "max((config.stages - 1) // 2, 1)"),
+                (
+                    "estimate.part35",
+                    (
+                        "max(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.t * stream.query_bytes + (estimate.part34 + (1 if estimate.part21 else 0)) * tile.j *"
+                        " stream.key_bytes + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part31, estimate.part32))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
                     ),
                 ),
                 (
-                    "estimate.part34",
+                    "estimate.part36",
                     (
                         "0 if operands.aligned.q and operands.stride1.q == 1"
                         " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
@@ -399,184 +448,183 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part35",
+                    "estimate.part37",
                     (
                         "fitted.stream_program + float(tile.t) *"
-                        " (float(main_tile(D, 16) * estimate.part34 + rest_tile(D, 16) * estimate.part34) *"
+                        " (float(main_tile(D, 16) * estimate.part36 + rest_tile(D, 16) * estimate.part36) *"
                         " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 3.0 *"
                         " fitted.stream_search"
                     ),
                 ),
                 (
-                    "estimate.part36",
+                    "estimate.part38",
                     "float(tile.j * estimate.part23) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
-                    "estimate.part37",
+                    "estimate.part39",
                     (
-                        "overlapped((estimate.part22 + (0.0 + estimate.part24 + estimate.part27 + estimate.part29 +"
-                        " estimate.part32) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency /"
-                        " float(1 if estimate.part26 > 0 else max(config.stages - 1, 1)) + estimate.part36 *"
-                        " fitted.stream_load_alone)"
+                        "overlapped((0.0 + estimate.part22 + estimate.part24 + estimate.part27 + estimate.part29 +"
+                        " estimate.part33) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency * 2.0 /"
+                        " float(1 if estimate.part26 > 0 else estimate.part34) + estimate.part38) + 0.0"
                     ),
                 ),
-                ("estimate.part38", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part39", "fit(8, estimate.part38 * fit(E, config.merge) // 1024)"),
-                ("estimate.part40", "split.j * G * R * N"),
+                ("estimate.part40", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part41", "fit(8, estimate.part40 * fit(E, config.merge) // 1024)"),
+                ("estimate.part42", "split.j * G * R * N"),
                 (
-                    "estimate.part41",
+                    "estimate.part43",
                     (
-                        "max(float(min(G * R * N * split.j, estimate.part40) * 4) - fitted.nest_l2_share *"
+                        "max(float(min(G * R * N * split.j, estimate.part42) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part42", "G * R * E * N"),
-                ("estimate.part43", "min(float(G * R) * float(E) * float(N), estimate.part1 * float(E)) * 2.0"),
-                ("estimate.part44", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part45", "float(max(G * R, 1))"),
-                ("estimate.part46", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part44", "G * R * E * N"),
+                ("estimate.part45", "min(float(G * R) * float(E) * float(N), estimate.part1 * float(E)) * 2.0"),
+                ("estimate.part46", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part47", "float(max(G * R, 1))"),
+                ("estimate.part48", "float(max(N, 1)) / float(max(N, 1))"),
                 (
-                    "estimate.part47",
-                    "1.0 * (estimate.part45 / estimate.part45) * estimate.part46 * float(max(split.j, 1)) * 4.0",
+                    "estimate.part49",
+                    "1.0 * (estimate.part47 / estimate.part47) * estimate.part48 * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part48", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part49", "1.0 * estimate.part48 * (estimate.part45 / estimate.part45) * estimate.part46"),
-                ("estimate.part50", "cdiv(fit(E, config.merge) * estimate.part38, estimate.part39 * gpu.warp_size)"),
-                ("estimate.part51", "cdiv(1, estimate.part39 * gpu.warp_size) if given.v_scale else 0"),
+                ("estimate.part50", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part51", "1.0 * estimate.part50 * (estimate.part47 / estimate.part47) * estimate.part48"),
+                ("estimate.part52", "cdiv(fit(E, config.merge) * estimate.part40, estimate.part41 * gpu.warp_size)"),
+                ("estimate.part53", "cdiv(1, estimate.part41 * gpu.warp_size) if given.v_scale else 0"),
                 (
-                    "estimate.part52",
+                    "estimate.part54",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part39 * gpu.warp_size) +"
-                        " cdiv(estimate.part38, estimate.part39 * gpu.warp_size) +"
-                        " cdiv(estimate.part38, estimate.part39 * gpu.warp_size) + estimate.part50 +"
-                        " (cdiv(1, estimate.part39 * gpu.warp_size) if given.sink else 0) + estimate.part51) + 0.0) +"
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part41 * gpu.warp_size) +"
+                        " cdiv(estimate.part40, estimate.part41 * gpu.warp_size) +"
+                        " cdiv(estimate.part40, estimate.part41 * gpu.warp_size) + estimate.part52 +"
+                        " (cdiv(1, estimate.part41 * gpu.warp_size) if given.sink else 0) + estimate.part53) + 0.0) +"
                         " 1.0"
                     ),
                 ),
                 (
-                    "estimate.part53",
-                    "min(min(estimate.part52, 255.0), rate.registers / float(estimate.part39 * gpu.warp_size))",
+                    "estimate.part55",
+                    "min(min(estimate.part54, 255.0), rate.registers / float(estimate.part41 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part54",
+                    "estimate.part56",
                     (
-                        "0.0 + 1.0 * (32.0 + estimate.part47 *"
+                        "0.0 + 1.0 * (32.0 + estimate.part49 *"
                         " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_max == 1"
-                        " else 1.0, estimate.part45 / estimate.part45 *"
-                        " (float(max(split.j, 1)) if estimate.part45 / estimate.part45 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part45 / estimate.part45 if estimate.part46 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part47 *"
+                        " else 1.0, estimate.part47 / estimate.part47 *"
+                        " (float(max(split.j, 1)) if estimate.part47 / estimate.part47 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part48 *"
+                        " (estimate.part47 / estimate.part47 if estimate.part48 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part49 *"
                         " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_sum == 1"
-                        " else 1.0, estimate.part45 / estimate.part45 *"
-                        " (float(max(split.j, 1)) if estimate.part45 / estimate.part45 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part45 / estimate.part45 if estimate.part46 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part49 *"
+                        " else 1.0, estimate.part47 / estimate.part47 *"
+                        " (float(max(split.j, 1)) if estimate.part47 / estimate.part47 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part48 *"
+                        " (estimate.part47 / estimate.part47 if estimate.part48 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part51 *"
                         " float(max(split.j, 1)) * 4.0 * max(32.0 /"
                         " (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
-                        " else 1.0, estimate.part45 / estimate.part45 *"
-                        " (float(max(split.j, 1)) if estimate.part45 / estimate.part45 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part45 / estimate.part45 if estimate.part46 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part48 *"
-                        " (estimate.part46 if estimate.part48 >= float(stride2.partial_acc) else 1.0)"
+                        " else 1.0, estimate.part47 / estimate.part47 *"
+                        " (float(max(split.j, 1)) if estimate.part47 / estimate.part47 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part48 *"
+                        " (estimate.part47 / estimate.part47 if estimate.part48 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part50 *"
+                        " (estimate.part48 if estimate.part50 >= float(stride2.partial_acc) else 1.0)"
                         " if stride1.partial_acc == 1 else 1.0) * 4.0), 1.0) +"
-                        " (1.0 * (estimate.part45 / estimate.part45) * 4.0 *"
-                        " max(32.0 / ((estimate.part45 / estimate.part45 if stride1.sink == 1 else 1.0) * 4.0), 1.0)"
-                        " if given.sink else 0.0) + (32.0 if given.v_scale else 0.0) + estimate.part49 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part46 if stride3.o == 1"
-                        " else 1.0, estimate.part45 / estimate.part45 *"
-                        " (estimate.part46 if estimate.part45 / estimate.part45 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part48 *"
-                        " (estimate.part45 / estimate.part45 if estimate.part48 >= float(stride2.o) else 1.0)"
+                        " (1.0 * (estimate.part47 / estimate.part47) * 4.0 *"
+                        " max(32.0 / ((estimate.part47 / estimate.part47 if stride1.sink == 1 else 1.0) * 4.0), 1.0)"
+                        " if given.sink else 0.0) + (32.0 if given.v_scale else 0.0) + estimate.part51 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part48 if stride3.o == 1"
+                        " else 1.0, estimate.part47 / estimate.part47 *"
+                        " (estimate.part48 if estimate.part47 / estimate.part47 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part50 *"
+                        " (estimate.part47 / estimate.part47 if estimate.part50 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part52 - estimate.part53) * float(estimate.part39 * gpu.warp_size) * 1.0)"
+                        " ((estimate.part54 - estimate.part55) * float(estimate.part41 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part55", "cdiv(fit(E, config.merge), estimate.part39 * gpu.warp_size)"),
-                ("estimate.part56", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
-                ("estimate.part57", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part58", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part59", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
-                ("estimate.part60", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
-                ("estimate.part61", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
-                (
-                    "estimate.part62",
-                    (
-                        "max(min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part38),"
-                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                ("estimate.part63", "gcd(16, stride3.o, stride1.o, G * R)"),
+                ("estimate.part57", "cdiv(fit(E, config.merge), estimate.part41 * gpu.warp_size)"),
+                ("estimate.part58", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part59", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part60", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part61", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
+                ("estimate.part62", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
+                ("estimate.part63", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
                     "estimate.part64",
                     (
-                        "estimate.part39 * gpu.warp_size *"
-                        " max(min(estimate.part62, cdiv(estimate.part38 * fit(E, config.merge), estimate.part39 *"
+                        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part40),"
+                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                    ),
+                ),
+                ("estimate.part65", "gcd(16, stride3.o, stride1.o, G * R)"),
+                (
+                    "estimate.part66",
+                    (
+                        "estimate.part41 * gpu.warp_size *"
+                        " max(min(estimate.part64, cdiv(estimate.part40 * fit(E, config.merge), estimate.part41 *"
                         " gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part65",
-                    (
-                        "float(cdiv(min(estimate.part38, estimate.part64), estimate.part39 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part38, estimate.part64)))"
-                    ),
-                ),
-                ("estimate.part66", "min(estimate.part38, cdiv(estimate.part64, fit(E, config.merge)))"),
-                (
                     "estimate.part67",
                     (
+                        "float(cdiv(min(estimate.part40, estimate.part66), estimate.part41 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part40, estimate.part66)))"
+                    ),
+                ),
+                ("estimate.part68", "min(estimate.part40, cdiv(estimate.part66, fit(E, config.merge)))"),
+                (
+                    "estimate.part69",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part39 * gpu.warp_size) * (7 + (37 if given.sink else 0)) +"
-                        " estimate.part55 * (12 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) +"
-                        " cdiv(estimate.part38, estimate.part39 * gpu.warp_size) * 14 + estimate.part50 * 3) +"
-                        " fitted.nest_access * float(cdiv(1, estimate.part39 * gpu.warp_size) +"
-                        " cdiv(cdiv(estimate.part38, estimate.part39 * gpu.warp_size),"
+                        " (float(cdiv(1, estimate.part41 * gpu.warp_size) * (7 + (37 if given.sink else 0)) +"
+                        " estimate.part57 * (12 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) +"
+                        " cdiv(estimate.part40, estimate.part41 * gpu.warp_size) * 14 + estimate.part52 * 3) +"
+                        " fitted.nest_access * float(cdiv(1, estimate.part41 * gpu.warp_size) +"
+                        " cdiv(cdiv(estimate.part40, estimate.part41 * gpu.warp_size),"
                         " max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part38),"
-                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, estimate.part40),"
+                        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))) +"
-                        " cdiv(cdiv(estimate.part38, estimate.part39 * gpu.warp_size),"
+                        " cdiv(cdiv(estimate.part40, estimate.part41 * gpu.warp_size),"
                         " max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part38),"
-                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part40),"
+                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part50, estimate.part62) +"
-                        " (cdiv(cdiv(1, estimate.part39 * gpu.warp_size),"
+                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part52, estimate.part64) +"
+                        " (cdiv(cdiv(1, estimate.part41 * gpu.warp_size),"
                         " min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1"
-                        " else 1, 1)) if given.sink else 0) + estimate.part51 +"
-                        " cdiv(estimate.part55, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
+                        " else 1, 1)) if given.sink else 0) + estimate.part53 +"
+                        " cdiv(estimate.part57, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
                         " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 8) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 8) if stride2.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
                         " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part65 + estimate.part65 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part66, estimate.part39 * gpu.warp_size)) *"
-                        " log2(float(estimate.part66)))))"
+                        " (0.0 + estimate.part67 + estimate.part67 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part68, estimate.part41 * gpu.warp_size)) *"
+                        " log2(float(estimate.part68)))))"
                     ),
                 ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_launch", "3000.0"),
-                ("fitted.stream_mma_share", "0.9"),
-                ("fitted.stream_memory", "1.0"),
+                ("fitted.stream_launch", "972.0"),
+                ("fitted.stream_shared", "1.26"),
+                ("fitted.stream_memory", "1.07"),
                 ("fitted.nest_launch", "500.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "1.0"),
@@ -587,23 +635,23 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_shuffle_latency", "40.0"),
                 ("fitted.nest_instruction_latency", "2.0"),
                 ("fitted.nest_dispatch", "1.0"),
-                ("fitted.stream_wgmma", "1.2"),
-                ("fitted.stream_mma_sync", "2.0"),
-                ("fitted.stream_score", "1.0"),
-                ("fitted.stream_mask", "1.5"),
-                ("fitted.stream_softmax", "7.0"),
-                ("fitted.stream_step", "60.0"),
-                ("fitted.stream_pointers", "0.4"),
-                ("fitted.stream_narrow", "40.0"),
-                ("fitted.stream_spill", "20.0"),
-                ("fitted.stream_program", "2500.0"),
-                ("fitted.stream_store", "4.0"),
-                ("fitted.stream_search", "600.0"),
-                ("fitted.stream_l2", "1.0"),
-                ("fitted.stream_alone", "1.0"),
-                ("fitted.stream_step_latency", "300.0"),
-                ("fitted.stream_load_latency", "1400.0"),
-                ("fitted.stream_load_alone", "0.6"),
+                ("fitted.stream_wgmma", "0.869"),
+                ("fitted.stream_mma_sync", "3.37"),
+                ("fitted.stream_score", "0.349"),
+                ("fitted.stream_mask", "0.615"),
+                ("fitted.stream_softmax", "3.73"),
+                ("fitted.stream_step", "58.9"),
+                ("fitted.stream_pointers", "0.228"),
+                ("fitted.stream_narrow", "101.0"),
+                ("fitted.stream_computed", "6.31"),
+                ("fitted.stream_spill", "13.0"),
+                ("fitted.stream_program", "2340.0"),
+                ("fitted.stream_store", "95.0"),
+                ("fitted.stream_search", "219.0"),
+                ("fitted.stream_l2", "0.566"),
+                ("fitted.stream_alone", "1.02"),
+                ("fitted.stream_step_latency", "439.0"),
+                ("fitted.stream_load_latency", "904.0"),
                 ("fitted.nest_registers", "1.0"),
                 ("fitted.nest_spill_bytes", "16.0"),
                 ("fitted.nest_prologue", "30.0"),
@@ -877,7 +925,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="4f71ace38ee9",
+            digest="a60fdddf3094",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and D >= 16 and D <= 256"
                 " and E >= 16 and E <= 256 and (1 if not"
@@ -973,18 +1021,35 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("tile.t", (128, 192), "128"),
+                runtime.Knob(
+                    "tile.t",
+                    (128, 192),
+                    "128",
+                    alternatives=(
+                        "192 if stream.width <= 64 else 128",
+                    ),
+                ),
                 runtime.Knob(
                     "tile.j",
                     (32, 64, 128, 256),
-                    "128 if stream.key_bytes <= 640 and stream.width <= 128 else 64",
+                    "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
                 ),
-                runtime.Knob("stages", (2, 3, 4), "2"),
-                runtime.Knob("weights", ("under", "after", "turns", "softmax"), "'under'"),
+                runtime.Knob("epilogue", ("shared", "shuffles"), "'shared'"),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4),
+                    (
+                        "max((gpu.shared_bytes - (tile.t * min(max(next_power_of_2(E), 16), 128)"
+                        " if config.epilogue == 'shared' else 0) - 2048 - 2 * tile.t * stream.query_bytes) //"
+                        " (tile.j * stream.key_bytes), 2)"
+                    ),
+                ),
+                runtime.Knob("weights", ("under", "after"), "'under'"),
+                runtime.Knob("pingpong", ("on", "off"), "'on'"),
                 runtime.Knob(
                     "grid",
                     ("static", "dynamic"),
-                    "'static' if (N * R // tile.t + B + 1) * tiles(G, 1) <= 2 * gpu.sms else 'dynamic'",
+                    "'dynamic' if (N * R // tile.t + B + 1) * tiles(G, 1) > 2 * gpu.sms else 'static'",
                     is_fragile=True,
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
@@ -999,14 +1064,18 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.stream_hopper_launch + estimate.part15 *"
                 " (fitted.stream_hopper_tile + float(tile.t * stream.width) * fitted.stream_hopper_store / rate.lanes)"
                 " + 3.0 * fitted.stream_search) / rate.clock +"
-                " overlapped(0.0 + max(estimate.part15 * estimate.part19, estimate.part18) * estimate.part22 *"
-                " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part15 * estimate.part19, estimate.part18) *"
-                " estimate.part23 / rate.clock, max(estimate.part15 * estimate.part19, estimate.part18) *"
-                " ((estimate.part22 + estimate.part23) * 64.0 / float(tile.t) * fitted.stream_hopper_alone +"
-                " fitted.stream_hopper_step) / rate.clock, max(estimate.part15 * estimate.part19, estimate.part18) *"
+                " overlapped(0.0 + max(estimate.part15 * estimate.part19, estimate.part18) *"
+                " (estimate.part22 * fitted.stream_hopper_wgmma) / rate.clock,"
+                " max(estimate.part15 * estimate.part19, estimate.part18) *"
+                " (estimate.part23 * fitted.stream_hopper_lanes) / rate.clock,"
+                " max(estimate.part15 * estimate.part19, estimate.part18) *"
+                " ((estimate.part22 * fitted.stream_consumer_mma + estimate.part23 * fitted.stream_consumer_lanes) *"
+                " 64.0 / float(tile.t) + fitted.stream_consumer_step + 0.0) / rate.clock,"
+                " max(estimate.part15 * estimate.part19, estimate.part18) *"
                 " (float(tile.j * estimate.part24) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
-                " fitted.stream_hopper_pointers) / rate.clock,"
-                " float(tiles(G, 1) * B * (stream.rows * (min(D, estimate.part20) * 2 + stream.width * 2) +"
+                " fitted.stream_hopper_pointers) / rate.clock, max(estimate.part15 * estimate.part19, estimate.part18)"
+                " * (0.0 * fitted.stream_narrow / rate.lanes) / rate.clock,"
+                " float(tiles(G, 1) * B * (stream.rows * (2 * min(D, estimate.part20) + stream.width * 2) +"
                 " min(max(estimate.part4, estimate.part8, estimate.part11) + stream.rows, stream.columns) *"
                 " estimate.part24)) * fitted.stream_memory / rate.memory))"
             ),
@@ -1074,8 +1143,18 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + tile.t *"
-                        " min(max(next_power_of_2(E), 16), 128) + 2048)) // (tile.t * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - (tile.t * min(max(next_power_of_2(E), 16), 128)"
+                        " if config.epilogue == 'shared' else 0) - 2048 - config.stages * tile.j * stream.key_bytes)"
+                        " // (tile.t * stream.query_bytes))"
+                    ),
+                ),
+                (
+                    "stream.value_slots",
+                    (
+                        "config.stages + (1 if gpu.shared_bytes -"
+                        " (tile.t * min(max(next_power_of_2(E), 16), 128) if config.epilogue == 'shared' else 0) -"
+                        " 2048 - config.stages * tile.j * stream.key_bytes - 2 * tile.t * stream.query_bytes >= 2 *"
+                        " tile.j * stream.width else 0)"
                     ),
                 ),
                 ("stream.consumers", "tile.t // 64"),
@@ -1125,10 +1204,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part12", "(estimate.part4 + 2 * estimate.part8 + estimate.part11) // 4"),
                 (
                     "estimate.part13",
-                    (
-                        "estimate.part12 + tile.j < max(estimate.part4, estimate.part8, estimate.part11)"
-                        " or R < stream.rows"
-                    ),
+                    "estimate.part12 + 64 < max(estimate.part4, estimate.part8, estimate.part11) or R < stream.rows",
                 ),
                 ("estimate.part14", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1)"),
                 (
@@ -1153,8 +1229,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19",
                     (
-                        "min((float(estimate.part12) + float(max(estimate.part16, tile.j) + estimate.part17) / 2.0) /"
-                        " float(tile.j), estimate.part18) / 1.0 if estimate.part13 else estimate.part18"
+                        "max(min((float(estimate.part12) + float(max(estimate.part16, tile.j) + estimate.part17) /"
+                        " 2.0) / float(tile.j), estimate.part18) / 1.0, 1.0) if estimate.part13 else estimate.part18"
                     ),
                 ),
                 ("estimate.part20", "main_tile(D, 16) + rest_tile(D, 16)"),
@@ -1169,30 +1245,31 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part23",
                     (
-                        "float(tile.t) * (float(tile.j) *"
-                        " (float(6 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) *"
-                        " fitted.stream_score + float(3 + (1 if given.window else 0) + 1) * fitted.stream_mask *"
-                        " (1.0 / max(estimate.part19, 1.0)) + 1.0 + 1.0 * fitted.stream_softmax) +"
-                        " float(stream.width)) / rate.lanes * fitted.stream_hopper_lanes"
+                        "(float(tile.t * tile.j) * (float(6 + (9 if given.cap else 0) if given.slope else 9"
+                        " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
+                        " fitted.stream_mask * (1.0 / estimate.part19) + 1.0 + 1.0 * fitted.stream_softmax) +"
+                        " float(tile.t * stream.width)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part24", "min(D, estimate.part20) * bytes_of(C) + min(E, estimate.part21) * bytes_of(C)"),
+                ("estimate.part24", "bytes_of(C) * min(D, estimate.part20) + bytes_of(C) * min(E, estimate.part21)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_hopper_launch", "7000.0"),
-                ("fitted.stream_hopper_tile", "1500.0"),
-                ("fitted.stream_hopper_store", "5.0"),
-                ("fitted.stream_search", "600.0"),
-                ("fitted.stream_hopper_wgmma", "1.3"),
-                ("fitted.stream_hopper_alone", "1.1"),
-                ("fitted.stream_hopper_step", "300.0"),
-                ("fitted.stream_l2", "1.0"),
-                ("fitted.stream_hopper_pointers", "1.5"),
-                ("fitted.stream_memory", "1.0"),
-                ("fitted.stream_score", "1.0"),
-                ("fitted.stream_mask", "1.5"),
-                ("fitted.stream_softmax", "7.0"),
-                ("fitted.stream_hopper_lanes", "1.4"),
+                ("fitted.stream_hopper_launch", "9200.0"),
+                ("fitted.stream_hopper_tile", "252.0"),
+                ("fitted.stream_hopper_store", "22.0"),
+                ("fitted.stream_search", "219.0"),
+                ("fitted.stream_hopper_wgmma", "1.26"),
+                ("fitted.stream_hopper_lanes", "2.51"),
+                ("fitted.stream_consumer_mma", "0.984"),
+                ("fitted.stream_consumer_lanes", "2.05"),
+                ("fitted.stream_consumer_step", "390.0"),
+                ("fitted.stream_l2", "0.566"),
+                ("fitted.stream_hopper_pointers", "1.77"),
+                ("fitted.stream_narrow", "101.0"),
+                ("fitted.stream_memory", "1.07"),
+                ("fitted.stream_score", "0.349"),
+                ("fitted.stream_mask", "0.615"),
+                ("fitted.stream_softmax", "3.73"),
                 ("invariance.batch", "N + G + R + P + S + B + W"),
             ),
             legal=(
@@ -1237,10 +1314,11 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "tile_counter",
                     "i32",
-                    (),
+                    ("1",),
                     role="scratch",
                     exists="config.grid == 'dynamic'",
                     cleared="True",
+                    otherwise="redo_flags",
                 ),
                 runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch"),
             ),
@@ -1304,6 +1382,7 @@ DESCRIPTION = runtime.Description(
                         "B",
                         "N",
                         "P",
+                        "1 if config.grid == 'dynamic' else 0",
                         (
                             "tiles(B + 1, 8 * gpu.warp_size) +"
                             " (tiles(B, 8 * gpu.warp_size) if 0 < G * R and 0 < E else 0) +"
@@ -1326,6 +1405,7 @@ DESCRIPTION = runtime.Description(
                         "config.stages",
                         "tile.j",
                         "rest_tile(E, 16)",
+                        "stream.value_slots",
                         "main_tile(E, 16)",
                         "config.overlap",
                         "True",
@@ -1337,20 +1417,19 @@ DESCRIPTION = runtime.Description(
                         "S",
                         "main_tile(E, 16) <= E",
                         "main_tile(E, 16) + rest_tile(E, 16) <= E",
-                        "config.grid == 'dynamic'",
                         "8 * gpu.warp_size",
-                        "config.weights == 'turns'",
-                        "config.weights == 'softmax'",
+                        "config.pingpong == 'on'",
                         "max(next_power_of_2(E), 16)",
                         "given.slope",
                         "given.cap",
                         "given.k_scale",
                         "gpu.capability >= 75",
                         "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
-                        "config.weights != 'after'",
+                        "config.weights == 'under'",
                         "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
                         "given.v_scale",
                         "given.sink",
+                        "config.epilogue == 'shuffles'",
                         "max(next_power_of_2(E), 16) <= E",
                     ),
                     options=(

@@ -155,7 +155,7 @@ def sigmoid_attention_stream_align_3(
     tl.store(v_aligned_ptrs, v, i1_mask & i2_mask & i3_mask)
 
 
-@triton.jit(do_not_specialize=["row_tiles", "split_j", "batch_count", "group", "I", "J"])
+@triton.jit(do_not_specialize=["row_tiles", "split_j", "batch_count", "group", "h_group_count", "I", "J"])
 def sigmoid_attention_stream(
     q_ptr, k_ptr, v_ptr, o_ptr, partial_sum_ptr,
     scale: tl.float32, bias: tl.float32,
@@ -164,7 +164,7 @@ def sigmoid_attention_stream(
     v_stride_0, v_stride_1, v_stride_2, v_stride_3,
     o_stride_0, o_stride_1, o_stride_2, o_stride_3,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_sum_stride_4,
-    h_group_count, D, E, row_tiles, split_j, batch_count, group, I, J,
+    D, E, row_tiles, split_j, batch_count, group, h_group_count, I, J,
     HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr,
     BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, causal: tl.constexpr,
     BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, BLOCK_E: tl.constexpr, STAGES: tl.constexpr, EVEN_E: tl.constexpr,
@@ -425,7 +425,7 @@ def sigmoid_attention_stream_merge(
     tl.store(o_ptrs, total.to(T), h_mask & i_mask & e_mask)
 
 
-@gluon.jit(do_not_specialize=["row_tiles", "batch_count", "group", "I", "J"])
+@gluon.jit(do_not_specialize=["row_tiles", "batch_count", "group", "h_group_count", "I", "J", "dynamic"])
 def sigmoid_attention_hopper(
     q_ptr, k_ptr, v_ptr, o_ptr, redo_flags_ptr, tile_counter_ptr,
     scale: tl.float32, bias: tl.float32,
@@ -433,15 +433,15 @@ def sigmoid_attention_hopper(
     k_stride_0, k_stride_1, k_stride_2, k_stride_3,
     v_stride_0, v_stride_1, v_stride_2, v_stride_3,
     o_stride_0, o_stride_1, o_stride_2, o_stride_3,
-    redo_flags_stride_0,
-    h_group_count, D, E, row_tiles, batch_count, group, I, J,
+    redo_flags_stride_0, tile_counter_stride_0,
+    D, E, row_tiles, batch_count, group, h_group_count, I, J, dynamic,
     HEAD_MULTIPLE: tl.constexpr, CONSUMERS: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr,
     QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr,
-    BLOCK_J: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr,
-    MAY_LEAK: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, causal: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
-    EVEN_D_REST: tl.constexpr, EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr, DYNAMIC: tl.constexpr,
-    TURNS: tl.constexpr, SOFTMAX: tl.constexpr, BLOCK_E: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr,
-    D_PIECES: tl.constexpr, EVEN_E: tl.constexpr,
+    BLOCK_J: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, VALUE_SLOTS: tl.constexpr, E_MAIN: tl.constexpr,
+    OVERLAP: tl.constexpr, MAY_LEAK: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, causal: tl.constexpr,
+    EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr,
+    PINGPONG: tl.constexpr, BLOCK_E: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr,
+    SHUFFLES: tl.constexpr, EVEN_E: tl.constexpr,
     k_desc, k_rest_desc, v_desc, v_rest_desc,
 ):
     """One warp group loads, and the others compute, working out weights while their products run. Writes o."""
@@ -472,8 +472,8 @@ def sigmoid_attention_hopper(
         TMA, CONSUMERS
     )
     v_ring = hopper.make_ring(
-        (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN), hopper.allocate(T, STAGES, BLOCK_J, E_REST)) if E_REST
-        else (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN),),
+        (hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_MAIN), hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_REST)) if E_REST
+        else (hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_MAIN),),
         TMA, CONSUMERS
     )
     kl.pdl_wait(OVERLAP)
@@ -484,34 +484,37 @@ def sigmoid_attention_hopper(
                 (
                     flags, work_queue, q_ring, k_ring, v_ring, q_ptr, k_ptr, v_ptr, redo_flags_ptr, tile_counter_ptr,
                     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3,
-                    v_stride_0, v_stride_1, v_stride_2, v_stride_3, h_group_count, D, E, row_tiles, batch_count, group,
-                    I, J, MAY_LEAK, INT, BLOCK_I, R, causal, BLOCK_J, CONSUMERS, BLOCK_ROW, D_MAIN, HEAD_MULTIPLE,
-                    EVEN_D_MAIN, D_REST, EVEN_D_REST, TMA, E_REST, E_MAIN, EVEN_E_MAIN, EVEN_E_REST, DYNAMIC, k_desc,
-                    k_rest_desc, v_desc, v_rest_desc
+                    v_stride_0, v_stride_1, v_stride_2, v_stride_3, D, E, row_tiles, batch_count, group, h_group_count,
+                    I, J, dynamic, MAY_LEAK, INT, BLOCK_I, R, causal, BLOCK_J, CONSUMERS, BLOCK_ROW, D_MAIN,
+                    HEAD_MULTIPLE, EVEN_D_MAIN, D_REST, EVEN_D_REST, TMA, E_REST, E_MAIN, EVEN_E_MAIN, EVEN_E_REST,
+                    k_desc, k_rest_desc, v_desc, v_rest_desc
                 )
             ),
             (
                 sigmoid_attention_hopper_consumer,
                 (
                     0, work_queue, q_ring, k_ring, v_ring, flags, o_ptr, redo_flags_ptr, scale, bias, o_stride_0,
-                    o_stride_1, o_stride_2, o_stride_3, E, J, I, BLOCK_J, E_MAIN, TURNS, SOFTMAX, CONSUMERS, BLOCK_ROW,
-                    BLOCK_E, TMA, causal, R, E_REST, INT, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E
+                    o_stride_1, o_stride_2, o_stride_3, E, J, I, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
+                    BLOCK_E, TMA, causal, R, E_REST, INT, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, SHUFFLES,
+                    HEAD_MULTIPLE, EVEN_E
                 )
             ),
             (
                 sigmoid_attention_hopper_consumer,
                 (
                     1, work_queue, q_ring, k_ring, v_ring, flags, o_ptr, redo_flags_ptr, scale, bias, o_stride_0,
-                    o_stride_1, o_stride_2, o_stride_3, E, J, I, BLOCK_J, E_MAIN, TURNS, SOFTMAX, CONSUMERS, BLOCK_ROW,
-                    BLOCK_E, TMA, causal, R, E_REST, INT, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E
+                    o_stride_1, o_stride_2, o_stride_3, E, J, I, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
+                    BLOCK_E, TMA, causal, R, E_REST, INT, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, SHUFFLES,
+                    HEAD_MULTIPLE, EVEN_E
                 )
             ),
             (
                 sigmoid_attention_hopper_consumer,
                 (
                     2, work_queue, q_ring, k_ring, v_ring, flags, o_ptr, redo_flags_ptr, scale, bias, o_stride_0,
-                    o_stride_1, o_stride_2, o_stride_3, E, J, I, BLOCK_J, E_MAIN, TURNS, SOFTMAX, CONSUMERS, BLOCK_ROW,
-                    BLOCK_E, TMA, causal, R, E_REST, INT, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E
+                    o_stride_1, o_stride_2, o_stride_3, E, J, I, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
+                    BLOCK_E, TMA, causal, R, E_REST, INT, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, SHUFFLES,
+                    HEAD_MULTIPLE, EVEN_E
                 )
             ),
         ][: 1 + CONSUMERS],
@@ -526,12 +529,11 @@ def sigmoid_attention_hopper_producer(
     q_ptr, k_ptr, v_ptr, redo_flags_ptr, tile_counter_ptr,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3,
-    h_group_count, D, E, row_tiles, batch_count, group, I, J,
+    D, E, row_tiles, batch_count, group, h_group_count, I, J, dynamic,
     MAY_LEAK: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, causal: tl.constexpr,
     BLOCK_J: tl.constexpr, CONSUMERS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr,
     HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr, D_REST: tl.constexpr, EVEN_D_REST: tl.constexpr,
     TMA: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr,
-    DYNAMIC: tl.constexpr,
     k_desc, k_rest_desc, v_desc, v_rest_desc,
 ):
     """Finds each tile's keys, and keeps the rings full."""
@@ -657,7 +659,7 @@ def sigmoid_attention_hopper_producer(
                         steps_done += 1
                     tiles_done += 1
                 turn += 1
-                work = turn if REDO else hopper.next_work(turn, tile_counter_ptr, DYNAMIC)
+                work = turn if REDO else hopper.next_work(turn, tile_counter_ptr, dynamic)
 
             # No steps: the round ends.
             hopper.post(work_queue, tiles_done + REDO, (0,))
@@ -670,17 +672,18 @@ def sigmoid_attention_hopper_consumer(
     scale, bias,
     o_stride_0, o_stride_1, o_stride_2, o_stride_3,
     E, J, I,
-    BLOCK_J: tl.constexpr, E_MAIN: tl.constexpr, TURNS: tl.constexpr, SOFTMAX: tl.constexpr, CONSUMERS: tl.constexpr,
+    BLOCK_J: tl.constexpr, E_MAIN: tl.constexpr, PINGPONG: tl.constexpr, CONSUMERS: tl.constexpr,
     BLOCK_ROW: tl.constexpr, BLOCK_E: tl.constexpr, TMA: tl.constexpr, causal: tl.constexpr, R: tl.constexpr,
     E_REST: tl.constexpr, INT: tl.constexpr, T: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr,
-    D_PIECES: tl.constexpr, MAY_LEAK: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_E: tl.constexpr,
+    D_PIECES: tl.constexpr, MAY_LEAK: tl.constexpr, SHUFFLES: tl.constexpr, HEAD_MULTIPLE: tl.constexpr,
+    EVEN_E: tl.constexpr,
 ):
     """Takes its share of each tile's rows through their keys."""
     SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
     ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16)
     tiles_done = 0
     steps_done = 0
-    if (TURNS or SOFTMAX) and CONSUMER == CONSUMERS - 1:
+    if PINGPONG and CONSUMER == CONSUMERS - 1:
         hopper.give_turn(0)
     round = 0
     rounds = 1
@@ -725,7 +728,7 @@ def sigmoid_attention_hopper_consumer(
             i = row // R
             i_minimum = tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), j_hi)
             for step in range(1, steps):
-                if TURNS:
+                if PINGPONG:
                     hopper.take_turn(CONSUMER)
                 hopper.wait_full(k_ring, steps_done + 1, TMA)
                 k = hopper.tiles(k_ring, steps_done + 1)
@@ -737,12 +740,10 @@ def sigmoid_attention_hopper_consumer(
                     pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
                 else:
                     pv_rest = None
-                if TURNS:
+                if PINGPONG:
                     hopper.give_turn((CONSUMER + 1) % CONSUMERS)
                 qk = hopper.wait(E_PIECES, next_qk)
                 hopper.release(k_ring, steps_done + 1)
-                if SOFTMAX:
-                    hopper.take_turn(CONSUMER)
 
                 # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
                 s = scale * qk + bias
@@ -757,8 +758,6 @@ def sigmoid_attention_hopper_consumer(
                     weight = tl.where(mask, weight, 0.0)
                 if UNDER:
                     hopper.scheduling_barrier(steps_done)
-                if SOFTMAX:
-                    hopper.give_turn((CONSUMER + 1) % CONSUMERS)
                 acc = hopper.wait(0, pv, p_operand)
                 if E_REST:
                     acc_rest = hopper.wait(0, pv_rest)
@@ -790,7 +789,7 @@ def sigmoid_attention_hopper_consumer(
             if MAY_LEAK:
                 has_nan |= hopper.flag_nan(acc, round == 0, redo_flags_ptr + work)
             o = acc.to(T)
-            STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E)
+            STORE_LAYOUT: tl.constexpr = hopper.sector_layout(BLOCK_E) if SHUFFLES else hopper.copy_layout(BLOCK_E)
             o = gl.convert_layout(o, STORE_LAYOUT)
             row = first_row + hopper.lanes(BLOCK_ROW, 0, STORE_LAYOUT, INT)
             h_member = row % R
@@ -880,4 +879,4 @@ def sigmoid_attention_looped(
     tl.store(o_ptrs, total.to(T), h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="d0d9833f235f")
+KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="81370a2127f9")

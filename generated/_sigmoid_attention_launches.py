@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sigmoid_attention",
-    digest="d0d9833f235f",
+    digest="81370a2127f9",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="c3fcbee8f9d8",
+            digest="9f427e413780",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -56,45 +56,109 @@ DESCRIPTION = runtime.Description(
                     "tile.i",
                     (16, 32, 64, 128, 256),
                     (
-                        "fit(stream.rows, min(128 if stream.width == 256"
-                        " else 64, 32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                        "fit(16 if stream.rows <= 16 else 64,"
+                        " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                    ),
+                    alternatives=(
+                        (
+                            "min(fit(16 if stream.rows <= 16"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
+                            " if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256"
+                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                            " if stream.rows >= 512 else fit(16 if stream.rows <= 16"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.j",
                     (16, 32, 64, 128, 256),
                     (
-                        "max(fit(stream.columns, min(64 if stream.width <= 256"
-                        " else 32, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                        " (2 * stream.key_bytes))), 16)"
+                        "max(fit(64 if tile.i > 32 or 4 *"
+                        " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                        " or stream.key_bytes > 256 else 128,"
+                        " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes)), 16)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(32, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " (2 * stream.key_bytes)), 16) if tile.i > 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " else max(fit(64 if tile.i > 32"
+                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " or stream.key_bytes > 256 else 128,"
+                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes)), 16)"
+                        ),
+                        (
+                            "max(fit(128, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " (2 * stream.key_bytes)), 16) if tile.i > 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " else max(fit(64 if tile.i > 32"
+                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " or stream.key_bytes > 256 else 128,"
+                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes)), 16)"
+                        ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.i * stream.width > 16384 else 4"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.i * (stream.width + tile.j) > 16384 else 4"),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
                     (
-                        "max(min(2 if stream.allows_tma and tile.i == 64"
-                        " and 2 * (tile.i * stream.query_bytes + tile.j * 2 * stream.key_bytes + 1024) <="
-                        " gpu.shared_bytes and 2 * (tile.i * stream.query_bytes + tile.j * 3 * stream.key_bytes +"
-                        " 1024) > gpu.shared_bytes else 3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
-                        " // (tile.j * stream.key_bytes)), 1)"
+                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                        " (tile.j * stream.key_bytes)), 1)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " (tile.j * stream.key_bytes)), 1) if tile.i > 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " (tile.j * stream.key_bytes)), 1)"
+                        ),
+                        (
+                            "3 if tile.i < 64 and max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes)"
+                            " // (tile.j * stream.key_bytes)), 1) > 1"
+                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
+                            " (tile.j * stream.key_bytes)), 1)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "registers",
                     (128, 168, 255),
-                    "128 if gpu.capability and tile.i == 16 and stream.key_bytes <= 512 else 255",
+                    (
+                        "128 if gpu.capability and tile.i == 16"
+                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                        " and max(config.stages - 1, 1) * tile.j * stream.key_bytes <= 32768 else 255"
+                    ),
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
-                runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
+                runtime.Knob(
+                    "loads",
+                    ("pointers", "tma"),
+                    "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'",
+                ),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128),
+                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
                     (
-                        "fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " stream.columns // (2 * tile.j)))"
-                        " if max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) < gpu.sms else 1"
+                        "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        ),
+                        (
+                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        ),
+                        (
+                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        ),
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
@@ -117,33 +181,34 @@ DESCRIPTION = runtime.Description(
                 " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
                 " (fitted.stream_launch / rate.clock +"
-                " overlapped(0.0 + estimate.part15 * estimate.part17 * fitted.stream_mma_share / rate.clock +"
-                " estimate.part15 * estimate.part20 / rate.lanes / rate.clock + estimate.part15 * estimate.part23 /"
-                " rate.lanes / rate.clock + estimate.part15 * 0.0 / rate.lanes / rate.clock + estimate.part15 *"
-                " estimate.part26 / rate.lanes / rate.clock,"
-                " max((max(float(estimate.part10) / estimate.part27, 1.0) if estimate.part8"
-                " else cdiv(float(estimate.part10), estimate.part27)) *"
-                " (estimate.part29 + estimate.part14 * estimate.part31), estimate.part29 +"
-                " float(cdiv(estimate.part13, split.j)) * estimate.part31) / rate.clock, estimate.part15 *"
-                " estimate.part30 / rate.clock, float(estimate.part9 *"
+                " overlapped(0.0 + estimate.part15 * (estimate.part17 * fitted.stream_shared) / rate.clock +"
+                " estimate.part15 * (estimate.part20 * fitted.stream_shared) / rate.clock + estimate.part15 *"
+                " (estimate.part24 * fitted.stream_shared) / rate.clock + estimate.part15 *"
+                " (0.0 * fitted.stream_computed / rate.lanes * fitted.stream_shared) / rate.clock + estimate.part15 *"
+                " (estimate.part28 * fitted.stream_shared) / rate.clock,"
+                " max((max(float(estimate.part10) / estimate.part29, 1.0) if estimate.part8"
+                " else cdiv(float(estimate.part10), estimate.part29)) *"
+                " (estimate.part31 + estimate.part14 * estimate.part33), estimate.part31 +"
+                " float(cdiv(estimate.part13, split.j)) * estimate.part33) / rate.clock, estimate.part15 *"
+                " estimate.part32 / rate.clock, float(estimate.part9 *"
                 " (stream.rows * (estimate.part18 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
                 " min(max(estimate.part3, estimate.part5, estimate.part6) + stream.rows, stream.columns) *"
                 " estimate.part19)) * fitted.stream_memory / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part35)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
                 " max(float(min(estimate.part1 * E * split.j, split.j * B * G * R * I * E) * 4) - fitted.nest_l2_share"
-                " * rate.l2_bytes, 0.0) + (estimate.part34 if abs(estimate.part34) >= 4.611686018427388e+18"
-                " else float(estimate.part1 * E * 2))) / rate.memory, float(cdiv(estimate.part35, gpu.sms)) *"
-                " estimate.part43 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part35, gpu.sms) * estimate.part33 * gpu.warp_size) * estimate.part53 *"
+                " * rate.l2_bytes, 0.0) + (estimate.part36 if abs(estimate.part36) >= 4.611686018427388e+18"
+                " else float(estimate.part1 * E * 2))) / rate.memory, float(cdiv(estimate.part37, gpu.sms)) *"
+                " estimate.part45 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part37, gpu.sms) * estimate.part35 * gpu.warp_size) * estimate.part55 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part35, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part42 * float(estimate.part33 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part33 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part37, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part44 * float(estimate.part35 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part35 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part52)))) + estimate.part53 *"
-                " max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part43 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part35) * fitted.nest_dispatch / rate.clock)"
+                " (0.0 + log2(float(estimate.part54)))) + estimate.part55 *"
+                " max(float(estimate.part35) / 4.0, fitted.nest_instruction_latency) + estimate.part45 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part37) * fitted.nest_dispatch / rate.clock)"
                 " if split.j > 1 else 0.0)"
             ),
             terms=(
@@ -359,7 +424,7 @@ DESCRIPTION = runtime.Description(
                     "max(min(max(min(J, J + estimate.part4 + 1 - I) if causal else J, 0), stream.columns), 1)",
                 ),
                 ("estimate.part7", "(estimate.part3 + 2 * estimate.part5 + estimate.part6) // 4"),
-                ("estimate.part8", "estimate.part7 + tile.j < max(estimate.part3, estimate.part5, estimate.part6)"),
+                ("estimate.part8", "estimate.part7 + 64 < max(estimate.part3, estimate.part5, estimate.part6)"),
                 ("estimate.part9", "tiles(B, 1) * tiles(G, 1)"),
                 ("estimate.part10", "max(estimate.part9 * tiles(stream.rows, tile.i), 1) * split.j"),
                 ("estimate.part11", "min(tile.i, stream.rows) // max(R, 1)"),
@@ -377,19 +442,20 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part14",
                     (
-                        "min((float(estimate.part7) + float(max(estimate.part11, tile.j) + estimate.part12) / 2.0) /"
-                        " float(tile.j), float(estimate.part13)) / float(split.j) if estimate.part8"
+                        "max(min((float(estimate.part7) + float(max(estimate.part11, tile.j) + estimate.part12) / 2.0)"
+                        " / float(tile.j), float(estimate.part13)) / float(split.j), 1.0) if estimate.part8"
                         " else float(cdiv(estimate.part13, split.j))"
                     ),
                 ),
                 (
                     "estimate.part15",
                     (
-                        "(max(float(estimate.part10) / float(gpu.sms), 1.0) if estimate.part8"
-                        " else float(cdiv(estimate.part10, gpu.sms))) * estimate.part14"
+                        "max((max(float(estimate.part10) / float(gpu.sms), 1.0) if estimate.part8"
+                        " else float(cdiv(estimate.part10, gpu.sms))) * estimate.part14,"
+                        " float(cdiv(estimate.part13, split.j)))"
                     ),
                 ),
-                ("estimate.part16", "gpu.capability >= 90 and tile.i >= 16 * config.warps and config.warps >= 4"),
+                ("estimate.part16", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
                 (
                     "estimate.part17",
                     (
@@ -398,16 +464,16 @@ DESCRIPTION = runtime.Description(
                         " (fitted.stream_wgmma if estimate.part16 else fitted.stream_mma_sync)"
                     ),
                 ),
-                ("estimate.part18", "min(D, main_tile(D, 16)) * 2 + min(D, rest_tile(D, 16)) * 2"),
-                ("estimate.part19", "estimate.part18 + min(E, max(next_power_of_2(E), 16)) * 2"),
+                ("estimate.part18", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
+                ("estimate.part19", "estimate.part18 + 2 * min(E, max(next_power_of_2(E), 16))"),
                 (
                     "estimate.part20",
                     (
-                        "float(tile.i) * (float(tile.j) *"
-                        " (19.0 * fitted.stream_score + 3.0 * fitted.stream_mask * (1.0 / max(estimate.part14, 1.0)) +"
-                        " 1.0 + 0.0 * fitted.stream_softmax) + float(stream.width)) +"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_step +"
-                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part19) * fitted.stream_pointers)"
+                        "(float(tile.i * tile.j) * (19.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
+                        " (1.0 / estimate.part14) + 1.0 + 0.0 * fitted.stream_softmax) + float(tile.i * stream.width)"
+                        " + float(config.warps * gpu.warp_size) * fitted.stream_step +"
+                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part19) *"
+                        " fitted.stream_pointers)) / rate.lanes"
                     ),
                 ),
                 (
@@ -427,40 +493,42 @@ DESCRIPTION = runtime.Description(
                         " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
                     ),
                 ),
-                ("estimate.part23", "float(tile.j * estimate.part22) * fitted.stream_narrow"),
+                ("estimate.part23", "estimate.part22 + -(estimate.part22 if config.loads == 'tma' else 0)"),
+                ("estimate.part24", "float(tile.j * estimate.part23) * fitted.stream_narrow / rate.lanes"),
+                ("estimate.part25", "max(16 * config.warps // tile.i, 1)"),
                 (
-                    "estimate.part24",
+                    "estimate.part26",
                     (
-                        "float((tile.i * (stream.width + tile.j * 3 // 2 +"
-                        " (0 if estimate.part16 else stream.query_bytes * max(16 * config.warps // tile.i, 1) // 4)) +"
-                        " tile.j * (estimate.part22 * 2 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
+                        "float((tile.i * ((stream.width + tile.j * 3 // 2) *"
+                        " (estimate.part25 if estimate.part16 else 1) +"
+                        " (0 if estimate.part16 else stream.query_bytes * estimate.part25 // 4)) + tile.j *"
+                        " (2 * estimate.part23 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
                         " (config.warps * gpu.warp_size) + 40)"
                     ),
                 ),
                 (
-                    "estimate.part25",
+                    "estimate.part27",
                     "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part26",
-                    (
-                        "max(estimate.part24 - estimate.part25, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + max(config.stages - (0 if estimate.part16 else 1), 1) *"
-                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part24, estimate.part25))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), float(cdiv(estimate.part10, gpu.sms))), 1.0) *"
-                        " float(gpu.sms)"
-                    ),
-                ),
-                (
                     "estimate.part28",
+                    (
+                        "max(estimate.part26 - estimate.part27, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "max(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part16 else 0)) *"
+                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part26, estimate.part27))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                    ),
+                ),
+                (
+                    "estimate.part30",
                     (
                         "0 if operands.aligned.q and operands.stride1.q == 1"
                         " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
@@ -468,127 +536,127 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part29",
+                    "estimate.part31",
                     (
                         "fitted.stream_program + float(tile.i) *"
-                        " (float(main_tile(D, 16) * estimate.part28 + rest_tile(D, 16) * estimate.part28) *"
+                        " (float(main_tile(D, 16) * estimate.part30 + rest_tile(D, 16) * estimate.part30) *"
                         " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
                         " fitted.stream_search"
                     ),
                 ),
                 (
-                    "estimate.part30",
+                    "estimate.part32",
                     "float(tile.j * estimate.part19) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
-                    "estimate.part31",
+                    "estimate.part33",
                     (
-                        "overlapped((estimate.part17 + (0.0 + estimate.part20 + estimate.part23 + 0.0 +"
-                        " estimate.part26) / rate.lanes) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency /"
-                        " float(1 if estimate.part22 > 0 else max(config.stages - 1, 1)) + estimate.part30 *"
-                        " fitted.stream_load_alone)"
+                        "overlapped((0.0 + estimate.part17 + estimate.part20 + estimate.part24 + 0.0 *"
+                        " fitted.stream_computed / rate.lanes + estimate.part28) * 4.0 / float(min(config.warps, 4)) *"
+                        " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+                        " float(1 if estimate.part23 > 0 else max(config.stages - 1, 1)) + estimate.part32) + 0.0"
                     ),
                 ),
-                ("estimate.part32", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part33", "fit(8, estimate.part32 * fit(E, config.merge) // 1024)"),
-                ("estimate.part34", "estimate.part0 * float(E) * 2.0"),
-                ("estimate.part35", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part36", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part37", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part38", "float(max(G * R, 1))"),
-                ("estimate.part39", "1.0 * estimate.part36 * estimate.part37 * (estimate.part38 / estimate.part38)"),
-                ("estimate.part40", "cdiv(fit(E, config.merge) * estimate.part32, estimate.part33 * gpu.warp_size)"),
-                ("estimate.part41", "16.0 + (fitted.nest_registers * float(estimate.part40) + 0.0) + 1.0"),
-                (
-                    "estimate.part42",
-                    "min(min(estimate.part41, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "0.0 + 1.0 * (0.0 + estimate.part39 * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride5.partial_sum == 1"
-                        " else 1.0, estimate.part38 / estimate.part38 if stride3.partial_sum == 1 else 1.0),"
-                        " estimate.part37 * (estimate.part38 / estimate.part38"
-                        " if estimate.part37 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part36 * (estimate.part37"
-                        " if estimate.part36 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part39 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part38 / estimate.part38 if stride3.o == 1"
-                        " else 1.0, estimate.part37 * (estimate.part38 / estimate.part38"
-                        " if estimate.part37 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part36 * (estimate.part37 if estimate.part36 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part41 - estimate.part42) * float(estimate.part33 * gpu.warp_size) * 1.0)"
-                    ),
-                ),
+                ("estimate.part34", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part35", "fit(8, estimate.part34 * fit(E, config.merge) // 1024)"),
+                ("estimate.part36", "estimate.part0 * float(E) * 2.0"),
+                ("estimate.part37", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part38", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part39", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part40", "float(max(G * R, 1))"),
+                ("estimate.part41", "1.0 * estimate.part38 * estimate.part39 * (estimate.part40 / estimate.part40)"),
+                ("estimate.part42", "cdiv(fit(E, config.merge) * estimate.part34, estimate.part35 * gpu.warp_size)"),
+                ("estimate.part43", "16.0 + (fitted.nest_registers * float(estimate.part42) + 0.0) + 1.0"),
                 (
                     "estimate.part44",
+                    "min(min(estimate.part43, 255.0), rate.registers / float(estimate.part35 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part45",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part41 * float(max(split.j, 1)) * 4.0 *"
+                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride5.partial_sum == 1"
+                        " else 1.0, estimate.part40 / estimate.part40 if stride3.partial_sum == 1 else 1.0),"
+                        " estimate.part39 * (estimate.part40 / estimate.part40"
+                        " if estimate.part39 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part38 * (estimate.part39"
+                        " if estimate.part38 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part41 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part40 / estimate.part40 if stride3.o == 1"
+                        " else 1.0, estimate.part39 * (estimate.part40 / estimate.part40"
+                        " if estimate.part39 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+                        " estimate.part38 * (estimate.part39 if estimate.part38 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part43 - estimate.part44) * float(estimate.part35 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part46",
                     (
                         "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part45",
+                    "estimate.part47",
                     (
                         "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part46",
+                    "estimate.part48",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, I)",
                 ),
                 (
-                    "estimate.part47",
+                    "estimate.part49",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, E)",
                 ),
                 (
-                    "estimate.part48",
+                    "estimate.part50",
                     (
-                        "max(min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, estimate.part32),"
-                        " min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
+                        " if stride5.partial_sum == 1 else 1, estimate.part34),"
                         " min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
                         " if stride1.partial_sum == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
-                ("estimate.part49", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part50", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part51", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                ("estimate.part51", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part52", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part53", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
-                    "estimate.part52",
+                    "estimate.part54",
                     (
-                        "min(estimate.part32, cdiv(estimate.part33 * gpu.warp_size *"
-                        " max(min(estimate.part48, cdiv(estimate.part32 * fit(E, config.merge), estimate.part33 *"
+                        "min(estimate.part34, cdiv(estimate.part35 * gpu.warp_size *"
+                        " max(min(estimate.part50, cdiv(estimate.part34 * fit(E, config.merge), estimate.part35 *"
                         " gpu.warp_size)), 1), fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part53",
+                    "estimate.part55",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(estimate.part40 * 2) + fitted.nest_access *"
-                        " float(cdiv(estimate.part40, estimate.part48) +"
-                        " cdiv(cdiv(fit(E, config.merge), estimate.part33 * gpu.warp_size),"
-                        " max(min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 8) if stride3.o == 1"
-                        " else 1, 1), min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 8)"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 8)"
+                        " (float(estimate.part42 * 2) + fitted.nest_access *"
+                        " float(cdiv(estimate.part42, estimate.part50) +"
+                        " cdiv(cdiv(fit(E, config.merge), estimate.part35 * gpu.warp_size),"
+                        " max(min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 8) if stride3.o == 1"
+                        " else 1, 1), min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 8)"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 8)"
                         " if stride1.o == 1 else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(fit(E, config.merge) * estimate.part52, estimate.part33 * gpu.warp_size))"
-                        " * log2(float(estimate.part52)))))"
+                        " (0.0 + float(cdiv(fit(E, config.merge) * estimate.part54, estimate.part35 * gpu.warp_size))"
+                        " * log2(float(estimate.part54)))))"
                     ),
                 ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_launch", "3000.0"),
-                ("fitted.stream_mma_share", "0.9"),
-                ("fitted.stream_memory", "1.0"),
+                ("fitted.stream_launch", "972.0"),
+                ("fitted.stream_shared", "1.26"),
+                ("fitted.stream_computed", "6.31"),
+                ("fitted.stream_memory", "1.07"),
                 ("fitted.nest_launch", "500.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "1.0"),
@@ -599,23 +667,22 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_shuffle_latency", "40.0"),
                 ("fitted.nest_instruction_latency", "2.0"),
                 ("fitted.nest_dispatch", "1.0"),
-                ("fitted.stream_wgmma", "1.2"),
-                ("fitted.stream_mma_sync", "2.0"),
-                ("fitted.stream_score", "1.0"),
-                ("fitted.stream_mask", "1.5"),
-                ("fitted.stream_softmax", "7.0"),
-                ("fitted.stream_step", "60.0"),
-                ("fitted.stream_pointers", "0.4"),
-                ("fitted.stream_narrow", "40.0"),
-                ("fitted.stream_spill", "20.0"),
-                ("fitted.stream_program", "2500.0"),
-                ("fitted.stream_store", "4.0"),
-                ("fitted.stream_search", "600.0"),
-                ("fitted.stream_l2", "1.0"),
-                ("fitted.stream_alone", "1.0"),
-                ("fitted.stream_step_latency", "300.0"),
-                ("fitted.stream_load_latency", "1400.0"),
-                ("fitted.stream_load_alone", "0.6"),
+                ("fitted.stream_wgmma", "0.869"),
+                ("fitted.stream_mma_sync", "3.37"),
+                ("fitted.stream_score", "0.349"),
+                ("fitted.stream_mask", "0.615"),
+                ("fitted.stream_softmax", "3.73"),
+                ("fitted.stream_step", "58.9"),
+                ("fitted.stream_pointers", "0.228"),
+                ("fitted.stream_narrow", "101.0"),
+                ("fitted.stream_spill", "13.0"),
+                ("fitted.stream_program", "2340.0"),
+                ("fitted.stream_store", "95.0"),
+                ("fitted.stream_search", "219.0"),
+                ("fitted.stream_l2", "0.566"),
+                ("fitted.stream_alone", "1.02"),
+                ("fitted.stream_step_latency", "439.0"),
+                ("fitted.stream_load_latency", "904.0"),
                 ("fitted.nest_registers", "1.0"),
                 ("fitted.nest_spill_bytes", "16.0"),
                 ("fitted.nest_prologue", "30.0"),
@@ -852,13 +919,13 @@ DESCRIPTION = runtime.Description(
                     tensors=("q_aligned", "k_aligned", "v_aligned", "o", "partial_sum"),
                     scalars=("scale", "bias"),
                     values=(
-                        "tiles(G, 1)",
                         "D",
                         "E",
                         "tiles(I * R, tile.i)",
                         "split.j",
                         "tiles(B, 1) * tiles(G, 1)",
                         "config.group",
+                        "tiles(G, 1)",
                         "I",
                         "J",
                         "stream.head_multiple",
@@ -950,7 +1017,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="34681551b015",
+            digest="a3f486115fb4",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1121,22 +1188,54 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("tile.i", (128, 192), "128"),
+                runtime.Knob(
+                    "tile.i",
+                    (128, 192),
+                    "128",
+                    alternatives=(
+                        "192 if stream.width <= 64 else 128",
+                    ),
+                ),
                 runtime.Knob(
                     "tile.j",
                     (32, 64, 128, 256),
-                    "128 if stream.key_bytes <= 640 and stream.width <= 128 else 64",
+                    "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
                 ),
-                runtime.Knob("stages", (2, 3, 4), "2"),
-                runtime.Knob("weights", ("under", "after", "turns", "softmax"), "'under'"),
+                runtime.Knob("epilogue", ("shared", "shuffles"), "'shared'"),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4),
+                    (
+                        "max((gpu.shared_bytes - (tile.i * min(max(next_power_of_2(E), 16), 128)"
+                        " if config.epilogue == 'shared' else 0) - 2048 - 2 * tile.i * stream.query_bytes) //"
+                        " (tile.j * stream.key_bytes), 2)"
+                    ),
+                ),
+                runtime.Knob("weights", ("under", "after"), "'under'"),
+                runtime.Knob("pingpong", ("on", "off"), "'on'"),
                 runtime.Knob(
                     "grid",
                     ("static", "dynamic"),
-                    "'static' if tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) <= 2 * gpu.sms else 'dynamic'",
+                    (
+                        "'dynamic' if tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms"
+                        " and (max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1) + 2 *"
+                        " max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal"
+                        " else J, 0), stream.columns), 1) +"
+                        " max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal else J, 0),"
+                        " stream.columns), 1)) // 4 + 64 <"
+                        " max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1,"
+                        " min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal else J, 0),"
+                        " stream.columns), min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I)"
+                        " if causal else J, 0), stream.columns)) else 'static'"
+                    ),
                     is_fragile=True,
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
-                runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
+                runtime.Knob(
+                    "loads",
+                    ("pointers", "tma"),
+                    "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'",
+                ),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
@@ -1158,14 +1257,19 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.stream_hopper_launch + estimate.part10 *"
                 " (fitted.stream_hopper_tile + float(tile.i * stream.width) * fitted.stream_hopper_store / rate.lanes)"
                 " + 0.0 * fitted.stream_search) / rate.clock +"
-                " overlapped(0.0 + max(estimate.part10 * estimate.part14, estimate.part13) * estimate.part17 *"
-                " fitted.stream_hopper_wgmma / rate.clock, max(estimate.part10 * estimate.part14, estimate.part13) *"
-                " estimate.part18 / rate.clock, max(estimate.part10 * estimate.part14, estimate.part13) *"
-                " ((estimate.part17 + estimate.part18) * 64.0 / float(tile.i) * fitted.stream_hopper_alone +"
-                " fitted.stream_hopper_step) / rate.clock, max(estimate.part10 * estimate.part14, estimate.part13) *"
+                " overlapped(0.0 + max(estimate.part10 * estimate.part14, estimate.part13) *"
+                " (estimate.part17 * fitted.stream_hopper_wgmma) / rate.clock,"
+                " max(estimate.part10 * estimate.part14, estimate.part13) *"
+                " (estimate.part18 * fitted.stream_hopper_lanes) / rate.clock,"
+                " max(estimate.part10 * estimate.part14, estimate.part13) *"
+                " ((estimate.part17 * fitted.stream_consumer_mma + estimate.part18 * fitted.stream_consumer_lanes) *"
+                " 64.0 / float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock,"
+                " max(estimate.part10 * estimate.part14, estimate.part13) *"
                 " (float(tile.j * estimate.part19) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock,"
-                " float(estimate.part8 * (stream.rows * (min(D, estimate.part15) * 2 + stream.width * 2) +"
+                " max(estimate.part10 * estimate.part14, estimate.part13) * (0.0 * fitted.stream_narrow / rate.lanes)"
+                " / rate.clock, float(estimate.part8 *"
+                " (stream.rows * (2 * min(D, estimate.part15) + stream.width * 2) +"
                 " min(max(estimate.part2, estimate.part4, estimate.part5) + stream.rows, stream.columns) *"
                 " estimate.part19)) * fitted.stream_memory / rate.memory))"
             ),
@@ -1366,8 +1470,18 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + tile.i *"
-                        " min(max(next_power_of_2(E), 16), 128) + 2048)) // (tile.i * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - (tile.i * min(max(next_power_of_2(E), 16), 128)"
+                        " if config.epilogue == 'shared' else 0) - 2048 - config.stages * tile.j * stream.key_bytes)"
+                        " // (tile.i * stream.query_bytes))"
+                    ),
+                ),
+                (
+                    "stream.value_slots",
+                    (
+                        "config.stages + (1 if gpu.shared_bytes -"
+                        " (tile.i * min(max(next_power_of_2(E), 16), 128) if config.epilogue == 'shared' else 0) -"
+                        " 2048 - config.stages * tile.j * stream.key_bytes - 2 * tile.i * stream.query_bytes >= 2 *"
+                        " tile.j * stream.width else 0)"
                     ),
                 ),
                 ("stream.consumers", "tile.i // 64"),
@@ -1385,7 +1499,7 @@ DESCRIPTION = runtime.Description(
                     "max(min(max(min(J, J + estimate.part3 + 1 - I) if causal else J, 0), stream.columns), 1)",
                 ),
                 ("estimate.part6", "(estimate.part2 + 2 * estimate.part4 + estimate.part5) // 4"),
-                ("estimate.part7", "estimate.part6 + tile.j < max(estimate.part2, estimate.part4, estimate.part5)"),
+                ("estimate.part7", "estimate.part6 + 64 < max(estimate.part2, estimate.part4, estimate.part5)"),
                 ("estimate.part8", "tiles(B, 1) * tiles(G, 1)"),
                 ("estimate.part9", "max(estimate.part8 * tiles(stream.rows, tile.i), 1)"),
                 (
@@ -1410,8 +1524,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part14",
                     (
-                        "min((float(estimate.part6) + float(max(estimate.part11, tile.j) + estimate.part12) / 2.0) /"
-                        " float(tile.j), estimate.part13) / 1.0 if estimate.part7 else estimate.part13"
+                        "max(min((float(estimate.part6) + float(max(estimate.part11, tile.j) + estimate.part12) / 2.0)"
+                        " / float(tile.j), estimate.part13) / 1.0, 1.0) if estimate.part7 else estimate.part13"
                     ),
                 ),
                 ("estimate.part15", "main_tile(D, 16) + rest_tile(D, 16)"),
@@ -1426,29 +1540,30 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part18",
                     (
-                        "float(tile.i) * (float(tile.j) *"
-                        " (19.0 * fitted.stream_score + 3.0 * fitted.stream_mask * (1.0 / max(estimate.part14, 1.0)) +"
-                        " 1.0 + 0.0 * fitted.stream_softmax) + float(stream.width)) / rate.lanes *"
-                        " fitted.stream_hopper_lanes"
+                        "(float(tile.i * tile.j) * (19.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
+                        " (1.0 / estimate.part14) + 1.0 + 0.0 * fitted.stream_softmax) + float(tile.i * stream.width))"
+                        " / rate.lanes"
                     ),
                 ),
-                ("estimate.part19", "min(D, estimate.part15) * 2 + min(E, estimate.part16) * 2"),
+                ("estimate.part19", "2 * min(D, estimate.part15) + 2 * min(E, estimate.part16)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_hopper_launch", "7000.0"),
-                ("fitted.stream_hopper_tile", "1500.0"),
-                ("fitted.stream_hopper_store", "5.0"),
-                ("fitted.stream_search", "600.0"),
-                ("fitted.stream_hopper_wgmma", "1.3"),
-                ("fitted.stream_hopper_alone", "1.1"),
-                ("fitted.stream_hopper_step", "300.0"),
-                ("fitted.stream_l2", "1.0"),
-                ("fitted.stream_hopper_pointers", "1.5"),
-                ("fitted.stream_memory", "1.0"),
-                ("fitted.stream_score", "1.0"),
-                ("fitted.stream_mask", "1.5"),
-                ("fitted.stream_softmax", "7.0"),
-                ("fitted.stream_hopper_lanes", "1.4"),
+                ("fitted.stream_hopper_launch", "9200.0"),
+                ("fitted.stream_hopper_tile", "252.0"),
+                ("fitted.stream_hopper_store", "22.0"),
+                ("fitted.stream_search", "219.0"),
+                ("fitted.stream_hopper_wgmma", "1.26"),
+                ("fitted.stream_hopper_lanes", "2.51"),
+                ("fitted.stream_consumer_mma", "0.984"),
+                ("fitted.stream_consumer_lanes", "2.05"),
+                ("fitted.stream_consumer_step", "390.0"),
+                ("fitted.stream_l2", "0.566"),
+                ("fitted.stream_hopper_pointers", "1.77"),
+                ("fitted.stream_narrow", "101.0"),
+                ("fitted.stream_memory", "1.07"),
+                ("fitted.stream_score", "0.349"),
+                ("fitted.stream_mask", "0.615"),
+                ("fitted.stream_softmax", "3.73"),
                 ("invariance.batch", "B + G + R + I + J"),
             ),
             legal=(
@@ -1526,10 +1641,11 @@ DESCRIPTION = runtime.Description(
                 runtime.Tensor(
                     "tile_counter",
                     "i32",
-                    (),
+                    ("1",),
                     role="scratch",
                     exists="config.grid == 'dynamic'",
                     cleared="True",
+                    otherwise="redo_flags",
                 ),
                 runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="causal and I > 1"),
             ),
@@ -1670,16 +1786,16 @@ DESCRIPTION = runtime.Description(
                     tensors=("q_aligned", "k_aligned", "v_aligned", "o", "redo_flags", "tile_counter"),
                     scalars=("scale", "bias"),
                     values=(
-                        "tiles(G, 1)", "D", "E", "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "config.group",
-                        "I", "J", "stream.head_multiple", "stream.consumers", "dtype(call.int)", "rest_tile(D, 16)",
-                        "dtype(T)", "stream.query_slots", "64", "main_tile(D, 16)", "config.stages", "tile.j",
-                        "config.loads == 'tma'", "rest_tile(E, 16)", "main_tile(E, 16)", "config.overlap",
-                        "causal and I > 1", "tile.i", "R", "causal", "main_tile(D, 16) <= D",
-                        "main_tile(D, 16) + rest_tile(D, 16) <= D", "main_tile(E, 16) <= E",
-                        "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.grid == 'dynamic'",
-                        "config.weights == 'turns'", "config.weights == 'softmax'", "max(next_power_of_2(E), 16)",
-                        "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)", "config.weights != 'after'",
-                        "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)", "max(next_power_of_2(E), 16) <= E",
+                        "D", "E", "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)",
+                        "I", "J", "1 if config.grid == 'dynamic' else 0", "stream.head_multiple", "stream.consumers",
+                        "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots", "64",
+                        "main_tile(D, 16)", "config.stages", "tile.j", "config.loads == 'tma'", "rest_tile(E, 16)",
+                        "stream.value_slots", "main_tile(E, 16)", "config.overlap", "causal and I > 1", "tile.i", "R",
+                        "causal", "main_tile(D, 16) <= D", "main_tile(D, 16) + rest_tile(D, 16) <= D",
+                        "main_tile(E, 16) <= E", "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.pingpong == 'on'",
+                        "max(next_power_of_2(E), 16)", "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
+                        "config.weights == 'under'", "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
+                        "config.epilogue == 'shuffles'", "max(next_power_of_2(E), 16) <= E",
                     ),
                     descriptors=(
                         runtime.Descriptor(

@@ -890,7 +890,7 @@ def varlen_attention_stream_merge(
 
 @gluon.jit(
     do_not_specialize=[
-        "window", "ahead", "row_tiles", "batch_count", "group", "N", "L", "checkers", "checks_end", "points"
+        "window", "ahead", "row_tiles", "batch_count", "group", "N", "L", "dynamic", "checkers", "checks_end", "points"
     ]
 )
 def varlen_attention_hopper(
@@ -901,16 +901,16 @@ def varlen_attention_hopper(
     v_stride_0, v_stride_1, v_stride_2,
     cu_q_stride_0, cu_k_stride_0, slope_stride_0,
     o_stride_0, o_stride_1, o_stride_2,
-    redo_flags_stride_0,
-    B, D, E, row_tiles, batch_count, group, N, L, checkers, checks_end, points,
+    redo_flags_stride_0, tile_counter_stride_0,
+    B, D, E, row_tiles, batch_count, group, N, L, dynamic, checkers, checks_end, points,
     HEAD_MULTIPLE: tl.constexpr, CONSUMERS: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr,
     QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr,
-    BLOCK_J: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr,
-    MAY_LEAK: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
-    causal: tl.constexpr, EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, EVEN_E_MAIN: tl.constexpr,
-    EVEN_E_REST: tl.constexpr, DYNAMIC: tl.constexpr, BLOCK_CHECK: tl.constexpr, TURNS: tl.constexpr,
-    SOFTMAX: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
-    HAS_TANH: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, EVEN_E: tl.constexpr,
+    BLOCK_J: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, VALUE_SLOTS: tl.constexpr, E_MAIN: tl.constexpr,
+    OVERLAP: tl.constexpr, MAY_LEAK: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    HAS_AHEAD: tl.constexpr, causal: tl.constexpr, EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr,
+    EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr, BLOCK_CHECK: tl.constexpr, PINGPONG: tl.constexpr,
+    BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr,
+    E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, SHUFFLES: tl.constexpr, EVEN_E: tl.constexpr,
     k_desc, k_rest_desc, v_desc, v_rest_desc,
 ):
     """One warp group loads, and the others compute, working out weights while their products run. Writes o."""
@@ -937,8 +937,8 @@ def varlen_attention_hopper(
         TMA, CONSUMERS
     )
     v_ring = hopper.make_ring(
-        (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN), hopper.allocate(T, STAGES, BLOCK_J, E_REST)) if E_REST
-        else (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN),),
+        (hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_MAIN), hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_REST)) if E_REST
+        else (hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_MAIN),),
         TMA, CONSUMERS
     )
     kl.pdl_wait(OVERLAP)
@@ -950,9 +950,9 @@ def varlen_attention_hopper(
                     flags, work_queue, q_ring, k_ring, v_ring, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, redo_flags_ptr,
                     tile_counter_ptr, window, ahead, q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1,
                     k_stride_2, v_stride_0, v_stride_1, v_stride_2, cu_q_stride_0, cu_k_stride_0, B, D, E, row_tiles,
-                    batch_count, group, N, L, MAY_LEAK, INT, R, BLOCK_T, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J,
-                    CONSUMERS, BLOCK_ROW, D_MAIN, HEAD_MULTIPLE, EVEN_D_MAIN, D_REST, EVEN_D_REST, TMA, E_REST, E_MAIN,
-                    EVEN_E_MAIN, EVEN_E_REST, DYNAMIC, k_desc, k_rest_desc, v_desc, v_rest_desc
+                    batch_count, group, N, L, dynamic, MAY_LEAK, INT, R, BLOCK_T, HAS_WINDOW, HAS_AHEAD, causal,
+                    BLOCK_J, CONSUMERS, BLOCK_ROW, D_MAIN, HEAD_MULTIPLE, EVEN_D_MAIN, D_REST, EVEN_D_REST, TMA, E_REST,
+                    E_MAIN, EVEN_E_MAIN, EVEN_E_REST, k_desc, k_rest_desc, v_desc, v_rest_desc
                 )
             ),
             (
@@ -960,9 +960,9 @@ def varlen_attention_hopper(
                 (
                     0, work_queue, q_ring, k_ring, v_ring, flags, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, redo_flags_ptr,
                     window, ahead, cap, scale, cu_q_stride_0, cu_k_stride_0, slope_stride_0, o_stride_0, o_stride_1,
-                    o_stride_2, B, E, checkers, checks_end, points, N, L, INT, BLOCK_CHECK, BLOCK_J, E_MAIN, TURNS,
-                    SOFTMAX, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA, HAS_WINDOW, BLOCK_T, R, HAS_AHEAD, causal, HAS_SLOPE,
-                    HAS_CAP, E_REST, HAS_TANH, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E
+                    o_stride_2, B, E, checkers, checks_end, points, N, L, INT, BLOCK_CHECK, BLOCK_J, E_MAIN, PINGPONG,
+                    CONSUMERS, BLOCK_ROW, BLOCK_E, TMA, HAS_WINDOW, BLOCK_T, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP,
+                    E_REST, HAS_TANH, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, SHUFFLES, HEAD_MULTIPLE, EVEN_E
                 )
             ),
             (
@@ -970,9 +970,9 @@ def varlen_attention_hopper(
                 (
                     1, work_queue, q_ring, k_ring, v_ring, flags, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, redo_flags_ptr,
                     window, ahead, cap, scale, cu_q_stride_0, cu_k_stride_0, slope_stride_0, o_stride_0, o_stride_1,
-                    o_stride_2, B, E, checkers, checks_end, points, N, L, INT, BLOCK_CHECK, BLOCK_J, E_MAIN, TURNS,
-                    SOFTMAX, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA, HAS_WINDOW, BLOCK_T, R, HAS_AHEAD, causal, HAS_SLOPE,
-                    HAS_CAP, E_REST, HAS_TANH, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E
+                    o_stride_2, B, E, checkers, checks_end, points, N, L, INT, BLOCK_CHECK, BLOCK_J, E_MAIN, PINGPONG,
+                    CONSUMERS, BLOCK_ROW, BLOCK_E, TMA, HAS_WINDOW, BLOCK_T, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP,
+                    E_REST, HAS_TANH, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, SHUFFLES, HEAD_MULTIPLE, EVEN_E
                 )
             ),
             (
@@ -980,9 +980,9 @@ def varlen_attention_hopper(
                 (
                     2, work_queue, q_ring, k_ring, v_ring, flags, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, redo_flags_ptr,
                     window, ahead, cap, scale, cu_q_stride_0, cu_k_stride_0, slope_stride_0, o_stride_0, o_stride_1,
-                    o_stride_2, B, E, checkers, checks_end, points, N, L, INT, BLOCK_CHECK, BLOCK_J, E_MAIN, TURNS,
-                    SOFTMAX, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA, HAS_WINDOW, BLOCK_T, R, HAS_AHEAD, causal, HAS_SLOPE,
-                    HAS_CAP, E_REST, HAS_TANH, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E
+                    o_stride_2, B, E, checkers, checks_end, points, N, L, INT, BLOCK_CHECK, BLOCK_J, E_MAIN, PINGPONG,
+                    CONSUMERS, BLOCK_ROW, BLOCK_E, TMA, HAS_WINDOW, BLOCK_T, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP,
+                    E_REST, HAS_TANH, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, SHUFFLES, HEAD_MULTIPLE, EVEN_E
                 )
             ),
         ][: 1 + CONSUMERS],
@@ -998,12 +998,12 @@ def varlen_attention_hopper_producer(
     window, ahead,
     q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
     cu_q_stride_0, cu_k_stride_0,
-    B, D, E, row_tiles, batch_count, group, N, L,
+    B, D, E, row_tiles, batch_count, group, N, L, dynamic,
     MAY_LEAK: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, HAS_WINDOW: tl.constexpr,
     HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, CONSUMERS: tl.constexpr,
     BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
     D_REST: tl.constexpr, EVEN_D_REST: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr,
-    EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr, DYNAMIC: tl.constexpr,
+    EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr,
     k_desc, k_rest_desc, v_desc, v_rest_desc,
 ):
     """Finds each tile's keys, and keeps the rings full."""
@@ -1157,7 +1157,7 @@ def varlen_attention_hopper_producer(
                             steps_done += 1
                         tiles_done += 1
                 turn += 1
-                work = turn if REDO else hopper.next_work(turn, tile_counter_ptr, DYNAMIC)
+                work = turn if REDO else hopper.next_work(turn, tile_counter_ptr, dynamic)
 
             # No steps: the round ends.
             hopper.post(work_queue, tiles_done + REDO, (0,))
@@ -1170,11 +1170,11 @@ def varlen_attention_hopper_consumer(
     window, ahead, cap, scale,
     cu_q_stride_0, cu_k_stride_0, slope_stride_0, o_stride_0, o_stride_1, o_stride_2,
     B, E, checkers, checks_end, points, N, L,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_J: tl.constexpr, E_MAIN: tl.constexpr, TURNS: tl.constexpr,
-    SOFTMAX: tl.constexpr, CONSUMERS: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_E: tl.constexpr, TMA: tl.constexpr,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_J: tl.constexpr, E_MAIN: tl.constexpr, PINGPONG: tl.constexpr,
+    CONSUMERS: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_E: tl.constexpr, TMA: tl.constexpr,
     HAS_WINDOW: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr,
     HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, E_REST: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr,
-    E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, MAY_LEAK: tl.constexpr,
+    E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, MAY_LEAK: tl.constexpr, SHUFFLES: tl.constexpr,
     HEAD_MULTIPLE: tl.constexpr, EVEN_E: tl.constexpr,
 ):
     """Takes its share of each tile's rows through their keys."""
@@ -1207,7 +1207,7 @@ def varlen_attention_hopper_consumer(
     ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16)
     tiles_done = 0
     steps_done = 0
-    if (TURNS or SOFTMAX) and CONSUMER == CONSUMERS - 1:
+    if PINGPONG and CONSUMER == CONSUMERS - 1:
         hopper.give_turn(0)
     round = 0
     rounds = 1
@@ -1299,7 +1299,7 @@ def varlen_attention_hopper_consumer(
             row_hi = row_hi.to(INT)
             row_hi_minimum = tl.minimum(row_hi, j_hi)
             for step in range(1, steps):
-                if TURNS:
+                if PINGPONG:
                     hopper.take_turn(CONSUMER)
                 hopper.wait_full(k_ring, steps_done + 1, TMA)
                 k = hopper.tiles(k_ring, steps_done + 1)
@@ -1314,12 +1314,10 @@ def varlen_attention_hopper_consumer(
                     pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
                 else:
                     pv_rest = None
-                if TURNS:
+                if PINGPONG:
                     hopper.give_turn((CONSUMER + 1) % CONSUMERS)
                 qk = hopper.wait(E_PIECES, next_qk)
                 hopper.release(k_ring, steps_done + 1)
-                if SOFTMAX:
-                    hopper.take_turn(CONSUMER)
                 score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
                 start = j_lo + step * BLOCK_J
                 j_base = hopper.column_base(start, BLOCK_J, SCORE_LAYOUT)
@@ -1336,8 +1334,6 @@ def varlen_attention_hopper_consumer(
                 row_sum = row_sum * rescale + tl.sum(p, 1)
                 if UNDER:
                     hopper.scheduling_barrier(steps_done)
-                if SOFTMAX:
-                    hopper.give_turn((CONSUMER + 1) % CONSUMERS)
                 acc = hopper.wait(0, pv, p_operand)
                 if E_REST:
                     acc_rest = hopper.wait(0, pv_rest)
@@ -1378,7 +1374,7 @@ def varlen_attention_hopper_consumer(
             row_sum_column = hopper.as_rows(row_sum, RESULT_LAYOUT)[:, None]
             o = acc * (1.0 / row_sum_column)
             o = tl.where(b < B, tl.where(row_sum_column == 0.0, 0.0, o), 0.0).to(T)
-            STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E)
+            STORE_LAYOUT: tl.constexpr = hopper.sector_layout(BLOCK_E) if SHUFFLES else hopper.copy_layout(BLOCK_E)
             o = gl.convert_layout(o, STORE_LAYOUT)
             row = first_row + hopper.lanes(BLOCK_ROW, 0, STORE_LAYOUT, INT)
             t = cu_q + row // R
@@ -1515,4 +1511,4 @@ def varlen_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="7b40463792d3")
+KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="500a6928d3e1")

@@ -17,6 +17,14 @@ def mma_layout(width: int, bits: int) -> Any:
 
 
 @triton.constexpr_function
+def sector_layout(width: int) -> Any:
+    """An accumulator's after one round of shuffles: a thread has four neighbours, and four threads have 16."""
+    columns = [[0, 1 << bit] for bit in range(4, width.bit_length() - 1)]
+    lanes, warps = [[0, 4], [0, 8], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]]
+    return gl.DistributedLinearLayout([[0, 1], [0, 2], [8, 0], *columns], lanes, warps, [], [64, width])
+
+
+@triton.constexpr_function
 def consumer_registers(consumers: int, is_light: bool) -> list[int]:
     """The producer has what is left of an SM's, and needs more for pointers or a prepass."""
     light, heavy = (232, 216) if consumers == 2 else (160, 152)
@@ -61,6 +69,7 @@ def _joined(left: gl.tensor, right: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def take_turn(CONSUMER: gl.constexpr) -> None:
+    """Waits until the consumer before has started its wgmmas. Triton's own barriers have lower numbers."""
     gl.inline_asm_elementwise("bar.sync $1, 256; // $0", "=r,n", [gl.to_tensor(8 + CONSUMER)], gl.int32, False, 1)
 
 

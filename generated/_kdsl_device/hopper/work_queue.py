@@ -12,13 +12,14 @@ from kdsl.runtime.internals.gluon_names import barrier
 
 
 @gluon.jit
-def next_work(turn: gl.tensor, counter: gl.tensor, IS_DYNAMIC: gl.constexpr) -> gl.tensor:
+def next_work(turn: gl.tensor, counter: gl.tensor, is_dynamic: gl.tensor) -> gl.tensor:
     """From an atomic counter, or else in snake order, which evens out tiles that come longest first."""
     programs, program = gl.num_programs(0), gl.program_id(0)
-    if IS_DYNAMIC:
-        return programs + gl.atomic_add(counter, 1, sem="relaxed")
-    else:
-        return turn * programs + gl.where(turn & 1 == 0, program, programs - 1 - program)
+    work = turn * programs + gl.where(turn & 1 == 0, program, programs - 1 - program)
+    if counter is not None:  # noqa: SIM102 (this one is decided at compile time)
+        if is_dynamic != 0:
+            work = programs + gl.atomic_add(counter, 1, sem="relaxed")
+    return work
 
 
 @gluon.jit
