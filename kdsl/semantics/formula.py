@@ -166,7 +166,8 @@ def _print(node: Formula) -> Text:
         case Op(name, (value,)) if OPS[name].formula == "":
             return _printed(value)
         case Op("maximum" | "minimum" as name) if node.is_integer:
-            return printing.call(OPS[name].formula or name, *map(_printed, dict.fromkeys(_chain(node))))
+            first, *others = map(_printed, dict.fromkeys(_chain(node)))
+            return printing.call(OPS[name].formula or name, first, *others) if others else first
         case Op(name) if name in ("and", "or") or (name in ("+", "*") and node.is_integer):
             operands = dict.fromkeys(_chain(node)) if name in _IDEMPOTENT else _chain(node)
             return functools.reduce(functools.partial(printing.apply, name), map(_printed, operands))

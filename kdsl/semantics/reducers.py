@@ -1,5 +1,6 @@
 """The language's reducers: one row for each, with its type rule and its rewrite to the primitive reducers."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,8 +11,11 @@ from kdsl.semantics.ops import Rule
 from kdsl.semantics.primitives import EXTREMES
 from kdsl.semantics.prover import Prover
 
+Scales = tuple[tuple[str, Expr], ...]  # each with its operator, `*` or `/`
+
 UNWEIGHTED = Const(1.0)
-_DEEPEST_FACTOR = 3
+_MINUS_ONE = Const(-1.0)
+_DEEPEST_FACTOR = 4
 
 
 def over(domain: Reduce, kind: str, body: Expr, value: Expr | None = None) -> Reduce:
@@ -45,24 +49,40 @@ def has_points(reducer: Reduce, prover: Prover) -> Expr:
 
 def _sum(node: Reduce, prover: Prover) -> Expr:
     """`sum(n: a * r)` as `sum(n: a) * r`, where `r` comes from a reducer that the sum then need not wait for."""
-    varying, invariant = _factor(node.body, node.indices, _DEEPEST_FACTOR)
-    if node.types != F32 or varying is None or invariant is None:
-        return over(node, "sum", node.body)
-    return build.select(has_points(node, prover), build.op("*", over(node, "sum", varying), invariant), ZERO)
+    term, scales = split_scales(node, reduces)
+    return scaled(over(node, "sum", term), scales, node, prover)
 
 
-def _factor(node: Expr, indices: tuple[Index, ...], depth: int) -> tuple[Expr | None, Expr | None]:
-    """A product as its varying factors, and its reductions that the indices do not change. None stands for 1."""
-    if node.reach.isdisjoint(indices) and reduces(node):
-        return None, node
-    if not isinstance(node, Op) or node.op != "*" or depth == 0 or node.args[0] is node.args[1]:
-        return node, None
-    (left, a), (right, b) = (_factor(arg, indices, depth - 1) for arg in node.args)
-    return _times(left, right), _times(a, b)
+def split_scales(total: Reduce, is_wanted: Callable[[Expr], bool]) -> tuple[Expr, Scales]:
+    """A sum's term without the wanted factors that its indices do not change, and those factors."""
+
+    def is_scale(node: Expr) -> bool:
+        return node.reach.isdisjoint(total.indices) and is_wanted(node)
+
+    def split(node: Expr, depth: int) -> tuple[Expr, Scales]:
+        match node:
+            case Op("neg", (value,)) if depth and is_scale(_MINUS_ONE):
+                term, scales = split(value, depth - 1)
+                return term, (*scales, ("*", _MINUS_ONE))
+            case Op("*" | "/" as op, (left, right)) if depth and left is not right:
+                if is_scale(right) or (op == "*" and is_scale(left)):
+                    value, scale = (left, right) if is_scale(right) else (right, left)
+                    term, scales = split(value, depth - 1)
+                    return term, (*scales, (op, scale))
+                (a, first), (b, second) = split(left, depth - 1), split(right, (depth - 1) * (op == "*"))
+                return Op(op, (a, b)), first + second
+        return node, ()
+
+    varies = total.types == F32 and not total.body.reach.isdisjoint(total.indices)
+    return split(total.body, _DEEPEST_FACTOR * varies)
 
 
-def _times(a: Expr | None, b: Expr | None) -> Expr | None:
-    return a if b is None else b if a is None else build.op("*", a, b)
+def scaled(total: Expr, scales: Scales, domain: Reduce, prover: Prover) -> Expr:
+    """An empty sum stays 0, even if a scale is infinite."""
+    for op, scale in scales:
+        total = -total if scale is _MINUS_ONE else build.op(op, total, scale)
+    is_finite = all(isinstance(scale, Const) and 0 < abs(float(scale.value)) < math.inf for _, scale in scales)
+    return total if is_finite else build.select(has_points(domain, prover), total, ZERO)
 
 
 def _mean(node: Reduce, prover: Prover) -> Expr:

@@ -1,6 +1,7 @@
 """`+=` in terms of sums and plain stores, or else of atomic sums in 32 bits or more."""
 
 import functools
+import operator
 from dataclasses import replace
 
 from kdsl.analysis.subscripts import every_element, is_dense
@@ -24,8 +25,8 @@ def lower_accumulation(equations: Equations, rewriter: Rewriter) -> Equations:
         adding = {equation: _accumulator(equation) for equation in own if equation.accumulates}
         needs_totals = any(each.choices != target.element.choices for each in adding.values())
         reads = (access.tensor for equation in equations for access in reads_of(equation))
-        if len(adding) == 1 and (plain := _as_sum(next(iter(adding)), rewriter)) is not None:
-            result += [plain if equation.accumulates else equation for equation in own]
+        if (plain := _as_one_store(list(adding), rewriter)) is not None:
+            result += dict.fromkeys(plain if equation.accumulates else equation for equation in own)
         elif not adding or not (needs_totals or target in reads):
             result += own
         else:
@@ -44,7 +45,20 @@ def _accumulator(equation: Equation) -> Element:
     return _I32 if set(element.choices) <= {"i16", "u16", "i32"} else _I64
 
 
+def _as_one_store(equations: list[Equation], rewriter: Rewriter) -> Equation | None:
+    """If each is a sum, and all reach the same elements."""
+    sums = [found for each in equations if (found := _as_sum(each, rewriter)) is not None]
+    kinds = {(each.subscripts, each.predicate, each.value.types) for each in sums}
+    if len(sums) < len(equations) or len(kinds) != 1:
+        return None
+    first, total = sums[0], functools.reduce(operator.add, (each.value for each in sums))
+    if first.target.role == "inout":
+        total = _added(first.destination, total, first.target.element)
+    return replace(first, value=total)
+
+
 def _as_sum(equation: Equation, rewriter: Rewriter) -> Equation | None:
+    """An equation that stores what this one adds."""
     kept = axes_in_order(*equation.subscripts)
     if not determined_indices(equation, rewriter.prover).issuperset(kept):
         return None
@@ -56,8 +70,6 @@ def _as_sum(equation: Equation, rewriter: Rewriter) -> Equation | None:
     value = build.as_number(equation.value)
     value = build.as_float(value) if equation.target.element.value_types == F32 else value
     value = Reduce("sum", summed, build.all_of(inner), value) if summed else value
-    if equation.target.role == "inout":
-        value = _added(equation.destination, value, equation.target.element)
     indices = tuple(index for index in equation.indices if index in kept)
     predicate = build.all_of(condition for condition in conditions if condition not in inner)
     return replace(equation, value=value, indices=indices, predicate=predicate, accumulates=False)

@@ -13,6 +13,7 @@ from kdsl.analysis.mask_solver import solve_domain
 from kdsl.analysis.subscripts import load_along, whole_dimension
 from kdsl.semantics import build, expr
 from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Load, Op, Reduce, conjuncts, reducers_in, rewrite, walk
+from kdsl.semantics.formula import minimum
 from kdsl.semantics.guards import Conditions, either, search, when_used
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
@@ -40,7 +41,8 @@ def guard_loaded_bounds(equations: Equations, rewriter: Rewriter) -> Equations:
         found = tuple(each for each in found if each not in implied and not _is_certain(each, rewriter))
         for place, index in enumerate(indices):  # an empty inner range leaves an earlier one's bounds unused
             earlier = indices[:place]
-            if not index.is_rectangular and index.reach.isdisjoint(earlier) and any(map(may_be_junk, earlier)):
+            may_be_empty = not _is_certain(_has_points(index), rewriter)
+            if may_be_empty and index.reach.isdisjoint(earlier) and any(map(may_be_junk, earlier)):
                 found += (_has_points(index),)
         searches = [each for each in found if not set(reducers_in(each)).issubset(written)]
         if searches and not dots.isdisjoint(alike):  # a search in its domain would cost it the tensor cores
@@ -127,7 +129,7 @@ def _within_its_tensors(node: Reduce, rewriter: Rewriter) -> Reduce:
 
 def _ended(index: Index, along: Load) -> Index:
     lo = index.lo if index.lo.is_static else build.op("maximum", index.lo, ZERO)
-    return replace(index, lo=lo, hi=build.op("minimum", index.hi, whole_dimension(index, along).hi))
+    return replace(index, lo=lo, hi=minimum(index.hi, whole_dimension(index, along).hi))
 
 
 def _is_certain(condition: Expr, rewriter: Rewriter) -> bool:

@@ -8,6 +8,7 @@ from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.reducers import to_primitives
 from kdsl.transforms import simplify
 from kdsl.transforms.accumulation import lower_accumulation
+from kdsl.transforms.canonical import arithmetic, binders, domains, groups, limits, masks, names, order, sums
 from kdsl.transforms.loaded_bounds import end_capped_ranges, guard_loaded_bounds
 from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.segments import cover_tails
@@ -36,13 +37,27 @@ _OF_VALUES: dict[str, Transform] = {
     "inline_zeros": store_zeros_inline,
     "neutral_operands": _on_each_node(simplify.skip_neutral_operand),
     "primitive_reducers": _lower_reducers,
+    "counts": lambda equations, rewriter: rewriter.apply(equations, lambda node: limits.counted(node, rewriter.prover)),
     "logsumexp": _on_each_node(simplify.add_logarithm_last),
     "exact_division": simplify.divide_exactly_before_rounding,
+    "rsqrt": _on_each_node(arithmetic.with_rsqrt),
     "index_width": widen_integers,
 }
 _OF_THE_KERNEL: dict[str, Transform] = {
     "capped_ranges": end_capped_ranges,
+    "tags": binders.tag_namesakes,
+    "arithmetic": arithmetic.canonical_arithmetic,
+    "equation_domains": domains.equation_domains,
     "accumulation": lower_accumulation,
+    "index_names": names.unify_indices,
+    "masks": masks.masks_as_predicates,
+    "nested_reducers": sums.canonical_nests,
+    "index_order": order.order_indices,
+    "reducer_domains": domains.reducer_domains,
+    "groups": groups.canonical_groups,
+    "shared_values": names.unify_indices,  # again, since more ranges are now equal
+    "softmax": sums.canonical_softmax,
+    "order": order.order_equations,
     **_OF_VALUES,
 }
 _OF_A_STAGE: dict[str, Transform] = {"ragged_tails": cover_tails}  # these follow the planner's cuts

@@ -3,11 +3,10 @@
 import math
 
 from kdsl.semantics import build
-from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Op, Reduce
+from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Op, Reduce, rewrite
 from kdsl.semantics.prover import Prover
 from kdsl.semantics.reducers import UNWEIGHTED, count_of, has_points, maximum_of, over, shift_of
-
-_TWO = Const(2)
+from kdsl.transforms.canonical.limits import counted
 
 
 def to_one_pass(node: Expr, prover: Prover) -> Expr:
@@ -23,7 +22,8 @@ def to_one_pass(node: Expr, prover: Prover) -> Expr:
         match factor:
             case Op("exp", (Op("-", (score, row_max)),)) if row_max is over(node, "max", score):
                 # As written, an infinite maximum makes a term inf - inf.
-                undefined = build.select(has_points(node, prover), Const(math.nan), ZERO)
+                points = rewrite(has_points(node, prover), lambda _, new: counted(new, prover))
+                undefined = build.select(points, Const(math.nan), ZERO)
                 is_finite = build.op("abs", row_max) < Const(math.inf)
                 return build.select(is_finite, over(node, "sum_of_exp", score, weight), undefined)
     return node
@@ -33,7 +33,7 @@ def _deviating(node: Reduce, prover: Prover) -> Expr | None:
     """The value whose squared differences from its own mean the reducer adds up, if it is such a sum."""
     count = count_of(node, prover)
     match node.body:
-        case Op("**", (difference, Const(2))) | Op("*", (difference, _)) if {*node.body.children} <= {difference, _TWO}:
+        case Op("*", (difference, again)) if again is difference:
             match difference:
                 case Op("-", (sample, Op("/", (total, divisor)))) if total is over(node, "sum", sample):
                     counts = map(build.as_float, (count, build.op("maximum", count, ONE)))

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 from kdsl.analysis.subscripts import inside_range
 from kdsl.semantics import build
-from kdsl.semantics.expr import Expr, Index, Reduce, rewrite, substitute
+from kdsl.semantics.expr import Expr, Index, Reduce, Tensor, rewrite, substitute
 from kdsl.semantics.kernel import Equation, Kernel
 from kdsl.semantics.names import python_name
 from kdsl.semantics.prover import Prover
@@ -24,7 +24,12 @@ class Rewriter:
         self.prover = Prover().assuming(requirement.condition for requirement in kernel.requirements)
         self.magnitudes: dict[Expr, None] = {}  # bounds on integers, by which a call picks its index width
         self._replaced: dict[Expr, set[Expr]] = {}  # by each value that `rewrite` has made
+        self._positions = {tensor: at for at, tensor in enumerate(kernel.tensors)}
         self._taken = set(map(python_name, (*(e.name for e in (*kernel.parameters, *kernel.outputs)), *kernel.sizes)))
+
+    def position_of(self, tensor: Tensor) -> int:
+        """In the signature. Scratch comes first, since it is written before it is read."""
+        return self._positions.get(tensor, -1)
 
     def fresh_name(self, wanted: str, others: Iterable[str] = ()) -> str:
         """A name for a scratch tensor, which is none of `others`."""

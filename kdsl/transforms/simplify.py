@@ -98,8 +98,6 @@ def to_whole_rows(node: Expr, rewriter: Rewriter) -> Expr:
     if not isinstance(node, Reduce) or len(node.indices) > 1 or node.indices[0].is_rectangular:
         return node
     (index,) = node.indices
-    if any(index in condition.reach for condition in conjuncts(node.predicate)):
-        return node  # it may be the predicate that keeps the subscript in range
     load = load_along(node.body, index)
     if load is None or not index.lo.axes <= load.axes:
         return node  # a segment or a window is a small part of a dimension that others share

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from kdsl.analysis.subscripts import is_dense, whole_dimension
+from kdsl.analysis.subscripts import is_dense
 from kdsl.semantics import build
-from kdsl.semantics.expr import TRUE, ZERO, Tensor, reducers_in
+from kdsl.semantics.expr import TRUE, ZERO, Tensor
 from kdsl.semantics.formula import Formula
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.legality import determined_indices
@@ -14,28 +14,17 @@ from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.segments import fills_segments, is_only_store, segments_of
 
 
-def store_zeros_inline(equations: Equations, rewriter: Rewriter) -> Equations:
+def store_zeros_inline(equations: Equations, _: Rewriter) -> Equations:
     """Stores 0 outside an equation's domain, where that saves clearing the output first."""
 
     def fold(equation: Equation) -> Equation:
         if not is_only_store(equation, equations) or set(equation.indices) != set(equation.subscripts):
             return equation
-        whole = _over_whole_rows(equation, rewriter)
-        if not is_dense(whole.subscripts, whole.target):
+        if not is_dense(equation.subscripts, equation.target):
             return equation
-        return replace(whole, value=build.select(whole.predicate, whole.value, ZERO), predicate=TRUE)
+        return replace(equation, value=build.select(equation.predicate, equation.value, ZERO), predicate=TRUE)
 
     return tuple(map(fold, equations))
-
-
-def _over_whole_rows(equation: Equation, rewriter: Rewriter) -> Equation:
-    """`for n < lens[m]` as `for n < N if n < lens[m]`, unless that would add reductions."""
-    index = equation.indices[-1] if equation.indices else None
-    if index is None or index.is_rectangular:
-        return equation
-    whole = whole_dimension(index, equation.destination)
-    reduces = any(index in each.reach for each in reducers_in(*equation.expressions))
-    return equation if reduces or whole in equation.indices else rewriter.widen_range(equation, index, whole)
 
 
 def when_to_clear(output: Tensor, equations: Equations, rewriter: Rewriter) -> Formula | None:

@@ -50,12 +50,12 @@ class Roles:
 def find_roles(equations: Equations, rewriter: Rewriter) -> Roles | None:
     if (first := next(iter(streams_in(equations)), None)) is None:
         return None
-    over_keys = [node for node in _reducers(equations) if node.indices == first.indices]
-    if len({masks_as_predicate(node).predicate for node in over_keys}) == 1:  # they must keep one domain
-        equations = rewriter.apply_to(over_keys, equations, masks_as_predicate)
     attended = {node for node in _reducers(equations) if node.kind == "sum_of_exp"}  # their weights may be rounded
     equations = rewriter.apply(equations, lambda node: online.to_one_pass(node, rewriter.prover))
     is_exact = any(each.kind == "sum_of_exp" and each not in attended for each in _reducers(equations))
+    over_keys = [node for node in _reducers(equations) if node.indices == first.indices]
+    if len({masks_as_predicate(node).predicate for node in over_keys}) == 1:  # they must keep one domain
+        equations = rewriter.apply_to(over_keys, equations, masks_as_predicate)
     (column,) = _flattened(first, rewriter).indices
     scaled = (each for each in _reducers(equations) if query_and_key(each, first.indices) and summand_of(each).scales)
     scaled_depths = tuple(build.length(index) for each in scaled for index in each.indices if index.is_rectangular)

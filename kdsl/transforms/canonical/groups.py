@@ -1,0 +1,91 @@
+"""An index that is taken in groups: `n` with `n // Z`, against `g` and `i < Z` with `g * Z + i`.
+
+It is two indices where a reducer has one value for each group, and otherwise one.
+"""
+
+import itertools
+from dataclasses import replace
+
+from kdsl.analysis.contraction import is_matmul, streams_in
+from kdsl.analysis.subscripts import as_division, count_blocks, linear_in
+from kdsl.semantics.build import refolded
+from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Reduce, loads_in, reducers_in, walk
+from kdsl.semantics.kernel import Equation, expressions_of
+from kdsl.semantics.polynomial import polynomial
+from kdsl.transforms.canonical.binders import substituted
+from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
+
+_FEWEST_MEMBERS = 4  # with fewer, repeating a reducer costs less than a tile with so short a side
+
+
+def canonical_groups(equations: Equations, rewriter: Rewriter) -> Equations:
+    for equation in equations:
+        for subscript in equation.subscripts:
+            for group, member in itertools.permutations(sorted(subscript.axes, key=equation.indices.index), 2):
+                if (joined := _joined(equations, group, member, subscript, rewriter)) is not None:
+                    return canonical_groups(joined, rewriter)
+    for index, run in _divided_by_reducers(equations):
+        if rewriter.prover.nonnegative(run) and not (isinstance(run, Const) and int(run.value) < _FEWEST_MEMBERS):
+            equations = tuple(split_into_blocks(each, index, run, rewriter) for each in equations)
+    return equations
+
+
+def _divided_by_reducers(equations: Equations) -> list[tuple[Index, Expr]]:
+    """The indices that some reducer has only in one quotient, with the divisors. A dot's schedule groups its own."""
+    reducers = reducers_in(*expressions_of(equations))
+    dots = [*streams_in(equations), *filter(is_matmul, reducers)]
+    found: dict[Index, Expr] = {}
+    for reducer in reducers:
+        for index in sorted(reducer.axes, key=lambda each: each.name):
+            uses = {as_division(node) for node in walk(reducer) if index in node.children}
+            is_tiled = any(index in each.axes and reducer not in dots for each in dots)
+            match list(uses):
+                case [("//", _, run)] if index.is_rectangular and index.lo is ZERO and not is_tiled:
+                    found.setdefault(index, run)
+    return list(found.items())
+
+
+def split_into_blocks(equation: Equation, index: Index, run: Expr, rewriter: Rewriter) -> Equation:
+    nodes = list(walk(*equation.expressions))
+    if index not in equation.indices or any(isinstance(node, Reduce) and index in node.indices for node in nodes):
+        return equation
+    count, is_whole = count_blocks(index.hi, run, loads_in(*equation.expressions), rewriter.prover)
+    block, member = Index(f"{index.name}_block", ZERO, count), Index(index.name, ZERO, run, index.tag + 1)
+    position = run * block + member
+    parts = {("//", index, run): block, ("%", index, run): member}
+    changes: dict[Expr, Expr] = {node: parts[found] for node in nodes if (found := as_division(node)) in parts}
+    indices = tuple(new for old in equation.indices for new in ((block, member) if old is index else (old,)))
+    predicate = (TRUE if is_whole else index < index.hi) & equation.predicate
+    parted = replace(equation, indices=indices, predicate=predicate)
+    return map_equation(parted, lambda part: rewriter.substitute(refolded(part, changes), {index: position}))
+
+
+def _joined(equations: Equations, group: Index, member: Index, subscript: Expr, rewriter: Rewriter) -> Equations | None:
+    """The equations with one index for the two, if the member is used only in their position in the whole."""
+    run, nodes = member.hi, list(walk(*expressions_of(equations)))
+    slopes = [linear_in(subscript, each) for each in (group, member)]
+    if [each and each[0] for each in slopes] != [polynomial(run), polynomial(Const(1))]:
+        return None
+    if not all(each.is_rectangular and each.lo is ZERO for each in (group, member)):
+        return None
+    binders = [*equations, *(node for node in nodes if isinstance(node, Reduce))]
+    if any(isinstance(each, Reduce) and {group, member} & set(each.indices) for each in binders):
+        return None
+    spans = [set(each.indices) for each in equations] + [each.reach for each in binders if isinstance(each, Reduce)]
+    if any((group in each) != (member in each) for each in spans) or not rewriter.prover.nonnegative(run):
+        return None
+    sizes = (size for load in loads_in(*nodes, *(e.destination for e in equations)) for size in load.tensor.shape)
+    length = next((each for each in sizes if polynomial(each) == polynomial(group.hi * run)), group.hi * run)
+    whole = Index(member.name, ZERO, length, member.tag)
+    if whole in nodes:
+        return None
+
+    def join(equation: Equation) -> Equation:
+        indices = tuple(whole if each is member else each for each in equation.indices if each is not group)
+        return substituted(replace(equation, indices=indices), {member: whole - run * group}, rewriter)
+
+    joined = tuple(map(join, equations))
+    sums = (polynomial(node).atoms for node in walk(*expressions_of(joined), *(e.destination for e in joined)))
+    if any({whole, group} <= atoms for atoms in sums):
+        return None
+    return tuple(substituted(each, {group: whole // run}, rewriter) for each in joined)
