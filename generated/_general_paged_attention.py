@@ -584,7 +584,7 @@ def general_paged_attention_stream(
             mask = row_mask & (j_test & (j < tl.minimum(row_hi, end)) | mask | mask_3)
             if tl.max(tl.max(mask.to(tl.int32), 1), 0):
                 # let column = j - (pos - row)
-                column = j - (pos - row)
+                column = j - (cu_q + lens - cu_q_next)
                 j_mask = j < end
 
                 # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
@@ -666,13 +666,13 @@ def general_paged_attention_stream(
         # let row = t - cu_q[b]
         row = t - cu_q
 
-        # let pos = lens[b] - (cu_q[b + 1] - t)
-        bias_offset = row * bias_stride_0
-        pos = lens - (cu_q_next - t)
-
         # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
+        bias_offset = row * bias_stride_0
         k_scales_offset_2 = h_group * k_scales_stride_2
         slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & (b < B)) if HAS_SLOPE else 0.0
+
+        # let pos = lens[b] - (cu_q[b + 1] - t)
+        pos = lens - (cu_q_next - t)
         j_offset = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
 
         # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
@@ -718,7 +718,7 @@ def general_paged_attention_stream(
             j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
 
             # let column = j - (pos - row)
-            column = j - (pos - row)
+            column = j - (cu_q + lens - cu_q_next)
             j_mask = j < end
 
             # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
@@ -983,7 +983,7 @@ def general_paged_attention_stream_redo_exactly(
         mask = row_mask & (j_test & (j < tl.minimum(row_hi, end)) | mask | mask_2)
 
         # let column = j - (pos - row)
-        column = j - (pos - row_2)
+        column = j - (cu_q + lens - cu_q_next)
         j_mask = j < end
 
         # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
@@ -1300,7 +1300,7 @@ def general_paged_attention_stream_redo(
                     mask = row_mask & (j_test & (j < tl.minimum(row_hi, end)) | mask | mask_2)
 
                     # let column = j - (pos - row)
-                    column = j - (pos - row)
+                    column = j - (cu_q + lens - cu_q_next)
                     j_mask = j < end
 
                     # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
@@ -1888,7 +1888,7 @@ def general_paged_attention_looped(
                     v_scales = 0.0
 
                 # let column = j - (pos - row)
-                column = j - (pos - row)
+                column = j - (cu_q + lens - cu_q_next)
 
                 # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
                 bias_mask = t_mask & j_mask & (row < drafts) & (column >= 0) & (column < drafts)
@@ -1998,7 +1998,7 @@ def general_paged_attention_looped(
                 k_scales = 0.0
 
             # let column = j - (pos - row)
-            column = j - (pos - row)
+            column = j - (cu_q + lens - cu_q_next)
 
             # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
             bias_mask = t_mask & j_mask & (row < drafts) & (column >= 0) & (column < drafts)
@@ -2057,4 +2057,4 @@ def general_paged_attention_looped(
             tl.store(lse_ptrs, tl.where(b < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="1c262a72ca9b")
+KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="6aa59826e160")

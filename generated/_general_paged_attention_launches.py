@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention",
-    digest="1c262a72ca9b",
+    digest="6aa59826e160",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -56,7 +56,7 @@ DESCRIPTION = runtime.Description(
             "536870912 + N + N",
             "536870912 + N + N + 536870912",
             "N + N",
-            "536870912 + 536870912 + N + N + N + N",
+            "536870912 + N + 536870912 + N",
             "abs(B + 1)",
             "abs(S * W)",
             "abs(max(S, 1)) + abs(max(S, 1)) * W",
@@ -68,7 +68,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="711c891cdb0c",
+            digest="4fd091484c67",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -584,7 +584,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part60",
                     (
-                        "(float(tile.t * tile.j) * (float(9 + estimate.part57 if given.bias else estimate.part57) *"
+                        "(float(tile.t * tile.j) * (float(5 + estimate.part57 if given.bias else estimate.part57) *"
                         " fitted.stream_score + float(11 + (1 if given.first or given.span else 0) +"
                         " (1 if given.first or given.chunk else 0) +"
                         " (1 if given.first or given.window or given.chunk else 0) + 1) * fitted.stream_mask *"
@@ -1318,7 +1318,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="9c4017fd9ede",
+            digest="b7061659c54f",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -1589,8 +1589,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part58",
                     (
-                        "cdiv(tile.j, config.warps * gpu.warp_size) * (5 + (41 if estimate.part49 else 0)) +"
-                        " estimate.part11 * (23 + (3 if estimate.part49 else 0) +"
+                        "cdiv(tile.j, config.warps * gpu.warp_size) * (9 + (41 if estimate.part49 else 0)) +"
+                        " estimate.part11 * (19 + (3 if estimate.part49 else 0) +"
                         " (1 if estimate.part49 and given.chunk else 0) +"
                         " (1 if estimate.part49 and given.slope else 0) + (1 if estimate.part56 else 0) +"
                         " (8 if estimate.part56 and alibi != 'signed' else 0)) + estimate.part14 *"
@@ -1632,7 +1632,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part67",
                     (
                         "cdiv(tile.t, config.warps * gpu.warp_size) *"
-                        " (12 + (23 if estimate.part49 and given.chunk else 0))"
+                        " (11 + (23 if estimate.part49 and given.chunk else 0))"
                     ),
                 ),
                 ("estimate.part68", "cdiv(tile.e * tile.t * tile.h, config.warps * gpu.warp_size)"),
@@ -1693,7 +1693,7 @@ DESCRIPTION = runtime.Description(
                         " min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4) if stride1.lse == 1"
                         " else 1, tile.t))) if with_lse else 0)) + fitted.nest_shuffle *"
                         " (0.0 + estimate.part74 + estimate.part74)) + 1.0 *"
-                        " (float(cdiv(1, config.warps * gpu.warp_size) * 15 +"
+                        " (float(cdiv(1, config.warps * gpu.warp_size) * 17 +"
                         " cdiv(tile.h, config.warps * gpu.warp_size) * (2 + (20 if estimate.part49 else 0))) +"
                         " fitted.nest_access * float((cdiv(cdiv(tile.h, config.warps * gpu.warp_size),"
                         " min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1"

@@ -81,39 +81,6 @@ def group_quant_split_partials(
 
 
 @triton.jit(do_not_specialize=["M", "split_i"])
-def group_quant_split_merge(
-    scale_ptr, partial_max_ptr,
-    scale_stride_0, scale_stride_1,
-    partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
-    g_tiles, N, M, split_i,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, EVEN_G: tl.constexpr,
-    BLOCK_I_PARTS: tl.constexpr, EVEN_I_PARTS: tl.constexpr, OVERLAP: tl.constexpr, Q: tl.constexpr,
-):
-    """Merges the partial results. Writes scale."""
-    pid = tl.program_id(0).to(INT)
-    pid_m = pid // g_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :, None]
-    m_mask = m < M
-    pid_g = pid % g_tiles
-    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, None, :]
-    g_mask = (g < N // group) | EVEN_G
-    i_parts = tl.arange(0, BLOCK_I_PARTS).to(INT)[:, None, None]
-    i_parts_mask = (i_parts < split_i) | EVEN_I_PARTS
-    kl.pdl_wait(OVERLAP)
-    partial_max_ptrs = (
-        partial_max_ptr + i_parts * partial_max_stride_0 + m * partial_max_stride_1 + g * partial_max_stride_2
-    )
-    partial_max = tl.load(partial_max_ptrs, i_parts_mask & m_mask & g_mask)
-
-    # let s = maximum(max(i < group: abs(v)), 1e-10) / Q.max
-    row_max = kl.max(tl.where(i_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
-    s = kl.maximum(row_max, 1e-10) / (448.0 if Q == tl.float8e4nv else 127.0)
-
-    # scale[m, g] = s
-    tl.store(scale_ptr + m * scale_stride_0 + g * scale_stride_1, s, m_mask & g_mask)
-
-
-@triton.jit(do_not_specialize=["M", "split_i"])
 def group_quant_split(
     x_ptr, y_ptr, partial_max_ptr,
     x_stride_0, x_stride_1, y_stride_0, y_stride_1,
@@ -159,6 +126,39 @@ def group_quant_split(
     tl.store(y_ptrs, kl.narrow(kl.divide(v, s), Q), m_mask & g_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
+@triton.jit(do_not_specialize=["M", "split_i"])
+def group_quant_split_merge(
+    scale_ptr, partial_max_ptr,
+    scale_stride_0, scale_stride_1,
+    partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+    g_tiles, N, M, split_i,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, EVEN_G: tl.constexpr,
+    BLOCK_I_PARTS: tl.constexpr, EVEN_I_PARTS: tl.constexpr, OVERLAP: tl.constexpr, Q: tl.constexpr,
+):
+    """Merges the partial results. Writes scale."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // g_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :, None]
+    m_mask = m < M
+    pid_g = pid % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, None, :]
+    g_mask = (g < N // group) | EVEN_G
+    i_parts = tl.arange(0, BLOCK_I_PARTS).to(INT)[:, None, None]
+    i_parts_mask = (i_parts < split_i) | EVEN_I_PARTS
+    kl.pdl_wait(OVERLAP)
+    partial_max_ptrs = (
+        partial_max_ptr + i_parts * partial_max_stride_0 + m * partial_max_stride_1 + g * partial_max_stride_2
+    )
+    partial_max = tl.load(partial_max_ptrs, i_parts_mask & m_mask & g_mask)
+
+    # let s = maximum(max(i < group: abs(v)), 1e-10) / Q.max
+    row_max = kl.max(tl.where(i_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
+    s = kl.maximum(row_max, 1e-10) / (448.0 if Q == tl.float8e4nv else 127.0)
+
+    # scale[m, g] = s
+    tl.store(scale_ptr + m * scale_stride_0 + g * scale_stride_1, s, m_mask & g_mask)
+
+
 @triton.jit(do_not_specialize=["M"])
 def group_quant_row(
     x_ptr, y_ptr, scale_ptr,
@@ -168,7 +168,7 @@ def group_quant_row(
     EVEN_I: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, I_SECTORS: tl.constexpr, EVICT: tl.constexpr,
     Q: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
-    """Each row is read once and held in registers. Writes scale, y."""
+    """Each row is read once and held in registers. Writes y, scale."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // g_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
@@ -192,12 +192,12 @@ def group_quant_row(
     row_max = kl.max(tl.where(i_mask, tl.abs(v), float("-inf")), 2, keep_dims=True)
     s = kl.maximum(row_max, 1e-10) / (448.0 if Q == tl.float8e4nv else 127.0)
 
-    # scale[m, g] = s
-    tl.store(scale_ptr + m * scale_stride_0 + g * scale_stride_1, s, m_mask & g_mask, eviction_policy=EVICT_STORES)
-
     # y[m, g * group + i] = v / s
     y_ptrs = y_ptr + kl.multiple_of(m * y_stride_0, ALIGN) + (g * group + i) * y_stride_1
     tl.store(y_ptrs, kl.narrow(kl.divide(v, s), Q), m_mask & g_mask & i_mask, eviction_policy=EVICT_STORES)
+
+    # scale[m, g] = s
+    tl.store(scale_ptr + m * scale_stride_0 + g * scale_stride_1, s, m_mask & g_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -209,7 +209,7 @@ def group_quant_looped(
     ALIGN: tl.constexpr, I_SECTORS: tl.constexpr, BLOCK_I: tl.constexpr, STAGES: tl.constexpr, EVEN_I: tl.constexpr,
     Q: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
-    """Each program loops along its rows. Writes scale, y."""
+    """Each program loops along its rows. Writes y, scale."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // g_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
@@ -253,4 +253,4 @@ def group_quant_looped(
     tl.store(scale_ptr + m * scale_stride_0 + g * scale_stride_1, s, m_mask & g_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(group_quant, DESCRIPTION, digest="f2db7eff9c7c")
+KERNEL = runtime.Kernel(group_quant, DESCRIPTION, digest="78cca9be088d")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="group_quant",
-    digest="f2db7eff9c7c",
+    digest="78cca9be088d",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="d44b452d3847",
+            digest="777ce36d5d1a",
             preferred=(
                 "M * (N / group) < 4 * gpu.sms and group > 16384"
                 " and (not launch.l2_tile or 10 * M * (N / group) < 7 * gpu.sms * cdiv(M * (N / group), gpu.sms))"
@@ -88,28 +88,28 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + log2(float(estimate.part26)))) + estimate.part27 * estimate.part29 + estimate.part16 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part3 * tiles(split.i, 1)) *"
                 " fitted.nest_dispatch / rate.clock)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part33) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part34 + float(M * (N / group) * 4)) / rate.memory,"
-                " float(cdiv(estimate.part35, gpu.sms)) * estimate.part43 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part35, gpu.sms) * estimate.part39) * estimate.part48 * fitted.nest_issue /"
-                " rate.lanes / rate.clock, max(float(cdiv(estimate.part35, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part42 * float(estimate.part39)), rate.threads //"
-                " float(estimate.part39)), 32.0), 1.0), 1.0) *"
-                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part47)))) + estimate.part48 *"
-                " max(estimate.part33 / 4.0, fitted.nest_instruction_latency) + estimate.part43 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part35) * fitted.nest_dispatch / rate.clock))"
-                " + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (float(estimate.part1 * bytes_of(T)) + estimate.part34 + float(estimate.part1)) / rate.memory,"
-                " float(estimate.part49) * estimate.part52 / fitted.nest_cache_bytes / rate.clock,"
-                " float(estimate.part49 * config.warps * gpu.warp_size) * estimate.part56 * fitted.nest_issue /"
-                " rate.lanes / rate.clock, max(float(estimate.part49) /"
-                " max(min(min(rate.registers // (min(min(estimate.part51, 255.0), estimate.part15) *"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (float(estimate.part1 * bytes_of(T)) + estimate.part30 + float(estimate.part1)) / rate.memory,"
+                " float(estimate.part31) * estimate.part35 / fitted.nest_cache_bytes / rate.clock,"
+                " float(estimate.part31 * config.warps * gpu.warp_size) * estimate.part40 * fitted.nest_issue /"
+                " rate.lanes / rate.clock, max(float(estimate.part31) /"
+                " max(min(min(rate.registers // (min(min(estimate.part34, 255.0), estimate.part15) *"
                 " float(config.warps * gpu.warp_size)), estimate.part28), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part55)))) + estimate.part56 * estimate.part29 + estimate.part52 /"
+                " (0.0 + log2(float(estimate.part39)))) + estimate.part40 * estimate.part29 + estimate.part35 /"
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part3 * tiles(group, tile.i)) *"
-                " fitted.nest_dispatch / rate.clock))"
+                " fitted.nest_dispatch / rate.clock)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part44) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part30 + float(M * (N / group) * 4)) / rate.memory,"
+                " float(cdiv(estimate.part45, gpu.sms)) * estimate.part52 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part45, gpu.sms) * estimate.part48) * estimate.part56 * fitted.nest_issue /"
+                " rate.lanes / rate.clock, max(float(cdiv(estimate.part45, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part51 * float(estimate.part48)), rate.threads //"
+                " float(estimate.part48)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
+                " (0.0 + log2(float(estimate.part55)))) + estimate.part56 *"
+                " max(estimate.part44 / 4.0, fitted.nest_instruction_latency) + estimate.part52 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part45) * fitted.nest_dispatch / rate.clock))"
             ),
             terms=(
                 ("stride3.partial_max", "M * (N / group)"),
@@ -214,45 +214,50 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part28", "rate.threads // float(config.warps * gpu.warp_size)"),
                 ("estimate.part29", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part30", "fit(N / group, min(4096 // next_power_of_2(split.i), config.merge))"),
-                ("estimate.part31", "fit(M, 4096 // (next_power_of_2(split.i) * estimate.part30))"),
-                ("estimate.part32", "next_power_of_2(split.i) * estimate.part31 * estimate.part30"),
-                ("estimate.part33", "float(fit(8, estimate.part32 // 512))"),
                 (
-                    "estimate.part34",
+                    "estimate.part30",
                     (
                         "max(float(min(M * (N / group) * split.i, estimate.part2) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part35", "tiles(M, estimate.part31) * tiles(N / group, estimate.part30)"),
-                ("estimate.part36", "estimate.part7 / float(cdiv(max(N / group, 1), estimate.part30))"),
-                ("estimate.part37", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part31))"),
-                ("estimate.part38", "float(max(split.i, 1)) if stride3.partial_max == 1 else 1.0"),
-                ("estimate.part39", "fit(8, estimate.part32 // 512) * gpu.warp_size"),
+                ("estimate.part31", "cdiv(estimate.part3 * tiles(group, tile.i), gpu.sms)"),
+                ("estimate.part32", "float(max(split.i, 1)) if stride3.partial_max == 1 else 1.0"),
+                ("estimate.part33", "cdiv(tile.g * tile.m * next_power_of_2(split.i), config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part40",
-                    "cdiv(estimate.part30 * estimate.part31 * next_power_of_2(split.i), estimate.part39)",
+                    "estimate.part34",
+                    "16.0 + (fitted.nest_registers * float(estimate.part13 + estimate.part33) + 0.0) + 1.0",
                 ),
-                ("estimate.part41", "16.0 + (fitted.nest_registers * float(estimate.part40) + 0.0) + 1.0"),
-                ("estimate.part42", "min(min(estimate.part41, 255.0), rate.registers / float(estimate.part39))"),
                 (
-                    "estimate.part43",
+                    "estimate.part35",
                     (
-                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part36 * estimate.part37 * float(max(split.i, 1)) * 4.0 *"
-                        " max(32.0 / (max(max(estimate.part38, estimate.part37 *"
-                        " (float(max(split.i, 1)) if estimate.part37 >= float(stride3.partial_max) else 1.0)"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part36 *"
-                        " (estimate.part37 if estimate.part36 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + 1.0 * estimate.part36 * estimate.part37"
-                        " * 4.0 * max(32.0 / (max(estimate.part37 if stride2.scale == 1"
-                        " else 1.0, estimate.part36 * (estimate.part37 if estimate.part36 >= float(stride2.scale)"
-                        " else 1.0) if stride1.scale == 1 else 1.0) * 4.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part41 - estimate.part42) * float(estimate.part39) * 1.0)"
+                        "0.0 + 1.0 * (estimate.part11 + 1.0 * estimate.part8 * estimate.part9 * float(max(split.i, 1))"
+                        " * 4.0 * max(32.0 / (max(max(estimate.part32, estimate.part9 *"
+                        " (float(max(split.i, 1)) if estimate.part9 >= float(stride3.partial_max) else 1.0)"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part12) * 4.0), 1.0) + estimate.part10 * 1.0"
+                        " * max(32.0 / (max(estimate.part9 if stride2.y == 1"
+                        " else 1.0, estimate.part6 * (estimate.part9 if estimate.part6 >= float(stride2.y) else 1.0)"
+                        " if stride1.y == 1 else 1.0) * 1.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part34 - min(min(estimate.part34, 255.0), estimate.part15)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part44",
+                    "estimate.part36",
+                    "gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16 else 1",
+                ),
+                (
+                    "estimate.part37",
+                    (
+                        "max(min(min(estimate.part36 if estimate.part18"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part36 if estimate.part20"
+                        " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1"
+                        " else 1, tile.i))"
+                    ),
+                ),
+                (
+                    "estimate.part38",
                     (
                         "min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.i) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.i), 16, 4)"
@@ -260,94 +265,89 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part45",
+                    "estimate.part39",
                     (
-                        "max(estimate.part44, min(estimate.part23, estimate.part31),"
-                        " min(estimate.part25, estimate.part30))"
-                    ),
-                ),
-                ("estimate.part46", "gcd(16, stride2.scale, N / group)"),
-                (
-                    "estimate.part47",
-                    (
-                        "min(next_power_of_2(split.i), cdiv(estimate.part39 *"
-                        " max(min(estimate.part45, cdiv(estimate.part32, estimate.part39)), 1), estimate.part30 *"
-                        " estimate.part31))"
+                        "min(config.warps * gpu.warp_size,"
+                        " cdiv(next_power_of_2(split.i), max(min(estimate.part37,"
+                        " cdiv(max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m * tile.g), config.warps"
+                        " * gpu.warp_size)), 1)))"
                     ),
                 ),
                 (
-                    "estimate.part48",
+                    "estimate.part40",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(estimate.part30 * estimate.part31, estimate.part39) * 9 + estimate.part40 * 2) +"
-                        " fitted.nest_access * float(cdiv(estimate.part40, estimate.part45) +"
-                        " cdiv(cdiv(estimate.part30 * estimate.part31, estimate.part39),"
-                        " max(min(min(1 if gcd(16, stride1.scale, M) < 16 else gcd(16, stride1.scale, M), 16, 4)"
-                        " if stride2.scale == 1 else 1, estimate.part31),"
-                        " min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4) if stride1.scale == 1"
-                        " else 1, estimate.part30)))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(estimate.part30 * estimate.part31 * estimate.part47, estimate.part39)) *"
-                        " log2(float(estimate.part47)))))"
+                        " (float(cdiv(tile.g, config.warps * gpu.warp_size) + estimate.part17 + estimate.part13 * 13 +"
+                        " estimate.part22 * 9 + estimate.part33 * 2) + fitted.nest_access *"
+                        " float(cdiv(estimate.part13, estimate.part37) +"
+                        " cdiv(estimate.part33, max(estimate.part38, min(estimate.part23, tile.m),"
+                        " min(estimate.part25, tile.g))) +"
+                        " cdiv(estimate.part13, max(min(min(estimate.part36 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16) if stride2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part36 if gcd(16, stride2.y, group) < 16"
+                        " else gcd(16, stride2.y, group), gcd(16, group), 16) if stride1.y == 1 else 1, tile.i)))) +"
+                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.g * tile.m * estimate.part39, config.warps *"
+                        " gpu.warp_size)) * log2(float(estimate.part39)))))"
                     ),
                 ),
-                ("estimate.part49", "cdiv(estimate.part3 * tiles(group, tile.i), gpu.sms)"),
-                ("estimate.part50", "cdiv(tile.g * tile.m * next_power_of_2(split.i), config.warps * gpu.warp_size)"),
+                ("estimate.part41", "fit(N / group, min(4096 // next_power_of_2(split.i), config.merge))"),
+                ("estimate.part42", "fit(M, 4096 // (next_power_of_2(split.i) * estimate.part41))"),
+                ("estimate.part43", "next_power_of_2(split.i) * estimate.part42 * estimate.part41"),
+                ("estimate.part44", "float(fit(8, estimate.part43 // 512))"),
+                ("estimate.part45", "tiles(M, estimate.part42) * tiles(N / group, estimate.part41)"),
+                ("estimate.part46", "estimate.part7 / float(cdiv(max(N / group, 1), estimate.part41))"),
+                ("estimate.part47", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part42))"),
+                ("estimate.part48", "fit(8, estimate.part43 // 512) * gpu.warp_size"),
                 (
-                    "estimate.part51",
-                    "16.0 + (fitted.nest_registers * float(estimate.part13 + estimate.part50) + 0.0) + 1.0",
+                    "estimate.part49",
+                    "cdiv(estimate.part41 * estimate.part42 * next_power_of_2(split.i), estimate.part48)",
                 ),
+                ("estimate.part50", "16.0 + (fitted.nest_registers * float(estimate.part49) + 0.0) + 1.0"),
+                ("estimate.part51", "min(min(estimate.part50, 255.0), rate.registers / float(estimate.part48))"),
                 (
                     "estimate.part52",
                     (
-                        "0.0 + 1.0 * (estimate.part11 + 1.0 * estimate.part8 * estimate.part9 * float(max(split.i, 1))"
-                        " * 4.0 * max(32.0 / (max(max(estimate.part38, estimate.part9 *"
-                        " (float(max(split.i, 1)) if estimate.part9 >= float(stride3.partial_max) else 1.0)"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part12) * 4.0), 1.0) + estimate.part10 * 1.0"
-                        " * max(32.0 / (max(estimate.part9 if stride2.y == 1"
-                        " else 1.0, estimate.part6 * (estimate.part9 if estimate.part6 >= float(stride2.y) else 1.0)"
-                        " if stride1.y == 1 else 1.0) * 1.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part51 - min(min(estimate.part51, 255.0), estimate.part15)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)"
+                        "0.0 + 1.0 * (0.0 + 1.0 * estimate.part46 * estimate.part47 * float(max(split.i, 1)) * 4.0 *"
+                        " max(32.0 / (max(max(estimate.part32, estimate.part47 *"
+                        " (float(max(split.i, 1)) if estimate.part47 >= float(stride3.partial_max) else 1.0)"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part46 *"
+                        " (estimate.part47 if estimate.part46 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + 1.0 * estimate.part46 * estimate.part47"
+                        " * 4.0 * max(32.0 / (max(estimate.part47 if stride2.scale == 1"
+                        " else 1.0, estimate.part46 * (estimate.part47 if estimate.part46 >= float(stride2.scale)"
+                        " else 1.0) if stride1.scale == 1 else 1.0) * 4.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part50 - estimate.part51) * float(estimate.part48) * 1.0)"
                     ),
                 ),
                 (
                     "estimate.part53",
-                    "gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16 else 1",
-                ),
-                (
-                    "estimate.part54",
                     (
-                        "max(min(min(estimate.part53 if estimate.part18"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part53 if estimate.part20"
-                        " else gcd(16, stride2.x, group), gcd(16, group), 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, tile.i))"
+                        "max(estimate.part38, min(estimate.part23, estimate.part42),"
+                        " min(estimate.part25, estimate.part41))"
                     ),
                 ),
+                ("estimate.part54", "gcd(16, stride2.scale, N / group)"),
                 (
                     "estimate.part55",
                     (
-                        "min(config.warps * gpu.warp_size,"
-                        " cdiv(next_power_of_2(split.i), max(min(estimate.part54,"
-                        " cdiv(max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m * tile.g), config.warps"
-                        " * gpu.warp_size)), 1)))"
+                        "min(next_power_of_2(split.i), cdiv(estimate.part48 *"
+                        " max(min(estimate.part53, cdiv(estimate.part43, estimate.part48)), 1), estimate.part41 *"
+                        " estimate.part42))"
                     ),
                 ),
                 (
                     "estimate.part56",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(tile.g, config.warps * gpu.warp_size) + estimate.part17 + estimate.part13 * 13 +"
-                        " estimate.part22 * 9 + estimate.part50 * 2) + fitted.nest_access *"
-                        " float(cdiv(estimate.part13, estimate.part54) +"
-                        " cdiv(estimate.part50, max(estimate.part44, min(estimate.part23, tile.m),"
-                        " min(estimate.part25, tile.g))) +"
-                        " cdiv(estimate.part13, max(min(min(estimate.part53 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16) if stride2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part53 if gcd(16, stride2.y, group) < 16"
-                        " else gcd(16, stride2.y, group), gcd(16, group), 16) if stride1.y == 1 else 1, tile.i)))) +"
-                        " fitted.nest_shuffle * (0.0 + float(cdiv(tile.g * tile.m * estimate.part55, config.warps *"
-                        " gpu.warp_size)) * log2(float(estimate.part55)))))"
+                        " (float(cdiv(estimate.part41 * estimate.part42, estimate.part48) * 9 + estimate.part49 * 2) +"
+                        " fitted.nest_access * float(cdiv(estimate.part49, estimate.part53) +"
+                        " cdiv(cdiv(estimate.part41 * estimate.part42, estimate.part48),"
+                        " max(min(min(1 if gcd(16, stride1.scale, M) < 16 else gcd(16, stride1.scale, M), 16, 4)"
+                        " if stride2.scale == 1 else 1, estimate.part42),"
+                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4) if stride1.scale == 1"
+                        " else 1, estimate.part41)))) + fitted.nest_shuffle *"
+                        " (0.0 + float(cdiv(estimate.part41 * estimate.part42 * estimate.part55, estimate.part48)) *"
+                        " log2(float(estimate.part55)))))"
                     ),
                 ),
                 ("fitted.nest_dram", "1.0"),
@@ -412,7 +412,7 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "tile.g",
                         "group",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "config.overlap",
                         "gcd(16, group, stride2.x) if gcd(16, group, stride2.x) < 16 else 1",
                         "tile.i",
                         "cdiv(tile.i, 16)",
@@ -420,6 +420,35 @@ DESCRIPTION = runtime.Description(
                         "config.stages",
                         "divides(tile.i, group)",
                         "'' if config.cache == 'default' else 'evict_first'",
+                    ),
+                ),
+                runtime.Launch(
+                    "group_quant_split",
+                    programs="tiles(M, tile.m) * tiles(N / group, tile.g) * tiles(group, tile.i)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "y", "partial_max"),
+                    scalars=(),
+                    values=(
+                        "tiles(group, tile.i)",
+                        "tiles(N / group, tile.g)",
+                        "N",
+                        "M",
+                        "split.i",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.g",
+                        "group",
+                        "tile.i",
+                        "divides(tile.i, group)",
+                        "next_power_of_2(split.i)",
+                        "divides(next_power_of_2(split.i), split.i)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16 else 1",
+                        "cdiv(tile.i, 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(Q)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
                 runtime.Launch(
@@ -457,40 +486,11 @@ DESCRIPTION = runtime.Description(
                         "dtype(Q)",
                     ),
                 ),
-                runtime.Launch(
-                    "group_quant_split",
-                    programs="tiles(M, tile.m) * tiles(N / group, tile.g) * tiles(group, tile.i)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "y", "partial_max"),
-                    scalars=(),
-                    values=(
-                        "tiles(group, tile.i)",
-                        "tiles(N / group, tile.g)",
-                        "N",
-                        "M",
-                        "split.i",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "group",
-                        "tile.i",
-                        "divides(tile.i, group)",
-                        "next_power_of_2(split.i)",
-                        "divides(next_power_of_2(split.i), split.i)",
-                        "config.overlap",
-                        "gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16 else 1",
-                        "cdiv(tile.i, 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(Q)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
             ),
         ),
         runtime.Variant(
             name="row",
-            digest="7864b2749334",
+            digest="989ca59e781c",
             preferred="next_power_of_2(group) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -523,11 +523,10 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * float(estimate.part0 * bytes_of(T) + M * (N / group) * 4 +"
-                " estimate.part0) / rate.memory, float(cdiv(estimate.part1, gpu.sms)) * estimate.part8 /"
-                " fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part14 *"
-                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " overlapped(fitted.nest_dram * float(estimate.part0 * bytes_of(T) + estimate.part0 + M * (N / group)"
+                " * 4) / rate.memory, float(cdiv(estimate.part1, gpu.sms)) * estimate.part8 / fitted.nest_cache_bytes"
+                " / rate.clock, float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part14"
+                " * fitted.nest_issue / rate.lanes / rate.clock,"
                 " max(float(cdiv(estimate.part1, gpu.sms)) /"
                 " max(min(min(rate.registers // (estimate.part7 * float(config.warps * gpu.warp_size)), rate.threads"
                 " // float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
@@ -568,14 +567,14 @@ DESCRIPTION = runtime.Description(
                         " max(32.0 / (max(estimate.part3 if stride2.x == 1"
                         " else 1.0, float(max(group, 1)) *"
                         " (estimate.part3 if float(max(group, 1)) >= float(stride2.x) else 1.0) if stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T))), 1.0) + 1.0 * estimate.part2 * estimate.part3 * 4.0 *"
-                        " max(32.0 / (max(estimate.part3 if stride2.scale == 1"
-                        " else 1.0, estimate.part2 * (estimate.part3 if estimate.part2 >= float(stride2.scale)"
-                        " else 1.0) if stride1.scale == 1 else 1.0) * 4.0), 1.0) + estimate.part4 * 1.0 *"
+                        " else 1.0) * float(bytes_of(T))), 1.0) + estimate.part4 * 1.0 *"
                         " max(32.0 / (max(estimate.part3 if stride2.y == 1"
                         " else 1.0, float(max(group, 1)) *"
                         " (estimate.part3 if float(max(group, 1)) >= float(stride2.y) else 1.0) if stride1.y == 1"
-                        " else 1.0) * 1.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " else 1.0) * 1.0), 1.0) + 1.0 * estimate.part2 * estimate.part3 * 4.0 *"
+                        " max(32.0 / (max(estimate.part3 if stride2.scale == 1"
+                        " else 1.0, estimate.part2 * (estimate.part3 if estimate.part2 >= float(stride2.scale)"
+                        " else 1.0) if stride1.scale == 1 else 1.0) * 4.0), 1.0)) + fitted.nest_spill_bytes *"
                         " ((estimate.part6 - estimate.part7) * float(config.warps * gpu.warp_size) * 1.0)"
                     ),
                 ),
@@ -607,18 +606,19 @@ DESCRIPTION = runtime.Description(
                     "estimate.part14",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(tile.g, config.warps * gpu.warp_size) + estimate.part9 * 9 + estimate.part5 * 15"
-                        " + cdiv(next_power_of_2(group) * tile.g, config.warps * gpu.warp_size)) + fitted.nest_access"
-                        " * float(cdiv(estimate.part5, estimate.part11) +"
+                        " (float(cdiv(tile.g, config.warps * gpu.warp_size) +"
+                        " cdiv(next_power_of_2(group) * tile.g, config.warps * gpu.warp_size) + estimate.part5 * 15 +"
+                        " estimate.part9 * 9) + fitted.nest_access *"
+                        " float(cdiv(estimate.part5, estimate.part11) +"
+                        " cdiv(estimate.part5, max(min(min(estimate.part10 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16) if stride2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part10 if gcd(16, stride2.y, group) < 16"
+                        " else gcd(16, stride2.y, group), gcd(16, group), 16) if stride1.y == 1"
+                        " else 1, next_power_of_2(group)))) +"
                         " cdiv(estimate.part9, max(min(min(1 if gcd(16, stride1.scale, M) < 16"
                         " else gcd(16, stride1.scale, M), 16, 4) if stride2.scale == 1 else 1, tile.m),"
                         " min(min(1 if estimate.part12 < 16 else estimate.part12, 16, 4) if stride1.scale == 1"
-                        " else 1, tile.g))) + cdiv(estimate.part5,"
-                        " max(min(min(estimate.part10 if gcd(16, stride1.y, M) < 16 else gcd(16, stride1.y, M), 16)"
-                        " if stride2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part10 if gcd(16, stride2.y, group) < 16"
-                        " else gcd(16, stride2.y, group), gcd(16, group), 16) if stride1.y == 1"
-                        " else 1, next_power_of_2(group))))) + fitted.nest_shuffle *"
+                        " else 1, tile.g)))) + fitted.nest_shuffle *"
                         " (0.0 + float(cdiv(tile.g * tile.m * estimate.part13, config.warps * gpu.warp_size)) *"
                         " log2(float(estimate.part13)))))"
                     ),

@@ -1670,7 +1670,8 @@ def paged_attention_looped(
             total = tl.sum(total_acc, 3, keep_dims=True)
 
             # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-            mask = j_mask & (j <= pos) & (j > tl.cast(pos, tl.int64) - window if HAS_WINDOW else True)
+            j_test = j > tl.cast(pos, tl.int64) - window if HAS_WINDOW else True
+            mask = j_mask & (j < lens + t + 1 - cu_q_next) & j_test
             z = (scale * k_scale if HAS_K_SCALE else scale) * total
 
             # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
@@ -1694,4 +1695,4 @@ def paged_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="3bb7f305f07f")
+KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="79d668d6afbf")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention",
-    digest="3bb7f305f07f",
+    digest="79d668d6afbf",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -32,6 +32,7 @@ DESCRIPTION = runtime.Description(
         ),
         magnitudes=(
             "abs(G * R)",
+            "536870912 + N + 1 + N",
             "536870912 + N + N",
             "536870912 + N + N + 536870912",
             "abs(B + 1)",
@@ -1443,7 +1444,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="8e35e3d83a64",
+            digest="538d6bf4b308",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -1646,7 +1647,7 @@ DESCRIPTION = runtime.Description(
                         " cdiv(tile.j, config.warps * gpu.warp_size)) + fitted.nest_shuffle *"
                         " (0.0 + float(cdiv(tile.h * tile.t * tile.j * estimate.part28, config.warps * gpu.warp_size))"
                         " * log2(float(estimate.part28)))) + float(estimate.part1) *"
-                        " (float(cdiv(tile.t, config.warps * gpu.warp_size) * 4 + estimate.part29 *"
+                        " (float(cdiv(tile.t, config.warps * gpu.warp_size) * 7 + estimate.part29 *"
                         " (12 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) +"
                         " cdiv(tile.h * tile.t, config.warps * gpu.warp_size) * (1 + (39 if given.sink else 0))) +"
                         " fitted.nest_access * float(cdiv(estimate.part29,"

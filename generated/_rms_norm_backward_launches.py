@@ -167,7 +167,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "fitted.nest_prologue + (0.0 + estimate.part2 *"
                         " (float(cdiv(tile.m, config.warps * gpu.warp_size) * (26 + (1 if N > 0 else 0)) +"
-                        " estimate.part7 * 14) + fitted.nest_access *"
+                        " estimate.part7 * 13) + fitted.nest_access *"
                         " float(cdiv(estimate.part7, max(min(min(estimate.part12 if gcd(16, stride1.dy, M) < 16"
                         " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
                         " min(min(estimate.part12 if gcd(16, folded2.dy, N) < 16"
@@ -542,7 +542,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part27",
                     (
                         "fitted.nest_prologue + (0.0 + estimate.part4 *"
-                        " (float(estimate.part16 + estimate.part12 * 8) + fitted.nest_access *"
+                        " (float(estimate.part16 + estimate.part12 * 7) + fitted.nest_access *"
                         " float(cdiv(estimate.part12, estimate.part20) +"
                         " cdiv(estimate.part12, max(min(min(estimate.part18 if estimate.part21"
                         " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
@@ -1053,7 +1053,7 @@ DESCRIPTION = runtime.Description(
                         " float(max(cdiv(N, tile.n), 1)))"
                     ),
                 ),
-                ("estimate.part18", "cdiv(tile.n, config.warps * gpu.warp_size) * 3"),
+                ("estimate.part18", "float(cdiv(tile.n, config.warps * gpu.warp_size) * 3 + estimate.part3 * 7)"),
                 ("estimate.part19", "gcd(16, stride1.x, M) < 16"),
                 ("estimate.part20", "gcd(16, N, folded2.x, folded2.dy, folded2.dx)"),
                 ("estimate.part21", "estimate.part20 if estimate.part20 < 16 else 1"),
@@ -1102,10 +1102,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part31",
                     (
                         "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
-                        " (float(estimate.part18 + estimate.part3 * 8) + fitted.nest_access *"
+                        " (estimate.part18 + fitted.nest_access *"
                         " float(cdiv(estimate.part3, estimate.part23) + estimate.part26 + estimate.part27) +"
                         " fitted.nest_shuffle * 0.0) + float(cdiv(N, tile.n)) *"
-                        " (float(estimate.part18 + estimate.part3 * 7) + fitted.nest_access *"
+                        " (estimate.part18 + fitted.nest_access *"
                         " float(estimate.part26 + estimate.part27 + cdiv(estimate.part3, estimate.part23) +"
                         " cdiv(estimate.part3, max(min(min(estimate.part21 if gcd(16, stride1.dx, M) < 16"
                         " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
@@ -1191,7 +1191,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part46",
                     (
                         "fitted.nest_prologue + (0.0 + float(estimate.part39) *"
-                        " (float(estimate.part3 * 4) + fitted.nest_access * float(estimate.part42) +"
+                        " (float(estimate.part3 * 3) + fitted.nest_access * float(estimate.part42) +"
                         " fitted.nest_shuffle * 0.0) + float(cdiv(M, tile.m)) *"
                         " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 17 + estimate.part3 * 5) +"
                         " fitted.nest_access * float(cdiv(estimate.part3, estimate.part43) + estimate.part42) +"

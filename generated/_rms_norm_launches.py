@@ -159,7 +159,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part18",
                     (
                         "fitted.nest_prologue + (0.0 + estimate.part3 *"
-                        " (float(estimate.part8 * 4) + fitted.nest_access *"
+                        " (float(estimate.part8 * 3) + fitted.nest_access *"
                         " float(cdiv(estimate.part8, estimate.part15)) + fitted.nest_shuffle * 0.0) + 1.0 *"
                         " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.m, config.warps * gpu.warp_size),"
                         " estimate.part16)) + fitted.nest_shuffle *"
@@ -425,7 +425,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (float(cdiv(tile.m, config.warps * gpu.warp_size) * 17 + estimate.part6 * 2 + estimate.part5"
-                        " * (6 + (1 if gemma else 0) + (2 if not gemma else 0))) + fitted.nest_access *"
+                        " * (5 + (1 if gemma else 0) + (2 if not gemma else 0))) + fitted.nest_access *"
                         " float(cdiv(estimate.part5, estimate.part11) +"
                         " cdiv(estimate.part6, min(min(estimate.part10 if gcd(16, N) < 16"
                         " else gcd(16, N), 16, 16 // bytes_of(W)) if stride1.w == 1 else 1, next_power_of_2(N))) +"
@@ -610,7 +610,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part14",
                     (
                         "fitted.nest_prologue + (0.0 + float(cdiv(N, tile.n)) *"
-                        " (float(estimate.part1 * 4) + fitted.nest_access *"
+                        " (float(estimate.part1 * 3) + fitted.nest_access *"
                         " float(cdiv(estimate.part1, estimate.part12)) + fitted.nest_shuffle * 0.0) +"
                         " float(cdiv(N, tile.n)) * (float(cdiv(tile.n, config.warps * gpu.warp_size) * 2 +"
                         " estimate.part1 * (3 + (1 if gemma else 0) + (2 if not gemma else 0))) + fitted.nest_access *"

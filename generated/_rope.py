@@ -86,7 +86,8 @@ def rope_tiled(
     pos = tl.load(pos_ptrs, t_mask, other=0)
 
     # let b = i + R if neox else 2 * i + 1
-    b = i + kl.multiple_of(R, ALIGN) if neox else 2 * i + 1
+    i_term = i + kl.multiple_of(R, ALIGN)
+    b = i_term if neox else 2 * i + 1
 
     # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
     x_b_ptrs = x_ptr + kl.multiple_of(t * x_stride_0 + h * x_stride_1, ALIGN) + b * x_stride_2
@@ -99,9 +100,7 @@ def rope_tiled(
     c = tl.load(table_ptrs, table_mask).to(tl.float32)
 
     # let s = table[pos[t], R + i]
-    table_ptrs = (
-        table_ptr + kl.multiple_of(pos * table_stride_0, ALIGN) + (kl.multiple_of(R, ALIGN) + i) * table_stride_1
-    )
+    table_ptrs = table_ptr + kl.multiple_of(pos * table_stride_0, ALIGN) + i_term * table_stride_1
     s = tl.load(table_ptrs, table_mask).to(tl.float32)
 
     # Every thread has read what is about to be overwritten.
@@ -126,4 +125,4 @@ def rope_tiled(
         tl.store(x_pair_ptrs, tl.interleave(x_out, x_out_2), x_pair_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rope, DESCRIPTION, digest="7b29454df53b")
+KERNEL = runtime.Kernel(rope, DESCRIPTION, digest="6644aa29de8c")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rope",
-    digest="7b29454df53b",
+    digest="6644aa29de8c",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,7 +27,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="bc2cca53a042",
+            digest="b187f152743d",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -151,7 +151,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (float(cdiv(tile.t, config.warps * gpu.warp_size) +"
-                        " cdiv(tile.i, config.warps * gpu.warp_size) * 6 + estimate.part7 * 8 + estimate.part8 * 2) +"
+                        " cdiv(tile.i, config.warps * gpu.warp_size) * 5 + estimate.part7 * 8 + estimate.part8 * 2) +"
                         " fitted.nest_access * float(estimate.part14 +"
                         " cdiv(estimate.part8, min(min(estimate.part15, 16, 16 // bytes_of(C))"
                         " if stride1.table == 1 else 1, tile.i)) +"
