@@ -7,7 +7,7 @@ from kdsl.ir.statements import Evaluate, If, Statement, Store, statements
 from kdsl.ir.values import POINTER, TRUE, Type, Value
 from kdsl.lowering.casts import narrowed
 from kdsl.lowering.memory import access, load_as_stored
-from kdsl.lowering.parameters import constant, presence
+from kdsl.lowering.parameters import constant, element_type, presence
 from kdsl.lowering.scope import Scope, spec_line
 from kdsl.schedules.plan import BoundsCheck
 from kdsl.semantics.expr import Load
@@ -20,7 +20,9 @@ _EVICT = constant("EVICT_STORES", where(equal(config.cache, "bypass"), "evict_fi
 def rounded(scope: Scope, equation: Equation) -> Value:
     source, target = equation.value, equation.target
     if target.role == "scratch" and isinstance(source, Load) and source.tensor.element == target.element:
-        return ops.hinted(source.tensor.name, load_as_stored(scope, source))  # rounding would saturate an infinity
+        absent = ops.full((), 0, element_type(target.element))
+        copied = ops.choose(presence(source.tensor), load_as_stored(scope, source), absent)
+        return ops.hinted(source.tensor.name, copied)  # rounding would saturate an infinity
     value = ops.hinted(equation.target.name, scope.tensor(equation.value), comment(equation))
     return ops.hinted(f"{equation.target.name}_out", narrowed(value, equation.value, equation.target.element))
 

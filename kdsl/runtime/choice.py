@@ -18,6 +18,7 @@ _COSTLIER = 1.25
 _USUAL_SIZES = {"invariance.batch": 1024, "invariance.columns": 4096}
 _OBSTACLES = {
     "invariance.has_atomics": "it adds to colliding targets atomically, in no fixed order",
+    "invariance.outgrows_plan": "this batch would need more scratch than the plan for smaller ones may take",
     "invariance.follows_sizes": "it has sums beside its main GEMM, whose tiles follow the size of the batch",
 }
 

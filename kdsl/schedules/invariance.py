@@ -1,18 +1,28 @@
 """What batch-invariant mode needs to know of a variant, as terms. See kdsl/runtime/choice.py."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from kdsl.schedules.plan import Variant
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import ValueType
-from kdsl.semantics.expr import TRUE, Expr, Op, Size, reducers_in, walk
+from kdsl.semantics.expr import FALSE, TRUE, Expr, Op, Size, reducers_in, walk
 from kdsl.semantics.formula import Terms
 from kdsl.semantics.kernel import Kernel, expressions_of
 
 INVARIANCE = Terms("invariance")
 
 
-def with_invariance(variant: Variant, kernel: Kernel) -> Variant:
+def with_invariance(variants: Iterable[Variant], kernel: Kernel) -> Iterator[Variant]:
+    """A batch that is too large for a plan's scratch must not go on to a later variant, which would round otherwise."""
+    outgrows: Expr = FALSE
+    for variant in variants:
+        outgrows = build.any_of((outgrows, variant.terms.get(INVARIANCE.outgrows_plan, FALSE)))
+        terms = variant.terms if outgrows is FALSE else {**variant.terms, INVARIANCE.outgrows_plan: outgrows}
+        yield _with_batch_sizes(replace(variant, terms=terms), kernel)
+
+
+def _with_batch_sizes(variant: Variant, kernel: Kernel) -> Variant:
     """Lists the sizes that may be the batch, which are all but the lengths of summed or held rows."""
     dimensions = walk(*(size for tensor in kernel.tensors for size in tensor.shape))
     groups = set(walk(*(node.args[1] for node in dimensions if isinstance(node, Op) and node.op == "exact_div")))

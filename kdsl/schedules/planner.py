@@ -41,7 +41,7 @@ def plan_kernel(kernel: Kernel) -> Plan:
     return Plan(
         kernel,
         variants[0].schedule or ("reduce" if reduces else "map"),
-        tuple(checks.placed_in(with_invariance(variant, kernel)) for variant in variants),
+        tuple(map(checks.placed_in, with_invariance(variants, kernel))),
         {name: condition for name, condition in cleared.items() if condition is not None},
         tuple(rewriter.magnitudes),
         rewriter.origins,

@@ -11,6 +11,7 @@ from kdsl.semantics import build
 from kdsl.semantics.accesses import guarded_children
 from kdsl.semantics.expr import (
     INT,
+    TRUE,
     ZERO,
     Expr,
     Index,
@@ -19,10 +20,13 @@ from kdsl.semantics.expr import (
     axes_in_order,
     loads_in,
     reducers_in,
+    reduces,
     rewrite,
+    substitute,
     walk,
 )
 from kdsl.semantics.graph import descend
+from kdsl.semantics.guards import Conditions
 from kdsl.semantics.polynomial import Polynomial, polynomial
 from kdsl.transforms.rewriter import Rewriter
 from kdsl.transforms.segments import may_be_junk, segments_of
@@ -33,6 +37,15 @@ class Coordinates:
     indices: dict[Expr, Index]  # for each coordinate, an index over all the values that it may take
     value: Expr  # in terms of those indices
     assumes: Expr  # a static condition, without which a coordinate could leave its index's range
+    predicate: Expr = TRUE  # the value is not needed where this fails
+
+    def only_where(self, guards: Conditions) -> "Coordinates":
+        """With those of the conditions on its uses, and on its own ranges, that depend on data."""
+        plain = {old: new for old, new in self.indices.items() if isinstance(old, Index)}
+        ends = (old < old.hi for old, new in plain.items() if old is not new and not old.hi.axes)
+        known = (each for each in (*guards, *ends) if each.axes <= plain.keys() and not reduces(each))
+        loaded = (each for each in known if loads_in(each, skipping=each.axes))
+        return replace(self, predicate=substitute(build.all_of(loaded), plain))
 
     @property
     def has_reuse(self) -> bool:

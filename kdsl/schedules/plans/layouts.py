@@ -53,7 +53,7 @@ class Dot:
         return self.may_transpose and is_wide and ends_with_own
 
 
-def dot_of(total: Reduce, may_transpose: bool) -> Dot:
+def dot_of(total: Reduce, may_transpose: bool = True) -> Dot:
     """Of several summed indices, the innermost is one that both operands step along alone, such as the channel."""
     factors = summand_of(total).factors
     sides = widest(each.axes.difference(total.indices) for each in factors)

@@ -1,13 +1,13 @@
 """Lists a kernel's plans. Each cuts it into stages for a set of reasons, and each stage is planned as a kernel is."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from kdsl.analysis.contraction import is_matmul, streams_in
 from kdsl.schedules.plans.cuts import Reason, find_cuts
 from kdsl.schedules.plans.peeling import peel
-from kdsl.schedules.plans.stores import Cut, Stores
+from kdsl.schedules.plans.stores import Stores
 from kdsl.schedules.plans.streams import is_attention
 from kdsl.schedules.selection import Offer, offer_for
 from kdsl.semantics import build
@@ -57,25 +57,37 @@ class _Cutter:
         self, reasons: set[Reason], stores: Stores, offer: Callable[[Equations], Offer], rewriter: Rewriter
     ) -> None:
         self._reasons, self._stores, self._offer, self._rewriter = reasons, stores, offer, rewriter
-        self._stored: set[Tensor] = set()
+        self._rounds_left = 2 * MOST_EARLIER_STAGES
         self.stages: list[Equations] = []  # each after those that it reads
         self.assumes: list[Formula] = []
 
     def cut(self, equations: Equations) -> Equations:
         """What is left of the equations, once stages have been added for all that they can leave to scratch."""
-        while len(self._stored) <= 2 * MOST_EARLIER_STAGES:
-            cuts, rest = find_cuts(equations, self._reasons, self._stores, self._rewriter)
-            if cuts:
-                groups = _fused(self._fresh(cuts), self._rewriter)
-            elif (peeled := peel(equations, self._stores, self._rewriter)) and self._is_worth_peeling(equations):
-                cuts, rest = peeled
-                groups = list(filter(None, [tuple(self._fresh(cuts))]))
-            else:
+        while self._rounds_left > 0:
+            groups, rest = self._round(equations)
+            if not groups or equations in groups:
                 break
+            self._rounds_left -= 1
             for group in groups:
-                self.stages.append(self.cut(group))
+                # One of a round's values may be inside another, whose own cuts then store it first.
+                if (wanted := self._unstored(group)) and (stage := self._unstored(self.cut(wanted))):
+                    self.stages.append(stage)
             equations = rest
         return equations
+
+    def _round(self, equations: Equations) -> tuple[list[Equations], Equations]:
+        """The stores of the outermost cuts, by stage, and the equations that load them."""
+        cuts, rest = find_cuts(equations, self._reasons, self._stores, self._rewriter)
+        if cuts:
+            self.assumes += [each.assumes for each in cuts]
+            return _fused(dict.fromkeys(each.store for each in cuts), self._rewriter), rest
+        if (peeled := peel(equations, self._stores, self._rewriter)) and self._is_worth_peeling(equations):
+            return [tuple(dict.fromkeys(each.store for each in peeled[0]))], peeled[1]
+        return [], equations
+
+    def _unstored(self, stores: Equations) -> Equations:
+        stored = {each.target for stage in self.stages for each in stage}
+        return tuple(each for each in stores if each.target not in stored)
 
     def factorised(self, equations: Equations) -> Equations:
         sums = [each for each in reducers_in(*expressions_of(equations)) if factorised(each) is not each]
@@ -86,14 +98,8 @@ class _Cutter:
         """A stream that is no attention is a GEMM too, which the contract schedule may keep with the rest."""
         return any(map(is_attention, streams_in(equations))) or self._offer(equations).is_slow
 
-    def _fresh(self, cuts: list[Cut]) -> list[Equation]:
-        self.assumes += [each.assumes for each in cuts]
-        stores = dict.fromkeys(each.store for each in cuts if each.store.target not in self._stored)
-        self._stored.update(each.target for each in stores)
-        return list(stores)
 
-
-def _fused(stores: list[Equation], rewriter: Rewriter) -> list[Equations]:
+def _fused(stores: Iterable[Equation], rewriter: Rewriter) -> list[Equations]:
     """A stage for each store, but that loop nests share one if they share a reducer or have the same domain."""
     groups: list[list[Equation]] = []
     for store in stores:

@@ -31,12 +31,13 @@ class Stores:
         static = [each for each in guards if each.is_static]
         by_options = [each for each in static if any(isinstance(node, Option | Given) for node in walk(each))]
         when = build.all_of(by_options)
-        if (key := (found.identity, row, when)) not in self._made:
+        if (key := (found.identity, found.predicate, row, when)) not in self._made:
             indices = tuple(found.indices.values())
             store = Materialiser(self._rewriter).store(found.value, name, indices, span, when)
             self._rewriter.reserve(store.target.name)
             domain = tuple(sorted(indices, key=lambda index: not index.is_rectangular))
-            self._made[key] = replace(store, target=with_aligned_rows(store.target, row), indices=domain), indices
+            target = with_aligned_rows(store.target, row)
+            self._made[key] = replace(store, target=target, indices=domain, predicate=found.predicate), indices
         store, indices = self._made[key]
         load = substitute(store.destination, dict(zip(indices, order, strict=True)))
         # Scratch that may be absent costs a dot its quickest loads, so conditions on sizes go to the plan instead.

@@ -41,7 +41,7 @@ def staged_variants(stagings: Iterable[Staging], kernel: Kernel, rewriter: Rewri
                 name=f"{staging.name}_{variant.name}",
                 summary=f"with {names} in scratch from earlier launches, {variant.summary}",
                 scratch=(*map(Scratch, staging.scratch), *chain.scratch),
-                terms=terms if is_small is TRUE else terms | {INVARIANCE.follows_sizes: TRUE},
+                terms=terms if is_small is TRUE else terms | {INVARIANCE.outgrows_plan: ~is_small},
                 applies=staging.assumes & is_small & chain.applies,
             )
 

@@ -118,7 +118,7 @@ def test_the_mode_ends_with_its_block():
     assert kdsl.which(linear, x, x).source == "default"
 
 
-@pytest.mark.parametrize(("name", "reason"), [("expert_combine", "atomically"), ("normed", "beside its main GEMM")])
+@pytest.mark.parametrize(("name", "reason"), [("expert_combine", "atomically"), ("logit_loss", "beside its main GEMM")])
 def test_a_spec_that_cannot_offer_it_says_so(build, name, reason):
     built = build(TEXT)
     with batch_invariant(), pytest.raises(ValueError, match=f"{name} cannot be batch-invariant: .*{reason}"):

@@ -70,15 +70,16 @@ def test_other_forms_compile_to_tensor_cores(build, name):
     assert resources(kernel).shared_bytes <= HOPPER.shared_bytes
 
 
-@pytest.mark.parametrize(("rows", "variant"), [(4, "stream"), (64, "product")])
+@pytest.mark.parametrize(("rows", "variant"), [(4, "stream"), (512, "product")])
 def test_a_sum_of_whole_products_is_a_stream_if_it_has_few_rows(build, rows, variant):
     built = build("""
         kernel f(q: f16[H, I, D], k: f16[J, D]) -> (c: f32[H, J]):
             c[h, j] = sum(i: sigmoid(sum(d: q[h, i, d] * k[j, d])))
     """)
-    trial = built.trial("f", made_up(built, "f", "cpu", H=rows, I=3, J=40))
-    config = trial.built.choose(trial.binding).config
-    assert (config["variant"], trial.mismatch(config)) == (variant, None)
+    trial = built.trial("f", made_up(built, "f", "cpu", H=4, I=3, J=40))
+    large = replace(built.trial("f", made_up(built, "f", "cpu", H=rows, I=64, J=8192, D=128)).binding, gpu=HOPPER)
+    assert trial.built.choose(large).config["variant"] == variant
+    assert trial.mismatch(configuration(trial, {}, variant)) is None
 
 
 def test_a_sum_that_weighs_values_stays_a_stream(build):
