@@ -1305,7 +1305,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_store", "0.03"),
                 ("fitted.gemm_epilogue", "1.5"),
                 ("fitted.gemm_shared_epilogue", "0.6"),
-                ("invariance.follows_sizes", "True"),
+                ("invariance.outgrows_plan", "N * K > 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144)"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
