@@ -1,7 +1,7 @@
 """Tuning needs no more memory than a call can reach: not all of a cache's pages, nor what a slice was cut from."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import torch
@@ -9,8 +9,9 @@ import torch
 from kdsl.runtime.layout import Layout
 from kdsl.semantics import Case, Kernel, static
 from kdsl.semantics.accesses import accesses_in
-from kdsl.semantics.expr import ONE, Expr, Index, Load, Op, Size, Tensor, walk
+from kdsl.semantics.expr import ONE, Const, Expr, Index, Load, Op, Size, Tensor, walk
 from kdsl.semantics.kernel import expressions_of
+from kdsl.semantics.ops import COMPARISONS
 from kdsl.semantics.workloads import size_fault
 from kdsl.tuning.contents import subscripts_of
 from kdsl.tuning.lengths import length_tensors
@@ -64,7 +65,17 @@ def _page_sizes(kernel: Kernel, case: Case, name: str) -> dict[str, int]:
         is_plain = isinstance(_as_quotient(subscript, "//", "%")[0], Load)
         if not is_plain and any(isinstance(node, Load) and node.tensor in steps for node in walk(subscript)):
             return {}
+    if any(_tests_a_number(node, steps) for node in walk(*expressions_of(kernel.equations))):
+        return {}
     return {tensor.name: int(static.evaluate(step, case.values, case.given)) for tensor, step in steps.items()}
+
+
+def _tests_a_number(node: Expr, pointers: Collection[Tensor]) -> bool:
+    """Such as `ids[t] != padding`, which new numbers would change. Negative padding keeps its number."""
+    if not isinstance(node, Op) or node.op not in COMPARISONS:
+        return False
+    is_of_sign = any(isinstance(each, Const) and float(each.value) <= 0 for each in node.args)
+    return not is_of_sign and any(load.tensor in pointers for each in node.args for load in _loads_alone(each) or ())
 
 
 def _as_quotient(subscript: Expr, *ops: str) -> tuple[Expr, Expr]:

@@ -36,13 +36,15 @@ class Contents:
 
 
 def contents_to_keep(kernel: Kernel, tensors: dict[str, torch.Tensor]) -> dict[str, Contents]:
-    """Of these arguments, those in a subscript or a bound, and the integers and truth values that are not bulk data."""
+    """Of these arguments, those in a subscript or a bound, masks, scalars, and integers that are not bulk data."""
     addresses, conditions = _steering(kernel)
+    tested = {load.tensor for load in loads_in(*conditions)}
+    data = {load.tensor for load in loads_in(*expressions_of(kernel.equations), skipping=conditions)}
 
     def is_kept(tensor: Tensor, value: torch.Tensor) -> bool:
         if value.is_floating_point():
-            return tensor in addresses
-        return tensor in addresses | conditions or value.dtype == torch.bool or value.numel() <= _MOST_PLAIN_INTEGERS
+            return tensor in addresses or tensor in tested - data or not tensor.shape
+        return tensor in addresses | tested or value.dtype == torch.bool or value.numel() <= _MOST_PLAIN_INTEGERS
 
     given = (each for each in kernel.inputs if each.name in tensors)
     return {each.name: Contents.of(tensors[each.name]) for each in given if is_kept(each, tensors[each.name])}
@@ -53,11 +55,11 @@ def subscripts_of(kernel: Kernel) -> list[Expr]:
     return written + [each for load in loads_in(*expressions_of(kernel.equations)) for each in load.subscripts]
 
 
-def _steering(kernel: Kernel) -> tuple[set[Tensor], set[Tensor]]:
-    """The tensors in subscripts and bounds, and those in conditions."""
+def _steering(kernel: Kernel) -> tuple[set[Tensor], list[Expr]]:
+    """The tensors in subscripts and bounds, and the conditions."""
     nodes = list(walk(*expressions_of(kernel.equations)))
     addresses = [*subscripts_of(kernel), *(node for node in nodes if isinstance(node, Index))]
     conditions = [each.predicate for each in kernel.equations]
     conditions += [node.predicate for node in nodes if isinstance(node, Reduce)]
     conditions += [node.condition for node in nodes if isinstance(node, Select)]
-    return {load.tensor for load in loads_in(*addresses)}, {load.tensor for load in loads_in(*conditions)}
+    return {load.tensor for load in loads_in(*addresses)}, conditions

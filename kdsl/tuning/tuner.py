@@ -108,7 +108,7 @@ class Tuner:
     def _explore(self, deadline: float) -> None:
         def goes_on() -> bool:
             # These may be the slowest to compile, and a table must never hold something worse.
-            knows_enough = all(key_of(each) in self._search.times for each in self._space.defaults + self._incumbents)
+            knows_enough = all(key_of(each) in self._search.times for each in self._search.required + self._incumbents)
             return time.monotonic() < deadline or not knows_enough or self._search.best == math.inf
 
         while goes_on() and self._top_up():

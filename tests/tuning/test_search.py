@@ -60,7 +60,7 @@ def test_the_model_gets_near_the_best_on_a_fraction_of_the_space(path):
 def test_the_model_beats_chance(path):
     space, times = recorded(path)
     model, chance = (
-        statistics.mean(min(replay(kind(space, seed=seed), times, most=64)) for seed in range(8))
+        statistics.mean(min(replay(kind(space, seed=seed), times, most=64)) for seed in range(16))
         for kind in (ModelSearch, RandomSearch)
     )
     assert model < chance

@@ -188,6 +188,7 @@ def test_a_call_is_tuned_on_its_own_index_tensors(build):
     [
         ("c[at[t] // 4, at[t] % 4] if at[t] >= 0 else 0", [3999, -1, 41, 3996], 4, [7, -1, 1, 4]),
         ("c[at[t], 0] + i32(mask[t, 1])", [999, 7, 999, 30], 4, [2, 0, 2, 1]),
+        ("c[at[t], 0] if at[t] != 999 else 0", [999, 7, 999, 30], 1000, [999, 7, 999, 30]),
         ("c[at[t] - 1, 0]", [1000, 7, 1, 30], 1000, [1000, 7, 1, 30]),
         ("c[at[t], 0] + c2[at[t] - 7]", [9, 7, 8, 9], 1000, [9, 7, 8, 9]),
     ],
@@ -206,6 +207,14 @@ def test_large_integer_weights_are_not_copied():
     text = "kernel g(w: i8[E, K], at: i32[T]) -> (y: i32[T]):\n    y[t] = sum(k: w[at[t], k])\n"
     tensors = {"w": torch.zeros(2048, 1024, dtype=torch.int8), "at": torch.zeros(2**21, dtype=torch.int32)}
     assert list(contents_to_keep(load_text(text).kernel("g"), tensors)) == ["at"]
+
+
+def test_masks_and_scalars_are_kept_though_they_are_floats():
+    text = """kernel g(x: f32[N], mask: f32[N], least: f32[], gain: f32[]) -> (y: f32[]):
+    y = sum(n if mask[n] > 0 and x[n] > least: gain * x[n])
+"""
+    tensors = {"x": torch.ones(4), "mask": torch.ones(4), "least": torch.ones(()), "gain": torch.ones(1)}
+    assert list(contents_to_keep(load_text(text).kernel("g"), tensors)) == ["mask", "least", "gain"]
 
 
 def test_a_package_without_its_specs_neither_stops_the_block_nor_costs_other_results(build, tmp_path):
