@@ -1,6 +1,6 @@
 """Subscripts and ranges: their linear forms, their divisions, and the dimensions that they run along."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from kdsl.semantics import build, expr
 from kdsl.semantics.accesses import guarded_children
@@ -112,15 +112,19 @@ def inside_range(whole: Index, index: Index) -> list[Expr]:
     return [whole < index.hi, *([whole >= index.lo] if index.lo is not ZERO else [])]
 
 
-def load_along(body: Expr, index: Index) -> Load | None:
-    """The outermost load that every point of the body makes, with this index as a whole subscript."""
+def certain_loads(body: Expr) -> Iterator[Load]:
+    """The loads that every point of the body makes, the outermost first."""
     made = [body]
     for node in made:
-        if isinstance(node, Load) and index in node.subscripts:
-            return node
+        if isinstance(node, Load):
+            yield node
         if not isinstance(node, expr.Reduce | Index):
             made += dict.fromkeys(part for part, guards in guarded_children(node) if not guards and part not in made)
-    return None
+
+
+def load_along(body: Expr, index: Index) -> Load | None:
+    """The outermost of them that has this index as a whole subscript."""
+    return next((load for load in certain_loads(body) if index in load.subscripts), None)
 
 
 def every_element(tensor: Tensor) -> tuple[Index, ...]:

@@ -33,7 +33,7 @@ from tests.random_programs.crossing import crossings
 from tests.random_programs.inputs import StridedTrial
 from tests.schedules.exercising import watched, wide
 
-_MOST_CONFIGURATIONS = 2
+_MOST_CONFIGURATIONS = 3
 _MOST_OPERATIONS = 3000  # about a second
 
 

@@ -10,6 +10,7 @@ from hypothesis.database import InMemoryExampleDatabase
 from tests.random_programs.attention import Attention
 from tests.random_programs.expressions import Expressions
 from tests.random_programs.idioms import Idiom
+from tests.random_programs.layers import Layer
 from tests.random_programs.products import Product
 
 SCHEDULES = ("map", "reduce", "contract", "stream")
@@ -19,6 +20,8 @@ _ENTROPY_BYTES = 8192
 @st.composite
 def programs(draw, schedule, large=False):
     """Large sizes fill a GPU's tiles, and would be slow to interpret."""
+    if draw(st.sampled_from((False, False, True))):
+        return Layer(draw, large, schedule).program(schedule)
     if schedule in ("map", "reduce"):
         writer = draw(st.sampled_from((Expressions, Idiom)))
         return writer(draw, large, reduces=schedule == "reduce").program(schedule)

@@ -273,6 +273,14 @@ family(
     "for p < minimum(n_rows, P) if ids[p] < M:; >y[ids[p], n] = sum(k: w[expert[p // 64], n, k] * x[ids[p], k])",
 )
 family(
+    "expert_blocks",
+    "(x: bf16[M, K], w: bf16[E, N, K], ids: i32[P] in 0..M, expert: i32[P / 64] in 0..E, used: i32[] in 0..2) "
+    "-> (y: bf16[P, N])",
+    "M = 8192, K = 2048, N = 768, E = 128, P = 16384",
+    "for p if p // 64 < used:; >y[p, n] = sum(k: x[ids[p], k] * w[expert[p // 64], n, k])",
+    "for z < used, p < 64:; >y[64 * z + p, n] = sum(k: x[ids[64 * z + p], k] * w[expert[z], n, k])",
+)
+family(
     "grouped_linear",
     "(x: bf16[P, K], w: bf16[E, N, K], cu: i32[E + 1] splits P) -> (y: bf16[P, N])",
     "P = 8192, K = 2048, N = 1536, E = 64",

@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from kdsl.analysis.contraction import is_matmul, query_and_key, summand_of, widest
-from kdsl.analysis.subscripts import load_along, whole_dimension
+from kdsl.analysis.subscripts import certain_loads, count_blocks, expression_of, linear_in, whole_dimension
 from kdsl.analysis.tiny_matmul import MOST_POINTS
-from kdsl.semantics.expr import ZERO, Const, Expr, Index, Load, Option, Reduce, reducers_in, reduces, walk
+from kdsl.semantics.expr import ZERO, Const, Expr, Index, Load, Option, Reduce, loads_in, reducers_in, reduces, walk
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.semantics.polynomial import Polynomial, polynomial, sort_key
 from kdsl.semantics.prover import Prover
@@ -64,16 +64,28 @@ def _equation_range(equation: Equation, index: Index, is_filled: bool, prover: P
         return window
     if len({each.is_low for each in moving}) == 2:  # it may be a small part of its dimension
         return None if any(map(is_matmul, reducers_in(equation.value))) else tightest(limits, prover)
-    static = [found for each in limits if (found := loosened(each, lambda limit: limit.value.is_static))]
-    # Every point of the domain makes these loads, so it lies within their dimensions.
+    fixed = [each for each in limits if each.value.is_static]
+    loose = filter(None, (loosened(each, lambda limit: limit.value.is_static) for each in limits))
+    # Every point of the domain makes these accesses, so it lies within their dimensions.
     certain = (equation.destination, equation.value, *conditions_of(equation.predicate)[:1])
-    loads = (load for part in certain if (load := load_along(part, index)))
-    spanning = next((load for load in loads if all(each.value.axes <= load.axes for each in moving)), None)
-    own = [each for each in limits if each.value.is_static]
-    if (bounds := tightest(own, prover)) is None and spanning is not None:
-        lo, hi = _bounds_of(whole_dimension(index, spanning))
-        bounds = tightest([*own, Limit(lo, True), Limit(hi, False)], prover)
-    return bounds or tightest(static, prover)
+    loads = (load for part in certain for load in certain_loads(part) if all(e.value.axes <= load.axes for e in moving))
+    everything = loads_in(*equation.expressions)
+    inside = max((_limits_within(each, index, everything, prover) for each in loads), key=len, default=[])
+    return tightest(fixed, prover) or tightest([*fixed, *inside], prover) or tightest(loose, prover)
+
+
+def _limits_within(access: Load, index: Index, loads: list[Load], prover: Prover) -> list[Limit]:
+    """What keeps the access in range, if the index is a subscript or counts the blocks of one."""
+    if index in access.subscripts:
+        return [Limit(ZERO, True), Limit(whole_dimension(index, access).hi, False)]
+    for subscript, size in zip(access.subscripts, access.tensor.shape, strict=True):
+        linear = linear_in(subscript, index)
+        block = linear and prover.nonnegative(linear[1]) and expression_of(linear[0])
+        if block and block is not ZERO and block.is_static and prover.nonnegative(block):
+            count, is_whole = count_blocks(size, block, loads, prover)
+            if is_whole or prover.less(ZERO, block):
+                return [Limit(count, False)]
+    return []
 
 
 def _bounds_of(index: Index) -> Range:
