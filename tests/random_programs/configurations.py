@@ -17,6 +17,7 @@ def to_interpret(trial, rng):
     for variant in sorted(rng.sample(variants, len(variants)), key=lambda each: each.name != own):
         if (config := configs.variant_default(variant, known | LARGE_TILES)) is None:
             continue
+        config = _with_drawn_stages(variant, config, known | LARGE_TILES, rng)
         most = max(_programs(trial, config), _MOST_INTERPRETED_PROGRAMS)
         for knob in rng.sample(variant.knobs, len(variant.knobs)):
             # On small shapes it is small tiles and splits that take the paths which large shapes take.
@@ -25,6 +26,13 @@ def to_interpret(trial, rng):
             if configs.is_legal(variant, changed, known) and _programs(trial, changed) <= most:
                 config = changed
         yield config
+
+
+def _with_drawn_stages(variant, config, known, rng):
+    """An earlier stage's other knobs suit only its own variant, so they start from that one's defaults."""
+    drawn = {knob.name: rng.choice(knob.values) for knob in variant.knobs if knob.name.startswith("variant_")}
+    changed = configs.with_defaults(variant, drawn, known) if drawn else config
+    return changed if configs.is_legal(variant, changed, known) else config
 
 
 def to_compile(trial, rng):

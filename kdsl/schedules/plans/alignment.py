@@ -22,7 +22,7 @@ from kdsl.semantics import build
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import FALSE, TRUE, Const, Expr, Index, Knob, Load, Tensor, Term, loads_in
 from kdsl.semantics.formula import Formula, equal, fit, replaced, type_bytes, where
-from kdsl.semantics.kernel import Equation
+from kdsl.semantics.kernel import Equation, Value
 from kdsl.transforms.rewriter import Rewriter
 from kdsl.transforms.scratch import scratch_like, with_aligned_rows
 
@@ -41,7 +41,7 @@ def with_aligned_operands(variant: Variant, span: Span, rewriter: Rewriter) -> V
     facts = {old: new for tensor, copy in copies.items() for old, new in _facts(tensor, copy)}
     names = {each: Term(f"operands.{each.name}") for each in facts}
 
-    def under(setting: str, formula: Formula) -> Formula:
+    def under(setting: Value, formula: Formula) -> Formula:
         """A condition that is tested before any knob is set."""
         while (expanded := replaced(formula, variant.terms)) is not formula:
             formula = expanded

@@ -13,9 +13,8 @@ from kdsl.schedules.selection import Offer, offer_for
 from kdsl.semantics import build
 from kdsl.semantics.expr import Tensor, reducers_in
 from kdsl.semantics.formula import Formula
-from kdsl.semantics.kernel import Equation, expressions_of
+from kdsl.semantics.kernel import Equation
 from kdsl.semantics.limits import MOST_EARLIER_STAGES
-from kdsl.transforms.factorising import factorised
 from kdsl.transforms.rewriter import Equations, Rewriter
 
 # What a call gains from a cut depends mostly on whether it has few rows or many, so these few sets of cuts will do.
@@ -45,7 +44,7 @@ def stagings(equations: Equations, rewriter: Rewriter) -> Iterator[Staging]:
     offer = functools.cache(functools.partial(offer_for, rewriter=rewriter))
     for name, reasons in _PLANS.items():
         cutter = _Cutter(reasons, stores, offer, rewriter)
-        last = cutter.cut(cutter.factorised(equations) if Reason.SCORES in reasons else equations)
+        last = cutter.cut(equations)
         if (stages := (*cutter.stages, last)) not in seen and 0 < len(cutter.stages) <= MOST_EARLIER_STAGES:
             seen.add(stages)
             scratch = tuple(each.target for stage in cutter.stages for each in stage)
@@ -88,11 +87,6 @@ class _Cutter:
     def _unstored(self, stores: Equations) -> Equations:
         stored = {each.target for stage in self.stages for each in stage}
         return tuple(each for each in stores if each.target not in stored)
-
-    def factorised(self, equations: Equations) -> Equations:
-        sums = [each for each in reducers_in(*expressions_of(equations)) if factorised(each) is not each]
-        self.assumes += [index.lo < index.hi for each in sums for index in each.indices if index.is_rectangular]
-        return self._rewriter.apply_to(sums, equations, factorised)
 
     def _is_worth_peeling(self, equations: Equations) -> bool:
         """A stream that is no attention is a GEMM too, which the contract schedule may keep with the rest."""
