@@ -75,7 +75,9 @@ def general_variants(offer: Offer, rewriter: Rewriter, others: Iterable[Variant]
 
 
 def when_served(variants: Iterable[Variant]) -> Formula:
-    return build.any_of(variant.applies for variant in variants if variant.is_portable)
+    """By those that run on any GPU. A condition on a variant's own terms means nothing to another, and is left out."""
+    portable = (each for each in variants if each.is_portable)
+    return build.any_of(each.applies for each in portable if each.terms.keys().isdisjoint(walk(each.applies)))
 
 
 def _finished(variant: Variant, equations: Equations) -> Variant:

@@ -31,6 +31,8 @@ from kdsl.semantics.polynomial import Polynomial, polynomial
 from kdsl.transforms.rewriter import Rewriter
 from kdsl.transforms.segments import may_be_junk, segments_of
 
+_Place = tuple[Expr, frozenset[Index]]  # a node, and the indices that reducers around it bind
+
 
 @dataclass(frozen=True)
 class Coordinates:
@@ -81,6 +83,9 @@ class _Finder:
     def __init__(self, value: Expr, rewriter: Rewriter) -> None:
         self._value, self._rewriter, self._prover = value, rewriter, rewriter.prover
         self._bound = [index for reducer in reducers_in(value) for index in reducer.indices]
+        # The nodes that a reducer inside the value gives another meaning.
+        inside = ((node, each.indices) for each in reducers_in(value) for node in walk(*each.children))
+        self._captured = {node for node, indices in inside if not node.axes.isdisjoint(indices)}
         self._dimensions: dict[Expr, Expr] = {}  # the size of each that a subscript is sure to be inside
         for load in _sure_loads(value):
             for subscript, size in zip(load.subscripts, load.tensor.shape, strict=True):
@@ -114,7 +119,7 @@ class _Finder:
 
     def _is_worth_keeping(self, node: Expr, gathered: frozenset[Index]) -> bool:
         """Whether a subscript makes a better coordinate than its indices do."""
-        if isinstance(node, Index) or not node.axes or not node.axes.isdisjoint(self._bound):
+        if isinstance(node, Index) or not node.axes or node in self._captured:
             return False
         if node.types != INT and any(node in each.children for each in walk(self._value) if not isinstance(each, Load)):
             return False  # arithmetic on an index in its place would be narrower
@@ -144,10 +149,15 @@ class _Finder:
     def _leaves(self, kept: dict[Expr, Expr]) -> list[Expr]:
         """The kept subscripts, and the indices that the value has outside those."""
 
-        def is_leaf(node: Expr) -> bool:
-            return node in kept or node in self._value.axes
+        def is_leaf(place: _Place) -> bool:
+            return place[0] in kept or place[0] in self._value.axes - place[1]
 
-        return list(filter(is_leaf, descend([self._value], lambda node: () if is_leaf(node) else node.children)))
+        def below(place: _Place) -> list[_Place]:
+            node, bound = place
+            bound = bound.union(node.indices) if isinstance(node, Reduce) else bound
+            return [] if is_leaf(place) else [(child, bound) for child in node.children]
+
+        return list(dict.fromkeys(place[0] for place in descend([(self._value, frozenset())], below) if is_leaf(place)))
 
     def _is_redundant(self, subscript: Expr, found: list[Expr]) -> bool:
         """Sharing an index with another coordinate makes the tensor larger. Only a reducer's work can pay for that."""

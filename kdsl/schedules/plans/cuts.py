@@ -2,11 +2,12 @@
 
 import enum
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from kdsl.analysis.contraction import is_matmul, product_of, query_and_key, streams_in, summand_of
+from kdsl.schedules.contract.epilogue_reduction import topmost
 from kdsl.schedules.plans.coordinates import coordinates_of
 from kdsl.schedules.plans.layouts import Dot, dot_of, in_source_order
 from kdsl.schedules.plans.operands import is_slow_operand, is_taken_apart, narrowest
@@ -24,7 +25,7 @@ from kdsl.transforms.scratch import scratch_element
 class Reason(enum.Enum):
     NESTED = "a reducer that tiles would work out again, such as a norm or a projection inside an operand"
     OPERAND = "an operand that is computed elementwise, or an operand or a result in a layout that does not suit"
-    SCORES = "a matmul that the stream schedule would hold in registers, as it does attention's scores"
+    SCORES = "a matmul that the stream schedule would hold in registers, or that several loops need"
 
 
 def find_cuts(
@@ -135,9 +136,10 @@ class _Finder:
         if written[-1] not in batch or not (columns := [index for index in written if index not in batch][-1:]):
             return False
         dot = Dot(tuple(columns), batch, may_transpose=True)
-        # The epilogue goes with the GEMM, unless it loads tiles in the result's layout.
-        loads_tiles = any(each.axes == indices for each in loads_in(value, skipping=matmuls))
-        if loads_tiles or not element.value_types == value.types == F32:
+        # The epilogue goes with the GEMM, unless it has reducers, or loads tiles in the result's layout.
+        beside = walk(value, skipping=matmuls)
+        has_more = any(isinstance(each, Reduce) or (isinstance(each, Load) and each.axes == indices) for each in beside)
+        if has_more or not element.value_types == value.types == F32:
             return self._cut(matmuls[-1], matmuls[-1], dot)
         return self._cut(value, Cast(element, value), dot)
 
@@ -148,7 +150,7 @@ class _Finder:
             return Reason.OPERAND if dot is not None and is_slow_operand(node, dot) else None
         is_repeated = self._is_repeated(node)
         if not is_repeated and place.span <= with_owners(node):
-            return None
+            return Reason.SCORES if self._is_needed_twice(node) else None
         if not (dots := self._dots_in(node)):
             return Reason.NESTED if self._dots or is_repeated or self._crosses_another(node) else None
         if place.dot is None and not dots.isdisjoint(walk(*expressions_of(self._equations), skipping=[node])):
@@ -165,6 +167,13 @@ class _Finder:
             return False
         return found.has_reuse or self._reads[found.identity] > 1
 
+    def _is_needed_twice(self, node: Expr) -> bool:
+        """Whether a matmul is used in loops over different indices, as logits are by a softmax and by its result."""
+        matmul = node.value if isinstance(node, Cast) else node
+        if matmul not in self._dots or matmul in self._streams or not self._attention.isdisjoint(self._users[matmul]):
+            return False
+        return len({each and each.indices for each in self._users[matmul]}) > 1
+
     def _crosses_another(self, node: Expr) -> bool:
         """A loop nest shares a reducer along the index that it reduces, and among reducers that have its indices."""
         own = reducers_in(node)
@@ -175,6 +184,8 @@ class _Finder:
 
     def _cut(self, node: Expr, stored: Expr, dot: Dot | None, *parts_of: Expr) -> bool:
         """`stored` is the node in the type that scratch should have. It may be new, and a part of other values."""
+        if node in self.cuts:
+            return True
         found = self._coordinates(stored, batch=dot.batch if dot else frozenset())
         if found is None or scratch_element(stored) is None:
             return False
@@ -182,8 +193,9 @@ class _Finder:
         guards = either([self._guards[each] for each in (node, *parts_of) if each in self._guards] or [()], longest=0)
         if has_matmul and dot is not None and dot.may_transpose:  # a GEMM skips the tiles that have only padding
             found = found.only_where(guards)
-        if has_matmul and dot is None:  # its operands have no order for both its rows and its columns
-            dot = Dot(tuple(in_source_order(first.destination, expr.axes_in_order(node)))[-1:])
+        if has_matmul and dot is None:  # what a reducer runs along goes last, or else what the result has last
+            ordered = in_source_order(first.destination, expr.axes_in_order(node))
+            dot = Dot(tuple(sorted(ordered, key=lambda index: index not in first.destination.reach))[-1:])
         if dot is None:
             order, row = in_source_order(node, found.indices), 0
         else:
@@ -199,6 +211,15 @@ class _Finder:
     @functools.cached_property
     def _reads(self) -> Counter[tuple[Expr, ...]]:
         return Counter(found.identity for found in map(self._coordinates, self._reducers) if found)
+
+    @functools.cached_property
+    def _users(self) -> defaultdict[Expr, list[Reduce | None]]:
+        """For each reducer, those that it is directly inside. None stands for an equation."""
+        users = defaultdict[Expr, list[Reduce | None]](list)
+        for user in (None, *self._reducers):
+            for each in topmost(*(user.children if user else expressions_of(self._equations))):
+                users[each].append(user)
+        return users
 
     @functools.cached_property
     def _guards(self) -> dict[Expr, Conditions]:

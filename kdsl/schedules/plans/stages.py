@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from kdsl.analysis.contraction import is_matmul, streams_in
+from kdsl.schedules.contract.epilogue_reduction import topmost
 from kdsl.schedules.plans.cuts import Reason, find_cuts
 from kdsl.schedules.plans.peeling import peel
 from kdsl.schedules.plans.stores import Stores
@@ -13,7 +14,7 @@ from kdsl.schedules.selection import Offer, offer_for
 from kdsl.semantics import build
 from kdsl.semantics.expr import Tensor, reducers_in
 from kdsl.semantics.formula import Formula
-from kdsl.semantics.kernel import Equation
+from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.semantics.limits import MOST_EARLIER_STAGES
 from kdsl.transforms.rewriter import Equations, Rewriter
 
@@ -89,8 +90,9 @@ class _Cutter:
         return tuple(each for each in stores if each.target not in stored)
 
     def _is_worth_peeling(self, equations: Equations) -> bool:
-        """A stream that is no attention is a GEMM too, which the contract schedule may keep with the rest."""
-        return any(map(is_attention, streams_in(equations))) or self._offer(equations).is_slow
+        """A stream that is no attention is a GEMM too, with a reducer that its epilogue can take if it is outermost."""
+        streams, outermost = streams_in(equations), topmost(*expressions_of(equations))
+        return any(is_attention(each) or each not in outermost for each in streams) or self._offer(equations).is_slow
 
 
 def _fused(stores: Iterable[Equation], rewriter: Rewriter) -> list[Equations]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from kdsl.diagnostics import Span
 from kdsl.schedules.plans.coordinates import Coordinates
 from kdsl.semantics import build
-from kdsl.semantics.expr import Expr, Given, Index, Option, substitute, walk
+from kdsl.semantics.expr import Expr, Given, Index, Option, reduces, substitute, walk
 from kdsl.semantics.formula import Formula
 from kdsl.semantics.guards import Conditions
 from kdsl.semantics.kernel import Equation
@@ -27,18 +27,20 @@ class Stores:
 
     def cut(self, found: Coordinates, order: list[Expr], row: int, name: str, guards: Conditions, span: Span) -> Cut:
         """`order` has the coordinates as they should lie in memory. The last `row` of them make an aligned row."""
-        found = replace(found, indices={each: found.indices[each] for each in order})
         static = [each for each in guards if each.is_static]
         by_options = [each for each in static if any(isinstance(node, Option | Given) for node in walk(each))]
         when = build.all_of(by_options)
-        if (key := (found.identity, found.predicate, row, when)) not in self._made:
-            indices = tuple(found.indices.values())
+        # A reducer is not worked out again just to have it in another order.
+        layout = None if reduces(found.value) else (tuple(map(list(found.indices).index, order)), row)
+        if (key := (found.identity, found.predicate, layout, when)) not in self._made:
+            indices = tuple(found.indices[each] for each in order)
             store = Materialiser(self._rewriter).store(found.value, name, indices, span, when)
             self._rewriter.reserve(store.target.name)
             domain = tuple(sorted(indices, key=lambda index: not index.is_rectangular))
             target = with_aligned_rows(store.target, row)
-            self._made[key] = replace(store, target=target, indices=domain, predicate=found.predicate), indices
+            store = replace(store, target=target, indices=domain, predicate=found.predicate)
+            self._made[key] = store, tuple(found.indices.values())
         store, indices = self._made[key]
-        load = substitute(store.destination, dict(zip(indices, order, strict=True)))
+        load = substitute(store.destination, dict(zip(indices, found.indices, strict=True)))
         # Scratch that may be absent costs a dot its quickest loads, so conditions on sizes go to the plan instead.
         return Cut(store, load, build.all_of((found.assumes, *(each for each in static if each not in by_options))))

@@ -1,15 +1,14 @@
 """Tells attention from a chain of GEMMs. The stream schedule can run both, but only a chain's scores may be stored."""
 
 from kdsl.analysis.contraction import query_and_key, summand_of
+from kdsl.schedules.contract.epilogue_reduction import topmost
 from kdsl.semantics.expr import Expr, Index, Reduce, loads_in
-from kdsl.semantics.graph import descend
 from kdsl.semantics.primitives import SUMS
 
 
 def dots_of(stream: Reduce, part: Expr) -> list[Reduce]:
     """The dots in a part of the stream's term that give a score for each key, and are inside no other reducer."""
-    nodes = descend([part], lambda node: () if isinstance(node, Reduce) else node.children)
-    return [each for each in nodes if isinstance(each, Reduce) and query_and_key(each, stream.indices)]
+    return [each for each in topmost(part) if query_and_key(each, stream.indices)]
 
 
 def weights_and_values(stream: Reduce) -> tuple[list[Expr], list[Expr]]:
