@@ -11,10 +11,14 @@ from kdsl.transforms.canonical.limits import counted
 
 def to_one_pass(node: Expr, prover: Prover) -> Expr:
     """`sum(exp(s - max(s)) * v)` or `sum((x - mean(x)) ** 2)`, without waiting for the inner reducer first."""
+    if isinstance(node, Reduce) and node.kind == "sum" and (sample := _deviating(node, prover)) is not None:
+        return over(node, "deviations", sample)
+    return to_online_softmax(node, prover)
+
+
+def to_online_softmax(node: Expr, prover: Prover) -> Expr:
     if not isinstance(node, Reduce) or node.kind != "sum":
         return node
-    if (sample := _deviating(node, prover)) is not None:
-        return over(node, "deviations", sample)
     orders = [(node.body, UNWEIGHTED)]
     if isinstance(node.body, Op) and node.body.op == "*":
         orders += [node.body.args, node.body.args[::-1]]  # type: ignore[list-item]

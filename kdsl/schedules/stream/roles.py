@@ -51,7 +51,7 @@ def find_roles(equations: Equations, rewriter: Rewriter) -> Roles | None:
     if (first := next(iter(streams_in(equations)), None)) is None:
         return None
     attended = {node for node in _reducers(equations) if node.kind == "sum_of_exp"}  # their weights may be rounded
-    equations = rewriter.apply(equations, lambda node: online.to_one_pass(node, rewriter.prover))
+    equations = rewriter.apply(equations, lambda node: online.to_online_softmax(node, rewriter.prover))
     is_exact = any(each.kind == "sum_of_exp" and each not in attended for each in _reducers(equations))
     over_keys = [node for node in _reducers(equations) if node.indices == first.indices]
     if len({masks_as_predicate(node).predicate for node in over_keys}) == 1:  # they must keep one domain

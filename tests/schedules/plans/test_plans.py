@@ -91,6 +91,9 @@ def test_every_plan_agrees_with_the_reference(build, device, name):
         ("heads_last_bias", "staged_operands", ["f16[I, H, J]"]),
         ("clipped_distances", "staged_matmuls", ["f32[I, 7]"]),
         ("three_factors", "staged_matmuls", ["f32[M, R]"]),
+        ("batch_norm_after", "staged_matmuls", ["f32[M, N]"]),
+        ("group_norm_before", "staged_product", ["f16[L, 2 * G]", "f32[cdiv(2 * G, 2)]"]),
+        ("squared_gram", "staged_matmuls", ["f16[M, M]"]),
     ],
 )
 def test_each_value_is_stored_once_in_a_layout_that_suits_its_reader(name, plan, scratch):
