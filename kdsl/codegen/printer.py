@@ -19,6 +19,7 @@ def print_functions(function: ir.Function, is_kernel: bool = True) -> Iterator[s
     printer.block(function.body, _INDENT)
     # Triton would compile anew when one of these is 1 or a multiple of 16.
     counts = [each for each in function.parameters if each.role in ("count", "scalar") and each.type.dtype is not F32]
+    counts += [each for each in function.parameters if each in function.plain_strides]
     yield template("function.jinja").render(
         function=function,
         unspecialized=[function.names[each] for each in counts if is_kernel],

@@ -162,6 +162,7 @@ class Function:
     body: Block
     is_gluon: bool = False
     tensors: tuple[Tensor, ...] = ()  # the spec's, which give the order of their parameters
+    plain_strides: frozenset[Parameter] = frozenset()  # those that Triton is not to specialise on
     arguments: tuple[Definition, ...] = ()  # from its caller, ahead of the kernel's parameters that it uses
     parameters: tuple[Parameter, ...] = ()
     callees: tuple[Function, ...] = ()

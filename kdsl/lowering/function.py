@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from kdsl.ir.ops import tensor_parameters
 from kdsl.ir.statements import Function
 from kdsl.lowering.attention.hopper import lower_hopper_attention
 from kdsl.lowering.attention.portable import lower_attention
@@ -40,9 +41,10 @@ def lower_launch(plan: Plan, variant: Variant, launch: Launch, name: str) -> Fun
     rule, build = _LOWERINGS[type(launch.body)]
     build(scope := Scope(plan, launch, rule), launch.body)
     is_gluon = isinstance(launch.body, HopperGemm | HopperStream)
-    return Function(
-        name, _summary(launch.owner or variant, launch), scope.builder.body, is_gluon, tuple(plan.kernel.tensors)
-    )
+    minor = scope.variables.specialisation.minor_tensors
+    plain = (stride for each in minor for stride in tensor_parameters(each)[1:-1])
+    summary = _summary(launch.owner or variant, launch)
+    return Function(name, summary, scope.builder.body, is_gluon, tuple(plan.kernel.tensors), frozenset(plain))
 
 
 def _summary(variant: Variant, launch: Launch) -> str:

@@ -2,11 +2,12 @@
 
 from kdsl.ir import ops
 from kdsl.ir.values import BOOL, F32, I32, I64, NONE, TRUE, Parameter, Role, Type, Value, lift, operator, symbol
+from kdsl.lowering.specialisation import Specialisation
 from kdsl.schedules.plan import Fusion
 from kdsl.schedules.tma import View
 from kdsl.semantics import expr, formula
 from kdsl.semantics.dtypes import INT_ELEMENT, Element, ValueType
-from kdsl.semantics.expr import Expr, Given, Knob, Op, Option, Scalar, Tensor, Variable, walk
+from kdsl.semantics.expr import Given, Knob, Op, Option, Scalar, Tensor, Variable, walk
 from kdsl.semantics.formula import Formula, Terms
 from kdsl.semantics.kernel import Kernel
 from kdsl.semantics.ops import DIVISIONS
@@ -86,11 +87,7 @@ class Variables:
         divisions = (n for n in fusion.nodes if isinstance(n, Op) and n.op in (*DIVISIONS, "exact_div"))
         # A division by a constant is a multiplication.
         self._divisors = set(walk(*(n.args[1] for n in divisions if n.is_integer and n.args[1].is_static)))
-        # A compile for multiples of 16 helps only where a size bounds a row in memory.
-        staged = (each.tensor for each in fusion.accesses if each.tensor.strides)
-        matrices = [tensor.shape for tensor in (*kernel.tensors, *staged) if len(tensor.shape) > 1]
-        self._counts: set[Expr] = {node for shape in matrices for node in walk(*shape[:-1])}
-        self._counts -= {node for shape in matrices for node in walk(shape[-1])}
+        self.specialisation = Specialisation(kernel, fusion)
 
     def __call__(self, node: Variable) -> Value:
         if isinstance(node, Scalar):
@@ -101,4 +98,4 @@ class Variables:
             return _type_variable(node.name, self.types[node.name])
         if isinstance(node, Option) or node in self._divisors:
             return constant(node.name, node)
-        return (count if node in self._counts else size)(node.name, node)
+        return (count if node in self.specialisation.counts else size)(node.name, node)
