@@ -18,7 +18,7 @@ def read(paths: Iterable[Path], kernel: str) -> list[tables.Entry]:
 
 def distance(entry: tables.Entry, case: Case) -> float:
     """Over all the sizes, since those that count may have changed with the kernel's code."""
-    sizes = entry.shape.sizes | entry.other_sizes
+    sizes = entry.sizes
     options = {name: case.values.get(name, name in case.given) for name in entry.shape.options}
     options |= dict.fromkeys(case.given, True)
     if entry.shape.strided:
@@ -32,5 +32,5 @@ def add(folder: Path, trial: Trial, config: Config, microseconds: float) -> None
     built, binding = trial.built, trial.binding
     shape, digest = built.shape(binding), built.digests[str(config["variant"])]
     others = {size: binding.values[size] for size in built.signature.sizes if size not in shape.sizes}
-    entry = tables.Entry(shape, dict(config), round(microseconds, 2), digest, triton.__version__, others)
+    entry = tables.Entry(shape, dict(config), round(microseconds, 2), digest, triton.__version__, others, extends=False)
     tables.add_entry(folder, binding.gpu, built.name, entry)

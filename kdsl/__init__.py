@@ -6,13 +6,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kdsl.checked_mode import checked
     from kdsl.loading import load
-    from kdsl.runtime.controls import batch_invariant, pin, precompile, which
+    from kdsl.runtime.controls import batch_invariant, pin, which
+    from kdsl.runtime.precompilation import precompile
     from kdsl.tuning.traffic import autotune
 
 __version__ = "0.1.0"
 __all__ = ["autotune", "batch_invariant", "checked", "load", "pin", "precompile", "which"]
 
-_MODULES = {"autotune": "kdsl.tuning.traffic", "checked": "kdsl.checked_mode", "load": "kdsl.loading"}
+_MODULES = {
+    "autotune": "kdsl.tuning.traffic",
+    "checked": "kdsl.checked_mode",
+    "load": "kdsl.loading",
+    "precompile": "kdsl.runtime.precompilation",
+}
 
 
 def __getattr__(name: str) -> Any:

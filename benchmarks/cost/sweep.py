@@ -149,7 +149,7 @@ class _Timer:
         kernel, case, built = subject.load()
         binding = case_binding(kernel, built, case, self.describe())
         for step in (step for config in batch for step in built.launches(binding, config).steps):
-            gpu.launcher(step.request, step.programs, torch.device("cuda", 0))  # loads it, while another has the GPU
+            gpu.launchers([step.request], torch.device("cuda", 0))  # loads it, while another has the GPU
         with gpu_to_itself():
             trial = Trial(kernel, built, reference.make_inputs(kernel, case, "cuda"))
             watch = Stopwatch(trial, work_of(kernel, case, trial.binding))

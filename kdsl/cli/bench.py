@@ -66,7 +66,7 @@ def run(paths: list[Path], names: list[str] | None, output: Path, store_path: Pa
 
 def _measure(kernel: Kernel, built: runtime.Kernel, case: Case, gemm_rate: float, store: Store) -> _Timed:
     trial = Trial(kernel, built, reference.make_inputs(kernel, case, "cuda"))
-    choice, work = built.prepare_best(trial.binding)[0], work_of(kernel, case, trial.binding)
+    choice, work = built.settle(trial.binding), work_of(kernel, case, trial.binding)
     operations = operations_of(kernel, trial.inputs)
     if (fault := fault_of(trial, choice.config)) is not None:
         raise error(f"'{kernel.name}' is wrong on {case.label}: {fault}", kernel.span, "run kdsl check on it")

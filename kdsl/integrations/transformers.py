@@ -15,6 +15,7 @@ from torch import nn
 
 from kdsl import kernels
 from kdsl.integrations._attention import attend_by_token
+from kdsl.integrations._lengths import for_every_length
 from kdsl.integrations._substitution import operands, substitute
 from kdsl.runtime.internals.modules import has_hooks, is_plain_tensor
 
@@ -44,18 +45,25 @@ _ACTIVATIONS = {
     type(ACT2FN["gelu_new"]): "gelu_tanh",
     type(ACT2FN["gelu_pytorch_tanh"]): "gelu_tanh",
 }
+_ROWS = ("M",)  # the size that counts tokens, in the norm's and the MLP's kernels
 _INTERFACE = "kdsl_patch"
 _OWN_PACKAGES = ("torch", "transformers", "kernels")  # Transformers wraps its attention layers with the last
 
 
-def patch(model: _Model) -> _Model:
-    """Changes the model in place and returns it. Its config, parameters and state dict stay as they are."""
+def patch(model: _Model, precompile: int = 8192) -> _Model:
+    """Changes the model in place and returns it. Its config, parameters and state dict stay as they are.
+
+    Its first call on a GPU compiles for every count of tokens up to `precompile`. With 0, each compiles what it needs.
+    """
+    lengths = range(1, precompile + 1)
     kind = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
     if kind not in _FAMILIES:
         raise NotImplementedError(f"kdsl cannot patch a '{kind}' model, only {', '.join(_FAMILIES)}")
     for module in model.modules():
         if type(module) in _PATCHED:
             module.__class__ = _PATCHED[type(module)]
+        if isinstance(module, _Layer):
+            module.kdsl_lengths = lengths
     return model
 
 
@@ -74,6 +82,7 @@ class _Overlay:
 class _Layer:
     stock: ClassVar[Any]  # Transformers' class
     modeling: ClassVar[Any]  # and the Python module that it is in
+    kdsl_lengths = range(0)  # those that its first call compiles for
 
 
 class _Norm(_Layer):
@@ -85,8 +94,9 @@ class _Norm(_Layer):
         eps = self.eps if is_gemma else self.variance_epsilon
         if isinstance(eps, torch.Tensor) or tensors[1].shape != tensors[0].shape[-1:]:
             return self.stock.forward(self, *args)
+        kind = (tensors[0].device, tensors[0].dtype, tensors[1].shape, is_gemma)
         return substitute(
-            lambda x, weight: kernels.rms_norm(x, weight, eps, is_gemma),
+            for_every_length(lambda x, w: kernels.rms_norm(x, w, eps, is_gemma), _ROWS, self.kdsl_lengths, kind),
             lambda x, weight: self.stock.forward(_Overlay(self, weight=weight), x),
             *tensors,
         )
@@ -99,7 +109,9 @@ class _MLP(_Layer):
         tensors = None if parameters is None else operands(self.training, args[0], *parameters, autocast=True)
         if tensors is None or _is_broadcast(tensors[1:]):
             return self.stock.forward(self, *args, **named)
-        fused = functools.partial(_mlp, _ACTIVATIONS[type(self.act_fn)])
+        activation, (x, gate, bias, *_) = _ACTIVATIONS[type(self.act_fn)], tensors
+        kind = (x.device, x.dtype, gate.shape, bias is None, activation)
+        fused = for_every_length(functools.partial(_mlp, activation), _ROWS, self.kdsl_lengths, kind)
         return substitute(fused, functools.partial(_own_mlp, self.act_fn.forward), *tensors)
 
 
@@ -176,7 +188,12 @@ def _attention(layer: _Overlay, q: Any, k: Any, v: Any, attention_mask: Any, **n
     if (tensors := operands(module.training, q, k, v, mask if is_eager else None, autocast=True)) is None:
         return own(q, k, v, mask)
     is_causal = module.is_causal if named.get("is_causal") is None else named["is_causal"]
-    fused = functools.partial(_attend, scale, cap, is_causal and not is_eager)
+    fused: Callable[..., Any] = functools.partial(_attend, scale, cap, is_causal and not is_eager)
+    kind = (q.device, tensors[0].dtype, q.shape[:2], k.shape[1], q.shape[3], mask is None, cap is None, is_eager)
+    if q.shape[2] == 1:
+        fused = for_every_length(fused, ("J",), module.kdsl_lengths, kind)
+    else:
+        fused = for_every_length(fused, ("I", "J"), module.kdsl_lengths[1:], kind)
     return substitute(fused, lambda *inputs: own(*inputs)[0], *tensors[:3], mask), None
 
 

@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
@@ -33,6 +34,12 @@ class Binding:
         """What formulas may use, before any knob is set."""
         layouts = {f"{fact}.{name}": n for name, each in self.layouts.items() for fact, n in each.facts().items()}
         return self.values | layouts | self.gpu.values
+
+    def knowing(self, known: dict[str, Any], layouts: dict[str, Layout]) -> "Binding":
+        """Another call of its kind, for which a trace has already worked out what formulas may use."""
+        other = Binding(self.device, self.gpu, known, layouts, self.supplied, {})
+        vars(other)["known"] = known
+        return other
 
 
 def bind(
@@ -115,6 +122,11 @@ class Solver:
             if not self.values[f"given.{each.name}"]
         }
 
+    def solution(self, text: str, unknown: str, length: int) -> int | Fraction | None:
+        """The size that makes a dimension this long. It is a fraction only if it is not whole."""
+        size = formula.solve(text, unknown, length, self.values)
+        return size if size is None or size.denominator > 1 else int(size)
+
     def _bind_types(self, inputs: dict[Tensor, Layout]) -> None:
         choices = dict(self.signature.types)
         for tensor, value in inputs.items():
@@ -161,14 +173,14 @@ class Solver:
         if len(unknown) != 1:
             return False
         try:
-            size = length if text == unknown[0] else formula.solve(text, unknown[0], length, self.values)
+            size = length if text == unknown[0] else self.solution(text, unknown[0], length)
         except ArithmeticError:
             raise self._wrong_shape(tensor, inputs[tensor]) from None
         if size is None:
             return False
-        if size < 0 or size != int(size):
+        if size < 0 or isinstance(size, Fraction):
             raise self._wrong_shape(tensor, inputs[tensor], f"; no whole {unknown[0]} makes {text} equal {length}")
-        self.values[unknown[0]], self.bound_by[unknown[0]] = int(size), tensor.name
+        self.values[unknown[0]], self.bound_by[unknown[0]] = size, tensor.name
         return True
 
     def _folded_shape(self, tensor: Tensor, value: Layout) -> tuple[int, ...]:
@@ -255,11 +267,11 @@ def _check_memory(name: str, value: torch.Tensor) -> None:
         raise TypeError(f"'{name}' must be an ordinary strided tensor, not a sparse, nested or lazily negated one")
     if value.device.type not in ("cuda", "cpu"):
         raise ValueError(f"'{name}' is on {value.device}, expected a GPU or the CPU")
-    if not _has_memory(value):
+    if not has_memory(value):
         raise TypeError(f"'{name}' has no memory of its own, as with freed storage")
 
 
-def _has_memory(tensor: torch.Tensor) -> bool:
+def has_memory(tensor: torch.Tensor) -> bool:
     try:
         return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize or not tensor.numel()
     except RuntimeError:

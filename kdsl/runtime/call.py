@@ -11,124 +11,162 @@ from kdsl.runtime.binding import Binding
 from kdsl.runtime.description import Signature
 from kdsl.runtime.internals import gpu
 from kdsl.runtime.internals.compiler import Launcher
+from kdsl.runtime.internals.descriptors import as_passed
 from kdsl.runtime.launches import Program, Step
+from kdsl.runtime.layout import Layout
 
 _INTEGER_LIMITS = {"i32": 2**31, "i64": 2**63}
 
+# All of a call that follows from its sizes: its allocations, its scalars' defaults, the pairs of tensors that must be
+# apart, and each launch's programs with the arguments that never change. They are plain tuples, for a trace to build.
+Geometry = tuple[Sequence[Any], dict[str, Any], Sequence[Any], Sequence[Any]]
+
+
+class _Shared:
+    """What the calls that run the same binaries have in common."""
+
+    def __init__(self, name: str, signature: Signature, binding: Binding, program: Program) -> None:
+        self.name, self.tensors = name, [tensor.name for tensor in program.tensors]
+        slots = {name: at for at, name in enumerate([*self.tensors, *(each.name for each in signature.scalars)])}
+        self.values = binding.values
+        self.index = binding.device.index if binding.device.type == "cuda" else None
+        self.scratch_slots = [None] * (len(program.tensors) - len(signature.tensors))
+        self.cleared = [slots[name] for name in program.cleared]
+        self.defaults = [(slots[name], name) for name in binding.defaults]
+        self.integers = [
+            (slots[s.name], s.name, _INTEGER_LIMITS[s.type]) for s in signature.scalars if s.type in _INTEGER_LIMITS
+        ]
+        self.written = _written(signature, binding)
+        launchers = _launchers(program.steps, binding.device)
+        self.launches = [(each, _picker(step, slots)) for each, step in zip(launchers, program.steps, strict=True)]
+        self.once = [at for at, step in enumerate(program.steps) if step.launch.once]
+        results = [slots[t.name] for t in signature.outputs if t.name in program.layouts]
+        self.result: Callable[[list[Any]], Any] = operator.itemgetter(*results) if results else lambda _: None
+
 
 class Call:
-    def __init__(self, name: str, signature: Signature, binding: Binding, program: Program) -> None:
-        self._name, self._program = name, program
-        tensors, layouts = program.tensors, program.layouts
-        position = {tensor.name: at for at, tensor in enumerate(tensors)}
-        self._index = binding.device.index if binding.device.type == "cuda" else None
-        self._scratch_slots = [None] * (len(tensors) - len(signature.tensors))
-        self._fresh = [
-            (position[n], gpu.allocator(layouts[n], binding.device)) for n in layouts if n not in binding.supplied
-        ]
-        self._cleared = [position[name] for name in program.cleared]
-        self._defaults = [
-            (at, binding.defaults[s.name]) for at, s in enumerate(signature.scalars) if s.name in binding.defaults
-        ]
-        self._integers = [
-            (at, s.name, _INTEGER_LIMITS[s.type]) for at, s in enumerate(signature.scalars) if s.type in _INTEGER_LIMITS
-        ]
-        self._written = [
-            position[t.name] for t in signature.tensors if t.role != "input" and t.name in binding.supplied
-        ]
-        self._pairs = self._pairs_to_keep_apart(binding)
+    __slots__ = ("_fresh", "_has_first_checks", "_known_apart", "_launches", "_pairs", "_shared", "defaults")
+
+    def __init__(self, shared: _Shared, geometry: Geometry) -> None:
+        self._shared = shared
+        self._fresh, self.defaults, self._pairs, grids = geometry
+        self._launches = list(zip(shared.launches, grids))  # noqa: B905 (a keyword makes it slower)
+        self._has_first_checks = bool(shared.once)
         self._known_apart: set[tuple[int, int, int]] = set()
-        slots = position | {scalar.name: len(tensors) + at for at, scalar in enumerate(signature.scalars)}
-        self._launches = [_prepare(step, slots, binding.device) for step in program.steps]
-        self._repeated = [
-            each for each, step in zip(self._launches, program.steps, strict=True) if not step.launch.once
-        ]
-        results = [position[t.name] for t in signature.outputs if t.name in layouts]
-        self._has_first_checks = len(self._repeated) < len(self._launches)
-        self._result: Callable[[list[Any]], Any] = operator.itemgetter(*results) if results else lambda _: None
+
+    @staticmethod
+    def load(name: str, signature: Signature, binding: Binding, program: Program) -> "Call":
+        """Compiles what it needs."""
+        geometry = geometry_of(name, signature, binding, program)
+        return Call(_Shared(name, signature, binding, program), geometry)
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """Of a call with the same options and outputs, though perhaps not the same sizes."""
+        return self._shared.values
+
+    def resized(self, geometry: Geometry) -> "Call":
+        """For other sizes, which must need the same launches of the same binaries."""
+        return Call(self._shared, geometry)
 
     def __call__(self, passed: Sequence[Any], scalars: Sequence[Any]) -> Any:
-        index = self._index
+        shared = self._shared
+        index = shared.index
         if index is not None and index != gpu.current_index():
             with torch.cuda.device(index):
                 return self(passed, scalars)
-        tensors: list[Any] = [*passed, *self._scratch_slots]
+        tensors: list[Any] = [*passed, *shared.scratch_slots]
         for at, allocate in self._fresh:
             tensors[at] = allocate()
         args: list[Any] = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
         args += scalars
-        for at, value in self._defaults:
-            args[len(tensors) + at] = value
-        for at, name, limit in self._integers:
-            if not -limit <= args[len(tensors) + at] < limit:
-                raise ValueError(f"{self._name}: '{name}' must fit in {limit.bit_length()} bits, got {scalars[at]}")
-        if self._written:
+        for at, name in shared.defaults:
+            args[at] = self.defaults[name]
+        for at, name, limit in shared.integers:
+            if not -limit <= args[at] < limit:
+                raise ValueError(f"{shared.name}: '{name}' must fit in {limit.bit_length()} bits, got {args[at]}")
+        if shared.written:
             for a, b, before, after in self._pairs:
                 if before < args[b] - args[a] < after:
-                    self._check_apart(a, b, args[b] - args[a])
-            torch.autograd.graph.increment_version([tensors[at] for at in self._written])
+                    self._check_apart(tensors, a, b, args[b] - args[a])
+            torch.autograd.graph.increment_version([tensors[at] for at in shared.written])
         if index is None:
             self._interpret(tensors, args)
-            return self._result(tensors)
-        for at in self._cleared:
+            return shared.result(tensors)
+        for at in shared.cleared:
             tensors[at].detach().zero_()
         stream = gpu.current_stream(index)
-        for (launch, head), pick, fixed in self._launches:
-            launch(stream, *head, *pick(args), *fixed)
+        for (launch, pick), (programs, fixed) in self._launches:
+            launch(programs, stream, pick(args) + fixed)
         if self._has_first_checks and not torch.cuda.is_current_stream_capturing():
-            self._launches, self._has_first_checks = self._repeated, False
-        return self._result(tensors)
+            self._has_first_checks = False
+            self._launches = self._repeated()
+        return shared.result(tensors)
+
+    def _repeated(self) -> list[Any]:
+        once = [self._shared.launches[at] for at in self._shared.once]
+        return [each for each in self._launches if each[0] not in once]
 
     def _interpret(self, tensors: list[Any], args: list[Any]) -> None:
         """A bounds check may fail after some programs have run, and the caller's tensors are then put back."""
-        before = [(tensors[at].detach(), tensors[at].detach().clone()) for at in self._written]
+        before = [(tensors[at].detach(), tensors[at].detach().clone()) for at in self._shared.written]
         try:
-            for at in self._cleared:
+            for at in self._shared.cleared:
                 tensors[at].detach().zero_()
-            for (launch, head), pick, fixed in self._launches:
-                launch(0, *head, *pick(args), *fixed)
+            for (launch, pick), (programs, fixed) in self._launches:
+                launch(programs, 0, pick(args) + fixed)
         except ValueError:
             for tensor, contents in before:
                 tensor.copy_(contents)
             raise
 
-    def _pairs_to_keep_apart(self, binding: Binding) -> list[tuple[int, int, int, int]]:
-        """Each written tensor and another, with the distances between their addresses at which their spans meet."""
-        layouts = {
-            at: binding.layouts[t.name] for at, t in enumerate(self._program.tensors) if t.name in binding.supplied
-        }
-        size = {at: layout.span * layout.dtype.itemsize for at, layout in layouts.items() if layout.count}
-        for at in self._written:
-            if overlap.overlaps_itself(layouts[at]):
-                name = self._program.tensors[at].name
-                raise ValueError(f"{self._name}: '{name}' is written, but its elements overlap; pass {name}.clone()")
-        return [
-            (a, b, -size[b], size[a])
-            for a in self._written
-            if a in size
-            for b in size
-            if b not in self._written or b > a
-        ]
-
-    def _check_apart(self, a: int, b: int, distance: int) -> None:
+    def _check_apart(self, tensors: list[Any], a: int, b: int, distance: int) -> None:
         if (a, b, distance) not in self._known_apart:
-            first, second = self._program.tensors[a].name, self._program.tensors[b].name
-            if overlap.overlap(self._program.layouts[first], self._program.layouts[second], distance):
-                raise ValueError(
-                    f"{self._name}: '{first}' is written, but shares memory with '{second}'; pass a copy of one"
-                )
+            if overlap.overlap(Layout.of(tensors[a]), Layout.of(tensors[b]), distance):
+                name, first, second = self._shared.name, self._shared.tensors[a], self._shared.tensors[b]
+                raise ValueError(f"{name}: '{first}' is written, but shares memory with '{second}'; pass a copy of one")
             self._known_apart.add((a, b, distance))
 
 
-def _prepare(step: Step, slots: dict[str, int], device: torch.device) -> tuple[Launcher, Any, tuple[Any, ...]]:
-    """The launcher, what picks its arguments from the call's, and the arguments that never change."""
-    if device.type == "cuda":
-        launch = gpu.launcher(step.request, step.programs, device)
-    else:
-        from kdsl.runtime.internals import interpreter  # only a CPU call needs it
+def geometry_of(name: str, signature: Signature, binding: Binding, program: Program) -> Geometry:
+    present = {at: each.name for at, each in enumerate(program.tensors) if each.name in program.layouts}
+    supplied = {at: program.layouts[own] for at, own in present.items() if own in binding.supplied}
+    fresh = [
+        (at, gpu.allocator(program.layouts[own], binding.device)) for at, own in present.items() if at not in supplied
+    ]
+    written = _written(signature, binding)
+    for at in written:
+        if overlap.overlaps_itself(supplied[at]):
+            raise ValueError(
+                f"{name}: '{present[at]}' is written, but its elements overlap; pass {present[at]}.clone()"
+            )
+    grids = [(step.programs, as_passed(step.request.args[len(_passed(step)) :])) for step in program.steps]
+    return tuple(fresh), binding.defaults, _pairs_to_keep_apart(written, supplied), tuple(grids)
 
-        launch = interpreter.launcher(step.request, step.programs)
-    wanted = [slots[name] for name in step.launch.tensors + step.launch.scalars]
-    # With fewer than two, only a slice gives a sequence.
-    pick = operator.itemgetter(*wanted if len(wanted) > 1 else [slice(sum(wanted), sum(wanted) + len(wanted))])
-    return launch, pick, step.request.args[len(wanted) :]
+
+def _written(signature: Signature, binding: Binding) -> list[int]:
+    return [at for at, each in enumerate(signature.tensors) if each.role != "input" and each.name in binding.supplied]
+
+
+def _pairs_to_keep_apart(written: list[int], layouts: dict[int, Layout]) -> tuple[tuple[int, int, int, int], ...]:
+    """Each written tensor and another, with the distances between their addresses at which their spans meet."""
+    size = {at: layout.span * layout.dtype.itemsize for at, layout in layouts.items() if all(layout.shape)}
+    return tuple((a, b, -size[b], size[a]) for a in written if a in size for b in size if b not in written or b > a)
+
+
+def _launchers(steps: Sequence[Step], device: torch.device) -> list[Launcher]:
+    if device.type == "cuda":
+        return gpu.launchers([step.request for step in steps], device)
+    from kdsl.runtime.internals import interpreter  # only a CPU call needs it
+
+    return [interpreter.launcher(step.request) for step in steps]
+
+
+def _passed(step: Step) -> tuple[str, ...]:
+    return step.launch.tensors + step.launch.scalars
+
+
+def _picker(step: Step, slots: dict[str, int]) -> Callable[[list[Any]], tuple[Any, ...]]:
+    """What takes a launch's addresses and scalars from the call's."""
+    wanted = [slots[name] for name in _passed(step)]
+    return operator.itemgetter(*wanted) if len(wanted) > 1 else lambda args: tuple(args[at] for at in wanted)

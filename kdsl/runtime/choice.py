@@ -1,7 +1,8 @@
-"""Which configuration a call gets: a pinned one, this GPU's table, a sibling GPU's, or the default."""
+"""The configurations that a pin and the tuned tables give a call."""
 
+import contextlib
+import functools
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,18 +10,13 @@ from pathlib import Path
 from kdsl.runtime import configs, formula, tables
 from kdsl.runtime.binding import Binding
 from kdsl.runtime.configs import Config
-from kdsl.runtime.description import Signature, Value, Variant
+from kdsl.runtime.description import Signature, Variant
 from kdsl.runtime.internals.compiler import multiplies_matrices
 from kdsl.runtime.internals.gpu import Device
+from kdsl.runtime.targets import TARGETS
 
-invariance_requests: list[None] = []  # one for each open `kdsl.batch_invariant()`
-_COSTLIER = 1.25
-_USUAL_SIZES = {"invariance.batch": 1024, "invariance.columns": 4096}
-_OBSTACLES = {
-    "invariance.has_atomics": "it adds to colliding targets atomically, in no fixed order",
-    "invariance.outgrows_plan": "this batch would need more scratch than the plan for smaller ones may take",
-    "invariance.follows_sizes": "it has sums beside its main GEMM, whose tiles follow the size of the batch",
-}
+_WITHIN_A_VARIANT, _ACROSS_VARIANTS = 1.1, 1.25  # the ratios of estimates that may be mere error
+_NOT_OF_TILES = ("invariance.", "estimate.")  # the prefixes of terms
 
 
 @dataclass(frozen=True)
@@ -32,21 +28,28 @@ class Choice:
     reason: str
 
 
-def shape_of(signature: Signature, variants: tuple[Variant, ...], binding: Binding) -> tables.Shape:
-    """Only sizes that a tile or a grid depends on count, so a cache's capacity does not."""
+def sizes_that_count(signature: Signature, variants: tuple[Variant, ...]) -> list[str]:
+    """Those that a tile or a grid depends on, so a cache's capacity is not among them."""
+    used = _names_that_count(variants)
+    return [size for size in signature.sizes if size in used]
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_that_count(variants: tuple[Variant, ...]) -> frozenset[str]:
     formulas = [each for variant in variants for each in variant.sensible]
-    formulas += [
-        term for each in variants for name, term in each.terms if not name.startswith(("invariance.", "estimate."))
-    ]
+    formulas += [term for each in variants for name, term in each.terms if not name.startswith(_NOT_OF_TILES)]
     formulas += [launch.programs for variant in variants for launch in variant.launches]
-    used = {name for each in formulas for name in formula.variables(each)}
+    return frozenset(name for each in formulas for name in formula.variables(each))
+
+
+def shape_of(signature: Signature, variants: tuple[Variant, ...], binding: Binding) -> tables.Shape:
     values = binding.values
     options = {name: values[name] for name in (*dict(signature.types), *(each.name for each in signature.options))}
     optional = [each.name for each in signature.tensors if each.optional]
     optional += [each.name for each in signature.scalars if each.optional]
     return tables.Shape(
         options | {name: values[f"given.{name}"] for name in optional},
-        {size: values[size] for size in signature.sizes if size in used},
+        {size: values[size] for size in sizes_that_count(signature, variants)},
         sorted(name for name, layout in binding.layouts.items() if layout.has_strided_rows),
     )
 
@@ -67,85 +70,72 @@ def refuse_old_gpu(variants: tuple[Variant, ...], device: Device, name: str = "t
 def tuned_choices(
     name: str, package: Path, variants: tuple[Variant, ...], binding: Binding, shape: tables.Shape
 ) -> Iterator[Choice]:
-    """The entries that are near enough to the shape and suit it, best first. A GPU that is too old is refused."""
-    refuse_old_gpu(variants, binding.gpu, name)
-    if invariance_requests:
-        yield invariant_choice(name, variants, binding)
+    """The entries that are near enough to the shape and suit it, best first."""
     digests = {each.name: each.digest for each in variants}
     for is_own, entries in tables.entries_for(package, name, binding.gpu):
+        near = [(distance, *pair) for pair in entries if (distance := pair[1].distance(shape)) <= tables.FARTHEST]
         # A user's own table and the package's may both have the shape.
-        for gpu, entry in sorted(entries, key=lambda e: (shape.distance(e[1].shape), bool(e[1].staleness(digests)))):
-            distance, variant = shape.distance(entry.shape), configs.variant_of(entry.config, variants)
-            if distance > tables.FARTHEST or variant is None or not configs.applies(variant, binding.known):
-                continue
-            entry = replace(
-                entry, config={**entry.config, **configs.with_defaults(variant, entry.config, binding.known)}
-            )
-            if not configs.is_legal(variant, entry.config, binding.known):
-                continue
-            stale = entry.staleness(digests)
-            config = _extended(entry, variant, binding.known) if distance else entry.config
+        for distance, gpu, entry in sorted(near, key=lambda each: (each[0], bool(each[2].staleness(digests)))):
+            config = _completed(entry.config, variants, binding.known)
+            if config is not None and distance:
+                config = _extended(replace(entry, config=dict(config)), variants, binding.known)
             if config is not None:
                 label = entry.shape.label([each.shape for where, each in entries if where == gpu])
+                stale = entry.staleness(digests)
                 reason = f"tuned on {gpu} for {label}" + (f" (stale: {stale})" if stale else "")
                 yield Choice(config, "tuned" if is_own else "sibling", reason)
 
 
-def _extended(entry: tables.Entry, variant: Variant, known: formula.Values) -> Config | None:
+def _completed(partial: Config, variants: tuple[Variant, ...], known: formula.Values) -> Config | None:
+    """With the defaults of the knobs that it leaves out. None if it is not legal for this call."""
+    variant = configs.variant_of(partial, variants)
+    if variant is None or not configs.applies(variant, known):
+        return None
+    if any(knob.name in partial and not configs.offers(knob, partial[knob.name]) for knob in variant.knobs):
+        return None
+    config = {**partial, **configs.with_defaults(variant, partial, known)}
+    return config if configs.is_legal(variant, config, known) else None
+
+
+def _extended(entry: tables.Entry, variants: tuple[Variant, ...], known: formula.Values) -> Config | None:
     """For another shape, if it suits that. A knob that the tuner left at its default follows the default there."""
-    tuned_on = {**known, **entry.other_sizes, **entry.shape.sizes}
+    variant = next(each for each in variants if each.name == entry.config["variant"])
+    tuned_on = {**known, **entry.sizes}
     kept = {knob.name: entry.config[knob.name] for knob in variant.knobs if not knob.is_fragile}
     try:
         usual = configs.at_their_defaults(variant, entry.config, tuned_on)
-        # Where the entry was timed, it was no slower than the default, whatever the estimate says.
-        allowed = _COSTLIER * max(_cost_against_default(variant, entry.config, tuned_on), 1)
     except ArithmeticError:
-        usual, allowed = set(), _COSTLIER
+        usual = set()
+
+    def keeps_up(config: Config, rivals: tuple[Variant, ...], margin: float) -> bool:
+        """Where the entry was timed it beat the default, so an estimate that is far from seeing that has no say."""
+        behind = _against_default(rivals, variant, entry.config, tuned_on)
+        return behind > _ACROSS_VARIANTS or _against_default(rivals, variant, config, known) <= margin * max(behind, 1)
+
     for fixed in ({name: value for name, value in kept.items() if name not in usual}, kept):
         config = {**entry.config, **configs.with_defaults(variant, fixed, known)}
-        if configs.is_sensible(variant, config, known) and _cost_against_default(variant, config, known) <= allowed:
+        is_sensible = configs.is_sensible(variant, config, known)
+        if (
+            is_sensible
+            and keeps_up(config, (variant,), _WITHIN_A_VARIANT)
+            and keeps_up(config, variants, _ACROSS_VARIANTS)
+        ):
             return config
     return None
 
 
-def _cost_against_default(variant: Variant, config: Config, values: formula.Values) -> float:
-    """By the variant's estimate, if it has one. It sees when tiles that filled the GPU once need a second wave."""
-    default = configs.variant_default(variant, values) or config
-    own, usual = (configs.estimate(variant, each, values) for each in (config, default))
-    return own / usual if 0 < usual < math.inf else 1
-
-
-def invariant_choice(name: str, variants: tuple[Variant, ...], binding: Binding) -> Choice:
-    """The default for a batch of the usual size, whatever this one's is, with no row's sums split among programs."""
-    terms = dict(variants[0].terms)
-    sizes = {size: length for term, length in _USUAL_SIZES.items() for size in formula.variables(terms.get(term, "0"))}
-    usual = binding.known | sizes | {formula.NOMINAL: True}
-    offered = [each for each in variants if each.is_portable and configs.applies(each, binding.known)]
-    reason = "no configuration suits every batch"
-    for variant in sorted(offered, key=lambda each: not configs.is_preferred(each, usual)):
-        own = dict(variant.terms)
-        obstacles = [why for term, why in _OBSTACLES.items() if formula.evaluate(own.get(term, "False"), binding.known)]
-        reason = obstacles[0] if obstacles else reason
-        splits = (knob for knob in variant.knobs if knob.name.startswith("split.") and not knob.splits_batch)
-        fixed: dict[str, Value] = {knob.name: 1 for knob in splits}
-        fixed |= {knob.name: "whole" for knob in variant.knobs if re.fullmatch(r"tail(_\d+)?", knob.name)}
-        try:
-            config = configs.nearest_legal(replace(variant, applies="True"), fixed, usual)
-        except ZeroDivisionError:
-            config, listed = None, ", ".join(f"{size} = {length}" for size, length in sizes.items())
-            reason = f"it divides by zero at the sizes that its configuration is chosen for ({listed})"
-        if not obstacles and config is not None and configs.is_legal(variant, config, binding.known):
-            return Choice(config, "invariant", "the same for every batch, under kdsl.batch_invariant()")
-    raise ValueError(f"{name} cannot be batch-invariant: {reason}")
+def _against_default(rivals: tuple[Variant, ...], variant: Variant, config: Config, values: formula.Values) -> float:
+    """Its estimate as a multiple of their default's, or 1 if that has none."""
+    least = math.inf
+    with contextlib.suppress(ArithmeticError):
+        default = configs.default_config(rivals, values) or config
+        least = configs.estimate(configs.variant_of(default, rivals) or variant, default, values)
+    return configs.estimate(variant, config, values) / least if 0 < least < math.inf else 1
 
 
 def pinned_choice(pin: Config, variants: tuple[Variant, ...], binding: Binding) -> Choice | None:
     """Knobs that the pin leaves out take their defaults. None if it is not legal for this call."""
-    variant = configs.variant_of(pin, variants)
-    if variant is None or not configs.applies(variant, binding.known):
-        return None
-    config = configs.with_defaults(variant, pin, binding.known)
-    if not configs.is_legal(variant, config, binding.known):
-        return None
-    added = {knob.name: pin[knob.name] for knob in binding.gpu.architecture.knobs if knob.name in pin}
-    return Choice({**config, **added}, "pinned", "pinned with kdsl.pin")
+    foreign = {knob.name for each in TARGETS.values() for knob in each.knobs}
+    foreign -= {knob.name for knob in binding.gpu.architecture.knobs}
+    config = _completed({name: value for name, value in pin.items() if name not in foreign}, variants, binding.known)
+    return None if config is None else Choice(config, "pinned", "pinned with kdsl.pin")

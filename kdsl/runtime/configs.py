@@ -56,6 +56,11 @@ def is_legal(variant: Variant, config: Config, values: Values) -> bool:
     return _all_hold(variant.legal, with_knobs(variant, config, values))
 
 
+def allows(variants: tuple[Variant, ...], config: Config, values: Values) -> bool:
+    variant = variant_of(config, variants)
+    return variant is not None and is_legal(variant, config, values)
+
+
 def is_sensible(variant: Variant, config: Config, values: Values) -> bool:
     return is_legal(variant, config, values) and _all_hold(variant.sensible, with_knobs(variant, config, values))
 

@@ -13,11 +13,12 @@ from kdsl.runtime.transcription import Code, Transcriber
 
 Values = Mapping[str, Any]
 NOMINAL = "sizes.nominal"  # set among values whose sizes are no call's, so that `/` rounds up and need not be exact
+TRACE = "call.trace"  # set among values that may be symbols, to the trace that records what becomes of them
 _EXACT = (ast.Add, ast.Sub, ast.Mult, ast.Div)
 
 
 def evaluate(formula: str, values: Values) -> Any:
-    return _compiled(formula)(values)
+    return values[TRACE].evaluate(formula, values) if TRACE in values else _compiled(formula)(values)
 
 
 @functools.cache

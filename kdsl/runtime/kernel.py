@@ -18,15 +18,18 @@ from torch.compiler import is_dynamo_compiling
 
 from kdsl.runtime import autocast, configs, symbolic, tables
 from kdsl.runtime.autograd import RecordedCall, as_results
-from kdsl.runtime.binding import Binding, bind
+from kdsl.runtime.binding import Binding, bind, has_memory
 from kdsl.runtime.call import Call
-from kdsl.runtime.choice import Choice, pinned_choice, shape_of, tuned_choices
+from kdsl.runtime.choice import Choice, shape_of
+from kdsl.runtime.chooser import Chooser, Setback
 from kdsl.runtime.configs import Config
 from kdsl.runtime.description import Description, Launch
-from kdsl.runtime.internals import TRITON_LOCK
-from kdsl.runtime.internals.compiler import depends_on_configuration
+from kdsl.runtime.dispatch import Dispatcher, Views, views_of
+from kdsl.runtime.internals.compiler import failures
+from kdsl.runtime.internals.gpu import Device
 from kdsl.runtime.internals.tracing import has_own_ops, is_any_autocast_enabled, is_shape_only, is_watched
-from kdsl.runtime.launches import Program, plan_launches
+from kdsl.runtime.invariance import invariance_requests
+from kdsl.runtime.launches import Program, missing_type, plan_launches
 from kdsl.runtime.ops import Operator
 
 PACKAGE_FORMAT = 2
@@ -36,6 +39,7 @@ _address = torch.Tensor.data_ptr
 
 Arguments = tuple[Sequence[Any], Sequence[Any], Sequence[Any]]  # tensors, scalars and options
 _WarmCall = Callable[[Sequence[Any], Sequence[Any]], Any]
+_Family = Callable[[Views, Arguments], _WarmCall]
 
 
 class Kernel:
@@ -70,6 +74,8 @@ class Kernel:
         self._siblings: dict[str, Kernel] = {}
         self._pinned: Config | None = None
         self._warm: dict[tuple[Any, ...], _WarmCall] = {}
+        self._families: dict[tuple[Any, ...], _Family] = {}  # by the same key, without shapes and strides
+        self._dispatchers: dict[tuple[Any, ...], Dispatcher] = {}
         self._operator = Operator(self)
         Kernel._all.add(self)
 
@@ -88,12 +94,12 @@ class Kernel:
                     else (
                         (_address(t) or _NULL) % 16,  # first, so that it fails before torch.fx records anything
                         type(t),
-                        t.shape,
-                        t.stride(),
                         t.dtype,
                         t.device,
                         t.requires_grad,
                         t.is_neg(),
+                        t.shape,
+                        t.stride(),
                     )
                     for t in tensors
                 ],
@@ -111,28 +117,59 @@ class Kernel:
 
     def _warm_up(self, key: tuple[Any, ...], arguments: Arguments, traceable: bool) -> _WarmCall:
         tensors, scalars, options = arguments
-        if proxies := [each for each in (*tensors, *scalars, *options) if isinstance(each, torch.fx.Proxy)]:
-            return functools.partial(self._operator.call_symbolically, proxies[0].tracer, options=options)
-        if any(map(is_shape_only, tensors)) or (traceable and any(map(has_own_ops, tensors))):
-            return functools.partial(self._operator.call, options=options)
-        call: _WarmCall
-        if is_any_autocast_enabled() and (dtypes := autocast.conversions(self.signature, self.multiplied, tensors)):
-            call = functools.partial(self._call_converted, dtypes, options)
-        else:
-            binding = self.bind(arguments)
-            for observer in Kernel.observers:
-                observer(self, binding, arguments)
-            with TRITON_LOCK:
-                call = self.prepare_best(binding)[1]
-            if any(tensor is not None and tensor.requires_grad for tensor in tensors):
-                call = RecordedCall(self, binding.values, binding.defaults, call)
-            if Kernel.checks:
-                call = functools.partial(self._call_checked, call, options)
+        views = key[: len(tensors)]
+        but_sizes = (*[view and view[:-2] for view in views], *key[len(tensors) :])
+        try:
+            family = self._families[but_sizes]
+        except KeyError:
+            family = None
+        except TypeError:
+            key, family = (), None
+        if family is None:
+            if proxies := [each for each in (*tensors, *scalars, *options) if isinstance(each, torch.fx.Proxy)]:
+                return functools.partial(self._operator.call_symbolically, proxies[0].tracer, options=options)
+            if any(map(is_shape_only, tensors)) or (traceable and any(map(has_own_ops, tensors))):
+                return functools.partial(self._operator.call, options=options)
+            family = self._family_of(arguments)
+            if not key:
+                return family(views, arguments)
+            self._families[but_sizes] = family
         if len(self._warm) >= _MOST_WARM_CALLS:
             self._warm.clear()
-        if key:
-            self._warm[key] = call
+        call = self._warm[key] = family(views, arguments)
         return call
+
+    def _family_of(self, arguments: Arguments) -> _Family:
+        tensors, _, options = arguments
+        if is_any_autocast_enabled() and (dtypes := autocast.conversions(self.signature, self.multiplied, tensors)):
+            converting = functools.partial(self._call_converted, dtypes, options)
+            return lambda *_: converting
+        dispatcher = self.dispatcher(self.bind(arguments))
+        needs_gradient = any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+        def warm_call(views: Views, arguments: Arguments) -> _WarmCall:
+            for tensor in arguments[0]:
+                if tensor is not None and not has_memory(tensor):
+                    self.bind(arguments)  # which refuses it
+            for observer in Kernel.observers:
+                observer(self, self.bind(arguments), arguments)
+            bare = dispatcher.call_for(views)
+            call: _WarmCall = RecordedCall(self, bare.values, bare.defaults, bare) if needs_gradient else bare
+            return functools.partial(self._call_checked, call, options) if Kernel.checks else call
+
+        return warm_call
+
+    def dispatcher(self, binding: Binding) -> Dispatcher:
+        """For this call, and those that differ from it only in shapes and strides."""
+        key = (
+            binding.device,
+            *((name, each.dtype, each.aligned) for name, each in binding.layouts.items() if name in binding.supplied),
+            *(pair for pair in binding.values.items() if pair[0] not in self.signature.sizes),
+            bool(invariance_requests),
+        )
+        if key not in self._dispatchers:
+            self._dispatchers[key] = Dispatcher(self, binding)
+        return self._dispatchers[key]
 
     def _call_converted(
         self, dtypes: dict[int, torch.dtype], options: Sequence[Any], tensors: Sequence[Any], scalars: Sequence[Any]
@@ -168,36 +205,23 @@ class Kernel:
         present = symbolic.outline(self.name, self.signature, *arguments).outputs
         return [results.pop(0) if each.name in present else None for each in outputs]
 
-    def prepare_best(self, binding: Binding) -> tuple[Choice, Call]:
-        """An entry was tuned on another call, and a default goes by estimates, so either may fail to compile."""
-        for choice in self._choices_to_try(binding):
-            try:
-                return choice, self.prepare(binding, choice.config)
-            except Exception as failure:
-                if not depends_on_configuration(failure):
-                    raise
-                last = failure
-        raise last
-
-    def _choices_to_try(self, binding: Binding) -> Iterator[Choice]:
-        for choice in self._choices(binding):
-            yield choice
-            if choice.source in ("pinned", "invariant"):
-                return
-        variant = configs.variant_of(choice.config, self.variants)
-        assert variant is not None
-        yield from (replace(choice, config=each) for each in configs.smaller(variant, choice.config, binding.known))
-
     @classmethod
     def choose_afresh(cls) -> None:
         """Makes every kernel's next calls read the tables again."""
         tables.tables_of.cache_clear()
         for kernel in list(cls._all):
+            kernel.pin(kernel._pinned)
+
+    @classmethod
+    def forget_warm_calls(cls) -> None:
+        for kernel in list(cls._all):
+            kernel._families.clear()
             kernel._warm.clear()
 
     def pin(self, config: Config | None) -> None:
         self._pinned = config
-        self._warm.clear()
+        for cache in (self._dispatchers, self._families, self._warm):
+            cache.clear()
 
     def arrange(self, named: Mapping[str, Any]) -> Arguments:
         """Arguments by keyword as the groups that a call takes."""
@@ -214,21 +238,34 @@ class Kernel:
     def shape(self, binding: Binding) -> tables.Shape:
         return shape_of(self.signature, self.variants, binding)
 
-    def choose(self, binding: Binding) -> Choice:
-        return next(self._choices(binding))
+    def chooser(self, device: Device) -> Chooser:
+        return Chooser(self.name, self.folder, self.signature, self.variants, device, self._pinned)
 
-    def _choices(self, binding: Binding) -> Iterator[Choice]:
-        shape = self.shape(binding)
-        if self._pinned is not None:
-            if (pinned := pinned_choice(self._pinned, self.variants, binding)) is None:
-                raise ValueError(f"{self.name}: the pinned configuration {self._pinned} is not legal for {shape}")
-            yield pinned
-        yield from tuned_choices(self.name, self.folder, self.variants, binding, shape)
-        if (default := configs.default_config(self.variants, binding.known)) is None:
-            raise ValueError(f"{self.name}: its tune block leaves no configuration for {shape}; widen the block")
-        yield Choice(
-            default, "default", f"the default, since no table for {binding.gpu.name} has an entry near {shape}"
-        )
+    def choose(self, binding: Binding) -> Choice:
+        """It compiles nothing, so it passes over only what has already failed to compile in this process."""
+        chooser, setbacks = self.chooser(binding.gpu), list[Setback]()
+        nominal = chooser.nominal(binding)
+        while True:
+            choice = chooser.for_class(nominal, setbacks) or chooser.for_call(binding, setbacks)
+            if not configs.allows(self.variants, choice.config, binding.known):
+                setbacks.append(Setback(choice.config))
+            elif not chooser.is_fixed and (setback := self.known_setback(binding, choice.config)):
+                setbacks.append(setback)
+            else:
+                return choice
+
+    def settle(self, binding: Binding) -> Choice:
+        """What a call gets in the end. It compiles whatever it takes to know that."""
+        self.dispatcher(binding).call_for(views_of(self.signature, binding))
+        return self.choose(binding)
+
+    def known_setback(self, binding: Binding, config: Config) -> Setback | None:
+        """If one of its binaries has failed to compile."""
+        if not failures or binding.gpu.target is None or missing_type(binding):
+            return None
+        steps = self.launches(binding, config).steps
+        found = ((failures.get(step.request.key(binding.gpu.target)), step.launch) for step in steps)
+        return next((Setback(config, failure, launch) for failure, launch in found if failure), None)
 
     def launches(self, binding: Binding, config: Config) -> Program:
         variant = configs.variant_of(config, self.variants)
@@ -239,19 +276,19 @@ class Kernel:
     def prepare(self, binding: Binding, config: Config) -> Call:
         if binding.device.type != "cpu" and triton.knobs.runtime.interpret:
             raise ValueError(f"{self.name}: Triton cannot compile under TRITON_INTERPRET; unset it, or use CPU tensors")
-        return Call(self.name, self.signature, binding, self.launches(binding, config))
+        return Call.load(self.name, self.signature, binding, self.launches(binding, config))
 
 
 @contextmanager
 def registered(item: Any, registry: list[Any]) -> Iterator[None]:
     """Lists an observer, a check or a request within a block. A warm call would miss both its coming and its going."""
     registry.append(item)
-    Kernel.choose_afresh()
+    Kernel.forget_warm_calls()
     try:
         yield
     finally:
         registry.remove(item)
-        Kernel.choose_afresh()
+        Kernel.forget_warm_calls()
 
 
 def begin_import(package: str, format: int) -> None:
@@ -263,8 +300,15 @@ def begin_import(package: str, format: int) -> None:
         del sys.modules[name]
 
 
+def is_generated(function: object) -> bool:
+    return any(each.function is function for each in _kernels_beside(function))
+
+
 def kernel_of(function: Callable[..., Any]) -> Kernel:
-    found = [value for value in getattr(function, "__globals__", {}).values() if isinstance(value, Kernel)]
-    if not found:
+    if not (found := _kernels_beside(function)):
         raise TypeError(f"expected a function of a package that kdsl built without --standalone, got {function!r}")
     return found[0]
+
+
+def _kernels_beside(function: object) -> list[Kernel]:
+    return [value for value in getattr(function, "__globals__", {}).values() if isinstance(value, Kernel)]

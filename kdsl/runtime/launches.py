@@ -65,7 +65,7 @@ def plan_launches(signature: Signature, binding: Binding, variant: Variant, conf
             args += [0.0 if scalar_types[name] == "f32" else 0 for name in launch.scalars]
             for name in launch.tensors:
                 rank = len(tensors[name].shape)
-                args += layouts[name].kernel_strides(rank, tensors[name].folded) if name in layouts else [0] * rank
+                args += layouts[name].kernel_strides(rank) if name in layouts else [0] * rank
             args += [evaluate(each, values) for each in launch.values]
             args += [_box(each, launch, layouts, values) for each in launch.descriptors]
             # One that is None is left out, since another vendor's compiler would refuse even its name.
@@ -132,4 +132,4 @@ def _is_wide(signature: Signature, binding: Binding, scratch: list[_Geometry], v
     for magnitude in signature.magnitudes:
         with contextlib.suppress(ArithmeticError, ValueError):  # then it is in a branch that the options do not take
             numbers.append(evaluate(magnitude, values))
-    return max(numbers, default=0) >= _NARROW_LIMIT
+    return any(number >= _NARROW_LIMIT for number in numbers)

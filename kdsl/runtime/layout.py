@@ -38,6 +38,10 @@ class Layout:
         return span_of(self.shape, self.strides)
 
     @property
+    def steps(self) -> tuple[int, ...]:
+        return _steps(self.shape, self.strides)
+
+    @property
     def has_strided_rows(self) -> bool:
         return len(self.shape) > 1 and self.shape[-1] > 1 and self.strides[-1] != 1
 
@@ -53,12 +57,18 @@ class Layout:
         tensor[distinct] = values[distinct]
         return tensor
 
-    def kernel_strides(self, rank: int, folded: bool) -> list[Stride]:
-        """One for each dimension of the signature. Those that never count are 0, so they cause no compile."""
-        pairs = [(n, step if n > 1 and self.count else 0) for n, step in zip(self.shape, self.strides, strict=True)]
-        leading = len(pairs) - rank + 1 if folded else 0
-        trailing: list[Stride] = [step for _, step in pairs[leading:]] if rank else []
-        return [_fold(pairs[:leading]), *trailing] if folded else trailing
+    def folded_stride(self, dimensions: int) -> Stride:
+        """Of this many leading dimensions."""
+        return _fold(list(zip(self.shape, self.steps, strict=True))[:dimensions])
+
+    def kernel_strides(self, rank: int) -> list[Stride]:
+        """One for each dimension of the signature. A last one of length 1 gets 1, and so the binary of a longer one."""
+        if not rank:
+            return []
+        leading = len(self.shape) - rank + 1
+        *outer, last = self.folded_stride(leading), *self.steps[leading:]
+        length = self.shape[-1] if rank > 1 else self.count
+        return [*outer, 1 if length == 1 else last]
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -72,8 +82,13 @@ def facts_of(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, al
     for place in range(1, len(pairs) + 2):
         stride = _fold(pairs[: len(pairs) + 1 - place])
         facts[f"folded{place}"] = -1 if isinstance(stride, tuple) else stride
-    passed = (step if n > 1 and all(shape) else 0 for n, step in reversed(pairs))  # as a kernel gets them
-    return facts | {f"stride{place}": step for place, step in enumerate(passed, 1)}
+    return facts | {f"stride{place}": step for place, step in enumerate(reversed(_steps(shape, strides)), 1)}
+
+
+def _steps(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    """The strides as a kernel gets them. Those that never count are 0, so they cause no compile."""
+    is_empty = not all(shape)
+    return tuple(step if n > 1 and not is_empty else 0 for n, step in zip(shape, strides, strict=True))
 
 
 def span_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:

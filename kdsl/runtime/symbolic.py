@@ -76,7 +76,7 @@ def _solve_sizes(
     values |= {size: lengths[size] for size in signature.sizes if size in lengths}
     while unknown := [size for size in signature.sizes if size not in values]:
         solutions = (
-            (names[0], _invert(ast.parse(text, mode="eval").body, names[0], length, values))
+            (names[0], invert(formula.parse(text), names[0], length, values))
             for text, length in lengths.items()
             if len(names := [name for name in formula.variables(text) if name in unknown]) == 1
         )
@@ -90,7 +90,7 @@ def _solve_sizes(
         values[size] = solution
 
 
-def _invert(node: ast.expr, unknown: str, result: Any, values: formula.Values) -> Any:
+def invert(node: ast.expr, unknown: str, result: Any, values: formula.Values) -> Any:
     """The unknown's value, if it appears once, under nothing but + - * and /."""
     if not isinstance(node, ast.BinOp):
         return result if isinstance(node, ast.Name) else None
@@ -109,4 +109,4 @@ def _invert(node: ast.expr, unknown: str, result: Any, values: formula.Values) -
             inner = result * other if on_left else other // result
         case _:
             return None
-    return _invert(node.left if on_left else node.right, unknown, inner, values)
+    return invert(node.left if on_left else node.right, unknown, inner, values)

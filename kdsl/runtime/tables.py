@@ -11,7 +11,7 @@ import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +65,17 @@ class Entry:
     code: str  # the digest of the variant that was measured
     triton: str
     other_sizes: dict[str, int] = field(default_factory=dict)  # as they were, though they do not count
+    extends: bool = True  # to nearby sizes; the stock tables leave those to the estimate
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return self.other_sizes | self.shape.sizes
+
+    def distance(self, call: Shape) -> float:
+        """By the sizes that count for the call, which may not be those that did when the entry was measured."""
+        own = self.sizes
+        sizes = {name: own[name] for name in call.sizes if name in own}
+        return call.distance(replace(self.shape, sizes=sizes)) if self.extends or sizes == call.sizes else math.inf
 
     def staleness(self, digests: Mapping[str, str]) -> str | None:
         """Given the kernel's digests, by variant."""

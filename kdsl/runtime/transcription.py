@@ -21,6 +21,14 @@ def _next_power_of_2(count: int) -> int:
     return 1 << (count - 1).bit_length() if count > 1 else 1
 
 
+def _fit(length: int, limit: int) -> int:
+    """The power of two that covers a length, or the largest within a limit if that is smaller."""
+    if length <= 1 or limit <= 1:
+        return 1
+    covering = 1 << (length - 1).bit_length()
+    return covering if covering <= limit else 1 << (limit.bit_length() - 1)
+
+
 def _main_tile(length: int, least: int) -> int:
     """The larger of two powers of two that cover a length, such as 64 for 80, or the one that wastes little."""
     whole = _next_power_of_2(length)
@@ -55,8 +63,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "describable": lambda length, stride, size: (
         length == 1 or (1 < length < 2**31 and stride > 0 == stride * size % 16)
     ),
-    # The power of two that covers a length, or the largest within a limit if that is smaller.
-    "fit": lambda length, limit: min(_next_power_of_2(length), 1 << (max(limit, 1).bit_length() - 1)),
+    "fit": _fit,
 }
 _GLOBALS = FUNCTIONS | {
     "divide": _divide,

@@ -19,9 +19,9 @@ import kdsl
 from kdsl import migration
 from kdsl.package import read_manifest, render_package, write_package
 from kdsl.runtime import configs
-from kdsl.runtime.controls import contiguous_call
 from kdsl.runtime.internals.gpu import typical
 from kdsl.runtime.targets import TARGETS
+from kdsl.runtime.tuned_calls import contiguous_call
 from kdsl.semantics import load_files
 from kdsl.tuning.packages import built_kernel, import_package
 from kdsl.tuning.pool import CompilePool

@@ -52,7 +52,7 @@ def batch(device, padded=True):
 def test_a_padded_batch_generates_the_same(family, device):
     model = tiny(family).to(device)
     wanted = generate(model, batch(device), 2)
-    torch.testing.assert_close(generate(patch(model), batch(device), 2), wanted, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(generate(patch(model, precompile=0), batch(device), 2), wanted, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_a_padded_batch_generates_the_same(family, device):
 def test_a_batch_with_no_padding(dtype, cache, tolerance, device):
     model, tokens = tiny("llama", "sdpa").to(device, dtype), batch(device, padded=False)
     wanted = generate(model, tokens, 2, cache_implementation=cache)
-    got = generate(patch(model), tokens, 2, cache_implementation=cache)
+    got = generate(patch(model, precompile=8), tokens, 2, cache_implementation=cache)
     torch.testing.assert_close(got, wanted, rtol=tolerance, atol=tolerance)
 
 
@@ -130,4 +130,4 @@ def test_a_real_model_gives_the_same_greedy_tokens(device, request):
         kdsl.pin(kernels.linear, {"variant": "product", "tile.n": 256, "tile.k": 256, "stages": 1, "warps": 8})
         request.addfinalizer(lambda: kdsl.pin(kernels.linear, None))
     wanted = generate(model, tokens, count)
-    torch.testing.assert_close(generate(patch(model), tokens, count), wanted, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(generate(patch(model, precompile=0), tokens, count), wanted, rtol=1e-3, atol=1e-3)

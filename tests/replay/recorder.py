@@ -14,9 +14,9 @@ from typing import Any
 from kdsl import reference, runtime
 from kdsl.runtime import configs, tables
 from kdsl.runtime.binding import Binding
-from kdsl.runtime.choice import invariant_choice
 from kdsl.runtime.internals import assembler, compiler, gpu
 from kdsl.runtime.internals.descriptors import Box
+from kdsl.runtime.invariance import invariant_choice
 from kdsl.runtime.launches import Program as Launches
 from kdsl.runtime.launches import Step, missing_type
 from kdsl.runtime.targets import TARGETS

@@ -11,14 +11,15 @@ import triton
 from triton.runtime.errors import PTXASError
 
 import kdsl
+from kdsl import kernels
 from kdsl.runtime import configs, controls, places, tables
 from kdsl.runtime.choice import tuned_choices
-from kdsl.runtime.controls import contiguous_call
 from kdsl.runtime.internals.gpu import typical
-from kdsl.runtime.launches import plan_launches
 from kdsl.runtime.targets import TARGETS
+from kdsl.runtime.tuned_calls import contiguous_call, tuned_bindings
 from kdsl.tuning.packages import built_kernel
-from tests.building import H100, ROOT, build_text, failing, stock, table_entry
+from tests.building import ROOT, build_text, failing, stock, table_entry
+from tests.runtime.hopper import as_on_an_h100, empty
 from tests.targets import nvidia_target
 
 SPEC = """
@@ -43,7 +44,8 @@ def tune(package, x, config, code=None, **gpu):
     return tables.add_entry(package.folder, replace(trial.binding.gpu, **gpu), "centre", entry)
 
 
-def test_the_nearest_entry_serves_nearby_shapes(package):
+def test_the_nearest_entry_serves_nearby_shapes(package, monkeypatch):
+    monkeypatch.setattr(configs, "estimate", lambda *_: 1.0)  # so that only distances decide
     tune(package, torch.ones(8, 256), LOOPED)
     tune(package, torch.ones(64, 256), LOOPED | {"tile.m": 4})
     assert choice(package, torch.ones(8, 256)).config == LOOPED
@@ -53,6 +55,19 @@ def test_the_nearest_entry_serves_nearby_shapes(package):
     assert choice(package, torch.ones(256, 8).T).source == "default"
     x = torch.randn(9, 250)
     torch.testing.assert_close(package.module.centre(x), x - x.mean(1, keepdim=True))
+
+
+def test_an_entry_that_does_not_extend_serves_only_the_class_of_its_sizes(package):
+    path = tune(package, torch.ones(512, 256), LOOPED)
+    path.write_text(path.read_text().replace('"extends": true', '"extends": false'))
+    sources = [choice(package, torch.ones(rows, 256).half()).source for rows in (480, 481, 512, 513)]
+    assert sources == ["default", "tuned", "tuned", "default"]
+
+
+def test_an_entry_serves_its_own_sizes_whole_though_they_are_not_round(package):
+    for rows, tile in ((1000, 2), (1024, 4)):
+        tune(package, torch.ones(rows, 256), LOOPED | {"tile.m": tile})
+    assert [choice(package, torch.ones(rows, 256)).config["tile.m"] for rows in (1000, 1001, 1024)] == [2, 4, 4]
 
 
 def test_a_knob_that_was_left_at_its_default_follows_the_shape(package):
@@ -193,7 +208,7 @@ def assert_precompiled(package, shapes):
         steps = trial.built.launches(binding, trial.built.choose(binding).config).steps
         return {step.request.key(nvidia_target(90)) for step in steps}
 
-    ahead = set().union(*map(binaries, controls.tuned_bindings(trial.built, trial.binding.device, trial.binding.gpu)))
+    ahead = set().union(*map(binaries, tuned_bindings(trial.built, trial.binding.device, trial.binding.gpu)))
     for shape in shapes:
         assert binaries(package.trial("centre", {"x": torch.ones(shape)}).binding) <= ahead
 
@@ -220,7 +235,7 @@ def test_precompiling_keeps_to_the_tuned_widths_where_the_rows_vary(package):
     for shape in ((16, 64), (128, 64), (128, 256)):
         tune(package, torch.ones(shape), LOOPED)
     trial = package.trial("centre", {"x": torch.ones(1, 1)})
-    ahead = controls.tuned_bindings(trial.built, trial.binding.device, trial.binding.gpu)
+    ahead = tuned_bindings(trial.built, trial.binding.device, trial.binding.gpu)
     assert {each.values["N"] for each in ahead} == {64, 256}
     assert_precompiled(package, [(rows, 256) for rows in range(32, 512, 7)])
 
@@ -251,16 +266,12 @@ def test_a_tune_block_binds_the_default(build):
         narrowed.module.centre(torch.ones(3, 2))
 
 
-def test_few_compiles_serve_every_number_of_rows():
-    built, keys = built_kernel(ROOT / "generated", "rms_norm"), set()
-    x, w = torch.empty(4096, 4096, dtype=torch.bfloat16), torch.empty(4096, dtype=torch.bfloat16)
-    for rows in range(1, 4097, 3):
-        binding = built.bind(built.arrange({"x": x[:rows], "w": w}))
-        values = binding.values | H100
-        config = configs.default_config(built.variants, values)
-        program = plan_launches(built.signature, binding, configs.variant_of(config, built.variants), config, values)
-        keys.update(step.request.key(nvidia_target(90)) for step in program.steps)
-    assert len(keys) == 2  # one of them starts late, for the grids that would crowd
+def test_few_compiles_serve_every_number_of_rows(monkeypatch):
+    monkeypatch.setattr(tables, "table_paths", lambda _: [])
+    requests = []
+    with as_on_an_h100(requests.extend):
+        kdsl.precompile(kernels.rms_norm, args=(empty(1, 4096), empty(4096)), sizes={"M": range(1, 4097, 3)})
+    assert len({each.key(nvidia_target(90)) for each in requests}) == 2  # one starts late, for grids that would crowd
 
 
 def test_threads_on_a_cold_kernel(package, device):

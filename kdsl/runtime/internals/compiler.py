@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 import subprocess
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -21,10 +24,11 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from kdsl.runtime.internals import TRITON_LOCK
 from kdsl.runtime.internals.assembler import safer_ptx_file
-from kdsl.runtime.internals.descriptors import for_compiling
+from kdsl.runtime.internals.descriptors import Box, for_compiling
 
-# The function takes the stream, the tuple's items, then the kernel's arguments with addresses for tensors.
-Launcher = tuple[Callable[..., None], tuple[Any, ...]]
+# It takes the count of programs, the stream, and the kernel's arguments with addresses for tensors.
+Launcher = Callable[[int, int, tuple[Any, ...]], None]
+_MOST_THREADS = 16  # Triton's front end holds the GIL, so more would only wait
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,35 @@ class Request:
         specialization = _binder(self.function, target)(*for_compiling(self.function, self.args))[1]
         return self.function, target, repr(specialization), self.warps, self.pdl, self.wide, self.options
 
+    def specialised(self) -> tuple[Any, ...]:
+        """What the key takes from the numbers in it, in arithmetic that a trace can record."""
+        found = [self.warps, self.pdl, self.options, *(each.block for each in self.args if isinstance(each, Box))]
+        parameters = getattr(self.function, "params", ())  # under TRITON_INTERPRET it has none, and no binary
+        for parameter, value in zip(parameters, self.args, strict=False):
+            if parameter.is_constexpr:
+                found.append(value)
+            elif not (value is None or isinstance(value, Pointer | Box)):
+                for number in value if isinstance(value, tuple) else (value,):
+                    found.append(number // 2**31)
+                    if isinstance(value, tuple) or not parameter.do_not_specialize:
+                        found += number == 1, number % 16 == 0
+        return tuple(found)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a request has no binary. The exception itself would keep its call's tensors alive."""
+
+    message: str
+    depends_on_configuration: bool
+
+    @staticmethod
+    def of(error: Exception) -> Failure:
+        return Failure("".join(traceback.format_exception(error, limit=0)).strip(), depends_on_configuration(error))
+
+
+failures: dict[tuple[Any, ...], Failure] = {}  # those of this process, by the request's key
+
 
 @dataclass(frozen=True)
 class Resources:
@@ -79,8 +112,40 @@ def warm_up() -> None:
 
 def compile_request(request: Request, target: GPUTarget) -> Any:
     """Goes through Triton's disk cache, which another process may have warmed."""
+    (outcome,) = compile_requests([request], target)
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def compile_requests(
+    requests: Sequence[Request], target: GPUTarget, finish: Callable[[Any], None] = lambda _: None
+) -> list[Any]:
+    """Each one's binary, or the compiler's error. Triton's passes and the assemblers run side by side, on threads."""
+
+    def outcome(request: Request) -> Any:
+        try:
+            compiled = _compile(request, target)
+        except (OSError, MemoryError, subprocess.SubprocessError):  # the machine's fault, so another would fail too
+            raise
+        except Exception as error:
+            return error
+        finish(compiled)
+        return compiled
+
+    with TRITON_LOCK, triton.knobs.compilation.scope():
+        if triton.knobs.compilation.store_binary_only:  # but the PTX has to be read
+            triton.knobs.compilation.store_binary_only = False
+        for request in requests:
+            _hash_callees_first(request.function)
+        if len(requests) < 2:
+            return list(map(outcome, requests))
+        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as threads:
+            return list(threads.map(outcome, requests))
+
+
+def _compile(request: Request, target: GPUTarget) -> Any:
     function, backend = request.function, _backend(target)
-    _hash_callees_first(function)
     options = {
         "num_warps": request.warps,
         "enable_fp_fusion": True,
@@ -90,23 +155,15 @@ def compile_request(request: Request, target: GPUTarget) -> Any:
     }
     if request.pdl:  # another vendor's backend refuses the option
         options["launch_pdl"] = True
-    with TRITON_LOCK:
-        bound, specialization, _ = _binder(function, target)(*for_compiling(function, request.args))
-        parsed, signature, constants, attributes = function._pack_args(backend, options, bound, specialization, options)
-        if request.wide:
-            signature = {name: _widened(kind) for name, kind in signature.items()}
-        attributes = {path: value for path, value in attributes.items() if path not in constants}
-        source = (GluonASTSource if function.is_gluon() else ASTSource)(function, signature, constants, attributes)
-        return _compile_safely(source, target, vars(parsed))
-
-
-def _compile_safely(source: Any, target: GPUTarget, options: dict[str, Any]) -> Any:
-    with triton.knobs.compilation.scope():
-        if triton.knobs.compilation.store_binary_only:  # but the PTX has to be read
-            triton.knobs.compilation.store_binary_only = False
-        compiled = triton.compile(source, target=target, options=options)
-        safer = safer_ptx_file(compiled)
-        return triton.compile(source, target=target, options=options | {"ir_override": safer}) if safer else compiled
+    bound, specialization, _ = _binder(function, target)(*for_compiling(function, request.args))
+    parsed, signature, constants, attributes = function._pack_args(backend, options, bound, specialization, options)
+    if request.wide:
+        signature = {name: _widened(kind) for name, kind in signature.items()}
+    attributes = {path: value for path, value in attributes.items() if path not in constants}
+    source = (GluonASTSource if function.is_gluon() else ASTSource)(function, signature, constants, attributes)
+    compiled = triton.compile(source, target=target, options=vars(parsed))
+    safer = safer_ptx_file(compiled)
+    return triton.compile(source, target=target, options=vars(parsed) | {"ir_override": safer}) if safer else compiled
 
 
 def depends_on_configuration(failure: Exception) -> bool:

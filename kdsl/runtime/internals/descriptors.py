@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import torch
 import triton
@@ -14,7 +13,13 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kdsl.runtime.dtypes import TRITON_TYPES, TYPE_NAMES
 
-_REMEMBERED_ADDRESSES = 256
+if TYPE_CHECKING:
+    from kdsl.runtime.internals.compiler import Launcher
+
+View = tuple[int, tuple[int, ...], tuple[int, ...]]  # a box's offset, shape and strides
+_Expander = Callable[[int, View], tuple[Any, ...]]  # from those and an address, to arguments
+_REMEMBERED_VIEWS = 2048
+_PAD_WITH_ZEROS = 0
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,10 @@ class Box:
     offset: int
     block: tuple[int, ...]
 
+    def with_view(self, view: View) -> Box:
+        offset, shape, strides = view
+        return replace(self, offset=offset, shape=shape, strides=strides)
+
     def base(self, address: int) -> int:
         return address + self.offset * self.dtype.itemsize
 
@@ -55,35 +64,50 @@ def for_compiling(function: Any, args: Sequence[Any]) -> list[Any]:
     return [arg.at(0, function) if isinstance(arg, Box) else arg for arg in args]
 
 
-def with_descriptors(
-    run: Callable[..., None], grid: tuple[int, ...], compiled: Any, function: Any, args: Sequence[Any]
-) -> Callable[..., None]:
-    """`run` on that grid, with a descriptor made in place of each box. Boxes are a launch's last arguments."""
+def as_passed(args: Sequence[Any]) -> tuple[Any, ...]:
+    """A launcher takes the view of each box, since one binary serves boxes of any size."""
+    return tuple((arg.offset, arg.shape, arg.strides) if isinstance(arg, Box) else arg for arg in args)
+
+
+def with_descriptors(launch: Launcher, function: Any, args: Sequence[Any]) -> Launcher:
+    """For a launcher of Triton's, which encodes each descriptor on every call."""
+    return _expanding(launch, args, lambda box: lambda address, view: (box.with_view(view).at(address, function),))
+
+
+def with_tensor_maps(launch: Launcher, compiled: Any, args: Sequence[Any]) -> Launcher:
+    """For NVIDIA's C stub, which takes an encoded tensor map, the shape and the strides in place of a descriptor."""
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+
+    utils, encodings = triton.runtime.driver.active.utils, iter(compiled.metadata.tensordesc_meta or ())
+    encode = getattr(utils, "fill_tma_descriptor_tiled", None) or utils.fill_tma_descriptor
+
+    def expander(box: Box) -> _Expander:
+        own, size = next(encodings), box.dtype.itemsize
+        tile = own["swizzle"], own["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[own["elem_type"]], own["block_size"]
+
+        def expand(address: int, view: View) -> tuple[Any, ...]:
+            offset, shape, strides = view
+            return encode(address + offset * size, *tile, shape, strides, _PAD_WITH_ZEROS), *shape, *strides
+
+        return expand
+
+    return _expanding(launch, args, expander)
+
+
+def _expanding(launch: Launcher, args: Sequence[Any], expander: Callable[[Box], _Expander]) -> Launcher:
+    """Boxes are a launch's last arguments, and one that it has no use for is None."""
     first = next((at for at, arg in enumerate(args) if isinstance(arg, Box)), None)
     if first is None:
-        return functools.partial(run, *grid)
-    encodings = iter(compiled.metadata.tensordesc_meta or ())
-    # Triton 3.6 would encode every descriptor on every call, in a wrapper around the C stub.
-    is_wrapper = inspect.isfunction(run) and triton.__version__.startswith("3.6.")
-    stub = inspect.getclosurevars(run).nonlocals["launcher"] if is_wrapper else run
-
-    def expander(box: Box | None) -> Callable[[int], Sequence[Any]]:
-        if box is None:
-            return lambda _: (None,)
-        if not is_wrapper:
-            return lambda address: (box.at(address, function),)
-        from triton.backends.nvidia.driver import make_tensordesc_arg
-
-        encoding = next(encodings)
-        return lambda address: make_tensordesc_arg(box.at(address, function), encoding)
-
-    tail = first - len(args)
+        return launch
     expanders = [
-        (functools.lru_cache(_REMEMBERED_ADDRESSES)(expander(box)), box.pointer - len(args) if box else tail)
-        for box in args[first:]
+        (functools.lru_cache(_REMEMBERED_VIEWS)(expander(box)), box.pointer, at) if box else (None, 0, at)
+        for at, box in enumerate(args[first:], first)
     ]
 
-    def launch(*passed: Any) -> None:
-        stub(*grid, *passed[:tail], *[each for expand, at in expanders for each in expand(passed[at])])
+    def with_boxes(programs: int, stream: int, passed: tuple[Any, ...]) -> None:
+        expanded = passed[:first]
+        for expand, pointer, at in expanders:
+            expanded += expand(passed[pointer], passed[at]) if expand else (None,)
+        launch(programs, stream, expanded)
 
-    return launch
+    return with_boxes

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime.errors import OutOfResources
 
-from kdsl.runtime.internals.compiler import Launcher, Request, compile_request
-from kdsl.runtime.internals.descriptors import with_descriptors
+from kdsl.runtime.internals.compiler import Failure, Launcher, Request, compile_requests, failures
+from kdsl.runtime.internals.descriptors import with_descriptors, with_tensor_maps
 from kdsl.runtime.layout import Layout
 from kdsl.runtime.targets import INTERPRETER, TILE, Target, nearest_target
 
@@ -21,7 +23,7 @@ current_index: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cu
 current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", lambda _index: 0)
 
 _TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
-_loaded: dict[tuple[Any, ...], Any] = {}
+_loaded: dict[tuple[Any, ...], Launcher] = {}
 
 
 @dataclass(frozen=True)
@@ -85,26 +87,53 @@ def build_launch_stub(compiled: Any) -> None:
         triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
 
 
-def launcher(request: Request, programs: int, device: torch.device) -> Launcher:
-    """Nothing that the binary was specialised on is checked again."""
-    target = describe(device).target
-    key = (device, *request.key(target))
-    if key not in _loaded:
-        with torch.cuda.device(device):
-            compiled = compile_request(request, target)
-            compiled.run  # noqa: B018 (reading it loads the binary)
-        _loaded.setdefault(key, compiled)
-    compiled = _loaded[key]
-    run = compiled.run
-    unhooked: tuple[Any, ...] = (compiled.packed_metadata, None, None, None)
-    if (
-        triton.__version__.startswith("3.6.")
-        and target
-        and target.backend == "cuda"
-        and not (run.global_scratch_size or run.profile_scratch_size)
-    ):
-        # Straight to the C stub, past a Python wrapper that only finds that there is no scratch to allocate.
-        flags = (run.launch_cooperative_grid, run.launch_pdl, None, None)
-        run, unhooked = run.launch, (*flags, *unhooked)
-    launch = with_descriptors(run, (programs, 1, 1), compiled, request.function, request.args)
-    return launch, (compiled.function, *unhooked)
+def load(requests: Iterable[Request], device: torch.device) -> list[Exception]:
+    """Compiles those that the device lacks, side by side. It gives the errors of those that cannot run."""
+    target, errors = describe(device).target, []
+    missing = {key: each for each in requests if (device, key := each.key(target)) not in _loaded}
+    for key, outcome in zip(missing, compile_requests([*missing.values()], target, build_launch_stub), strict=True):
+        try:
+            if not isinstance(outcome, Exception):
+                with torch.cuda.device(device):
+                    _loaded.setdefault((device, key), _launcher(outcome, missing[key]))
+                continue
+        except OutOfResources as error:
+            outcome = error
+        failures[key] = Failure.of(outcome)
+        errors.append(outcome)
+    return errors
+
+
+def launchers(requests: Sequence[Request], device: torch.device) -> list[Launcher]:
+    """Nothing that a binary was specialised on is checked again."""
+    if errors := load(requests, device):
+        raise errors[0]
+    return [_loaded[device, each.key(describe(device).target)] for each in requests]
+
+
+def _launcher(compiled: Any, request: Request) -> Launcher:
+    """It goes straight to the C stub where it can, past wrappers that find no scratch to allocate."""
+    run = compiled.run  # reading it loads the binary, which lasts as long as `compiled`
+    unhooked = (compiled.packed_metadata, None, None, None)
+    is_plain = compiled.metadata.target.backend == "cuda" and not (run.global_scratch_size or run.profile_scratch_size)
+    if not is_plain or _TRITON not in ((3, 6), (3, 9)) or getattr(run, "gsan_enabled", False):
+
+        def launch(programs: int, stream: int, args: tuple[Any, ...]) -> None:
+            run(programs, 1, 1, stream, compiled.function, *unhooked, *args)
+
+        return with_descriptors(launch, request.function, request.args)
+    stub = inspect.getclosurevars(run.launch).nonlocals["launcher"] if inspect.isfunction(run.launch) else run.launch
+    flags = (run.launch_cooperative_grid, run.launch_pdl)
+    if _TRITON == (3, 6):
+        head: tuple[Any, ...] = (*flags, None, None, *unhooked)
+
+        def launch(programs: int, stream: int, args: tuple[Any, ...]) -> None:
+            stub(programs, 1, 1, stream, compiled.function, *head, *args)
+
+    else:
+        head = (*flags, *unhooked, None, None, run.arg_annotations, run.kernel_signature)
+
+        def launch(programs: int, stream: int, args: tuple[Any, ...]) -> None:
+            stub(programs, 1, 1, stream, compiled.function, *head, args)
+
+    return with_tensor_maps(launch, compiled, request.args)

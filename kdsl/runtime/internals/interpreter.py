@@ -37,14 +37,14 @@ _LIBDEVICE = {
 }
 
 
-def launcher(request: Request, programs: int) -> Launcher:
+def launcher(request: Request) -> Launcher:
     function, parameters = _TRANSLATOR.translate(request.function), as_jit(request.function).params
 
-    def launch(_stream: int, *args: Any) -> None:
+    def launch(programs: int, _stream: int, args: tuple[Any, ...]) -> None:
         with np.errstate(all="ignore"):
             values = [
-                _descriptor(value, args[value.pointer])
-                if isinstance(value, Box)
+                _descriptor(described.with_view(value), args[described.pointer])
+                if isinstance(described, Box)
                 else _argument(parameter, described, value, request.wide)
                 for parameter, described, value in zip(parameters, request.args, args, strict=True)
             ]
@@ -53,7 +53,7 @@ def launcher(request: Request, programs: int) -> Launcher:
                 _BUILDER.set_grid_idx(program, 0, 0)
                 function(*values)
 
-    return launch, ()
+    return launch
 
 
 def _argument(parameter: Any, described: Any, value: Any, wide: bool) -> Any:

@@ -1,0 +1,46 @@
+"""Batch-invariant mode: one configuration for every size of batch."""
+
+import re
+from dataclasses import replace
+
+from kdsl.runtime import configs, formula
+from kdsl.runtime.binding import Binding
+from kdsl.runtime.choice import Choice
+from kdsl.runtime.description import Value, Variant
+
+invariance_requests: list[None] = []  # one for each open `kdsl.batch_invariant()`
+_USUAL_SIZES = {"invariance.batch": 1024, "invariance.columns": 4096}
+_OBSTACLES = {
+    "invariance.has_atomics": "it adds to colliding targets atomically, in no fixed order",
+    "invariance.outgrows_plan": "this batch would need more scratch than the plan for smaller ones may take",
+    "invariance.follows_sizes": "it has sums beside its main GEMM, whose tiles follow the size of the batch",
+}
+
+
+def invariant_choice(name: str, variants: tuple[Variant, ...], binding: Binding) -> Choice:
+    """The default for a batch of the usual size, whatever this one's is, with no row's sums split among programs."""
+    terms = variants[0].term_formulas
+    sizes = {size: length for term, length in _USUAL_SIZES.items() for size in formula.variables(terms.get(term, "0"))}
+    usual = binding.known | sizes | {formula.NOMINAL: True}
+    offered = [each for each in variants if each.is_portable and configs.applies(each, binding.known)]
+    reason = "no configuration suits every batch"
+    for variant in sorted(offered, key=lambda each: not configs.is_preferred(each, usual)):
+        own = variant.term_formulas
+        obstacles = [why for term, why in _OBSTACLES.items() if formula.evaluate(own.get(term, "False"), binding.known)]
+        if obstacles:
+            reason = obstacles[0]
+            continue
+        try:  # not by the estimate, which reads spans and strides that would give the batch away
+            config = configs.nearest_legal(replace(variant, applies="True"), _unsplit(variant), usual)
+        except ZeroDivisionError:
+            config, listed = None, ", ".join(f"{size} = {length}" for size, length in sizes.items())
+            reason = f"it divides by zero at the sizes that its configuration is chosen for ({listed})"
+        if config is not None and configs.is_legal(variant, config, binding.known):
+            return Choice(config, "invariant", "the same for every batch, under kdsl.batch_invariant()")
+    raise ValueError(f"{name} cannot be batch-invariant: {reason}")
+
+
+def _unsplit(variant: Variant) -> dict[str, Value]:
+    splits = (knob for knob in variant.knobs if knob.name.startswith("split.") and not knob.splits_batch)
+    tails = (knob for knob in variant.knobs if re.fullmatch(r"tail(_\d+)?", knob.name))
+    return {**{knob.name: 1 for knob in splits}, **{knob.name: "whole" for knob in tails}}
