@@ -1,7 +1,7 @@
 """Runs the benchmarks, stores their results, and writes the manual's figures from them.
 
-With no PART it runs examples, attention, defaults, gemm, rows, decoder and build. The rest run only when named: tuner,
-helion, study, study-race and study-code. `tables` only writes the manual from the stored results, and needs no GPU.
+With no PART it runs examples, attention, defaults, gemm, rows, decoder, build and calls. The rest run only when named:
+tuner, helion, study, study-race and study-code. `tables` only writes the manual from stored results, and needs no GPU.
 """
 
 import argparse
@@ -29,13 +29,14 @@ _RACES: dict[str, dict[str, str]] = {
 # Functions that need the whole machine, and write their own results into a folder.
 _EXPERIMENTS = {
     "build": "benchmarks.build:run",
+    "calls": "benchmarks.calls:run",
     "tuner": "benchmarks.tuner:run",
     "helion": "benchmarks.against_helion:run",
     "study": "benchmarks.study.parts:run",
     "study-race": "benchmarks.study.parts:race_again",
     "study-code": "benchmarks.study.parts:survey_code",
 }
-_DEFAULT, _WITHOUT_GPU = (*_RACES, "build"), ("build", "study-code", "tables")
+_DEFAULT, _WITHOUT_GPU = (*_RACES, "build", "calls"), ("build", "study-code", "tables")
 
 
 def _race(parts: Sequence[str], out: Path, settings: workers.Settings) -> Iterator[tuple[str, bool]]:
