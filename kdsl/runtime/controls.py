@@ -21,7 +21,9 @@ def which(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Choice:
 
 def example_binding(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding:
     kernel = kernel_of(function)
-    tensors, scalars, options = kernel.arrange(inspect.signature(function).bind(*args, **kwargs).arguments)
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    tensors, scalars, options = kernel.arrange(bound.arguments)
     tensors = autocast.converted(tensors, autocast.conversions(kernel.signature, kernel.multiplied, tensors))
     return kernel.bind((tensors, scalars, options))
 
