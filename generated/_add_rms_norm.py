@@ -30,7 +30,7 @@ def add_rms_norm(
     return KERNEL((x, residual, w), (eps,), ())
 
 
-@triton.jit(do_not_specialize=["M", "split_n"])
+@triton.jit(do_not_specialize=["M", "split_n", "partial_sum_stride_0"])
 def add_rms_norm_split_partials(
     x_ptr, residual_ptr, partial_sum_ptr,
     x_stride_0, x_stride_1, residual_stride_0, residual_stride_1, partial_sum_stride_0, partial_sum_stride_1,
@@ -74,7 +74,7 @@ def add_rms_norm_split_partials(
     tl.store(partial_sum_ptrs, total, m_mask)
 
 
-@triton.jit(do_not_specialize=["M", "split_n"])
+@triton.jit(do_not_specialize=["M", "split_n", "partial_sum_stride_0"])
 def add_rms_norm_split(
     x_ptr, residual_ptr, w_ptr, partial_sum_ptr,
     eps: tl.float32,
@@ -250,4 +250,4 @@ def add_rms_norm_looped(
         tl.store(x_ptrs, x_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(add_rms_norm, DESCRIPTION, digest="481d98a4b155")
+KERNEL = runtime.Kernel(add_rms_norm, DESCRIPTION, digest="8cb3b60b5d49")

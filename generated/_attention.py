@@ -52,12 +52,12 @@ def attention(
     return KERNEL((q, k, v, slope, o, lse), (scale, window, cap, ahead), (causal, with_lse))
 
 
-@triton.jit(do_not_specialize=["G", "R"])
+@triton.jit(do_not_specialize=["G", "R", "I"])
 def attention_stream_align(
     q_ptr, q_aligned_ptr,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3,
     q_aligned_stride_0, q_aligned_stride_1, q_aligned_stride_2, q_aligned_stride_3,
-    i3_tiles, i2_tiles, i1_tiles, I, D, G, R,
+    i3_tiles, i2_tiles, i1_tiles, D, G, R, I,
     INT: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, BLOCK_I3: tl.constexpr, ALIGN: tl.constexpr,
     EVEN_I3: tl.constexpr, OVERLAP: tl.constexpr, I3_SECTORS: tl.constexpr,
 ):
@@ -166,7 +166,13 @@ def attention_stream_align_3(
     tl.store(v_aligned_ptrs, v, i1_mask & i2_mask & i3_mask)
 
 
-@triton.jit(do_not_specialize=["window", "ahead", "row_tiles", "split_j", "batch_count", "group", "h_group_count", "J"])
+@triton.jit(
+    do_not_specialize=[
+        "window", "ahead", "row_tiles", "split_j", "batch_count", "group", "h_group_count", "I", "J", "lse_stride_0",
+        "lse_stride_1", "partial_max_stride_0", "partial_max_stride_1", "partial_max_stride_2", "partial_sum_stride_0",
+        "partial_sum_stride_1", "partial_sum_stride_2"
+    ]
+)
 def attention_stream(
     q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, redo_flags_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
@@ -180,7 +186,7 @@ def attention_stream(
     partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_max_stride_3,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4,
-    I, D, E, row_tiles, split_j, batch_count, group, h_group_count, J,
+    D, E, row_tiles, split_j, batch_count, group, h_group_count, I, J,
     HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr,
     BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr,
     HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, HAS_SLOPE: tl.constexpr,
@@ -324,7 +330,7 @@ def attention_stream(
             row_max, row_sum, acc = attention_stream_redo_exactly(
                 first_step, end_step, j_lo, row_start, row_count, j_hi, q, b, h_group, q_rest, k_ptr, v_ptr, slope_ptr,
                 window, ahead, cap, scale, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0, v_stride_1,
-                v_stride_2, v_stride_3, slope_stride_0, I, D, E, J, BLOCK_I, BLOCK_E, BLOCK_J, INT, HAS_WINDOW, R,
+                v_stride_2, v_stride_3, slope_stride_0, D, E, J, I, BLOCK_I, BLOCK_E, BLOCK_J, INT, HAS_WINDOW, R,
                 HAS_AHEAD, causal, BLOCK_D, HEAD_MULTIPLE, EVEN_D, BLOCK_D_REST, HAS_SLOPE, HAS_CAP, HAS_TANH, EVEN_E, T
             )
     if SPLIT:
@@ -373,7 +379,7 @@ def attention_stream(
                 lse_stride_1, lse_stride_2, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
                 partial_max_stride_3, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
                 partial_sum_stride_3, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2,
-                partial_acc_stride_3, partial_acc_stride_4, D, I, E, J, split_j, BLOCK_I, R, INT, BLOCK_D,
+                partial_acc_stride_3, partial_acc_stride_4, D, E, J, I, split_j, BLOCK_I, R, INT, BLOCK_D,
                 HEAD_MULTIPLE, EVEN_D, BLOCK_D_REST, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J, SPLIT, HAS_SLOPE, HAS_CAP,
                 BLOCK_E, HAS_TANH, EVEN_E, T, HAS_LSE, k_desc, k_rest_desc, v_desc
             )
@@ -385,7 +391,7 @@ def attention_stream_redo_exactly(
     k_ptr, v_ptr, slope_ptr,
     window, ahead, cap, scale,
     k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, slope_stride_0,
-    I, D, E, J,
+    D, E, J, I,
     BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_J: tl.constexpr, INT: tl.constexpr, HAS_WINDOW: tl.constexpr,
     R: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_D: tl.constexpr, HEAD_MULTIPLE: tl.constexpr,
     EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
@@ -467,7 +473,7 @@ def attention_stream_redo_runs(
     lse_stride_1, lse_stride_2, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_max_stride_3,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_acc_stride_0,
     partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4,
-    D, I, E, J, split_j,
+    D, E, J, I, split_j,
     BLOCK_I: tl.constexpr, R: tl.constexpr, INT: tl.constexpr, BLOCK_D: tl.constexpr, HEAD_MULTIPLE: tl.constexpr,
     EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
     causal: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
@@ -624,7 +630,11 @@ def attention_stream_redo_runs(
 
 
 @triton.jit(
-    do_not_specialize=["window", "ahead", "works", "row_tiles", "split_j", "batch_count", "group", "h_group_count", "J"]
+    do_not_specialize=[
+        "window", "ahead", "works", "row_tiles", "split_j", "batch_count", "group", "h_group_count", "I", "J",
+        "lse_stride_0", "lse_stride_1", "partial_max_stride_0", "partial_max_stride_1", "partial_max_stride_2",
+        "partial_sum_stride_0", "partial_sum_stride_1", "partial_sum_stride_2"
+    ]
 )
 def attention_stream_redo(
     q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, redo_flags_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
@@ -639,7 +649,7 @@ def attention_stream_redo(
     partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_max_stride_3,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4,
-    I, D, E, works, row_tiles, split_j, batch_count, group, h_group_count, J,
+    D, E, works, row_tiles, split_j, batch_count, group, h_group_count, I, J,
     HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr,
     BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr,
     HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, HAS_SLOPE: tl.constexpr,
@@ -799,14 +809,19 @@ def attention_stream_redo(
                         tl.store(lse_ptrs, kl.finite_or_zero(max_score) + tl.log(row_sum[:, None]), row_mask)
 
 
-@triton.jit(do_not_specialize=["G", "R", "split_j"])
+@triton.jit(
+    do_not_specialize=[
+        "G", "R", "I", "split_j", "partial_max_stride_0", "partial_max_stride_1", "partial_max_stride_2",
+        "partial_sum_stride_0", "partial_sum_stride_1", "partial_sum_stride_2"
+    ]
+)
 def attention_stream_merge(
     o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
     o_stride_0, o_stride_1, o_stride_2, o_stride_3,
     partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_max_stride_3,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4,
-    e_tiles, i_tiles, h_tiles, I, E, G, R, split_j,
+    e_tiles, i_tiles, h_tiles, E, G, R, I, split_j,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
     BLOCK_J_PARTS: tl.constexpr, EVEN_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, T: tl.constexpr,
 ):
@@ -850,13 +865,18 @@ def attention_stream_merge(
     tl.store(o_ptrs, tl.where(total == 0.0, 0.0, total_2 / total).to(T), h_mask & i_mask & e_mask)
 
 
-@triton.jit(do_not_specialize=["B", "G", "R", "split_j"])
+@triton.jit(
+    do_not_specialize=[
+        "B", "G", "R", "I", "split_j", "lse_stride_0", "lse_stride_1", "partial_max_stride_0", "partial_max_stride_1",
+        "partial_max_stride_2", "partial_sum_stride_0", "partial_sum_stride_1", "partial_sum_stride_2"
+    ]
+)
 def attention_stream_merge_2(
     lse_ptr, partial_max_ptr, partial_sum_ptr,
     lse_stride_0, lse_stride_1, lse_stride_2,
     partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_max_stride_3,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
-    i_tiles, h_tiles, I, B, G, R, split_j,
+    i_tiles, h_tiles, B, G, R, I, split_j,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr,
     BLOCK_J_PARTS: tl.constexpr, EVEN_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_LSE: tl.constexpr,
 ):
@@ -894,7 +914,12 @@ def attention_stream_merge_2(
         tl.store(lse_ptrs, lse + tl.log(total), b_mask & h_mask & i_mask)
 
 
-@gluon.jit(do_not_specialize=["window", "ahead", "row_tiles", "batch_count", "group", "h_group_count", "J", "dynamic"])
+@gluon.jit(
+    do_not_specialize=[
+        "window", "ahead", "row_tiles", "batch_count", "group", "h_group_count", "I", "J", "dynamic", "lse_stride_0",
+        "lse_stride_1"
+    ]
+)
 def attention_hopper(
     q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, redo_flags_ptr, tile_counter_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
@@ -905,7 +930,7 @@ def attention_hopper(
     o_stride_0, o_stride_1, o_stride_2, o_stride_3,
     lse_stride_0, lse_stride_1, lse_stride_2,
     redo_flags_stride_0, tile_counter_stride_0,
-    I, D, E, row_tiles, batch_count, group, h_group_count, J, dynamic,
+    D, E, row_tiles, batch_count, group, h_group_count, I, J, dynamic,
     HEAD_MULTIPLE: tl.constexpr, CONSUMERS: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr,
     QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr,
     BLOCK_J: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, VALUE_SLOTS: tl.constexpr, E_MAIN: tl.constexpr,
@@ -956,8 +981,8 @@ def attention_hopper(
                 (
                     flags, work_queue, q_ring, k_ring, v_ring, q_ptr, k_ptr, v_ptr, redo_flags_ptr, tile_counter_ptr,
                     window, ahead, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2,
-                    k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, I, D, E, row_tiles, batch_count, group,
-                    h_group_count, J, dynamic, MAY_LEAK, INT, BLOCK_I, R, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J,
+                    k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, D, E, row_tiles, batch_count, group,
+                    h_group_count, I, J, dynamic, MAY_LEAK, INT, BLOCK_I, R, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J,
                     CONSUMERS, BLOCK_ROW, D_MAIN, HEAD_MULTIPLE, EVEN_D_MAIN, D_REST, EVEN_D_REST, TMA, E_REST, E_MAIN,
                     EVEN_E_MAIN, EVEN_E_REST, k_desc, k_rest_desc, v_desc, v_rest_desc
                 )
@@ -967,7 +992,7 @@ def attention_hopper(
                 (
                     0, work_queue, q_ring, k_ring, v_ring, flags, slope_ptr, o_ptr, lse_ptr, redo_flags_ptr, window,
                     ahead, cap, scale, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, o_stride_3, lse_stride_0,
-                    lse_stride_1, lse_stride_2, I, E, J, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA,
+                    lse_stride_1, lse_stride_2, E, J, I, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA,
                     HAS_WINDOW, BLOCK_I, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP, E_REST, HAS_TANH, INT, T, E_PIECES,
                     UNDER, D_PIECES, MAY_LEAK, SHUFFLES, HEAD_MULTIPLE, EVEN_E, HAS_LSE
                 )
@@ -977,7 +1002,7 @@ def attention_hopper(
                 (
                     1, work_queue, q_ring, k_ring, v_ring, flags, slope_ptr, o_ptr, lse_ptr, redo_flags_ptr, window,
                     ahead, cap, scale, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, o_stride_3, lse_stride_0,
-                    lse_stride_1, lse_stride_2, I, E, J, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA,
+                    lse_stride_1, lse_stride_2, E, J, I, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA,
                     HAS_WINDOW, BLOCK_I, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP, E_REST, HAS_TANH, INT, T, E_PIECES,
                     UNDER, D_PIECES, MAY_LEAK, SHUFFLES, HEAD_MULTIPLE, EVEN_E, HAS_LSE
                 )
@@ -987,7 +1012,7 @@ def attention_hopper(
                 (
                     2, work_queue, q_ring, k_ring, v_ring, flags, slope_ptr, o_ptr, lse_ptr, redo_flags_ptr, window,
                     ahead, cap, scale, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, o_stride_3, lse_stride_0,
-                    lse_stride_1, lse_stride_2, I, E, J, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA,
+                    lse_stride_1, lse_stride_2, E, J, I, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA,
                     HAS_WINDOW, BLOCK_I, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP, E_REST, HAS_TANH, INT, T, E_PIECES,
                     UNDER, D_PIECES, MAY_LEAK, SHUFFLES, HEAD_MULTIPLE, EVEN_E, HAS_LSE
                 )
@@ -1005,7 +1030,7 @@ def attention_hopper_producer(
     window, ahead,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3,
-    I, D, E, row_tiles, batch_count, group, h_group_count, J, dynamic,
+    D, E, row_tiles, batch_count, group, h_group_count, I, J, dynamic,
     MAY_LEAK: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr,
     HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, CONSUMERS: tl.constexpr,
     BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
@@ -1157,7 +1182,7 @@ def attention_hopper_consumer(
     slope_ptr, o_ptr, lse_ptr, redo_flags_ptr,
     window, ahead, cap, scale,
     slope_stride_0, o_stride_0, o_stride_1, o_stride_2, o_stride_3, lse_stride_0, lse_stride_1, lse_stride_2,
-    I, E, J,
+    E, J, I,
     BLOCK_J: tl.constexpr, E_MAIN: tl.constexpr, PINGPONG: tl.constexpr, CONSUMERS: tl.constexpr,
     BLOCK_ROW: tl.constexpr, BLOCK_E: tl.constexpr, TMA: tl.constexpr, HAS_WINDOW: tl.constexpr, BLOCK_I: tl.constexpr,
     R: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
@@ -1359,7 +1384,7 @@ def attention_hopper_consumer(
         round += 1
 
 
-@triton.jit(do_not_specialize=["window", "ahead", "B", "G", "J"])
+@triton.jit(do_not_specialize=["window", "ahead", "B", "G", "I", "J", "lse_stride_0", "lse_stride_1"])
 def attention_looped(
     q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
@@ -1369,7 +1394,7 @@ def attention_looped(
     slope_stride_0,
     o_stride_0, o_stride_1, o_stride_2, o_stride_3,
     lse_stride_0, lse_stride_1, lse_stride_2,
-    i_tiles, h_tiles, I, D, E, B, G, J,
+    i_tiles, h_tiles, D, E, B, G, I, J,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_I: tl.constexpr,
     OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
     STAGES: tl.constexpr, EVEN_D: tl.constexpr, causal: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
@@ -1486,4 +1511,4 @@ def attention_looped(
         tl.store(lse_ptrs, lse, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="fed003afcc57")
+KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="1672e9290a9c")

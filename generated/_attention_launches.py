@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="attention",
-    digest="fed003afcc57",
+    digest="1672e9290a9c",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -38,7 +38,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="e979076cf50e",
+            digest="313cc4094cc9",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -1088,10 +1088,10 @@ DESCRIPTION = runtime.Description(
                             " (fit(D, 2048 if stride1.q == 1 else 64) *"
                             " fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))))"
                         ),
-                        "I",
                         "D",
                         "G",
                         "R",
+                        "I",
                         "dtype(call.int)",
                         (
                             "fit(G * R, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
@@ -1204,7 +1204,6 @@ DESCRIPTION = runtime.Description(
                     ),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
-                        "I",
                         "D",
                         "E",
                         "tiles(I * R, tile.i)",
@@ -1212,6 +1211,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(B, 1) * tiles(G, 1)",
                         "config.group",
                         "tiles(G, 1)",
+                        "I",
                         "J",
                         "stream.head_multiple",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
@@ -1286,7 +1286,6 @@ DESCRIPTION = runtime.Description(
                     ),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
-                        "I",
                         "D",
                         "E",
                         "stream.works",
@@ -1295,6 +1294,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(B, 1) * tiles(G, 1)",
                         "config.group",
                         "tiles(G, 1)",
+                        "I",
                         "J",
                         "stream.head_multiple",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
@@ -1334,10 +1334,10 @@ DESCRIPTION = runtime.Description(
                         "tiles(E, fit(E, config.merge))",
                         "tiles(I, 1)",
                         "tiles(G * R, 1)",
-                        "I",
                         "E",
                         "G",
                         "R",
+                        "I",
                         "split.j",
                         "dtype(call.int)",
                         "1",
@@ -1365,10 +1365,10 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "tiles(I, fit(I, config.merge))",
                         "tiles(G * R, 1)",
-                        "I",
                         "B",
                         "G",
                         "R",
+                        "I",
                         "split.j",
                         "dtype(call.int)",
                         "1",
@@ -1385,7 +1385,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="570dbc880149",
+            digest="44d72de73cc9",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -2114,10 +2114,10 @@ DESCRIPTION = runtime.Description(
                             " (fit(D, 2048 if stride1.q == 1 else 64) *"
                             " fit(I, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))))"
                         ),
-                        "I",
                         "D",
                         "G",
                         "R",
+                        "I",
                         "dtype(call.int)",
                         (
                             "fit(G * R, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
@@ -2227,11 +2227,11 @@ DESCRIPTION = runtime.Description(
                     tensors=("q_aligned", "k_aligned", "v_aligned", "slope", "o", "lse", "redo_flags", "tile_counter"),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
-                        "I", "D", "E", "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "config.group",
-                        "tiles(G, 1)", "J", "1 if config.grid == 'dynamic' else 0", "stream.head_multiple",
-                        "stream.consumers", "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots",
-                        "64", "main_tile(D, 16)", "config.stages", "tile.j", "config.loads == 'tma'",
-                        "rest_tile(E, 16)", "stream.value_slots", "main_tile(E, 16)", "config.overlap",
+                        "D", "E", "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)",
+                        "I", "J", "1 if config.grid == 'dynamic' else 0", "stream.head_multiple", "stream.consumers",
+                        "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots", "64",
+                        "main_tile(D, 16)", "config.stages", "tile.j", "config.loads == 'tma'", "rest_tile(E, 16)",
+                        "stream.value_slots", "main_tile(E, 16)", "config.overlap",
                         "(causal or given.window or given.ahead) and I > 1", "tile.i", "R", "given.window",
                         "given.ahead", "causal", "main_tile(D, 16) <= D", "main_tile(D, 16) + rest_tile(D, 16) <= D",
                         "main_tile(E, 16) <= E", "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.pingpong == 'on'",
@@ -2291,7 +2291,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="927ebb6de04f",
+            digest="77ef74094c53",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -2668,11 +2668,11 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "tiles(I, tile.i)",
                         "tiles(G * R, tile.h)",
-                        "I",
                         "D",
                         "E",
                         "B",
                         "G",
+                        "I",
                         "J",
                         "dtype(call.int)",
                         "tile.b",

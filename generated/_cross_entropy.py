@@ -33,7 +33,7 @@ def cross_entropy(
     return KERNEL((logits, label, loss), (ignore,), ())
 
 
-@triton.jit(do_not_specialize=["M", "split_v"])
+@triton.jit(do_not_specialize=["M", "split_v", "partial_max_stride_0", "partial_sum_stride_0"])
 def cross_entropy_split_partials(
     logits_ptr, partial_max_ptr, partial_sum_ptr,
     logits_stride_0, logits_stride_1, partial_max_stride_0, partial_max_stride_1, partial_sum_stride_0,
@@ -75,7 +75,7 @@ def cross_entropy_split_partials(
     tl.store(partial_sum_ptrs, row_sum, m_mask)
 
 
-@triton.jit(do_not_specialize=["ignore", "M", "split_v"])
+@triton.jit(do_not_specialize=["ignore", "M", "split_v", "partial_max_stride_0", "partial_sum_stride_0"])
 def cross_entropy_split_merge(
     logits_ptr, label_ptr, loss_ptr, partial_max_ptr, partial_sum_ptr,
     ignore: tl.int64,
@@ -218,4 +218,4 @@ def cross_entropy_looped(
     )
 
 
-KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="7ffb93005bcb")
+KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="cdf3e4555838")

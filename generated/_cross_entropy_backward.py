@@ -35,7 +35,7 @@ def cross_entropy_backward(
     return KERNEL((dloss, logits, label, dlogits), (ignore,), ())
 
 
-@triton.jit(do_not_specialize=["M", "split_v"])
+@triton.jit(do_not_specialize=["M", "split_v", "partial_max_stride_0", "partial_sum_stride_0"])
 def cross_entropy_backward_split_partials(
     logits_ptr, partial_max_ptr, partial_sum_ptr,
     logits_stride_0, logits_stride_1, partial_max_stride_0, partial_max_stride_1, partial_sum_stride_0,
@@ -77,7 +77,7 @@ def cross_entropy_backward_split_partials(
     tl.store(partial_sum_ptrs, row_sum, m_mask)
 
 
-@triton.jit(do_not_specialize=["ignore", "M", "split_v"])
+@triton.jit(do_not_specialize=["ignore", "M", "split_v", "partial_max_stride_0", "partial_sum_stride_0"])
 def cross_entropy_backward_split(
     dloss_ptr, logits_ptr, label_ptr, dlogits_ptr, partial_max_ptr, partial_sum_ptr,
     ignore: tl.int64,
@@ -237,4 +237,4 @@ def cross_entropy_backward_looped(
         tl.store(dlogits_ptrs, dlogits_out, m_mask & v_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(cross_entropy_backward, DESCRIPTION, digest="3968c24297ab")
+KERNEL = runtime.Kernel(cross_entropy_backward, DESCRIPTION, digest="0530d389f5f2")

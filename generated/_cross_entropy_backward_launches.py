@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="cross_entropy_backward",
-    digest="3968c24297ab",
+    digest="0530d389f5f2",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="6c0b2f94cf58",
+            digest="2f649472af1d",
             preferred=(
                 "M < 4 * gpu.sms and V > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
             ),

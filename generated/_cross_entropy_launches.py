@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="cross_entropy",
-    digest="7ffb93005bcb",
+    digest="cdf3e4555838",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="c6047e2c24ca",
+            digest="7cadac95a458",
             preferred="M < 4 * gpu.sms and V > 16384",
             knobs=(
                 runtime.Knob(

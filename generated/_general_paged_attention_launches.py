@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention",
-    digest="6aa59826e160",
+    digest="55584e7378a3",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -68,7 +68,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="4fd091484c67",
+            digest="3f96b426f9f8",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -1069,10 +1069,10 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
                         "tiles(G * R, fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
-                        "N",
                         "G",
                         "R",
                         "D",
+                        "N",
                         "dtype(call.int)",
                         (
                             "fit(N, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
@@ -1110,11 +1110,9 @@ DESCRIPTION = runtime.Description(
                     ),
                     scalars=("ahead", "window", "chunk", "lookback", "cap", "scale"),
                     values=(
-                        "N",
                         "G",
                         "E",
                         "D",
-                        "W",
                         (
                             "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
                             " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R"
@@ -1126,6 +1124,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
                         "B + 1",
+                        "N",
                         (
                             "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
                             " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R"
@@ -1133,6 +1132,7 @@ DESCRIPTION = runtime.Description(
                             " or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D) else 0)"
                         ),
                         "B",
+                        "W",
                         "W * B",
                         "B",
                         "P",
@@ -1202,16 +1202,16 @@ DESCRIPTION = runtime.Description(
                     ),
                     scalars=("window", "chunk", "lookback", "ahead", "cap", "scale"),
                     values=(
-                        "N",
                         "D",
                         "E",
-                        "W",
                         "stream.works",
                         "N * R // tile.t + B + 1",
                         "split.j",
                         "tiles(G, 1)",
                         "config.group",
                         "B",
+                        "N",
+                        "W",
                         "P",
                         "stream.head_multiple",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
@@ -1266,10 +1266,10 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "tiles(E, fit(E, config.merge))",
                         "tiles(G * R, 1)",
-                        "N",
                         "G",
                         "R",
                         "E",
+                        "N",
                         "split.j",
                         "B",
                         "dtype(call.int)",
@@ -1318,7 +1318,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="b7061659c54f",
+            digest="0e33e116c71b",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -1783,11 +1783,9 @@ DESCRIPTION = runtime.Description(
                     ),
                     scalars=("ahead", "window", "chunk", "lookback", "cap", "scale"),
                     values=(
-                        "N",
                         "G",
                         "E",
                         "D",
-                        "W",
                         "tiles(split.t, 1)",
                         "tiles(B + 1, 1)",
                         (
@@ -1801,6 +1799,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
                         "B + 1",
+                        "N",
                         (
                             "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
                             " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R"
@@ -1808,6 +1807,7 @@ DESCRIPTION = runtime.Description(
                             " or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D) else 0)"
                         ),
                         "B",
+                        "W",
                         "W * B",
                         "B",
                         "P",

@@ -57,12 +57,12 @@ def general_varlen_attention(
     return KERNEL((q, k, v, cu_q, cu_k, slope, o, lse), (scale, window, ahead, cap), (causal, with_lse))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["N"])
 def general_varlen_attention_stream_align(
     q_ptr, q_aligned_ptr,
     q_stride_0, q_stride_1, q_stride_2,
     q_aligned_stride_0, q_aligned_stride_1, q_aligned_stride_2,
-    i2_tiles, i1_tiles, N, G, R, D,
+    i2_tiles, i1_tiles, G, R, D, N,
     INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_I1: tl.constexpr, BLOCK_I2: tl.constexpr, ALIGN: tl.constexpr,
     EVEN_I2: tl.constexpr, OVERLAP: tl.constexpr, I2_SECTORS: tl.constexpr,
 ):
@@ -161,7 +161,9 @@ def general_varlen_attention_stream_align_3(
 
 @triton.jit(
     do_not_specialize=[
-        "window", "ahead", "checkers", "checks_end", "points", "L", "row_tiles", "split_j", "batch_count", "group", "B"
+        "window", "ahead", "checkers", "checks_end", "points", "N", "L", "row_tiles", "split_j", "batch_count", "group",
+        "B", "lse_stride_0", "partial_max_stride_0", "partial_max_stride_1", "partial_sum_stride_0",
+        "partial_sum_stride_1"
     ]
 )
 def general_varlen_attention_stream(
@@ -177,7 +179,7 @@ def general_varlen_attention_stream(
     partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
-    N, D, E, checkers, checks_end, points, L, row_tiles, split_j, batch_count, group, B,
+    D, E, checkers, checks_end, points, N, L, row_tiles, split_j, batch_count, group, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr,
     HEAD_MULTIPLE: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, DECODES: tl.constexpr, BLOCK_D: tl.constexpr,
     EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
@@ -369,7 +371,7 @@ def general_varlen_attention_stream(
             row_max, row_sum, acc = general_varlen_attention_stream_redo_exactly(
                 first_step, end_step, j_lo, row_start, row_count, b, j_hi, q, h_group, q_rest, k_ptr, v_ptr, cu_q_ptr,
                 cu_k_ptr, slope_ptr, window, ahead, cap, scale, k_stride_0, k_stride_1, k_stride_2, v_stride_0,
-                v_stride_1, v_stride_2, cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1, N, D, E, L, B,
+                v_stride_1, v_stride_2, cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1, D, E, L, B, N,
                 BLOCK_T, BLOCK_E, BLOCK_J, INT, HAS_WINDOW, R, HAS_AHEAD, causal, BLOCK_D, HEAD_MULTIPLE, EVEN_D,
                 BLOCK_D_REST, HAS_SLOPE, HAS_CAP, HAS_TANH, EVEN_E, T
             )
@@ -410,7 +412,7 @@ def general_varlen_attention_stream(
                 v_stride_2, cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1, o_stride_0, o_stride_1,
                 o_stride_2, lse_stride_0, lse_stride_1, partial_max_stride_0, partial_max_stride_1,
                 partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
-                partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, N, D, E, L, B,
+                partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, D, E, N, L, B,
                 split_j, BLOCK_T, R, INT, BLOCK_D, HEAD_MULTIPLE, EVEN_D, BLOCK_D_REST, HAS_WINDOW, HAS_AHEAD, causal,
                 BLOCK_J, SPLIT, HAS_SLOPE, HAS_CAP, BLOCK_E, HAS_TANH, EVEN_E, T, HAS_LSE, k_desc, k_rest_desc, v_desc
             )
@@ -423,7 +425,7 @@ def general_varlen_attention_stream_redo_exactly(
     window, ahead, cap, scale,
     k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2, cu_q_stride_0, cu_k_stride_0,
     slope_stride_0, slope_stride_1,
-    N, D, E, L, B,
+    D, E, L, B, N,
     BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_J: tl.constexpr, INT: tl.constexpr, HAS_WINDOW: tl.constexpr,
     R: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_D: tl.constexpr, HEAD_MULTIPLE: tl.constexpr,
     EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
@@ -520,7 +522,7 @@ def general_varlen_attention_stream_redo_runs(
     lse_stride_1, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_sum_stride_0,
     partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2,
     partial_acc_stride_3,
-    N, D, E, L, B, split_j,
+    D, E, N, L, B, split_j,
     BLOCK_T: tl.constexpr, R: tl.constexpr, INT: tl.constexpr, BLOCK_D: tl.constexpr, HEAD_MULTIPLE: tl.constexpr,
     EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
     causal: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
@@ -686,7 +688,12 @@ def general_varlen_attention_stream_redo_runs(
         run_start = run_end
 
 
-@triton.jit(do_not_specialize=["window", "ahead", "works", "row_tiles", "split_j", "batch_count", "group", "B", "L"])
+@triton.jit(
+    do_not_specialize=[
+        "window", "ahead", "works", "row_tiles", "split_j", "batch_count", "group", "B", "N", "L", "lse_stride_0",
+        "partial_max_stride_0", "partial_max_stride_1", "partial_sum_stride_0", "partial_sum_stride_1"
+    ]
+)
 def general_varlen_attention_stream_redo(
     q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr, redo_flags_ptr, partial_max_ptr,
     partial_sum_ptr, partial_acc_ptr,
@@ -700,7 +707,7 @@ def general_varlen_attention_stream_redo(
     partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
-    N, D, E, works, row_tiles, split_j, batch_count, group, B, L,
+    D, E, works, row_tiles, split_j, batch_count, group, B, N, L,
     HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr,
     BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr,
     HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, HAS_SLOPE: tl.constexpr,
@@ -866,7 +873,12 @@ def general_varlen_attention_stream_redo(
                         tl.store(lse_ptr + (h * lse_stride_0 + t * lse_stride_1), lse, row_mask)
 
 
-@triton.jit(do_not_specialize=["split_j", "B"])
+@triton.jit(
+    do_not_specialize=[
+        "N", "split_j", "B", "partial_max_stride_0", "partial_max_stride_1", "partial_sum_stride_0",
+        "partial_sum_stride_1"
+    ]
+)
 def general_varlen_attention_stream_merge(
     cu_q_ptr, o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
     cu_q_stride_0,
@@ -874,7 +886,7 @@ def general_varlen_attention_stream_merge(
     partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
-    e_tiles, h_tiles, N, G, R, E, split_j, B,
+    e_tiles, h_tiles, G, R, E, N, split_j, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
     BLOCK_J_PARTS: tl.constexpr, EVEN_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, T: tl.constexpr,
 ):
@@ -919,7 +931,12 @@ def general_varlen_attention_stream_merge(
     tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask)
 
 
-@triton.jit(do_not_specialize=["split_j", "B"])
+@triton.jit(
+    do_not_specialize=[
+        "N", "split_j", "B", "lse_stride_0", "partial_max_stride_0", "partial_max_stride_1", "partial_sum_stride_0",
+        "partial_sum_stride_1"
+    ]
+)
 def general_varlen_attention_stream_merge_2(
     cu_q_ptr, lse_ptr, partial_max_ptr, partial_sum_ptr,
     cu_q_stride_0, lse_stride_0, lse_stride_1,
@@ -963,7 +980,8 @@ def general_varlen_attention_stream_merge_2(
 
 @gluon.jit(
     do_not_specialize=[
-        "window", "ahead", "row_tiles", "batch_count", "group", "B", "L", "dynamic", "checkers", "checks_end", "points"
+        "window", "ahead", "row_tiles", "batch_count", "group", "B", "N", "L", "dynamic", "checkers", "checks_end",
+        "points", "lse_stride_0"
     ]
 )
 def general_varlen_attention_hopper(
@@ -975,7 +993,7 @@ def general_varlen_attention_hopper(
     cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1,
     o_stride_0, o_stride_1, o_stride_2,
     lse_stride_0, lse_stride_1, redo_flags_stride_0, tile_counter_stride_0,
-    N, D, E, row_tiles, batch_count, group, B, L, dynamic, checkers, checks_end, points,
+    D, E, row_tiles, batch_count, group, B, N, L, dynamic, checkers, checks_end, points,
     HEAD_MULTIPLE: tl.constexpr, CONSUMERS: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr,
     QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr,
     BLOCK_J: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, VALUE_SLOTS: tl.constexpr, E_MAIN: tl.constexpr,
@@ -1023,8 +1041,8 @@ def general_varlen_attention_hopper(
                 (
                     flags, work_queue, q_ring, k_ring, v_ring, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, redo_flags_ptr,
                     tile_counter_ptr, window, ahead, q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1,
-                    k_stride_2, v_stride_0, v_stride_1, v_stride_2, cu_q_stride_0, cu_k_stride_0, N, D, E, row_tiles,
-                    batch_count, group, B, L, dynamic, MAY_LEAK, INT, R, BLOCK_T, HAS_WINDOW, HAS_AHEAD, causal,
+                    k_stride_2, v_stride_0, v_stride_1, v_stride_2, cu_q_stride_0, cu_k_stride_0, D, E, row_tiles,
+                    batch_count, group, B, N, L, dynamic, MAY_LEAK, INT, R, BLOCK_T, HAS_WINDOW, HAS_AHEAD, causal,
                     BLOCK_J, CONSUMERS, BLOCK_ROW, D_MAIN, HEAD_MULTIPLE, EVEN_D_MAIN, D_REST, EVEN_D_REST, TMA, E_REST,
                     E_MAIN, EVEN_E_MAIN, EVEN_E_REST, k_desc, k_rest_desc, v_desc, v_rest_desc
                 )
@@ -1034,8 +1052,8 @@ def general_varlen_attention_hopper(
                 (
                     0, work_queue, q_ring, k_ring, v_ring, flags, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr,
                     redo_flags_ptr, window, ahead, cap, scale, cu_q_stride_0, cu_k_stride_0, slope_stride_0,
-                    slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, N, E, checkers,
-                    checks_end, points, L, B, INT, BLOCK_CHECK, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
+                    slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, E, checkers,
+                    checks_end, points, N, L, B, INT, BLOCK_CHECK, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
                     BLOCK_E, TMA, HAS_WINDOW, BLOCK_T, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP, E_REST, HAS_TANH, T,
                     E_PIECES, UNDER, D_PIECES, MAY_LEAK, SHUFFLES, HEAD_MULTIPLE, EVEN_E, HAS_LSE
                 )
@@ -1045,8 +1063,8 @@ def general_varlen_attention_hopper(
                 (
                     1, work_queue, q_ring, k_ring, v_ring, flags, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr,
                     redo_flags_ptr, window, ahead, cap, scale, cu_q_stride_0, cu_k_stride_0, slope_stride_0,
-                    slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, N, E, checkers,
-                    checks_end, points, L, B, INT, BLOCK_CHECK, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
+                    slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, E, checkers,
+                    checks_end, points, N, L, B, INT, BLOCK_CHECK, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
                     BLOCK_E, TMA, HAS_WINDOW, BLOCK_T, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP, E_REST, HAS_TANH, T,
                     E_PIECES, UNDER, D_PIECES, MAY_LEAK, SHUFFLES, HEAD_MULTIPLE, EVEN_E, HAS_LSE
                 )
@@ -1056,8 +1074,8 @@ def general_varlen_attention_hopper(
                 (
                     2, work_queue, q_ring, k_ring, v_ring, flags, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr,
                     redo_flags_ptr, window, ahead, cap, scale, cu_q_stride_0, cu_k_stride_0, slope_stride_0,
-                    slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, N, E, checkers,
-                    checks_end, points, L, B, INT, BLOCK_CHECK, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
+                    slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, E, checkers,
+                    checks_end, points, N, L, B, INT, BLOCK_CHECK, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
                     BLOCK_E, TMA, HAS_WINDOW, BLOCK_T, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP, E_REST, HAS_TANH, T,
                     E_PIECES, UNDER, D_PIECES, MAY_LEAK, SHUFFLES, HEAD_MULTIPLE, EVEN_E, HAS_LSE
                 )
@@ -1075,7 +1093,7 @@ def general_varlen_attention_hopper_producer(
     window, ahead,
     q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
     cu_q_stride_0, cu_k_stride_0,
-    N, D, E, row_tiles, batch_count, group, B, L, dynamic,
+    D, E, row_tiles, batch_count, group, B, N, L, dynamic,
     MAY_LEAK: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, HAS_WINDOW: tl.constexpr,
     HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, CONSUMERS: tl.constexpr,
     BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
@@ -1247,7 +1265,7 @@ def general_varlen_attention_hopper_consumer(
     window, ahead, cap, scale,
     cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0,
     lse_stride_1,
-    N, E, checkers, checks_end, points, L, B,
+    E, checkers, checks_end, points, N, L, B,
     INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_J: tl.constexpr, E_MAIN: tl.constexpr, PINGPONG: tl.constexpr,
     CONSUMERS: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_E: tl.constexpr, TMA: tl.constexpr,
     HAS_WINDOW: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr,
@@ -1486,7 +1504,9 @@ def general_varlen_attention_hopper_consumer(
         round += 1
 
 
-@triton.jit(do_not_specialize=["window", "ahead", "checkers", "checks_end", "points", "L", "B", "split_t"])
+@triton.jit(
+    do_not_specialize=["window", "ahead", "checkers", "checks_end", "points", "N", "L", "B", "split_t", "lse_stride_0"]
+)
 def general_varlen_attention_looped(
     q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
@@ -1496,7 +1516,7 @@ def general_varlen_attention_looped(
     cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1,
     o_stride_0, o_stride_1, o_stride_2,
     lse_stride_0, lse_stride_1,
-    N, t_part_tiles, h_tiles, G, E, D, checkers, checks_end, points, L, B, split_t,
+    t_part_tiles, h_tiles, G, E, D, checkers, checks_end, points, N, L, B, split_t,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr,
     ALIGN: tl.constexpr, EVEN_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr,
     BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr,
@@ -1656,4 +1676,4 @@ def general_varlen_attention_looped(
             tl.store(lse_ptr + h * lse_stride_0 + t * lse_stride_1, lse, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="1d0e789a707c")
+KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="2391b1dd2bda")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_varlen_attention",
-    digest="1d0e789a707c",
+    digest="2391b1dd2bda",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -42,7 +42,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="6508746e32dd",
+            digest="958eb60aa668",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -1018,10 +1018,10 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
                         "tiles(G * R, fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
-                        "N",
                         "G",
                         "R",
                         "D",
+                        "N",
                         "dtype(call.int)",
                         (
                             "fit(N, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
@@ -1125,7 +1125,6 @@ DESCRIPTION = runtime.Description(
                     ),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
-                        "N",
                         "D",
                         "E",
                         (
@@ -1134,6 +1133,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
                         "B + 1",
+                        "N",
                         "L",
                         "N if stream.decodes else N * R // tile.t + B + 1",
                         "split.j",
@@ -1218,7 +1218,6 @@ DESCRIPTION = runtime.Description(
                     ),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
-                        "N",
                         "D",
                         "E",
                         "stream.works",
@@ -1227,6 +1226,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(G, 1)",
                         "config.group",
                         "B",
+                        "N",
                         "L",
                         "stream.head_multiple",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
@@ -1262,10 +1262,10 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "tiles(E, fit(E, config.merge))",
                         "tiles(G * R, 1)",
-                        "N",
                         "G",
                         "R",
                         "E",
+                        "N",
                         "split.j",
                         "B",
                         "dtype(call.int)",
@@ -1309,7 +1309,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="083fd80b1be0",
+            digest="e4d2350fef05",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1930,10 +1930,10 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "tiles(D, fit(D, 2048 if stride1.q == 1 else 64))",
                         "tiles(G * R, fit(G * R, 2048 // fit(D, 2048 if stride1.q == 1 else 64)))",
-                        "N",
                         "G",
                         "R",
                         "D",
+                        "N",
                         "dtype(call.int)",
                         (
                             "fit(N, 2048 // (fit(D, 2048 if stride1.q == 1 else 64) *"
@@ -2033,13 +2033,13 @@ DESCRIPTION = runtime.Description(
                     ),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
-                        "N",
                         "D",
                         "E",
                         "N * R // tile.t + B + 1",
                         "tiles(G, 1)",
                         "config.group",
                         "B",
+                        "N",
                         "L",
                         "1 if config.grid == 'dynamic' else 0",
                         "tiles(B + 1, 8 * gpu.warp_size) + tiles(B + 1, 8 * gpu.warp_size)",
@@ -2136,7 +2136,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="21c907c184bb",
+            digest="3cfe2f89c842",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -2491,7 +2491,6 @@ DESCRIPTION = runtime.Description(
                     tensors=("q", "k", "v", "cu_q", "cu_k", "slope", "o", "lse"),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
-                        "N",
                         "tiles(split.t, 1)",
                         "tiles(G * R, tile.h)",
                         "G",
@@ -2503,6 +2502,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
                         "B + 1",
+                        "N",
                         "L",
                         "B",
                         "split.t",

@@ -77,8 +77,9 @@ def latent_decode_stream_align(
 
 @triton.jit(
     do_not_specialize=[
-        "checkers", "checks_end", "points", "points_2", "b_count", "P", "row_tiles", "split_j", "batch_count", "group",
-        "H"
+        "checkers", "checks_end", "points", "W", "points_2", "b_count", "P", "row_tiles", "split_j", "batch_count",
+        "group", "H", "table_stride_0", "partial_max_stride_0", "partial_max_stride_1", "partial_sum_stride_0",
+        "partial_sum_stride_1"
     ]
 )
 def latent_decode_stream(
@@ -91,7 +92,7 @@ def latent_decode_stream(
     partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
-    W, D, checkers, checks_end, points, points_2, b_count, P, row_tiles, split_j, batch_count, group, H,
+    D, checkers, checks_end, points, W, points_2, b_count, P, row_tiles, split_j, batch_count, group, H,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, TRAPS: tl.constexpr,
     HEAD_MULTIPLE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, BLOCK_E: tl.constexpr, STAGES: tl.constexpr,
@@ -232,7 +233,12 @@ def latent_decode_stream(
         tl.store(o_ptr + (b * o_stride_0 + h * o_stride_1 + e * o_stride_2), o_out, h_mask & e_mask)
 
 
-@triton.jit(do_not_specialize=["B", "H", "split_j"])
+@triton.jit(
+    do_not_specialize=[
+        "B", "H", "split_j", "partial_max_stride_0", "partial_max_stride_1", "partial_sum_stride_0",
+        "partial_sum_stride_1"
+    ]
+)
 def latent_decode_stream_merge(
     o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
     o_stride_0, o_stride_1, o_stride_2,
@@ -283,8 +289,8 @@ def latent_decode_stream_merge(
 
 @gluon.jit(
     do_not_specialize=[
-        "row_tiles", "batch_count", "group", "H", "P", "dynamic", "checkers", "checks_end", "points", "points_2",
-        "b_count"
+        "row_tiles", "batch_count", "group", "H", "W", "P", "dynamic", "checkers", "checks_end", "points", "points_2",
+        "b_count", "table_stride_0"
     ]
 )
 def latent_decode_hopper(
@@ -295,7 +301,7 @@ def latent_decode_hopper(
     lens_stride_0, table_stride_0, table_stride_1,
     o_stride_0, o_stride_1, o_stride_2,
     tile_counter_stride_0,
-    D, W, row_tiles, batch_count, group, H, P, dynamic, checkers, checks_end, points, points_2, b_count,
+    D, row_tiles, batch_count, group, H, W, P, dynamic, checkers, checks_end, points, points_2, b_count,
     HEAD_MULTIPLE: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr, CONSUMERS: tl.constexpr,
     QUERY_SLOTS: tl.constexpr, BLOCK_H: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr, BLOCK_J: tl.constexpr,
     E_REST: tl.constexpr, VALUE_SLOTS: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr,
@@ -336,7 +342,7 @@ def latent_decode_hopper(
                 (
                     work_queue, q_ring, k_ring, v_ring, q_ptr, cache_ptr, lens_ptr, table_ptr, tile_counter_ptr,
                     q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0,
-                    table_stride_0, table_stride_1, D, W, row_tiles, batch_count, group, H, P, dynamic, INT, BLOCK_H_2,
+                    table_stride_0, table_stride_1, D, row_tiles, batch_count, group, H, W, P, dynamic, INT, BLOCK_H_2,
                     BLOCK_J, CONSUMERS, BLOCK_H, D_MAIN, HEAD_MULTIPLE, EVEN_D_MAIN, D_REST, EVEN_D_REST, S, E_MAIN, E,
                     EVEN_E_MAIN, E_REST, EVEN_E_REST
                 )
@@ -345,7 +351,7 @@ def latent_decode_hopper(
                 latent_decode_hopper_consumer,
                 (
                     0, work_queue, q_ring, k_ring, v_ring, lens_ptr, table_ptr, o_ptr, scale, lens_stride_0,
-                    table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, W, checkers, checks_end, points,
+                    table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, checkers, checks_end, points, W,
                     points_2, b_count, P, INT, BLOCK_CHECK, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_H, E_REST, T,
                     E_PIECES, UNDER, D_PIECES, BLOCK_E, SHUFFLES, E, EVEN_E
                 )
@@ -354,7 +360,7 @@ def latent_decode_hopper(
                 latent_decode_hopper_consumer,
                 (
                     1, work_queue, q_ring, k_ring, v_ring, lens_ptr, table_ptr, o_ptr, scale, lens_stride_0,
-                    table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, W, checkers, checks_end, points,
+                    table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, checkers, checks_end, points, W,
                     points_2, b_count, P, INT, BLOCK_CHECK, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_H, E_REST, T,
                     E_PIECES, UNDER, D_PIECES, BLOCK_E, SHUFFLES, E, EVEN_E
                 )
@@ -363,7 +369,7 @@ def latent_decode_hopper(
                 latent_decode_hopper_consumer,
                 (
                     2, work_queue, q_ring, k_ring, v_ring, lens_ptr, table_ptr, o_ptr, scale, lens_stride_0,
-                    table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, W, checkers, checks_end, points,
+                    table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, checkers, checks_end, points, W,
                     points_2, b_count, P, INT, BLOCK_CHECK, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_H, E_REST, T,
                     E_PIECES, UNDER, D_PIECES, BLOCK_E, SHUFFLES, E, EVEN_E
                 )
@@ -380,7 +386,7 @@ def latent_decode_hopper_producer(
     q_ptr, cache_ptr, lens_ptr, table_ptr, tile_counter_ptr,
     q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
     table_stride_1,
-    D, W, row_tiles, batch_count, group, H, P, dynamic,
+    D, row_tiles, batch_count, group, H, W, P, dynamic,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_J: tl.constexpr, CONSUMERS: tl.constexpr, BLOCK_H_2: tl.constexpr,
     D_MAIN: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr, D_REST: tl.constexpr,
     EVEN_D_REST: tl.constexpr, S: tl.constexpr, E_MAIN: tl.constexpr, E: tl.constexpr, EVEN_E_MAIN: tl.constexpr,
@@ -493,7 +499,7 @@ def latent_decode_hopper_consumer(
     lens_ptr, table_ptr, o_ptr,
     scale,
     lens_stride_0, table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2,
-    W, checkers, checks_end, points, points_2, b_count, P,
+    checkers, checks_end, points, W, points_2, b_count, P,
     INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, BLOCK_J: tl.constexpr, E_MAIN: tl.constexpr,
     PINGPONG: tl.constexpr, CONSUMERS: tl.constexpr, BLOCK_H: tl.constexpr, E_REST: tl.constexpr, T: tl.constexpr,
     E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, BLOCK_E: tl.constexpr, SHUFFLES: tl.constexpr,
@@ -650,7 +656,7 @@ def latent_decode_hopper_consumer(
         qk = hopper.wait(0, next_qk)
 
 
-@triton.jit(do_not_specialize=["checkers", "points", "H", "P"])
+@triton.jit(do_not_specialize=["checkers", "points", "W", "H", "P", "table_stride_0"])
 def latent_decode_looped(
     q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr,
     scale: tl.float32,
@@ -658,7 +664,7 @@ def latent_decode_looped(
     cache_stride_0, cache_stride_1, cache_stride_2,
     lens_stride_0, table_stride_0, table_stride_1,
     o_stride_0, o_stride_1, o_stride_2,
-    W, e_tiles, h_tiles, D, checkers, points, H, P,
+    e_tiles, h_tiles, D, checkers, points, W, H, P,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, BLOCK_H: tl.constexpr,
     BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_J: tl.constexpr, ALIGN: tl.constexpr,
     BLOCK_D: tl.constexpr, STAGES: tl.constexpr, EVEN_D: tl.constexpr, HAS_CHECK: tl.constexpr, T: tl.constexpr,
@@ -756,4 +762,4 @@ def latent_decode_looped(
     tl.store(o_ptrs, o_out, h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="b4b9fc9ba72b")
+KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="6eb265791d80")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode",
-    digest="b4b9fc9ba72b",
+    digest="6eb265791d80",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -36,7 +36,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="2848a60d8868",
+            digest="387522bbaddb",
             applies="D <= 1024 and E <= 512",
             preferred="True",
             knobs=(
@@ -643,7 +643,6 @@ DESCRIPTION = runtime.Description(
                     tensors=("q_aligned", "cache", "lens", "table", "o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=("scale",),
                     values=(
-                        "W",
                         "D",
                         (
                             "(tiles(B, 2 * config.warps * gpu.warp_size) if 0 < H and 0 < E else 0) +"
@@ -651,6 +650,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "tiles(B, 2 * config.warps * gpu.warp_size) if 0 < H and 0 < E else 0",
                         "B",
+                        "W",
                         "W * B",
                         "B",
                         "P",
@@ -718,7 +718,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="b7c9f26071be",
+            digest="49bc316efea5",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1093,11 +1093,11 @@ DESCRIPTION = runtime.Description(
                     scalars=("scale",),
                     values=(
                         "D",
-                        "W",
                         "tiles(H, tile.h)",
                         "tiles(B, 1)",
                         "config.group",
                         "H",
+                        "W",
                         "P",
                         "1 if config.grid == 'dynamic' else 0",
                         (
@@ -1149,7 +1149,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="fa4b18ad50e3",
+            digest="3507fe720b3a",
             applies="not (D <= 1024 and E <= 512)",
             preferred="True",
             knobs=(
@@ -1366,12 +1366,12 @@ DESCRIPTION = runtime.Description(
                     tensors=("q", "cache", "lens", "table", "o"),
                     scalars=("scale",),
                     values=(
-                        "W",
                         "tiles(E, tile.e)",
                         "tiles(H, tile.h)",
                         "D",
                         "tiles(B, 2 * config.warps * gpu.warp_size) if 0 < H and 0 < E else 0",
                         "B",
+                        "W",
                         "H",
                         "P",
                         "dtype(call.int)",

@@ -35,7 +35,9 @@ def layer_norm(
     return KERNEL((x, w, bias, y), (eps,), ())
 
 
-@triton.jit(do_not_specialize=["M", "split_n"])
+@triton.jit(
+    do_not_specialize=["M", "split_n", "partial_sum_stride_0", "partial_count_stride_0", "partial_deviations_stride_0"]
+)
 def layer_norm_split_partials(
     x_ptr, partial_sum_ptr, partial_count_ptr, partial_deviations_ptr,
     x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_count_stride_0, partial_count_stride_1,
@@ -84,7 +86,9 @@ def layer_norm_split_partials(
     tl.store(partial_deviations_ptrs, squares, m_mask)
 
 
-@triton.jit(do_not_specialize=["M", "split_n"])
+@triton.jit(
+    do_not_specialize=["M", "split_n", "partial_sum_stride_0", "partial_deviations_stride_0", "partial_count_stride_0"]
+)
 def layer_norm_split(
     x_ptr, w_ptr, bias_ptr, y_ptr, partial_sum_ptr, partial_deviations_ptr, partial_count_ptr,
     eps: tl.float32,
@@ -264,4 +268,4 @@ def layer_norm_looped(
         tl.store(y_ptrs, (y + bias if HAS_BIAS else y).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(layer_norm, DESCRIPTION, digest="b6ea97520294")
+KERNEL = runtime.Kernel(layer_norm, DESCRIPTION, digest="a324a7fe7b4f")

@@ -158,7 +158,12 @@ def layer_norm_backward_columns_merge(
         tl.store(dbias_ptr + n * dbias_stride_0, total_2.to(W), n_mask)
 
 
-@triton.jit(do_not_specialize=["M", "split_n"])
+@triton.jit(
+    do_not_specialize=[
+        "M", "split_n", "partial_count_stride_0", "partial_sum_stride_0", "partial_deviations_stride_0",
+        "partial_sum_2_stride_0"
+    ]
+)
 def layer_norm_backward_split_partials(
     dy_ptr, x_ptr, w_ptr, partial_count_ptr, partial_sum_ptr, partial_deviations_ptr, partial_sum_2_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, partial_count_stride_0, partial_count_stride_1,
@@ -267,7 +272,7 @@ def layer_norm_backward_split_partials_2(
     tl.store(partial_sum_3_ptrs, total, n_mask)
 
 
-@triton.jit(do_not_specialize=["M", "split_n"])
+@triton.jit(do_not_specialize=["M", "split_n", "partial_sum_stride_0", "partial_sum_4_stride_0"])
 def layer_norm_backward_split_partials_3(
     dy_ptr, x_ptr, w_ptr, partial_sum_ptr, partial_sum_4_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, partial_sum_stride_0, partial_sum_stride_1,
@@ -326,7 +331,11 @@ def layer_norm_backward_split_partials_3(
     tl.store(partial_sum_4_ptrs, total, m_mask)
 
 
-@triton.jit(do_not_specialize=["split_n", "M", "split_m"])
+@triton.jit(
+    do_not_specialize=[
+        "split_n", "M", "split_m", "partial_sum_stride_0", "partial_deviations_stride_0", "partial_count_stride_0"
+    ]
+)
 def layer_norm_backward_split_partials_4(
     dy_ptr, x_ptr, partial_sum_ptr, partial_deviations_ptr, partial_count_ptr, partial_sum_5_ptr,
     eps: tl.float32,
@@ -405,7 +414,12 @@ def layer_norm_backward_split_partials_4(
     tl.store(partial_sum_5_ptrs, total, n_mask)
 
 
-@triton.jit(do_not_specialize=["M", "split_n"])
+@triton.jit(
+    do_not_specialize=[
+        "M", "split_n", "partial_deviations_stride_0", "partial_count_stride_0", "partial_sum_stride_0",
+        "partial_sum_2_stride_0", "partial_sum_4_stride_0"
+    ]
+)
 def layer_norm_backward_split(
     dy_ptr, x_ptr, w_ptr, dx_ptr, partial_deviations_ptr, partial_count_ptr, partial_sum_ptr, partial_sum_2_ptr,
     partial_sum_4_ptr,
@@ -704,4 +718,4 @@ def layer_norm_backward_looped_2(
         tl.store(dbias_ptr + n_2 * dbias_stride_0, total_2.to(W), n_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(layer_norm_backward, DESCRIPTION, digest="110793fc3910")
+KERNEL = runtime.Kernel(layer_norm_backward, DESCRIPTION, digest="011d8b972dc8")

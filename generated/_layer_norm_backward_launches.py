@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="layer_norm_backward",
-    digest="110793fc3910",
+    digest="011d8b972dc8",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -390,7 +390,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="70c068aa206f",
+            digest="825275ec470e",
             preferred="M < 4 * gpu.sms and N > 16384",
             knobs=(
                 runtime.Knob(

@@ -156,7 +156,13 @@ def masked_attention_stream_align_3(
     tl.store(v_aligned_ptrs, v, i1_mask & i2_mask & i3_mask)
 
 
-@triton.jit(do_not_specialize=["row_tiles", "split_j", "batch_count", "group", "h_group_count", "I"])
+@triton.jit(
+    do_not_specialize=[
+        "row_tiles", "split_j", "batch_count", "group", "h_group_count", "I", "partial_max_stride_0",
+        "partial_max_stride_1", "partial_max_stride_2", "partial_sum_stride_0", "partial_sum_stride_1",
+        "partial_sum_stride_2"
+    ]
+)
 def masked_attention_stream(
     q_ptr, k_ptr, v_ptr, mask_ptr, bias_ptr, o_ptr, redo_flags_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
     cap: tl.float32, scale: tl.float32,
@@ -460,7 +466,13 @@ def masked_attention_stream_redo_exactly(
     return row_max, row_sum, acc
 
 
-@triton.jit(do_not_specialize=["works", "row_tiles", "split_j", "batch_count", "group", "h_group_count", "I"])
+@triton.jit(
+    do_not_specialize=[
+        "works", "row_tiles", "split_j", "batch_count", "group", "h_group_count", "I", "partial_max_stride_0",
+        "partial_max_stride_1", "partial_max_stride_2", "partial_sum_stride_0", "partial_sum_stride_1",
+        "partial_sum_stride_2"
+    ]
+)
 def masked_attention_stream_redo(
     q_ptr, k_ptr, v_ptr, mask_ptr, bias_ptr, o_ptr, redo_flags_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
     cap: tl.float32, scale: tl.float32,
@@ -613,7 +625,12 @@ def masked_attention_stream_redo(
                     tl.store(o_ptrs, o_out, row_mask & e_mask)
 
 
-@triton.jit(do_not_specialize=["G", "R", "I", "split_j"])
+@triton.jit(
+    do_not_specialize=[
+        "G", "R", "I", "split_j", "partial_max_stride_0", "partial_max_stride_1", "partial_max_stride_2",
+        "partial_sum_stride_0", "partial_sum_stride_1", "partial_sum_stride_2"
+    ]
+)
 def masked_attention_stream_merge(
     o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
     o_stride_0, o_stride_1, o_stride_2, o_stride_3,
@@ -767,4 +784,4 @@ def masked_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="7e4f3e7e6f37")
+KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="1747647fca37")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="masked_attention",
-    digest="7e4f3e7e6f37",
+    digest="1747647fca37",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="f819546f3584",
+            digest="e943018dd36b",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(

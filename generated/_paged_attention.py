@@ -93,8 +93,9 @@ def paged_attention_stream_align(
 
 @triton.jit(
     do_not_specialize=[
-        "window", "checkers", "checks_end", "points", "N", "checks_end_2", "points_2", "points_3", "b_count", "P",
-        "row_tiles", "split_j", "batch_count", "group", "B"
+        "window", "checkers", "checks_end", "points", "N", "checks_end_2", "points_2", "W", "points_3", "b_count", "P",
+        "row_tiles", "split_j", "batch_count", "group", "B", "table_stride_0", "partial_max_stride_0",
+        "partial_max_stride_1", "partial_sum_stride_0", "partial_sum_stride_1"
     ]
 )
 def paged_attention_stream(
@@ -110,7 +111,7 @@ def paged_attention_stream(
     partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
-    W, D, E, checkers, checks_end, points, N, checks_end_2, points_2, points_3, b_count, P, row_tiles, split_j,
+    D, E, checkers, checks_end, points, N, checks_end_2, points_2, W, points_3, b_count, P, row_tiles, split_j,
     batch_count, group, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, HAS_WINDOW: tl.constexpr,
     S: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, DECODES: tl.constexpr,
@@ -335,7 +336,7 @@ def paged_attention_stream(
                 first_step, end_step, j_lo, row_start, row_count, b, j_hi, q, h_group, q_rest, kc_ptr, vc_ptr, cu_q_ptr,
                 lens_ptr, table_ptr, k_scale_ptr, slope_ptr, window, cap, scale, kc_stride_0, kc_stride_1, kc_stride_2,
                 kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0,
-                table_stride_0, table_stride_1, slope_stride_0, W, D, E, B, N, P, BLOCK_T, BLOCK_E, BLOCK_J, INT,
+                table_stride_0, table_stride_1, slope_stride_0, D, E, B, N, W, P, BLOCK_T, BLOCK_E, BLOCK_J, INT,
                 HAS_WINDOW, R, S, BLOCK_D, HEAD_MULTIPLE, EVEN_D, T, BLOCK_D_REST, HAS_SLOPE, HAS_CAP, HAS_K_SCALE,
                 HAS_TANH, EVEN_E
             )
@@ -381,7 +382,7 @@ def paged_attention_stream(
                 table_stride_0, table_stride_1, slope_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2,
                 partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_sum_stride_0,
                 partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0, partial_acc_stride_1,
-                partial_acc_stride_2, partial_acc_stride_3, D, W, E, N, B, split_j, P, BLOCK_T, R, INT, BLOCK_D,
+                partial_acc_stride_2, partial_acc_stride_3, D, E, N, B, split_j, W, P, BLOCK_T, R, INT, BLOCK_D,
                 HEAD_MULTIPLE, EVEN_D, BLOCK_D_REST, HAS_WINDOW, BLOCK_J, SPLIT, HAS_SLOPE, HAS_CAP, HAS_K_SCALE,
                 BLOCK_E, S, T, HAS_TANH, EVEN_E, HAS_SINK, HAS_V_SCALE
             )
@@ -394,7 +395,7 @@ def paged_attention_stream_redo_exactly(
     window, cap, scale,
     kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
     cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
-    W, D, E, B, N, P,
+    D, E, B, N, W, P,
     BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_J: tl.constexpr, INT: tl.constexpr, HAS_WINDOW: tl.constexpr,
     R: tl.constexpr, S: tl.constexpr, BLOCK_D: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D: tl.constexpr,
     T: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
@@ -498,7 +499,7 @@ def paged_attention_stream_redo_runs(
     sink_stride_0, o_stride_0, o_stride_1, o_stride_2, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0, partial_acc_stride_1,
     partial_acc_stride_2, partial_acc_stride_3,
-    D, W, E, N, B, split_j, P,
+    D, E, N, B, split_j, W, P,
     BLOCK_T: tl.constexpr, R: tl.constexpr, INT: tl.constexpr, BLOCK_D: tl.constexpr, HEAD_MULTIPLE: tl.constexpr,
     EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, BLOCK_J: tl.constexpr,
     SPLIT: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
@@ -659,7 +660,12 @@ def paged_attention_stream_redo_runs(
         run_start = run_end
 
 
-@triton.jit(do_not_specialize=["window", "works", "row_tiles", "split_j", "batch_count", "group", "B", "N", "P"])
+@triton.jit(
+    do_not_specialize=[
+        "window", "works", "row_tiles", "split_j", "batch_count", "group", "B", "N", "W", "P", "table_stride_0",
+        "partial_max_stride_0", "partial_max_stride_1", "partial_sum_stride_0", "partial_sum_stride_1"
+    ]
+)
 def paged_attention_stream_redo(
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
     redo_flags_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
@@ -673,7 +679,7 @@ def paged_attention_stream_redo(
     partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
-    D, W, E, works, row_tiles, split_j, batch_count, group, B, N, P,
+    D, E, works, row_tiles, split_j, batch_count, group, B, N, W, P,
     HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr,
     BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr,
     BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
@@ -858,7 +864,12 @@ def paged_attention_stream_redo(
                     tl.store(o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2), o_out, row_mask & e_mask)
 
 
-@triton.jit(do_not_specialize=["N", "G", "R", "split_j", "B"])
+@triton.jit(
+    do_not_specialize=[
+        "N", "G", "R", "split_j", "B", "partial_max_stride_0", "partial_max_stride_1", "partial_sum_stride_0",
+        "partial_sum_stride_1"
+    ]
+)
 def paged_attention_stream_merge(
     cu_q_ptr, v_scale_ptr, sink_ptr, o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
     cu_q_stride_0, sink_stride_0,
@@ -929,8 +940,8 @@ def paged_attention_stream_merge(
 
 @gluon.jit(
     do_not_specialize=[
-        "window", "row_tiles", "batch_count", "group", "B", "N", "P", "dynamic", "checkers", "checks_end", "points",
-        "checks_end_2", "points_2", "points_3", "b_count"
+        "window", "row_tiles", "batch_count", "group", "B", "N", "W", "P", "dynamic", "checkers", "checks_end",
+        "points", "checks_end_2", "points_2", "points_3", "b_count", "table_stride_0"
     ]
 )
 def paged_attention_hopper(
@@ -943,7 +954,7 @@ def paged_attention_hopper(
     cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0, sink_stride_0,
     o_stride_0, o_stride_1, o_stride_2,
     redo_flags_stride_0, tile_counter_stride_0,
-    D, W, E, row_tiles, batch_count, group, B, N, P, dynamic, checkers, checks_end, points, checks_end_2, points_2,
+    D, E, row_tiles, batch_count, group, B, N, W, P, dynamic, checkers, checks_end, points, checks_end_2, points_2,
     points_3, b_count,
     HEAD_MULTIPLE: tl.constexpr, CONSUMERS: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr,
     QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr,
@@ -996,9 +1007,9 @@ def paged_attention_hopper(
                     flags, work_queue, q_ring, k_ring, v_ring, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr,
                     redo_flags_ptr, tile_counter_ptr, window, q_stride_0, q_stride_1, q_stride_2, kc_stride_0,
                     kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
-                    cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, D, W, E, row_tiles, batch_count,
-                    group, B, N, P, dynamic, MAY_LEAK, INT, R, BLOCK_T, HAS_WINDOW, BLOCK_J, CONSUMERS, BLOCK_ROW,
-                    D_MAIN, HEAD_MULTIPLE, EVEN_D_MAIN, D_REST, EVEN_D_REST, S, E_MAIN, EVEN_E_MAIN, E_REST, EVEN_E_REST
+                    cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, D, E, row_tiles, batch_count, group,
+                    B, N, W, P, dynamic, MAY_LEAK, INT, R, BLOCK_T, HAS_WINDOW, BLOCK_J, CONSUMERS, BLOCK_ROW, D_MAIN,
+                    HEAD_MULTIPLE, EVEN_D_MAIN, D_REST, EVEN_D_REST, S, E_MAIN, EVEN_E_MAIN, E_REST, EVEN_E_REST
                 )
             ),
             (
@@ -1007,7 +1018,7 @@ def paged_attention_hopper(
                     0, work_queue, q_ring, k_ring, v_ring, flags, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr,
                     v_scale_ptr, slope_ptr, sink_ptr, o_ptr, redo_flags_ptr, window, cap, scale, cu_q_stride_0,
                     lens_stride_0, table_stride_0, table_stride_1, slope_stride_0, sink_stride_0, o_stride_0,
-                    o_stride_1, o_stride_2, W, E, checkers, checks_end, points, N, checks_end_2, points_2, points_3,
+                    o_stride_1, o_stride_2, E, checkers, checks_end, points, N, checks_end_2, points_2, W, points_3,
                     b_count, P, B, INT, BLOCK_CHECK, HAS_WINDOW, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
                     BLOCK_E, BLOCK_T, R, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, E_REST, HAS_TANH, T, E_PIECES, UNDER,
                     D_PIECES, MAY_LEAK, HAS_V_SCALE, HAS_SINK, SHUFFLES, HEAD_MULTIPLE, EVEN_E
@@ -1019,7 +1030,7 @@ def paged_attention_hopper(
                     1, work_queue, q_ring, k_ring, v_ring, flags, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr,
                     v_scale_ptr, slope_ptr, sink_ptr, o_ptr, redo_flags_ptr, window, cap, scale, cu_q_stride_0,
                     lens_stride_0, table_stride_0, table_stride_1, slope_stride_0, sink_stride_0, o_stride_0,
-                    o_stride_1, o_stride_2, W, E, checkers, checks_end, points, N, checks_end_2, points_2, points_3,
+                    o_stride_1, o_stride_2, E, checkers, checks_end, points, N, checks_end_2, points_2, W, points_3,
                     b_count, P, B, INT, BLOCK_CHECK, HAS_WINDOW, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
                     BLOCK_E, BLOCK_T, R, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, E_REST, HAS_TANH, T, E_PIECES, UNDER,
                     D_PIECES, MAY_LEAK, HAS_V_SCALE, HAS_SINK, SHUFFLES, HEAD_MULTIPLE, EVEN_E
@@ -1031,7 +1042,7 @@ def paged_attention_hopper(
                     2, work_queue, q_ring, k_ring, v_ring, flags, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr,
                     v_scale_ptr, slope_ptr, sink_ptr, o_ptr, redo_flags_ptr, window, cap, scale, cu_q_stride_0,
                     lens_stride_0, table_stride_0, table_stride_1, slope_stride_0, sink_stride_0, o_stride_0,
-                    o_stride_1, o_stride_2, W, E, checkers, checks_end, points, N, checks_end_2, points_2, points_3,
+                    o_stride_1, o_stride_2, E, checkers, checks_end, points, N, checks_end_2, points_2, W, points_3,
                     b_count, P, B, INT, BLOCK_CHECK, HAS_WINDOW, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
                     BLOCK_E, BLOCK_T, R, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, E_REST, HAS_TANH, T, E_PIECES, UNDER,
                     D_PIECES, MAY_LEAK, HAS_V_SCALE, HAS_SINK, SHUFFLES, HEAD_MULTIPLE, EVEN_E
@@ -1050,7 +1061,7 @@ def paged_attention_hopper_producer(
     window,
     q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
     vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
-    D, W, E, row_tiles, batch_count, group, B, N, P, dynamic,
+    D, E, row_tiles, batch_count, group, B, N, W, P, dynamic,
     MAY_LEAK: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, HAS_WINDOW: tl.constexpr,
     BLOCK_J: tl.constexpr, CONSUMERS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr,
     HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr, D_REST: tl.constexpr, EVEN_D_REST: tl.constexpr,
@@ -1229,7 +1240,7 @@ def paged_attention_hopper_consumer(
     window, cap, scale,
     cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0, sink_stride_0, o_stride_0, o_stride_1,
     o_stride_2,
-    W, E, checkers, checks_end, points, N, checks_end_2, points_2, points_3, b_count, P, B,
+    E, checkers, checks_end, points, N, checks_end_2, points_2, W, points_3, b_count, P, B,
     INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, HAS_WINDOW: tl.constexpr, S: tl.constexpr, BLOCK_J: tl.constexpr,
     E_MAIN: tl.constexpr, PINGPONG: tl.constexpr, CONSUMERS: tl.constexpr, BLOCK_ROW: tl.constexpr,
     BLOCK_E: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
@@ -1506,8 +1517,8 @@ def paged_attention_hopper_consumer(
 
 @triton.jit(
     do_not_specialize=[
-        "window", "checkers", "checks_end", "points", "N", "checks_end_2", "points_2", "points_3", "b_count", "P", "G",
-        "B", "split_t"
+        "window", "checkers", "checks_end", "points", "N", "checks_end_2", "points_2", "W", "points_3", "b_count", "P",
+        "G", "B", "split_t", "table_stride_0"
     ]
 )
 def paged_attention_looped(
@@ -1518,7 +1529,7 @@ def paged_attention_looped(
     vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
     cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0, sink_stride_0,
     o_stride_0, o_stride_1, o_stride_2,
-    W, t_part_tiles, e_tiles, h_tiles, E, D, checkers, checks_end, points, N, checks_end_2, points_2, points_3, b_count,
+    t_part_tiles, e_tiles, h_tiles, E, D, checkers, checks_end, points, N, checks_end_2, points_2, W, points_3, b_count,
     P, G, B, split_t,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, HAS_WINDOW: tl.constexpr, S: tl.constexpr,
     BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
@@ -1695,4 +1706,4 @@ def paged_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="79d668d6afbf")
+KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="c3b149ad3bfe")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention",
-    digest="79d668d6afbf",
+    digest="c3b149ad3bfe",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -44,7 +44,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="c9ad3134e24f",
+            digest="0ff74c09545d",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -781,7 +781,6 @@ DESCRIPTION = runtime.Description(
                     ),
                     scalars=("window", "cap", "scale"),
                     values=(
-                        "W",
                         "D",
                         "E",
                         (
@@ -797,6 +796,7 @@ DESCRIPTION = runtime.Description(
                             " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R and 0 < E else 0)"
                         ),
                         "B",
+                        "W",
                         "W * B",
                         "B",
                         "P",
@@ -855,7 +855,6 @@ DESCRIPTION = runtime.Description(
                     scalars=("window", "cap", "scale"),
                     values=(
                         "D",
-                        "W",
                         "E",
                         "stream.works",
                         "N * R // tile.t + B + 1",
@@ -864,6 +863,7 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "B",
                         "N",
+                        "W",
                         "P",
                         "stream.head_multiple",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
@@ -926,7 +926,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="a60fdddf3094",
+            digest="6048a71a6d27",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and D >= 16 and D <= 256"
                 " and E >= 16 and E <= 256 and (1 if not"
@@ -1375,13 +1375,13 @@ DESCRIPTION = runtime.Description(
                     scalars=("window", "cap", "scale"),
                     values=(
                         "D",
-                        "W",
                         "E",
                         "N * R // tile.t + B + 1",
                         "tiles(G, 1)",
                         "config.group",
                         "B",
                         "N",
+                        "W",
                         "P",
                         "1 if config.grid == 'dynamic' else 0",
                         (
@@ -1444,7 +1444,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="538d6bf4b308",
+            digest="d58d512a4007",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -1732,7 +1732,6 @@ DESCRIPTION = runtime.Description(
                     tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o"),
                     scalars=("window", "cap", "scale"),
                     values=(
-                        "W",
                         "tiles(split.t, 1)",
                         "tiles(E, tile.e)",
                         "tiles(G * R, tile.h)",
@@ -1751,6 +1750,7 @@ DESCRIPTION = runtime.Description(
                             " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R and 0 < E else 0)"
                         ),
                         "B",
+                        "W",
                         "W * B",
                         "B",
                         "P",

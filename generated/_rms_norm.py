@@ -35,7 +35,7 @@ def rms_norm(
     return KERNEL((x, w, y), (eps,), (gemma,))
 
 
-@triton.jit(do_not_specialize=["M", "split_n"])
+@triton.jit(do_not_specialize=["M", "split_n", "partial_sum_stride_0"])
 def rms_norm_split_partials(
     x_ptr, partial_sum_ptr,
     x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1,
@@ -71,7 +71,7 @@ def rms_norm_split_partials(
     tl.store(partial_sum_ptrs, total, m_mask)
 
 
-@triton.jit(do_not_specialize=["M", "split_n"])
+@triton.jit(do_not_specialize=["M", "split_n", "partial_sum_stride_0"])
 def rms_norm_split(
     x_ptr, w_ptr, y_ptr, partial_sum_ptr,
     eps: tl.float32,
@@ -211,4 +211,4 @@ def rms_norm_looped(
         tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rms_norm, DESCRIPTION, digest="31344ee0becc")
+KERNEL = runtime.Kernel(rms_norm, DESCRIPTION, digest="87fed7315be0")

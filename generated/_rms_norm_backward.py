@@ -131,7 +131,7 @@ def rms_norm_backward_columns_merge(
     tl.store(dw_ptr + n * dw_stride_0, total.to(W), n_mask)
 
 
-@triton.jit(do_not_specialize=["M", "split_n"])
+@triton.jit(do_not_specialize=["M", "split_n", "partial_sum_stride_0", "partial_sum_2_stride_0"])
 def rms_norm_backward_split_partials(
     dy_ptr, x_ptr, w_ptr, partial_sum_ptr, partial_sum_2_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, partial_sum_stride_0, partial_sum_stride_1,
@@ -184,7 +184,7 @@ def rms_norm_backward_split_partials(
     tl.store(partial_sum_2_ptrs, total_2, m_mask)
 
 
-@triton.jit(do_not_specialize=["split_n", "M", "split_m"])
+@triton.jit(do_not_specialize=["split_n", "M", "split_m", "partial_sum_stride_0"])
 def rms_norm_backward_split_partials_2(
     dy_ptr, x_ptr, partial_sum_ptr, partial_sum_3_ptr,
     eps: tl.float32,
@@ -244,7 +244,7 @@ def rms_norm_backward_split_partials_2(
     tl.store(partial_sum_3_ptrs, total, n_mask)
 
 
-@triton.jit(do_not_specialize=["M", "split_n"])
+@triton.jit(do_not_specialize=["M", "split_n", "partial_sum_stride_0", "partial_sum_2_stride_0"])
 def rms_norm_backward_split(
     dy_ptr, x_ptr, w_ptr, dx_ptr, partial_sum_ptr, partial_sum_2_ptr,
     eps: tl.float32,
@@ -458,4 +458,4 @@ def rms_norm_backward_looped_2(
     tl.store(dw_ptr + n_2 * dw_stride_0, total.to(W), n_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rms_norm_backward, DESCRIPTION, digest="5588a9531084")
+KERNEL = runtime.Kernel(rms_norm_backward, DESCRIPTION, digest="7045fc0db350")

@@ -29,7 +29,7 @@ def softmax(
     return KERNEL((x, y), (), ())
 
 
-@triton.jit(do_not_specialize=["M", "split_n"])
+@triton.jit(do_not_specialize=["M", "split_n", "partial_max_stride_0", "partial_sum_stride_0"])
 def softmax_split_partials(
     x_ptr, partial_max_ptr, partial_sum_ptr,
     x_stride_0, x_stride_1, partial_max_stride_0, partial_max_stride_1, partial_sum_stride_0, partial_sum_stride_1,
@@ -72,7 +72,7 @@ def softmax_split_partials(
     tl.store(partial_sum_ptrs, row_sum, m_mask)
 
 
-@triton.jit(do_not_specialize=["M", "split_n"])
+@triton.jit(do_not_specialize=["M", "split_n", "partial_max_stride_0", "partial_sum_stride_0"])
 def softmax_split(
     x_ptr, y_ptr, partial_max_ptr, partial_sum_ptr,
     x_stride_0, x_stride_1, y_stride_0, y_stride_1, partial_max_stride_0, partial_max_stride_1, partial_sum_stride_0,
@@ -197,4 +197,4 @@ def softmax_looped(
         tl.store(y_ptrs, y.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax, DESCRIPTION, digest="01a2ace4c04a")
+KERNEL = runtime.Kernel(softmax, DESCRIPTION, digest="b1b7733a21d8")

@@ -31,7 +31,7 @@ def softmax_backward(
     return KERNEL((dy, y, dx), (), ())
 
 
-@triton.jit(do_not_specialize=["M", "split_n"])
+@triton.jit(do_not_specialize=["M", "split_n", "partial_sum_stride_0"])
 def softmax_backward_split_partials(
     dy_ptr, y_ptr, partial_sum_ptr,
     dy_stride_0, dy_stride_1, y_stride_0, y_stride_1, partial_sum_stride_0, partial_sum_stride_1,
@@ -71,7 +71,7 @@ def softmax_backward_split_partials(
     tl.store(partial_sum_ptrs, total, m_mask)
 
 
-@triton.jit(do_not_specialize=["M", "split_n"])
+@triton.jit(do_not_specialize=["M", "split_n", "partial_sum_stride_0"])
 def softmax_backward_split(
     dy_ptr, y_ptr, dx_ptr, partial_sum_ptr,
     dy_stride_0, dy_stride_1, y_stride_0, y_stride_1, dx_stride_0, dx_stride_1, partial_sum_stride_0,
@@ -188,4 +188,4 @@ def softmax_backward_looped(
         tl.store(dx_ptrs, (y * (dy - total)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax_backward, DESCRIPTION, digest="f8e31f7cb62f")
+KERNEL = runtime.Kernel(softmax_backward, DESCRIPTION, digest="4109d775954e")

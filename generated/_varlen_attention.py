@@ -156,7 +156,8 @@ def varlen_attention_stream_align_3(
 
 @triton.jit(
     do_not_specialize=[
-        "window", "ahead", "checkers", "checks_end", "points", "N", "L", "row_tiles", "split_j", "batch_count", "group"
+        "window", "ahead", "checkers", "checks_end", "points", "N", "L", "row_tiles", "split_j", "batch_count", "group",
+        "partial_max_stride_0", "partial_max_stride_1", "partial_sum_stride_0", "partial_sum_stride_1"
     ]
 )
 def varlen_attention_stream(
@@ -665,7 +666,12 @@ def varlen_attention_stream_redo_runs(
         run_start = run_end
 
 
-@triton.jit(do_not_specialize=["window", "ahead", "works", "row_tiles", "split_j", "batch_count", "group", "N", "L"])
+@triton.jit(
+    do_not_specialize=[
+        "window", "ahead", "works", "row_tiles", "split_j", "batch_count", "group", "N", "L", "partial_max_stride_0",
+        "partial_max_stride_1", "partial_sum_stride_0", "partial_sum_stride_1"
+    ]
+)
 def varlen_attention_stream_redo(
     q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, redo_flags_ptr, partial_max_ptr, partial_sum_ptr,
     partial_acc_ptr,
@@ -835,7 +841,12 @@ def varlen_attention_stream_redo(
                     tl.store(o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2), o_out, row_mask & e_mask)
 
 
-@triton.jit(do_not_specialize=["N", "G", "R", "split_j"])
+@triton.jit(
+    do_not_specialize=[
+        "N", "G", "R", "split_j", "partial_max_stride_0", "partial_max_stride_1", "partial_sum_stride_0",
+        "partial_sum_stride_1"
+    ]
+)
 def varlen_attention_stream_merge(
     cu_q_ptr, o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
     cu_q_stride_0,
@@ -1511,4 +1522,4 @@ def varlen_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="500a6928d3e1")
+KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="c8254882ba97")

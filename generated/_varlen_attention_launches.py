@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_attention",
-    digest="500a6928d3e1",
+    digest="c8254882ba97",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -39,7 +39,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="32d28d3e38fc",
+            digest="8a7e2392792e",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
