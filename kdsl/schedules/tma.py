@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import TRUE, ZERO, Tensor, Term
-from kdsl.semantics.formula import Formula, equal, host_call, type_bytes
+from kdsl.semantics.formula import Formula, equal, host_call, type_bytes, where
 from kdsl.transforms.scratch import scratch_strides
 
 MOST_DIMENSIONS = 5
@@ -52,7 +52,8 @@ def scratch_facts(tensors: Sequence[Tensor], with_spans: bool = False) -> dict[F
     facts: dict[Formula, Formula] = {}
     for tensor in tensors:
         facts |= {fact("aligned", tensor): TRUE, fact("bytes", tensor): type_bytes(tensor.element)}
-        facts |= {stride_of(tensor, at): step for at, step in enumerate(scratch_strides(tensor))}
+        for at, (size, step) in enumerate(zip(tensor.shape, scratch_strides(tensor), strict=True)):
+            facts[stride_of(tensor, at)] = where(size > 1, step, 0)
         if with_spans:
             facts[fact("span", tensor)] = build.product((*tensor.shape[:1], *scratch_strides(tensor)[:1]))
     return facts

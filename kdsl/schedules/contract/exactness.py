@@ -71,6 +71,8 @@ def half_factors(node: Cast) -> tuple[Expr, ...] | None:
 
 def is_exact(node: Expr, element: Element) -> bool:
     """Whether rounding to a floating type never changes the node."""
+    if isinstance(node, Op) and node.op in ("maximum", "minimum", "abs", "neg") and not node.is_integer:
+        return all(is_exact(each, element) for each in node.args)
     return _own_element(node) == element or all(map(digits(node).fit, element.choices))
 
 
@@ -89,8 +91,6 @@ def digits(node: Expr) -> Digits:
             return Digits(most, 0, most)
         case _ if table := (node if isinstance(node, LookupTable) else as_table(node)):
             return _widest(map(digits, table.entries))
-        case Op("maximum" | "minimum" | "abs" | "neg", operands):
-            return _widest(map(digits, operands))
         case Op("exp2", (Op("float", (exponent,)),)) if exponent.is_integer:
             least, greatest = limits(exponent)
             return Digits(1, least, 2.0 ** max(min(greatest, _BEYOND_F32 - 1), 0))

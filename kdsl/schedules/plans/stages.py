@@ -8,7 +8,7 @@ from kdsl.analysis.contraction import is_matmul, streams_in
 from kdsl.schedules.contract.epilogue_reduction import topmost
 from kdsl.schedules.plans.cuts import Reason, find_cuts
 from kdsl.schedules.plans.peeling import peel
-from kdsl.schedules.plans.stores import Stores
+from kdsl.schedules.plans.stores import Stores, by_words
 from kdsl.schedules.plans.streams import is_attention
 from kdsl.schedules.selection import Offer, offer_for
 from kdsl.semantics import build
@@ -71,7 +71,7 @@ class _Cutter:
             for group in groups:
                 # One of a round's values may be inside another, whose own cuts then store it first.
                 if (wanted := self._unstored(group)) and (stage := self._unstored(self.cut(wanted))):
-                    self.stages.append(stage)
+                    self.stages.append(tuple(by_words(each, self._rewriter) for each in stage))
             equations = rest
         return equations
 

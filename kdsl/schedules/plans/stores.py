@@ -2,15 +2,19 @@
 
 from dataclasses import dataclass, replace
 
+from kdsl.analysis.subscripts import as_division
 from kdsl.diagnostics import Span
 from kdsl.schedules.plans.coordinates import Coordinates
 from kdsl.semantics import build
-from kdsl.semantics.expr import Expr, Given, Index, Option, reduces, substitute, walk
+from kdsl.semantics.expr import Const, Expr, Given, Index, Option, loads_in, reduces, substitute, walk
 from kdsl.semantics.formula import Formula
 from kdsl.semantics.guards import Conditions
 from kdsl.semantics.kernel import Equation
+from kdsl.transforms.canonical.groups import split_into_blocks
 from kdsl.transforms.rewriter import Rewriter
 from kdsl.transforms.scratch import Materialiser, with_aligned_rows
+
+_FIELDS = (Const(8), Const(16), Const(32))  # in a word; fewer would not fill a vector store
 
 
 @dataclass(frozen=True)
@@ -44,3 +48,13 @@ class Stores:
         load = substitute(store.destination, dict(zip(indices, found.indices, strict=True)))
         # Scratch that may be absent costs a dot its quickest loads, so conditions on sizes go to the plan instead.
         return Cut(store, load, build.all_of((found.assumes, *(each for each in static if each not in by_options))))
+
+
+def by_words(store: Equation, rewriter: Rewriter) -> Equation:
+    """Splits the last index into a packed word and its fields, so that each word is loaded once."""
+    last = store.subscripts[-1] if store.subscripts else None
+    subscripts = (each for load in loads_in(store.value) for each in load.subscripts[-1:])
+    runs = [run for op, index, run in filter(None, map(as_division, subscripts)) if op == "//" and index is last]
+    if not isinstance(last, Index) or reduces(store.value) or not runs or runs[0] not in _FIELDS:
+        return store
+    return split_into_blocks(store, last, runs[0], rewriter) if last.is_rectangular else store

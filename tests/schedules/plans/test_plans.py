@@ -176,3 +176,16 @@ def test_an_aligned_copy_keeps_every_value(build, device, dtype):
     assert len(trial.built.launches(trial.binding, config).steps) == 3
     with watched(device):
         assert torch.equal(trial.run(config)["y"].cpu(), x @ w.T)
+
+
+def test_tma_knows_that_scratch_of_one_row_has_no_stride(build, device):
+    built = build("""
+        kernel single(q: f16[I, D], k: f16[J, D], v: f16[J, D]) -> (o: f16[I, D]):
+            o[i, e] = attend(j: sum(d: q[i, d] * f16(sin(k[j, d]))), f16(sin(v[j, e])))
+    """)
+    q, k, v = torch.randn(3, 1, 16, dtype=torch.float16)
+    trial = built.trial("single", on(device, {"q": q, "k": k, "v": v}))
+    variant = configs.variant_of({"variant": "staged_operands_stream"}, trial.built.variants)
+    config = configs.nearest_legal(variant, {"loads": "tma"}, trial.binding.known)
+    with watched(device):
+        assert trial.mismatch(config or configs.variant_default(variant, trial.binding.known)) is None
