@@ -1511,4 +1511,4 @@ def attention_looped(
         tl.store(lse_ptrs, lse, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="1672e9290a9c")
+KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="2bbc4aa57454")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="attention",
-    digest="1672e9290a9c",
+    digest="2bbc4aa57454",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -38,7 +38,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="313cc4094cc9",
+            digest="37f0e6478bdc",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -229,37 +229,37 @@ DESCRIPTION = runtime.Description(
                 " if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
-                ("stride4.partial_max", "B * G * R * I"),
-                ("stride3.partial_max", "G * R * I"),
-                ("stride2.partial_max", "I"),
-                ("stride1.partial_max", "1"),
-                ("stride4.partial_sum", "B * G * R * I"),
-                ("stride3.partial_sum", "G * R * I"),
-                ("stride2.partial_sum", "I"),
-                ("stride1.partial_sum", "1"),
-                ("stride5.partial_acc", "B * G * R * I * E"),
-                ("stride4.partial_acc", "G * R * I * E"),
-                ("stride3.partial_acc", "I * E"),
-                ("stride2.partial_acc", "E"),
-                ("stride1.partial_acc", "1"),
+                ("stride4.partial_max", "B * G * R * I if split.j > 1 else 0"),
+                ("stride3.partial_max", "G * R * I if B > 1 else 0"),
+                ("stride2.partial_max", "I if G * R > 1 else 0"),
+                ("stride1.partial_max", "1 if I > 1 else 0"),
+                ("stride4.partial_sum", "B * G * R * I if split.j > 1 else 0"),
+                ("stride3.partial_sum", "G * R * I if B > 1 else 0"),
+                ("stride2.partial_sum", "I if G * R > 1 else 0"),
+                ("stride1.partial_sum", "1 if I > 1 else 0"),
+                ("stride5.partial_acc", "B * G * R * I * E if split.j > 1 else 0"),
+                ("stride4.partial_acc", "G * R * I * E if B > 1 else 0"),
+                ("stride3.partial_acc", "I * E if G * R > 1 else 0"),
+                ("stride2.partial_acc", "E if I > 1 else 0"),
+                ("stride1.partial_acc", "1 if E > 1 else 0"),
                 ("aligned.q_aligned", "True"),
                 ("bytes.q_aligned", "2"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
-                ("stride1.q_aligned", "1"),
+                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
+                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
+                ("stride1.q_aligned", "1 if D > 1 else 0"),
                 ("aligned.k_aligned", "True"),
                 ("bytes.k_aligned", "2"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16"),
-                ("stride1.k_aligned", "1"),
+                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
+                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
+                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
+                ("stride1.k_aligned", "1 if D > 1 else 0"),
                 ("aligned.v_aligned", "True"),
                 ("bytes.v_aligned", "2"),
-                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16"),
-                ("stride3.v_aligned", "J * cdiv(E, 16) * 16"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16"),
-                ("stride1.v_aligned", "1"),
+                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16 if B > 1 else 0"),
+                ("stride3.v_aligned", "J * cdiv(E, 16) * 16 if G > 1 else 0"),
+                ("stride2.v_aligned", "cdiv(E, 16) * 16 if J > 1 else 0"),
+                ("stride1.v_aligned", "1 if E > 1 else 0"),
                 (
                     "operands.aligned.q",
                     (
@@ -279,7 +279,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride4.q",
                     (
-                        "G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
                     ),
@@ -287,7 +287,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.q",
                     (
-                        "I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
                     ),
@@ -295,7 +295,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.q",
                     (
-                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
                     ),
@@ -303,7 +303,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.q",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
                     ),
@@ -327,7 +327,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride4.k",
                     (
-                        "G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
                     ),
@@ -335,7 +335,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.k",
                     (
-                        "J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
                     ),
@@ -343,7 +343,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.k",
                     (
-                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
                     ),
@@ -351,7 +351,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.k",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
                     ),
@@ -375,7 +375,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride4.v",
                     (
-                        "G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        "(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
                     ),
@@ -383,7 +383,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.v",
                     (
-                        "J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        "(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
                     ),
@@ -391,7 +391,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.v",
                     (
-                        "cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
                     ),
@@ -399,7 +399,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.v",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if E > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
                     ),
@@ -1385,109 +1385,133 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="44d72de73cc9",
+            digest="15ee19eeb8eb",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q)"
-                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((1 if D > 1 else 0) if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
-                " and ((G * R * I * cdiv(D, 16) * 16"
+                " and (((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 16 == 0"
-                " and (I * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 16 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0"
                 " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and (G * R * I * cdiv(D, 16) * 16"
+                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and (I * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and (G * J * cdiv(D, 16) * 16 if not"
-                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and (J * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and (G * J * cdiv(E, 16) * 16 if not"
-                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((G * J * cdiv(E, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
-                " and (J * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((J * cdiv(E, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((cdiv(E, 16) * 16 if J > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
                 " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
                 " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k)"
-                " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((1 if D > 1 else 0) if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k) == 1"
-                " and ((G * J * cdiv(D, 16) * 16 if not"
-                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and (((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 16 == 0"
-                " and (J * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 16 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 16 == 0"
                 " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and (G * R * I * cdiv(D, 16) * 16"
+                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and (I * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and (G * J * cdiv(D, 16) * 16 if not"
-                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and (J * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and (G * J * cdiv(E, 16) * 16 if not"
-                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((G * J * cdiv(E, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
-                " and (J * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((J * cdiv(E, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((cdiv(E, 16) * 16 if J > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
                 " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
                 " and (1 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v)"
-                " and (1 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((1 if E > 1 else 0) if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v) == 1"
-                " and ((G * J * cdiv(E, 16) * 16 if not"
-                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and (((G * J * cdiv(E, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 16 == 0"
-                " and (J * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((J * cdiv(E, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 16 == 0"
-                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((cdiv(E, 16) * 16 if J > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 16 == 0"
                 " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and (G * R * I * cdiv(D, 16) * 16"
+                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and (I * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and (G * J * cdiv(D, 16) * 16 if not"
-                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and (J * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and (G * J * cdiv(E, 16) * 16 if not"
-                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((G * J * cdiv(E, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
-                " and (J * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((J * cdiv(E, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((cdiv(E, 16) * 16 if J > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
                 " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
                 " and E <= 512 and R > 0"
@@ -1677,22 +1701,22 @@ DESCRIPTION = runtime.Description(
             terms=(
                 ("aligned.q_aligned", "True"),
                 ("bytes.q_aligned", "2"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
-                ("stride1.q_aligned", "1"),
+                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
+                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
+                ("stride1.q_aligned", "1 if D > 1 else 0"),
                 ("aligned.k_aligned", "True"),
                 ("bytes.k_aligned", "2"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16"),
-                ("stride1.k_aligned", "1"),
+                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
+                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
+                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
+                ("stride1.k_aligned", "1 if D > 1 else 0"),
                 ("aligned.v_aligned", "True"),
                 ("bytes.v_aligned", "2"),
-                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16"),
-                ("stride3.v_aligned", "J * cdiv(E, 16) * 16"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16"),
-                ("stride1.v_aligned", "1"),
+                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16 if B > 1 else 0"),
+                ("stride3.v_aligned", "J * cdiv(E, 16) * 16 if G > 1 else 0"),
+                ("stride2.v_aligned", "cdiv(E, 16) * 16 if J > 1 else 0"),
+                ("stride1.v_aligned", "1 if E > 1 else 0"),
                 (
                     "operands.aligned.q",
                     (
@@ -1712,7 +1736,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride4.q",
                     (
-                        "G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
                     ),
@@ -1720,7 +1744,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.q",
                     (
-                        "I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
                     ),
@@ -1728,7 +1752,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.q",
                     (
-                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
                     ),
@@ -1736,7 +1760,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.q",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
                     ),
@@ -1760,7 +1784,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride4.k",
                     (
-                        "G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
                     ),
@@ -1768,7 +1792,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.k",
                     (
-                        "J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
                     ),
@@ -1776,7 +1800,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.k",
                     (
-                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
                     ),
@@ -1784,7 +1808,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.k",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
                     ),
@@ -1808,7 +1832,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride4.v",
                     (
-                        "G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        "(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
                     ),
@@ -1816,7 +1840,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.v",
                     (
-                        "J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        "(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
                     ),
@@ -1824,7 +1848,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.v",
                     (
-                        "cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
                     ),
@@ -1832,7 +1856,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.v",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if E > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
                     ),

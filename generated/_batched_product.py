@@ -257,4 +257,4 @@ def batched_product_looped(
     tl.store(y_ptrs, total.to(T), i_mask & m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="834532301d04")
+KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="d226cc98d1e0")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="batched_product",
-    digest="834532301d04",
+    digest="d226cc98d1e0",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -21,7 +21,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="941ec5e3ad1d",
+            digest="c1e9f00c57f4",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -208,14 +208,14 @@ DESCRIPTION = runtime.Description(
             terms=(
                 ("aligned.a_aligned", "True"),
                 ("bytes.a_aligned", "bytes_of(T)"),
-                ("stride3.a_aligned", "M * cdiv(K, 16) * 16"),
-                ("stride2.a_aligned", "cdiv(K, 16) * 16"),
-                ("stride1.a_aligned", "1"),
+                ("stride3.a_aligned", "M * cdiv(K, 16) * 16 if B > 1 else 0"),
+                ("stride2.a_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.a_aligned", "1 if K > 1 else 0"),
                 ("aligned.b_aligned", "True"),
                 ("bytes.b_aligned", "bytes_of(T)"),
-                ("stride3.b_aligned", "K * cdiv(N, 16) * 16"),
-                ("stride2.b_aligned", "cdiv(N, 16) * 16"),
-                ("stride1.b_aligned", "1"),
+                ("stride3.b_aligned", "K * cdiv(N, 16) * 16 if B > 1 else 0"),
+                ("stride2.b_aligned", "cdiv(N, 16) * 16 if K > 1 else 0"),
+                ("stride1.b_aligned", "1 if N > 1 else 0"),
                 (
                     "operands.aligned.a",
                     (
@@ -237,7 +237,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.folded3.a",
                     (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        "(M * cdiv(K, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
                         " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
                         " and folded3.a * bytes.a % 16 == 0) else folded3.a"
@@ -246,7 +246,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.a",
                     (
-                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
                         " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
                         " and folded3.a * bytes.a % 16 == 0) else stride2.a"
@@ -255,7 +255,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.a",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0"
                         " or bytes_of(T) > 1 and stride2.a == 1 and stride1.a * bytes.a % 16 == 0)"
                         " and folded3.a * bytes.a % 16 == 0) else stride1.a"
@@ -282,7 +282,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.folded3.b",
                     (
-                        "K * cdiv(N, 16) * 16 if config.operands == 'aligned'"
+                        "(K * cdiv(N, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
                         " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
                         " else folded3.b"
@@ -291,7 +291,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.b",
                     (
-                        "cdiv(N, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(N, 16) * 16 if K > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
                         " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
                         " else stride2.b"
@@ -300,7 +300,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.b",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if N > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.b and (stride1.b == 1 and stride2.b * bytes.b % 16 == 0"
                         " or stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
                         " else stride1.b"

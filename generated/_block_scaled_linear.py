@@ -302,4 +302,4 @@ def block_scaled_linear_hopper_consumer(
     hopper.wait_for_stores()
 
 
-KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="bbc7a26e0ff8")
+KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="abea94b85e02")

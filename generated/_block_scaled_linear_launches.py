@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="block_scaled_linear",
-    digest="bbc7a26e0ff8",
+    digest="abea94b85e02",
     signature=runtime.Signature(
         sizes=("M", "K", "N"),
         tensors=(
@@ -22,7 +22,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="65ed95e9c036",
+            digest="a72376eddf5f",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -219,12 +219,12 @@ DESCRIPTION = runtime.Description(
             terms=(
                 ("aligned.x_aligned", "True"),
                 ("bytes.x_aligned", "1"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16"),
-                ("stride1.x_aligned", "1"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned", "1 if K > 1 else 0"),
                 ("aligned.w_aligned", "True"),
                 ("bytes.w_aligned", "1"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16"),
-                ("stride1.w_aligned", "1"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
+                ("stride1.w_aligned", "1 if K > 1 else 0"),
                 (
                     "operands.aligned.x",
                     (
@@ -242,14 +242,14 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.x",
                     (
-                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x"
                     ),
                 ),
                 (
                     "operands.stride1.x",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x"
                     ),
                 ),
@@ -270,14 +270,14 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.w",
                     (
-                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
                     ),
                 ),
                 (
                     "operands.stride1.w",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
                     ),
                 ),
@@ -855,45 +855,51 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="3b19c5f8ebc6",
+            digest="d67809e07a67",
             applies=(
                 "gpu.capability == 90 and gpu.tma and"
                 " (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x)"
-                " and ((cdiv(K, 16) * 16 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                " else stride2.x) if (cdiv(K, 16) * 16"
+                " and (((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x)"
+                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
-                " else 1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x) == 1"
-                " and (M if (cdiv(K, 16) * 16 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                " else stride2.x) == 1 else 128) > 0"
-                " and describable(K / 128, 128 * (1"
-                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x), bytes.x)"
-                " and describable(128 if (cdiv(K, 16) * 16"
+                " else (1 if K > 1 else 0) if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                " else stride1.x) == 1 and (M if ((cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
-                " else M, (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x)"
-                " if (cdiv(K, 16) * 16 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                " else stride2.x) == 1 else cdiv(K, 16) * 16"
+                " else 128) > 0 and describable(K / 128, 128 *"
+                " ((1 if K > 1 else 0) if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                " else stride1.x), bytes.x) and describable(128"
+                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
+                " else M, ((1 if K > 1 else 0) if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                " else stride1.x) if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
+                " else (cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x, bytes.x)"
                 " and (1 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w)"
-                " and ((cdiv(K, 16) * 16 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                " else stride2.w) if (cdiv(K, 16) * 16"
+                " and (((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
+                " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
                 " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
-                " else 1 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w) == 1"
-                " and (N if (cdiv(K, 16) * 16 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                " else stride2.w) == 1 else 128) > 0"
-                " and describable(K / 128, 128 * (1"
-                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w), bytes.w)"
-                " and describable(128 if (cdiv(K, 16) * 16"
+                " else (1 if K > 1 else 0) if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                " else stride1.w) == 1 and (N if ((cdiv(K, 16) * 16 if N > 1 else 0)"
                 " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
-                " else N, (1 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w)"
-                " if (cdiv(K, 16) * 16 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                " else stride2.w) == 1 else cdiv(K, 16) * 16"
+                " else 128) > 0 and describable(K / 128, 128 *"
+                " ((1 if K > 1 else 0) if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                " else stride1.w), bytes.w) and describable(128"
+                " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
+                " else N, ((1 if K > 1 else 0) if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                " else stride1.w) if ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
+                " else (cdiv(K, 16) * 16 if N > 1 else 0)"
                 " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w, bytes.w)"
                 " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
                 " and describable(M, stride2.y, bytes.y)"
-                " and not (gpu.tma and (cdiv(K, 16) * 16"
+                " and not (gpu.tma and ((cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
-                " or gpu.tma and (cdiv(K, 16) * 16 if not"
-                " (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1)"
+                " or gpu.tma and ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1)"
             ),
             preferred="True",
             knobs=(
@@ -968,12 +974,12 @@ DESCRIPTION = runtime.Description(
             terms=(
                 ("aligned.x_aligned", "True"),
                 ("bytes.x_aligned", "1"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16"),
-                ("stride1.x_aligned", "1"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned", "1 if K > 1 else 0"),
                 ("aligned.w_aligned", "True"),
                 ("bytes.w_aligned", "1"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16"),
-                ("stride1.w_aligned", "1"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
+                ("stride1.w_aligned", "1 if K > 1 else 0"),
                 (
                     "operands.aligned.x",
                     (
@@ -991,14 +997,14 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.x",
                     (
-                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x"
                     ),
                 ),
                 (
                     "operands.stride1.x",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x"
                     ),
                 ),
@@ -1019,14 +1025,14 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.w",
                     (
-                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
                     ),
                 ),
                 (
                     "operands.stride1.w",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
                     ),
                 ),

@@ -96,10 +96,10 @@ DESCRIPTION = runtime.Description(
                 " rate.clock))"
             ),
             terms=(
-                ("stride2.partial_max", "M"),
-                ("stride1.partial_max", "1"),
-                ("stride2.partial_sum", "M"),
-                ("stride1.partial_sum", "1"),
+                ("stride2.partial_max", "M if split.v > 1 else 0"),
+                ("stride1.partial_max", "1 if M > 1 else 0"),
+                ("stride2.partial_sum", "M if split.v > 1 else 0"),
+                ("stride1.partial_sum", "1 if M > 1 else 0"),
                 ("launch.elements", "tile.m * tile.v"),
                 ("estimate.part0", "max(float(split.v * M * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)"),
                 ("estimate.part1", "tiles(M, tile.m) * tiles(split.v, 1)"),

@@ -1189,4 +1189,4 @@ def document_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="d94892684274")
+KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="511b2eefc495")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="document_attention",
-    digest="d94892684274",
+    digest="511b2eefc495",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -31,7 +31,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="21af5d5baf1a",
+            digest="a922ed911cb3",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -207,37 +207,37 @@ DESCRIPTION = runtime.Description(
                 " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
             ),
             terms=(
-                ("stride4.partial_max", "B * G * R * N"),
-                ("stride3.partial_max", "G * R * N"),
-                ("stride2.partial_max", "N"),
-                ("stride1.partial_max", "1"),
-                ("stride4.partial_sum", "B * G * R * N"),
-                ("stride3.partial_sum", "G * R * N"),
-                ("stride2.partial_sum", "N"),
-                ("stride1.partial_sum", "1"),
-                ("stride5.partial_acc", "B * G * R * N * E"),
-                ("stride4.partial_acc", "G * R * N * E"),
-                ("stride3.partial_acc", "N * E"),
-                ("stride2.partial_acc", "E"),
-                ("stride1.partial_acc", "1"),
+                ("stride4.partial_max", "B * G * R * N if split.j > 1 else 0"),
+                ("stride3.partial_max", "G * R * N if B > 1 else 0"),
+                ("stride2.partial_max", "N if G * R > 1 else 0"),
+                ("stride1.partial_max", "1 if N > 1 else 0"),
+                ("stride4.partial_sum", "B * G * R * N if split.j > 1 else 0"),
+                ("stride3.partial_sum", "G * R * N if B > 1 else 0"),
+                ("stride2.partial_sum", "N if G * R > 1 else 0"),
+                ("stride1.partial_sum", "1 if N > 1 else 0"),
+                ("stride5.partial_acc", "B * G * R * N * E if split.j > 1 else 0"),
+                ("stride4.partial_acc", "G * R * N * E if B > 1 else 0"),
+                ("stride3.partial_acc", "N * E if G * R > 1 else 0"),
+                ("stride2.partial_acc", "E if N > 1 else 0"),
+                ("stride1.partial_acc", "1 if E > 1 else 0"),
                 ("aligned.q_aligned", "True"),
                 ("bytes.q_aligned", "2"),
-                ("stride4.q_aligned", "G * R * N * cdiv(D, 16) * 16"),
-                ("stride3.q_aligned", "N * cdiv(D, 16) * 16"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
-                ("stride1.q_aligned", "1"),
+                ("stride4.q_aligned", "G * R * N * cdiv(D, 16) * 16 if B > 1 else 0"),
+                ("stride3.q_aligned", "N * cdiv(D, 16) * 16 if G * R > 1 else 0"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16 if N > 1 else 0"),
+                ("stride1.q_aligned", "1 if D > 1 else 0"),
                 ("aligned.k_aligned", "True"),
                 ("bytes.k_aligned", "2"),
-                ("stride4.k_aligned", "G * N * cdiv(D, 16) * 16"),
-                ("stride3.k_aligned", "N * cdiv(D, 16) * 16"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16"),
-                ("stride1.k_aligned", "1"),
+                ("stride4.k_aligned", "G * N * cdiv(D, 16) * 16 if B > 1 else 0"),
+                ("stride3.k_aligned", "N * cdiv(D, 16) * 16 if G > 1 else 0"),
+                ("stride2.k_aligned", "cdiv(D, 16) * 16 if N > 1 else 0"),
+                ("stride1.k_aligned", "1 if D > 1 else 0"),
                 ("aligned.v_aligned", "True"),
                 ("bytes.v_aligned", "2"),
-                ("stride4.v_aligned", "G * N * cdiv(E, 16) * 16"),
-                ("stride3.v_aligned", "N * cdiv(E, 16) * 16"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16"),
-                ("stride1.v_aligned", "1"),
+                ("stride4.v_aligned", "G * N * cdiv(E, 16) * 16 if B > 1 else 0"),
+                ("stride3.v_aligned", "N * cdiv(E, 16) * 16 if G > 1 else 0"),
+                ("stride2.v_aligned", "cdiv(E, 16) * 16 if N > 1 else 0"),
+                ("stride1.v_aligned", "1 if E > 1 else 0"),
                 (
                     "operands.aligned.q",
                     (
@@ -257,7 +257,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride4.q",
                     (
-                        "G * R * N * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(G * R * N * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
                     ),
@@ -265,7 +265,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.q",
                     (
-                        "N * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(N * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
                     ),
@@ -273,7 +273,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.q",
                     (
-                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
                     ),
@@ -281,7 +281,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.q",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
                     ),
@@ -305,7 +305,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride4.k",
                     (
-                        "G * N * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(G * N * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
                     ),
@@ -313,7 +313,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.k",
                     (
-                        "N * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(N * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
                     ),
@@ -321,7 +321,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.k",
                     (
-                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
                     ),
@@ -329,7 +329,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.k",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
                     ),
@@ -353,7 +353,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride4.v",
                     (
-                        "G * N * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        "(G * N * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
                     ),
@@ -361,7 +361,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.v",
                     (
-                        "N * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        "(N * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
                     ),
@@ -369,7 +369,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.v",
                     (
-                        "cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(E, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
                     ),
@@ -377,7 +377,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.v",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if E > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
                     ),
@@ -1164,109 +1164,133 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="9c6b3630cdaa",
+            digest="bc011f3303f6",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q)"
-                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((1 if D > 1 else 0) if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
-                " and ((G * R * N * cdiv(D, 16) * 16"
+                " and (((G * R * N * cdiv(D, 16) * 16 if B > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 16 == 0"
-                " and (N * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((N * cdiv(D, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 16 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0"
                 " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and (G * R * N * cdiv(D, 16) * 16"
+                " and ((G * R * N * cdiv(D, 16) * 16 if B > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and (N * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((N * cdiv(D, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and (G * N * cdiv(D, 16) * 16 if not"
-                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((G * N * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and (N * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((N * cdiv(D, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and (G * N * cdiv(E, 16) * 16 if not"
-                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((G * N * cdiv(E, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
-                " and (N * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((N * cdiv(E, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((cdiv(E, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
                 " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
                 " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k)"
-                " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((1 if D > 1 else 0) if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k) == 1"
-                " and ((G * N * cdiv(D, 16) * 16 if not"
-                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and (((G * N * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 16 == 0"
-                " and (N * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((N * cdiv(D, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 16 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 16 == 0"
                 " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and (G * R * N * cdiv(D, 16) * 16"
+                " and ((G * R * N * cdiv(D, 16) * 16 if B > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and (N * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((N * cdiv(D, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and (G * N * cdiv(D, 16) * 16 if not"
-                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((G * N * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and (N * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((N * cdiv(D, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and (G * N * cdiv(E, 16) * 16 if not"
-                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((G * N * cdiv(E, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
-                " and (N * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((N * cdiv(E, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((cdiv(E, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
                 " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
                 " and (1 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v)"
-                " and (1 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((1 if E > 1 else 0) if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v) == 1"
-                " and ((G * N * cdiv(E, 16) * 16 if not"
-                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and (((G * N * cdiv(E, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 16 == 0"
-                " and (N * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((N * cdiv(E, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 16 == 0"
-                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((cdiv(E, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 16 == 0"
                 " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and (G * R * N * cdiv(D, 16) * 16"
+                " and ((G * R * N * cdiv(D, 16) * 16 if B > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and (N * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((N * cdiv(D, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and (G * N * cdiv(D, 16) * 16 if not"
-                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((G * N * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and (N * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((N * cdiv(D, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and (G * N * cdiv(E, 16) * 16 if not"
-                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((G * N * cdiv(E, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
-                " and (N * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((N * cdiv(E, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((cdiv(E, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
                 " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
                 " and E <= 512 and R > 0"
@@ -1422,22 +1446,22 @@ DESCRIPTION = runtime.Description(
             terms=(
                 ("aligned.q_aligned", "True"),
                 ("bytes.q_aligned", "2"),
-                ("stride4.q_aligned", "G * R * N * cdiv(D, 16) * 16"),
-                ("stride3.q_aligned", "N * cdiv(D, 16) * 16"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
-                ("stride1.q_aligned", "1"),
+                ("stride4.q_aligned", "G * R * N * cdiv(D, 16) * 16 if B > 1 else 0"),
+                ("stride3.q_aligned", "N * cdiv(D, 16) * 16 if G * R > 1 else 0"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16 if N > 1 else 0"),
+                ("stride1.q_aligned", "1 if D > 1 else 0"),
                 ("aligned.k_aligned", "True"),
                 ("bytes.k_aligned", "2"),
-                ("stride4.k_aligned", "G * N * cdiv(D, 16) * 16"),
-                ("stride3.k_aligned", "N * cdiv(D, 16) * 16"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16"),
-                ("stride1.k_aligned", "1"),
+                ("stride4.k_aligned", "G * N * cdiv(D, 16) * 16 if B > 1 else 0"),
+                ("stride3.k_aligned", "N * cdiv(D, 16) * 16 if G > 1 else 0"),
+                ("stride2.k_aligned", "cdiv(D, 16) * 16 if N > 1 else 0"),
+                ("stride1.k_aligned", "1 if D > 1 else 0"),
                 ("aligned.v_aligned", "True"),
                 ("bytes.v_aligned", "2"),
-                ("stride4.v_aligned", "G * N * cdiv(E, 16) * 16"),
-                ("stride3.v_aligned", "N * cdiv(E, 16) * 16"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16"),
-                ("stride1.v_aligned", "1"),
+                ("stride4.v_aligned", "G * N * cdiv(E, 16) * 16 if B > 1 else 0"),
+                ("stride3.v_aligned", "N * cdiv(E, 16) * 16 if G > 1 else 0"),
+                ("stride2.v_aligned", "cdiv(E, 16) * 16 if N > 1 else 0"),
+                ("stride1.v_aligned", "1 if E > 1 else 0"),
                 (
                     "operands.aligned.q",
                     (
@@ -1457,7 +1481,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride4.q",
                     (
-                        "G * R * N * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(G * R * N * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
                     ),
@@ -1465,7 +1489,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.q",
                     (
-                        "N * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(N * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
                     ),
@@ -1473,7 +1497,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.q",
                     (
-                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
                     ),
@@ -1481,7 +1505,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.q",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
                     ),
@@ -1505,7 +1529,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride4.k",
                     (
-                        "G * N * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(G * N * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
                     ),
@@ -1513,7 +1537,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.k",
                     (
-                        "N * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(N * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
                     ),
@@ -1521,7 +1545,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.k",
                     (
-                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
                     ),
@@ -1529,7 +1553,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.k",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
                     ),
@@ -1553,7 +1577,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride4.v",
                     (
-                        "G * N * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        "(G * N * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
                     ),
@@ -1561,7 +1585,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.v",
                     (
-                        "N * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        "(N * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
                     ),
@@ -1569,7 +1593,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.v",
                     (
-                        "cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(E, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
                     ),
@@ -1577,7 +1601,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.v",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if E > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
                     ),

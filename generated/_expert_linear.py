@@ -330,4 +330,4 @@ def expert_linear_looped(
         tl.store(y_ptrs, tl.where(e < E, total, 0.0).to(T), p_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(expert_linear, DESCRIPTION, digest="a95143a536c0")
+KERNEL = runtime.Kernel(expert_linear, DESCRIPTION, digest="08a61811d8cf")

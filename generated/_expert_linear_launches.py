@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="expert_linear",
-    digest="a95143a536c0",
+    digest="08a61811d8cf",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="3ae4e3040ec8",
+            digest="495c16e580b4",
             applies="E + 1 <= 16384",
             preferred="True",
             knobs=(
@@ -206,13 +206,13 @@ DESCRIPTION = runtime.Description(
             terms=(
                 ("aligned.x_aligned", "True"),
                 ("bytes.x_aligned", "2"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16"),
-                ("stride1.x_aligned", "1"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned", "1 if K > 1 else 0"),
                 ("aligned.w_aligned", "True"),
                 ("bytes.w_aligned", "2"),
-                ("stride3.w_aligned", "N * cdiv(K, 16) * 16"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16"),
-                ("stride1.w_aligned", "1"),
+                ("stride3.w_aligned", "N * cdiv(K, 16) * 16 if E > 1 else 0"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
+                ("stride1.w_aligned", "1 if K > 1 else 0"),
                 (
                     "operands.aligned.x",
                     (
@@ -232,7 +232,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.x",
                     (
-                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
                         " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride2.x"
                     ),
@@ -240,7 +240,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.x",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
                         " or stride2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
                     ),
@@ -266,7 +266,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.w",
                     (
-                        "N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        "(N * cdiv(K, 16) * 16 if E > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
                         " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
                         " else stride3.w"
@@ -275,7 +275,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.w",
                     (
-                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
                         " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
                         " else stride2.w"
@@ -284,7 +284,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.w",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
                         " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
                         " else stride1.w"

@@ -202,4 +202,4 @@ def gated_linear_product_merge(
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, y.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(gated_linear, DESCRIPTION, digest="3534034b847e")
+KERNEL = runtime.Kernel(gated_linear, DESCRIPTION, digest="b3598a3b862d")

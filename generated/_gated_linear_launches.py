@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_linear",
-    digest="3534034b847e",
+    digest="b3598a3b862d",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -23,7 +23,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="55b692e69903",
+            digest="cdf6af4ddb50",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -219,12 +219,12 @@ DESCRIPTION = runtime.Description(
             terms=(
                 ("aligned.x_aligned", "True"),
                 ("bytes.x_aligned", "2"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16"),
-                ("stride1.x_aligned", "1"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned", "1 if K > 1 else 0"),
                 ("aligned.w_aligned", "True"),
                 ("bytes.w_aligned", "2"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16"),
-                ("stride1.w_aligned", "1"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16 if 2 * N > 1 else 0"),
+                ("stride1.w_aligned", "1 if K > 1 else 0"),
                 (
                     "operands.aligned.x",
                     (
@@ -244,7 +244,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.folded2.x",
                     (
-                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
                         " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
                     ),
@@ -252,7 +252,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.x",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
                         " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
                     ),
@@ -276,7 +276,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.w",
                     (
-                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(K, 16) * 16 if 2 * N > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
                         " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w"
                     ),
@@ -284,7 +284,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.w",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
                         " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
                     ),

@@ -2070,4 +2070,4 @@ def general_paged_attention_looped(
             tl.store(lse_ptrs, tl.where(b < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="55584e7378a3")
+KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="50d01b09b3c8")

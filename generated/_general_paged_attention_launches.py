@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention",
-    digest="55584e7378a3",
+    digest="50d01b09b3c8",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -68,7 +68,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="3f96b426f9f8",
+            digest="6b681380daf4",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -225,21 +225,21 @@ DESCRIPTION = runtime.Description(
                 " if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
-                ("stride3.partial_max", "G * R * N"),
-                ("stride2.partial_max", "N"),
-                ("stride1.partial_max", "1"),
-                ("stride3.partial_sum", "G * R * N"),
-                ("stride2.partial_sum", "N"),
-                ("stride1.partial_sum", "1"),
-                ("stride4.partial_acc", "G * R * N * E"),
-                ("stride3.partial_acc", "N * E"),
-                ("stride2.partial_acc", "E"),
-                ("stride1.partial_acc", "1"),
+                ("stride3.partial_max", "G * R * N if split.j > 1 else 0"),
+                ("stride2.partial_max", "N if G * R > 1 else 0"),
+                ("stride1.partial_max", "1 if N > 1 else 0"),
+                ("stride3.partial_sum", "G * R * N if split.j > 1 else 0"),
+                ("stride2.partial_sum", "N if G * R > 1 else 0"),
+                ("stride1.partial_sum", "1 if N > 1 else 0"),
+                ("stride4.partial_acc", "G * R * N * E if split.j > 1 else 0"),
+                ("stride3.partial_acc", "N * E if G * R > 1 else 0"),
+                ("stride2.partial_acc", "E if N > 1 else 0"),
+                ("stride1.partial_acc", "1 if E > 1 else 0"),
                 ("aligned.q_aligned", "True"),
                 ("bytes.q_aligned", "bytes_of(T)"),
-                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
-                ("stride1.q_aligned", "1"),
+                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16 if N > 1 else 0"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
+                ("stride1.q_aligned", "1 if D > 1 else 0"),
                 (
                     "operands.aligned.q",
                     (
@@ -259,7 +259,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.q",
                     (
-                        "G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(G * R * cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride3.q"
                     ),
@@ -267,7 +267,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.q",
                     (
-                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride2.q"
                     ),
@@ -275,7 +275,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.q",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride1.q"
                     ),

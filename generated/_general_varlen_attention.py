@@ -1676,4 +1676,4 @@ def general_varlen_attention_looped(
             tl.store(lse_ptr + h * lse_stride_0 + t * lse_stride_1, lse, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="2391b1dd2bda")
+KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="b8ecba6b92ae")

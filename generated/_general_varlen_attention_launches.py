@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_varlen_attention",
-    digest="2391b1dd2bda",
+    digest="b8ecba6b92ae",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -42,7 +42,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="958eb60aa668",
+            digest="7a84ad38b7fb",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -220,31 +220,31 @@ DESCRIPTION = runtime.Description(
                 " if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
-                ("stride3.partial_max", "G * R * N"),
-                ("stride2.partial_max", "N"),
-                ("stride1.partial_max", "1"),
-                ("stride3.partial_sum", "G * R * N"),
-                ("stride2.partial_sum", "N"),
-                ("stride1.partial_sum", "1"),
-                ("stride4.partial_acc", "G * R * N * E"),
-                ("stride3.partial_acc", "N * E"),
-                ("stride2.partial_acc", "E"),
-                ("stride1.partial_acc", "1"),
+                ("stride3.partial_max", "G * R * N if split.j > 1 else 0"),
+                ("stride2.partial_max", "N if G * R > 1 else 0"),
+                ("stride1.partial_max", "1 if N > 1 else 0"),
+                ("stride3.partial_sum", "G * R * N if split.j > 1 else 0"),
+                ("stride2.partial_sum", "N if G * R > 1 else 0"),
+                ("stride1.partial_sum", "1 if N > 1 else 0"),
+                ("stride4.partial_acc", "G * R * N * E if split.j > 1 else 0"),
+                ("stride3.partial_acc", "N * E if G * R > 1 else 0"),
+                ("stride2.partial_acc", "E if N > 1 else 0"),
+                ("stride1.partial_acc", "1 if E > 1 else 0"),
                 ("aligned.q_aligned", "True"),
                 ("bytes.q_aligned", "2"),
-                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
-                ("stride1.q_aligned", "1"),
+                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16 if N > 1 else 0"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
+                ("stride1.q_aligned", "1 if D > 1 else 0"),
                 ("aligned.k_aligned", "True"),
                 ("bytes.k_aligned", "2"),
-                ("stride3.k_aligned", "G * cdiv(D, 16) * 16"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16"),
-                ("stride1.k_aligned", "1"),
+                ("stride3.k_aligned", "G * cdiv(D, 16) * 16 if L > 1 else 0"),
+                ("stride2.k_aligned", "cdiv(D, 16) * 16 if G > 1 else 0"),
+                ("stride1.k_aligned", "1 if D > 1 else 0"),
                 ("aligned.v_aligned", "True"),
                 ("bytes.v_aligned", "2"),
-                ("stride3.v_aligned", "G * cdiv(E, 16) * 16"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16"),
-                ("stride1.v_aligned", "1"),
+                ("stride3.v_aligned", "G * cdiv(E, 16) * 16 if L > 1 else 0"),
+                ("stride2.v_aligned", "cdiv(E, 16) * 16 if G > 1 else 0"),
+                ("stride1.v_aligned", "1 if E > 1 else 0"),
                 (
                     "operands.aligned.q",
                     (
@@ -264,7 +264,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.q",
                     (
-                        "G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(G * R * cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride3.q"
                     ),
@@ -272,7 +272,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.q",
                     (
-                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride2.q"
                     ),
@@ -280,7 +280,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.q",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride1.q"
                     ),
@@ -304,7 +304,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.k",
                     (
-                        "G * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(G * cdiv(D, 16) * 16 if L > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride3.k * bytes.k % 16 == 0) else stride3.k"
                     ),
@@ -312,7 +312,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.k",
                     (
-                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride3.k * bytes.k % 16 == 0) else stride2.k"
                     ),
@@ -320,7 +320,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.k",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride3.k * bytes.k % 16 == 0) else stride1.k"
                     ),
@@ -344,7 +344,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.v",
                     (
-                        "G * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        "(G * cdiv(E, 16) * 16 if L > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride3.v * bytes.v % 16 == 0) else stride3.v"
                     ),
@@ -352,7 +352,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.v",
                     (
-                        "cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride3.v * bytes.v % 16 == 0) else stride2.v"
                     ),
@@ -360,7 +360,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.v",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if E > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride3.v * bytes.v % 16 == 0) else stride1.v"
                     ),
@@ -1309,79 +1309,97 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="e4d2350fef05",
+            digest="106f0cfc91cf",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else aligned.q)"
-                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((1 if D > 1 else 0) if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
-                " and ((G * R * cdiv(D, 16) * 16 if not"
-                " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                " else stride3.q) % 16 == 0 and (cdiv(D, 16) * 16"
+                " and (((G * R * cdiv(D, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if G * R > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0 and D % 16 == 0"
                 " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and (G * R * cdiv(D, 16) * 16 if not"
-                " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                " else stride3.q) % 8 == 0 and (cdiv(D, 16) * 16"
+                " and ((G * R * cdiv(D, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and ((cdiv(D, 16) * 16 if G * R > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and (G * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((G * cdiv(D, 16) * 16 if L > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and (G * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((G * cdiv(E, 16) * 16 if L > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((cdiv(E, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0 and stride3.o % 8 == 0"
                 " and stride2.o % 8 == 0 else 1) > 1)"
                 " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride3.k * bytes.k % 16 == 0) else aligned.k)"
-                " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((1 if D > 1 else 0) if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride3.k * bytes.k % 16 == 0) else stride1.k) == 1"
-                " and ((G * cdiv(D, 16) * 16 if not"
-                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
-                " else stride3.k) % 16 == 0 and (cdiv(D, 16) * 16"
+                " and (((G * cdiv(D, 16) * 16 if L > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride3.k * bytes.k % 16 == 0) else stride3.k) % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if G > 1 else 0)"
                 " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride3.k * bytes.k % 16 == 0) else stride2.k) % 16 == 0 and D % 16 == 0"
                 " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and (G * R * cdiv(D, 16) * 16 if not"
-                " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                " else stride3.q) % 8 == 0 and (cdiv(D, 16) * 16"
+                " and ((G * R * cdiv(D, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and ((cdiv(D, 16) * 16 if G * R > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and (G * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((G * cdiv(D, 16) * 16 if L > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and (G * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((G * cdiv(E, 16) * 16 if L > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((cdiv(E, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0 and stride3.o % 8 == 0"
                 " and stride2.o % 8 == 0 else 1) > 1)"
                 " and (1 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride3.v * bytes.v % 16 == 0) else aligned.v)"
-                " and (1 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((1 if E > 1 else 0) if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride3.v * bytes.v % 16 == 0) else stride1.v) == 1"
-                " and ((G * cdiv(E, 16) * 16 if not"
-                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
-                " else stride3.v) % 16 == 0 and (cdiv(E, 16) * 16"
+                " and (((G * cdiv(E, 16) * 16 if L > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and stride3.v * bytes.v % 16 == 0) else stride3.v) % 16 == 0"
+                " and ((cdiv(E, 16) * 16 if G > 1 else 0)"
                 " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride3.v * bytes.v % 16 == 0) else stride2.v) % 16 == 0 and E % 16 == 0"
                 " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and (G * R * cdiv(D, 16) * 16 if not"
-                " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                " else stride3.q) % 8 == 0 and (cdiv(D, 16) * 16"
+                " and ((G * R * cdiv(D, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and ((cdiv(D, 16) * 16 if G * R > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and (G * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((G * cdiv(D, 16) * 16 if L > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and (G * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((G * cdiv(E, 16) * 16 if L > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((cdiv(E, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0 and stride3.o % 8 == 0"
                 " and stride2.o % 8 == 0 else 1) > 1) and D <= 1024 and E <= 512 and R > 0"
             ),
@@ -1516,19 +1534,19 @@ DESCRIPTION = runtime.Description(
             terms=(
                 ("aligned.q_aligned", "True"),
                 ("bytes.q_aligned", "2"),
-                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
-                ("stride1.q_aligned", "1"),
+                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16 if N > 1 else 0"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
+                ("stride1.q_aligned", "1 if D > 1 else 0"),
                 ("aligned.k_aligned", "True"),
                 ("bytes.k_aligned", "2"),
-                ("stride3.k_aligned", "G * cdiv(D, 16) * 16"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16"),
-                ("stride1.k_aligned", "1"),
+                ("stride3.k_aligned", "G * cdiv(D, 16) * 16 if L > 1 else 0"),
+                ("stride2.k_aligned", "cdiv(D, 16) * 16 if G > 1 else 0"),
+                ("stride1.k_aligned", "1 if D > 1 else 0"),
                 ("aligned.v_aligned", "True"),
                 ("bytes.v_aligned", "2"),
-                ("stride3.v_aligned", "G * cdiv(E, 16) * 16"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16"),
-                ("stride1.v_aligned", "1"),
+                ("stride3.v_aligned", "G * cdiv(E, 16) * 16 if L > 1 else 0"),
+                ("stride2.v_aligned", "cdiv(E, 16) * 16 if G > 1 else 0"),
+                ("stride1.v_aligned", "1 if E > 1 else 0"),
                 (
                     "operands.aligned.q",
                     (
@@ -1548,7 +1566,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.q",
                     (
-                        "G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(G * R * cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride3.q"
                     ),
@@ -1556,7 +1574,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.q",
                     (
-                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride2.q"
                     ),
@@ -1564,7 +1582,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.q",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride1.q"
                     ),
@@ -1588,7 +1606,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.k",
                     (
-                        "G * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(G * cdiv(D, 16) * 16 if L > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride3.k * bytes.k % 16 == 0) else stride3.k"
                     ),
@@ -1596,7 +1614,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.k",
                     (
-                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride3.k * bytes.k % 16 == 0) else stride2.k"
                     ),
@@ -1604,7 +1622,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.k",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride3.k * bytes.k % 16 == 0) else stride1.k"
                     ),
@@ -1628,7 +1646,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.v",
                     (
-                        "G * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        "(G * cdiv(E, 16) * 16 if L > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride3.v * bytes.v % 16 == 0) else stride3.v"
                     ),
@@ -1636,7 +1654,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.v",
                     (
-                        "cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride3.v * bytes.v % 16 == 0) else stride2.v"
                     ),
@@ -1644,7 +1662,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.v",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if E > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride3.v * bytes.v % 16 == 0) else stride1.v"
                     ),

@@ -112,9 +112,9 @@ DESCRIPTION = runtime.Description(
                 " fitted.nest_cache_bytes) / rate.clock, float(estimate.part45) * fitted.nest_dispatch / rate.clock))"
             ),
             terms=(
-                ("stride3.partial_max", "M * (N / group)"),
-                ("stride2.partial_max", "N / group"),
-                ("stride1.partial_max", "1"),
+                ("stride3.partial_max", "M * (N / group) if split.i > 1 else 0"),
+                ("stride2.partial_max", "N / group if M > 1 else 0"),
+                ("stride1.partial_max", "1 if N / group > 1 else 0"),
                 ("launch.elements", "max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m * tile.g)"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "min(M * (N / group) * group, M * N)"),

@@ -325,4 +325,4 @@ def int4_linear_staged_operands_product_merge(
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, total.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="aae5b7310e70")
+KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="85b2b6b2f9ad")

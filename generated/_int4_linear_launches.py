@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="int4_linear",
-    digest="aae5b7310e70",
+    digest="85b2b6b2f9ad",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="d33069f29f86",
+            digest="b0f33a6febfc",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -222,8 +222,8 @@ DESCRIPTION = runtime.Description(
             terms=(
                 ("aligned.x_aligned", "True"),
                 ("bytes.x_aligned", "2"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16"),
-                ("stride1.x_aligned", "1"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned", "1 if K > 1 else 0"),
                 (
                     "operands.aligned.x",
                     (
@@ -243,7 +243,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.folded2.x",
                     (
-                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
                         " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
                     ),
@@ -251,7 +251,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.x",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
                         " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
                     ),
@@ -733,7 +733,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_product",
-            digest="8b4915bb2e77",
+            digest="f76a729b78dd",
             applies="N * K <= 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144)",
             preferred="True",
             knobs=(
@@ -960,8 +960,8 @@ DESCRIPTION = runtime.Description(
             terms=(
                 ("aligned.w_staged", "True"),
                 ("bytes.w_staged", "2"),
-                ("stride2.w_staged", "cdiv(K, 16) * 16"),
-                ("stride1.w_staged", "1"),
+                ("stride2.w_staged", "cdiv(K, 16) * 16 if N > 1 else 0"),
+                ("stride1.w_staged", "1 if K > 1 else 0"),
                 ("span.w_staged", "N * cdiv(K, 16) * 16"),
                 ("launch.elements_1", "tile.n_1 * tile.k_1"),
                 (
@@ -1051,8 +1051,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_shuffle", "3.0"),
                 ("aligned.x_aligned", "True"),
                 ("bytes.x_aligned", "2"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16"),
-                ("stride1.x_aligned", "1"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned", "1 if K > 1 else 0"),
                 (
                     "operands.aligned.x",
                     (
@@ -1072,7 +1072,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.folded2.x",
                     (
-                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
                         " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
                     ),
@@ -1080,7 +1080,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.x",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
                         " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
                     ),

@@ -762,4 +762,4 @@ def latent_decode_looped(
     tl.store(o_ptrs, o_out, h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="6eb265791d80")
+KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="f223b92bf4cb")

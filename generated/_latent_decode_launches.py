@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode",
-    digest="6eb265791d80",
+    digest="f223b92bf4cb",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -36,7 +36,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="387522bbaddb",
+            digest="c70e6ddebe6b",
             applies="D <= 1024 and E <= 512",
             preferred="True",
             knobs=(
@@ -181,21 +181,21 @@ DESCRIPTION = runtime.Description(
                 " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
             ),
             terms=(
-                ("stride3.partial_max", "B * H"),
-                ("stride2.partial_max", "H"),
-                ("stride1.partial_max", "1"),
-                ("stride3.partial_sum", "B * H"),
-                ("stride2.partial_sum", "H"),
-                ("stride1.partial_sum", "1"),
-                ("stride4.partial_acc", "B * H * E"),
-                ("stride3.partial_acc", "H * E"),
-                ("stride2.partial_acc", "E"),
-                ("stride1.partial_acc", "1"),
+                ("stride3.partial_max", "B * H if split.j > 1 else 0"),
+                ("stride2.partial_max", "H if B > 1 else 0"),
+                ("stride1.partial_max", "1 if H > 1 else 0"),
+                ("stride3.partial_sum", "B * H if split.j > 1 else 0"),
+                ("stride2.partial_sum", "H if B > 1 else 0"),
+                ("stride1.partial_sum", "1 if H > 1 else 0"),
+                ("stride4.partial_acc", "B * H * E if split.j > 1 else 0"),
+                ("stride3.partial_acc", "H * E if B > 1 else 0"),
+                ("stride2.partial_acc", "E if H > 1 else 0"),
+                ("stride1.partial_acc", "1 if E > 1 else 0"),
                 ("aligned.q_aligned", "True"),
                 ("bytes.q_aligned", "2"),
-                ("stride3.q_aligned", "H * cdiv(D, 16) * 16"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
-                ("stride1.q_aligned", "1"),
+                ("stride3.q_aligned", "H * cdiv(D, 16) * 16 if B > 1 else 0"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16 if H > 1 else 0"),
+                ("stride1.q_aligned", "1 if D > 1 else 0"),
                 (
                     "operands.aligned.q",
                     (
@@ -215,7 +215,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.q",
                     (
-                        "H * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(H * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride3.q"
                     ),
@@ -223,7 +223,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.q",
                     (
-                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(D, 16) * 16 if H > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride2.q"
                     ),
@@ -231,7 +231,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.q",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride1.q"
                     ),
@@ -718,37 +718,44 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="49bc316efea5",
+            digest="0aaee863ba30",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else aligned.q)"
-                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((1 if D > 1 else 0) if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
-                " and ((H * cdiv(D, 16) * 16 if not"
-                " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                " else stride3.q) % 16 == 0 and (cdiv(D, 16) * 16"
+                " and (((H * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if H > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0 and D % 16 == 0"
                 " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and (H * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((H * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if H > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride3.cache % 8 == 0"
                 " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
                 " and aligned.cache and stride1.cache == 1"
                 " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
                 " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and (H * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((H * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if H > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride3.cache % 8 == 0"
                 " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
                 " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and E % 16 == 0"
                 " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and (H * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((H * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if H > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride3.cache % 8 == 0"
                 " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
                 " and D <= 1024 and E <= 512"
@@ -864,9 +871,9 @@ DESCRIPTION = runtime.Description(
             terms=(
                 ("aligned.q_aligned", "True"),
                 ("bytes.q_aligned", "2"),
-                ("stride3.q_aligned", "H * cdiv(D, 16) * 16"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
-                ("stride1.q_aligned", "1"),
+                ("stride3.q_aligned", "H * cdiv(D, 16) * 16 if B > 1 else 0"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16 if H > 1 else 0"),
+                ("stride1.q_aligned", "1 if D > 1 else 0"),
                 (
                     "operands.aligned.q",
                     (
@@ -886,7 +893,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.q",
                     (
-                        "H * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(H * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride3.q"
                     ),
@@ -894,7 +901,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.q",
                     (
-                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(D, 16) * 16 if H > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride2.q"
                     ),
@@ -902,7 +909,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.q",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride1.q"
                     ),

@@ -718,4 +718,4 @@ def layer_norm_backward_looped_2(
         tl.store(dbias_ptr + n_2 * dbias_stride_0, total_2.to(W), n_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(layer_norm_backward, DESCRIPTION, digest="011d8b972dc8")
+KERNEL = runtime.Kernel(layer_norm_backward, DESCRIPTION, digest="72d27b476543")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="layer_norm_backward",
-    digest="011d8b972dc8",
+    digest="72d27b476543",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -28,7 +28,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="columns",
-            digest="e3efd15df404",
+            digest="be5489865010",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -90,10 +90,10 @@ DESCRIPTION = runtime.Description(
                 " rate.clock) if given.w or given.bias else 0.0)"
             ),
             terms=(
-                ("stride2.partial_sum", "N"),
-                ("stride1.partial_sum", "1"),
-                ("stride2.partial_sum_2", "N"),
-                ("stride1.partial_sum_2", "1"),
+                ("stride2.partial_sum", "N if split.m > 1 else 0"),
+                ("stride1.partial_sum", "1 if N > 1 else 0"),
+                ("stride2.partial_sum_2", "N if split.m > 1 else 0"),
+                ("stride1.partial_sum_2", "1 if N > 1 else 0"),
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
                 ("estimate.part0", "M * N * bytes_of(T)"),
                 ("estimate.part1", "N * bytes_of(W) if given.w else 0"),
@@ -390,7 +390,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="825275ec470e",
+            digest="cb164b7b9a12",
             preferred="M < 4 * gpu.sms and N > 16384",
             knobs=(
                 runtime.Knob(
@@ -503,20 +503,20 @@ DESCRIPTION = runtime.Description(
                 " rate.clock) if given.w or given.bias else 0.0)"
             ),
             terms=(
-                ("stride2.partial_count", "M"),
-                ("stride1.partial_count", "1"),
-                ("stride2.partial_sum", "M"),
-                ("stride1.partial_sum", "1"),
-                ("stride2.partial_deviations", "M"),
-                ("stride1.partial_deviations", "1"),
-                ("stride2.partial_sum_2", "M"),
-                ("stride1.partial_sum_2", "1"),
-                ("stride2.partial_sum_3", "N"),
-                ("stride1.partial_sum_3", "1"),
-                ("stride2.partial_sum_4", "M"),
-                ("stride1.partial_sum_4", "1"),
-                ("stride2.partial_sum_5", "N"),
-                ("stride1.partial_sum_5", "1"),
+                ("stride2.partial_count", "M if split.n > 1 else 0"),
+                ("stride1.partial_count", "1 if M > 1 else 0"),
+                ("stride2.partial_sum", "M if split.n > 1 else 0"),
+                ("stride1.partial_sum", "1 if M > 1 else 0"),
+                ("stride2.partial_deviations", "M if split.n > 1 else 0"),
+                ("stride1.partial_deviations", "1 if M > 1 else 0"),
+                ("stride2.partial_sum_2", "M if split.n > 1 else 0"),
+                ("stride1.partial_sum_2", "1 if M > 1 else 0"),
+                ("stride2.partial_sum_3", "N if split.m > 1 else 0"),
+                ("stride1.partial_sum_3", "1 if N > 1 else 0"),
+                ("stride2.partial_sum_4", "M if split.n > 1 else 0"),
+                ("stride1.partial_sum_4", "1 if M > 1 else 0"),
+                ("stride2.partial_sum_5", "N if split.m > 1 else 0"),
+                ("stride1.partial_sum_5", "1 if N > 1 else 0"),
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "M * N * bytes_of(T)"),

@@ -202,4 +202,4 @@ def linear_product_merge(
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, y.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(linear, DESCRIPTION, digest="36ae1429d7af")
+KERNEL = runtime.Kernel(linear, DESCRIPTION, digest="d124106d6877")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_input_gradient",
-    digest="4e882f7f7e34",
+    digest="2f6c4585dc95",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -26,7 +26,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="9a1a39713d31",
+            digest="b802acedad79",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -237,12 +237,12 @@ DESCRIPTION = runtime.Description(
             terms=(
                 ("aligned.x_aligned", "True"),
                 ("bytes.x_aligned", "bytes_of(T)"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16"),
-                ("stride1.x_aligned", "1"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned", "1 if K > 1 else 0"),
                 ("aligned.w_aligned", "True"),
                 ("bytes.w_aligned", "bytes_of(T)"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16"),
-                ("stride1.w_aligned", "1"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
+                ("stride1.w_aligned", "1 if K > 1 else 0"),
                 (
                     "operands.aligned.x",
                     (
@@ -262,7 +262,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.folded2.x",
                     (
-                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
                         " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
                     ),
@@ -270,7 +270,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.x",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
                         " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
                     ),
@@ -298,7 +298,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.w",
                     (
-                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
                         " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
                         " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
                         " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
@@ -308,7 +308,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.w",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
                         " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
                         " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
                         " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
@@ -320,8 +320,8 @@ DESCRIPTION = runtime.Description(
                 ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
                 ("aligned.early", "True"),
                 ("bytes.early", "bytes_of(T)"),
-                ("stride2.early", "N"),
-                ("stride1.early", "1"),
+                ("stride2.early", "N if M > 1 else 0"),
+                ("stride1.early", "1 if N > 1 else 0"),
                 ("launch1.height", "M"),
                 ("launch1.width", "N"),
                 ("launch1.length", "K"),

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear",
-    digest="36ae1429d7af",
+    digest="d124106d6877",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -39,7 +39,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="0857ccc37216",
+            digest="3b41b8718572",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -237,12 +237,12 @@ DESCRIPTION = runtime.Description(
             terms=(
                 ("aligned.x_aligned", "True"),
                 ("bytes.x_aligned", "bytes_of(T)"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16"),
-                ("stride1.x_aligned", "1"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned", "1 if K > 1 else 0"),
                 ("aligned.w_aligned", "True"),
                 ("bytes.w_aligned", "bytes_of(T)"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16"),
-                ("stride1.w_aligned", "1"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
+                ("stride1.w_aligned", "1 if K > 1 else 0"),
                 (
                     "operands.aligned.x",
                     (
@@ -262,7 +262,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.folded2.x",
                     (
-                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
                         " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
                     ),
@@ -270,7 +270,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.x",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
                         " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
                     ),
@@ -294,7 +294,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.w",
                     (
-                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
                         " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w"
                     ),
@@ -302,7 +302,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.w",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
                         " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
                     ),

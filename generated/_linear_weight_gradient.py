@@ -392,4 +392,4 @@ def linear_weight_gradient_product_2(
         tl.store(dbias_ptr + n * dbias_stride_0, total.to(T), n_mask)
 
 
-KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="5c26749d3b3d")
+KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="3c5ce935d60d")

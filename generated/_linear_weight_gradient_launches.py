@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_weight_gradient",
-    digest="5c26749d3b3d",
+    digest="3c5ce935d60d",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,7 +27,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="369866ceca1f",
+            digest="7f92a97df218",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -252,16 +252,16 @@ DESCRIPTION = runtime.Description(
                 " rate.clock) if given.bias else 0.0)"
             ),
             terms=(
-                ("stride2.early", "M"),
-                ("stride1.early", "1"),
+                ("stride2.early", "M if N > 1 else 0"),
+                ("stride1.early", "1 if M > 1 else 0"),
                 ("aligned.w_aligned", "True"),
                 ("bytes.w_aligned", "bytes_of(T)"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16"),
-                ("stride1.w_aligned", "1"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
+                ("stride1.w_aligned", "1 if K > 1 else 0"),
                 ("aligned.x_aligned", "True"),
                 ("bytes.x_aligned", "bytes_of(T)"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16"),
-                ("stride1.x_aligned", "1"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned", "1 if K > 1 else 0"),
                 (
                     "operands.aligned.w",
                     (
@@ -281,7 +281,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.w",
                     (
-                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
                         " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w"
                     ),
@@ -289,7 +289,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.w",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
                         " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
                     ),
@@ -317,7 +317,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.folded2.x",
                     (
-                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
                         " and (not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
                         " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
                         " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
@@ -327,7 +327,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.x",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
                         " and (not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
                         " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
                         " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"

@@ -784,4 +784,4 @@ def masked_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="1747647fca37")
+KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="193bde5ed591")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="masked_attention",
-    digest="1747647fca37",
+    digest="193bde5ed591",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="e943018dd36b",
+            digest="05f96dcfe88d",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -210,37 +210,37 @@ DESCRIPTION = runtime.Description(
                 " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
             ),
             terms=(
-                ("stride4.partial_max", "B * G * R * I"),
-                ("stride3.partial_max", "G * R * I"),
-                ("stride2.partial_max", "I"),
-                ("stride1.partial_max", "1"),
-                ("stride4.partial_sum", "B * G * R * I"),
-                ("stride3.partial_sum", "G * R * I"),
-                ("stride2.partial_sum", "I"),
-                ("stride1.partial_sum", "1"),
-                ("stride5.partial_acc", "B * G * R * I * E"),
-                ("stride4.partial_acc", "G * R * I * E"),
-                ("stride3.partial_acc", "I * E"),
-                ("stride2.partial_acc", "E"),
-                ("stride1.partial_acc", "1"),
+                ("stride4.partial_max", "B * G * R * I if split.j > 1 else 0"),
+                ("stride3.partial_max", "G * R * I if B > 1 else 0"),
+                ("stride2.partial_max", "I if G * R > 1 else 0"),
+                ("stride1.partial_max", "1 if I > 1 else 0"),
+                ("stride4.partial_sum", "B * G * R * I if split.j > 1 else 0"),
+                ("stride3.partial_sum", "G * R * I if B > 1 else 0"),
+                ("stride2.partial_sum", "I if G * R > 1 else 0"),
+                ("stride1.partial_sum", "1 if I > 1 else 0"),
+                ("stride5.partial_acc", "B * G * R * I * E if split.j > 1 else 0"),
+                ("stride4.partial_acc", "G * R * I * E if B > 1 else 0"),
+                ("stride3.partial_acc", "I * E if G * R > 1 else 0"),
+                ("stride2.partial_acc", "E if I > 1 else 0"),
+                ("stride1.partial_acc", "1 if E > 1 else 0"),
                 ("aligned.q_aligned", "True"),
                 ("bytes.q_aligned", "bytes_of(T)"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
-                ("stride1.q_aligned", "1"),
+                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
+                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
+                ("stride1.q_aligned", "1 if D > 1 else 0"),
                 ("aligned.k_aligned", "True"),
                 ("bytes.k_aligned", "bytes_of(T)"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16"),
-                ("stride1.k_aligned", "1"),
+                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
+                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
+                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
+                ("stride1.k_aligned", "1 if D > 1 else 0"),
                 ("aligned.v_aligned", "True"),
                 ("bytes.v_aligned", "bytes_of(T)"),
-                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16"),
-                ("stride3.v_aligned", "J * cdiv(E, 16) * 16"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16"),
-                ("stride1.v_aligned", "1"),
+                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16 if B > 1 else 0"),
+                ("stride3.v_aligned", "J * cdiv(E, 16) * 16 if G > 1 else 0"),
+                ("stride2.v_aligned", "cdiv(E, 16) * 16 if J > 1 else 0"),
+                ("stride1.v_aligned", "1 if E > 1 else 0"),
                 (
                     "operands.aligned.q",
                     (
@@ -260,7 +260,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride4.q",
                     (
-                        "G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
                     ),
@@ -268,7 +268,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.q",
                     (
-                        "I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
                     ),
@@ -276,7 +276,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.q",
                     (
-                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
                     ),
@@ -284,7 +284,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.q",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
                     ),
@@ -308,7 +308,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride4.k",
                     (
-                        "G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
                     ),
@@ -316,7 +316,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.k",
                     (
-                        "J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
                     ),
@@ -324,7 +324,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.k",
                     (
-                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
                     ),
@@ -332,7 +332,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.k",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
                     ),
@@ -356,7 +356,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride4.v",
                     (
-                        "G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        "(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
                     ),
@@ -364,7 +364,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.v",
                     (
-                        "J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        "(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
                     ),
@@ -372,7 +372,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.v",
                     (
-                        "cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
                     ),
@@ -380,7 +380,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.v",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if E > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
                     ),

@@ -1706,4 +1706,4 @@ def paged_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="c3b149ad3bfe")
+KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="0da29da29b2c")

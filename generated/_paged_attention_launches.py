@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention",
-    digest="c3b149ad3bfe",
+    digest="0da29da29b2c",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -44,7 +44,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="0ff74c09545d",
+            digest="3447ac37bbe5",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -194,21 +194,21 @@ DESCRIPTION = runtime.Description(
                 " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
             ),
             terms=(
-                ("stride3.partial_max", "G * R * N"),
-                ("stride2.partial_max", "N"),
-                ("stride1.partial_max", "1"),
-                ("stride3.partial_sum", "G * R * N"),
-                ("stride2.partial_sum", "N"),
-                ("stride1.partial_sum", "1"),
-                ("stride4.partial_acc", "G * R * N * E"),
-                ("stride3.partial_acc", "N * E"),
-                ("stride2.partial_acc", "E"),
-                ("stride1.partial_acc", "1"),
+                ("stride3.partial_max", "G * R * N if split.j > 1 else 0"),
+                ("stride2.partial_max", "N if G * R > 1 else 0"),
+                ("stride1.partial_max", "1 if N > 1 else 0"),
+                ("stride3.partial_sum", "G * R * N if split.j > 1 else 0"),
+                ("stride2.partial_sum", "N if G * R > 1 else 0"),
+                ("stride1.partial_sum", "1 if N > 1 else 0"),
+                ("stride4.partial_acc", "G * R * N * E if split.j > 1 else 0"),
+                ("stride3.partial_acc", "N * E if G * R > 1 else 0"),
+                ("stride2.partial_acc", "E if N > 1 else 0"),
+                ("stride1.partial_acc", "1 if E > 1 else 0"),
                 ("aligned.q_aligned", "True"),
                 ("bytes.q_aligned", "2"),
-                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
-                ("stride1.q_aligned", "1"),
+                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16 if N > 1 else 0"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
+                ("stride1.q_aligned", "1 if D > 1 else 0"),
                 (
                     "operands.aligned.q",
                     (
@@ -228,7 +228,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.q",
                     (
-                        "G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(G * R * cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride3.q"
                     ),
@@ -236,7 +236,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.q",
                     (
-                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride2.q"
                     ),
@@ -244,7 +244,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.q",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride1.q"
                     ),
@@ -926,22 +926,25 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="6048a71a6d27",
+            digest="ac53907e3f2e",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and D >= 16 and D <= 256"
                 " and E >= 16 and E <= 256 and (1 if not"
                 " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                " else aligned.q) and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " else aligned.q) and ((1 if D > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
-                " and ((G * R * cdiv(D, 16) * 16 if not"
-                " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                " else stride3.q) % 16 == 0 and (cdiv(D, 16) * 16"
+                " and (((G * R * cdiv(D, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if G * R > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0 and D % 16 == 0"
                 " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and (G * R * cdiv(D, 16) * 16 if not"
-                " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                " else stride3.q) % 8 == 0 and (cdiv(D, 16) * 16"
+                " and ((G * R * cdiv(D, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and ((cdiv(D, 16) * 16 if G * R > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride4.kc % 8 == 0"
                 " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0 and stride3.vc % 8 == 0"
@@ -949,9 +952,10 @@ DESCRIPTION = runtime.Description(
                 " and aligned.kc and stride1.kc == 1"
                 " and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0 and D % 16 == 0"
                 " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and (G * R * cdiv(D, 16) * 16 if not"
-                " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                " else stride3.q) % 8 == 0 and (cdiv(D, 16) * 16"
+                " and ((G * R * cdiv(D, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and ((cdiv(D, 16) * 16 if G * R > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride4.kc % 8 == 0"
                 " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0 and stride3.vc % 8 == 0"
@@ -959,9 +963,10 @@ DESCRIPTION = runtime.Description(
                 " and aligned.vc and stride1.vc == 1"
                 " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0 and E % 16 == 0"
                 " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and (G * R * cdiv(D, 16) * 16 if not"
-                " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                " else stride3.q) % 8 == 0 and (cdiv(D, 16) * 16"
+                " and ((G * R * cdiv(D, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and ((cdiv(D, 16) * 16 if G * R > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride4.kc % 8 == 0"
                 " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0 and stride3.vc % 8 == 0"
@@ -1083,9 +1088,9 @@ DESCRIPTION = runtime.Description(
             terms=(
                 ("aligned.q_aligned", "True"),
                 ("bytes.q_aligned", "2"),
-                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
-                ("stride1.q_aligned", "1"),
+                ("stride3.q_aligned", "G * R * cdiv(D, 16) * 16 if N > 1 else 0"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16 if G * R > 1 else 0"),
+                ("stride1.q_aligned", "1 if D > 1 else 0"),
                 (
                     "operands.aligned.q",
                     (
@@ -1105,7 +1110,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.q",
                     (
-                        "G * R * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(G * R * cdiv(D, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride3.q"
                     ),
@@ -1113,7 +1118,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.q",
                     (
-                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride2.q"
                     ),
@@ -1121,7 +1126,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.q",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride3.q * bytes.q % 16 == 0) else stride1.q"
                     ),

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rms_norm_backward",
-    digest="7045fc0db350",
+    digest="d7eb14364da6",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -29,7 +29,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="columns",
-            digest="c4cfc2aaa4e9",
+            digest="7ee58de544a6",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -90,8 +90,8 @@ DESCRIPTION = runtime.Description(
                 " rate.clock))"
             ),
             terms=(
-                ("stride2.partial_sum", "N"),
-                ("stride1.partial_sum", "1"),
+                ("stride2.partial_sum", "N if split.m > 1 else 0"),
+                ("stride1.partial_sum", "1 if N > 1 else 0"),
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
                 ("estimate.part0", "M * N * bytes_of(T)"),
                 ("estimate.part1", "float(cdiv(tiles(split.m, 1), gpu.sms))"),
@@ -335,7 +335,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="732a8a934554",
+            digest="a118bad78d78",
             preferred="M < 4 * gpu.sms and N > 16384",
             knobs=(
                 runtime.Knob(
@@ -429,12 +429,12 @@ DESCRIPTION = runtime.Description(
                 " rate.clock))"
             ),
             terms=(
-                ("stride2.partial_sum", "M"),
-                ("stride1.partial_sum", "1"),
-                ("stride2.partial_sum_2", "M"),
-                ("stride1.partial_sum_2", "1"),
-                ("stride2.partial_sum_3", "N"),
-                ("stride1.partial_sum_3", "1"),
+                ("stride2.partial_sum", "M if split.n > 1 else 0"),
+                ("stride1.partial_sum", "1 if M > 1 else 0"),
+                ("stride2.partial_sum_2", "M if split.n > 1 else 0"),
+                ("stride1.partial_sum_2", "1 if M > 1 else 0"),
+                ("stride2.partial_sum_3", "N if split.m > 1 else 0"),
+                ("stride1.partial_sum_3", "1 if N > 1 else 0"),
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "M * N * bytes_of(T)"),

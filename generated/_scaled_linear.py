@@ -365,4 +365,4 @@ def scaled_linear_looped(
     tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(scaled_linear, DESCRIPTION, digest="6efd1117980b")
+KERNEL = runtime.Kernel(scaled_linear, DESCRIPTION, digest="c751686a43b6")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="scaled_linear",
-    digest="6efd1117980b",
+    digest="c751686a43b6",
     signature=runtime.Signature(
         types=(
             ("Q", ("e4m3", "e5m2", "i8")),
@@ -29,7 +29,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="a851439d2780",
+            digest="82f92b9626f0",
             applies="K < 131072 or Q != 'i8'",
             preferred="True",
             knobs=(
@@ -219,12 +219,12 @@ DESCRIPTION = runtime.Description(
             terms=(
                 ("aligned.x_aligned", "True"),
                 ("bytes.x_aligned", "1"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16"),
-                ("stride1.x_aligned", "1"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned", "1 if K > 1 else 0"),
                 ("aligned.w_aligned", "True"),
                 ("bytes.w_aligned", "1"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16"),
-                ("stride1.w_aligned", "1"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
+                ("stride1.w_aligned", "1 if K > 1 else 0"),
                 (
                     "operands.aligned.x",
                     (
@@ -242,14 +242,14 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.x",
                     (
-                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x"
                     ),
                 ),
                 (
                     "operands.stride1.x",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x"
                     ),
                 ),
@@ -270,14 +270,14 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.w",
                     (
-                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
                     ),
                 ),
                 (
                     "operands.stride1.w",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
                     ),
                 ),
@@ -840,41 +840,46 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="77cff6348504",
+            digest="212bf5bb1a6d",
             applies=(
                 "gpu.capability == 90 and gpu.tma and"
                 " (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x)"
-                " and ((cdiv(K, 16) * 16 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                " else stride2.x) if (cdiv(K, 16) * 16"
+                " and (((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x)"
+                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
-                " else 1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x) == 1"
-                " and (M if (cdiv(K, 16) * 16 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                " else stride2.x) == 1 else K) > 0 and"
-                " describable(K if (cdiv(K, 16) * 16"
+                " else (1 if K > 1 else 0) if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                " else stride1.x) == 1 and (M if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1 else K)"
+                " > 0 and describable(K if ((cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
-                " else M, (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x)"
-                " if (cdiv(K, 16) * 16 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                " else stride2.x) == 1 else cdiv(K, 16) * 16"
+                " else M, ((1 if K > 1 else 0) if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                " else stride1.x) if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
+                " else (cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x, bytes.x)"
                 " and (1 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w)"
-                " and ((cdiv(K, 16) * 16 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                " else stride2.w) if (cdiv(K, 16) * 16"
+                " and (((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
+                " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
                 " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
-                " else 1 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w) == 1"
-                " and (N if (cdiv(K, 16) * 16 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                " else stride2.w) == 1 else K) > 0 and"
-                " describable(K if (cdiv(K, 16) * 16"
+                " else (1 if K > 1 else 0) if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                " else stride1.w) == 1 and (N if ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1 else K)"
+                " > 0 and describable(K if ((cdiv(K, 16) * 16 if N > 1 else 0)"
                 " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
-                " else N, (1 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w)"
-                " if (cdiv(K, 16) * 16 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                " else stride2.w) == 1 else cdiv(K, 16) * 16"
+                " else N, ((1 if K > 1 else 0) if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                " else stride1.w) if ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
+                " else (cdiv(K, 16) * 16 if N > 1 else 0)"
                 " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w, bytes.w)"
                 " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
                 " and describable(M, stride2.y, bytes.y)"
-                " and not (gpu.tma and (cdiv(K, 16) * 16"
+                " and not (gpu.tma and ((cdiv(K, 16) * 16 if M > 1 else 0)"
                 " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
-                " or gpu.tma and (cdiv(K, 16) * 16 if not"
-                " (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1) and Q != 'i8'"
+                " or gpu.tma and ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1)"
+                " and Q != 'i8'"
             ),
             preferred="True",
             knobs=(
@@ -946,12 +951,12 @@ DESCRIPTION = runtime.Description(
             terms=(
                 ("aligned.x_aligned", "True"),
                 ("bytes.x_aligned", "1"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16"),
-                ("stride1.x_aligned", "1"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned", "1 if K > 1 else 0"),
                 ("aligned.w_aligned", "True"),
                 ("bytes.w_aligned", "1"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16"),
-                ("stride1.w_aligned", "1"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
+                ("stride1.w_aligned", "1 if K > 1 else 0"),
                 (
                     "operands.aligned.x",
                     (
@@ -969,14 +974,14 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.x",
                     (
-                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x"
                     ),
                 ),
                 (
                     "operands.stride1.x",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x"
                     ),
                 ),
@@ -997,14 +1002,14 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.w",
                     (
-                        "cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
                     ),
                 ),
                 (
                     "operands.stride1.w",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
                     ),
                 ),

@@ -879,4 +879,4 @@ def sigmoid_attention_looped(
     tl.store(o_ptrs, total.to(T), h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="81370a2127f9")
+KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="8709b21fbe3f")

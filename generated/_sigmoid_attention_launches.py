@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sigmoid_attention",
-    digest="81370a2127f9",
+    digest="8709b21fbe3f",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="9f427e413780",
+            digest="4e5e91c55b31",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -212,29 +212,29 @@ DESCRIPTION = runtime.Description(
                 " if split.j > 1 else 0.0)"
             ),
             terms=(
-                ("stride5.partial_sum", "B * G * R * I * E"),
-                ("stride4.partial_sum", "G * R * I * E"),
-                ("stride3.partial_sum", "I * E"),
-                ("stride2.partial_sum", "E"),
-                ("stride1.partial_sum", "1"),
+                ("stride5.partial_sum", "B * G * R * I * E if split.j > 1 else 0"),
+                ("stride4.partial_sum", "G * R * I * E if B > 1 else 0"),
+                ("stride3.partial_sum", "I * E if G * R > 1 else 0"),
+                ("stride2.partial_sum", "E if I > 1 else 0"),
+                ("stride1.partial_sum", "1 if E > 1 else 0"),
                 ("aligned.q_aligned", "True"),
                 ("bytes.q_aligned", "2"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
-                ("stride1.q_aligned", "1"),
+                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
+                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
+                ("stride1.q_aligned", "1 if D > 1 else 0"),
                 ("aligned.k_aligned", "True"),
                 ("bytes.k_aligned", "2"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16"),
-                ("stride1.k_aligned", "1"),
+                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
+                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
+                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
+                ("stride1.k_aligned", "1 if D > 1 else 0"),
                 ("aligned.v_aligned", "True"),
                 ("bytes.v_aligned", "2"),
-                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16"),
-                ("stride3.v_aligned", "J * cdiv(E, 16) * 16"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16"),
-                ("stride1.v_aligned", "1"),
+                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16 if B > 1 else 0"),
+                ("stride3.v_aligned", "J * cdiv(E, 16) * 16 if G > 1 else 0"),
+                ("stride2.v_aligned", "cdiv(E, 16) * 16 if J > 1 else 0"),
+                ("stride1.v_aligned", "1 if E > 1 else 0"),
                 (
                     "operands.aligned.q",
                     (
@@ -254,7 +254,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride4.q",
                     (
-                        "G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
                     ),
@@ -262,7 +262,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.q",
                     (
-                        "I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
                     ),
@@ -270,7 +270,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.q",
                     (
-                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
                     ),
@@ -278,7 +278,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.q",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
                     ),
@@ -302,7 +302,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride4.k",
                     (
-                        "G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
                     ),
@@ -310,7 +310,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.k",
                     (
-                        "J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
                     ),
@@ -318,7 +318,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.k",
                     (
-                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
                     ),
@@ -326,7 +326,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.k",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
                     ),
@@ -350,7 +350,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride4.v",
                     (
-                        "G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        "(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
                     ),
@@ -358,7 +358,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.v",
                     (
-                        "J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        "(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
                     ),
@@ -366,7 +366,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.v",
                     (
-                        "cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
                     ),
@@ -374,7 +374,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.v",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if E > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
                     ),
@@ -1017,109 +1017,133 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="a3f486115fb4",
+            digest="69a99e363cfc",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q)"
-                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((1 if D > 1 else 0) if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
-                " and ((G * R * I * cdiv(D, 16) * 16"
+                " and (((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 16 == 0"
-                " and (I * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 16 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0"
                 " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and (G * R * I * cdiv(D, 16) * 16"
+                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and (I * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and (G * J * cdiv(D, 16) * 16 if not"
-                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and (J * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and (G * J * cdiv(E, 16) * 16 if not"
-                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((G * J * cdiv(E, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
-                " and (J * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((J * cdiv(E, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((cdiv(E, 16) * 16 if J > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
                 " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
                 " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k)"
-                " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((1 if D > 1 else 0) if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k) == 1"
-                " and ((G * J * cdiv(D, 16) * 16 if not"
-                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and (((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 16 == 0"
-                " and (J * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 16 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 16 == 0"
                 " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and (G * R * I * cdiv(D, 16) * 16"
+                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and (I * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and (G * J * cdiv(D, 16) * 16 if not"
-                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and (J * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and (G * J * cdiv(E, 16) * 16 if not"
-                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((G * J * cdiv(E, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
-                " and (J * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((J * cdiv(E, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((cdiv(E, 16) * 16 if J > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
                 " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
                 " and (1 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else aligned.v)"
-                " and (1 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((1 if E > 1 else 0) if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v) == 1"
-                " and ((G * J * cdiv(E, 16) * 16 if not"
-                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and (((G * J * cdiv(E, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 16 == 0"
-                " and (J * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((J * cdiv(E, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 16 == 0"
-                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((cdiv(E, 16) * 16 if J > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 16 == 0"
                 " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
-                " and (G * R * I * cdiv(D, 16) * 16"
+                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
-                " and (I * cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
-                " and (G * J * cdiv(D, 16) * 16 if not"
-                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
-                " and (J * cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
-                " and (cdiv(D, 16) * 16 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
-                " and (G * J * cdiv(E, 16) * 16 if not"
-                " (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((G * J * cdiv(E, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v) % 8 == 0"
-                " and (J * cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((J * cdiv(E, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v) % 8 == 0"
-                " and (cdiv(E, 16) * 16 if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
+                " and ((cdiv(E, 16) * 16 if J > 1 else 0)"
+                " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
                 " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
                 " and E <= 512 and R > 0"
@@ -1276,22 +1300,22 @@ DESCRIPTION = runtime.Description(
             terms=(
                 ("aligned.q_aligned", "True"),
                 ("bytes.q_aligned", "2"),
-                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16"),
-                ("stride3.q_aligned", "I * cdiv(D, 16) * 16"),
-                ("stride2.q_aligned", "cdiv(D, 16) * 16"),
-                ("stride1.q_aligned", "1"),
+                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
+                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
+                ("stride1.q_aligned", "1 if D > 1 else 0"),
                 ("aligned.k_aligned", "True"),
                 ("bytes.k_aligned", "2"),
-                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16"),
-                ("stride3.k_aligned", "J * cdiv(D, 16) * 16"),
-                ("stride2.k_aligned", "cdiv(D, 16) * 16"),
-                ("stride1.k_aligned", "1"),
+                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
+                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
+                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
+                ("stride1.k_aligned", "1 if D > 1 else 0"),
                 ("aligned.v_aligned", "True"),
                 ("bytes.v_aligned", "2"),
-                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16"),
-                ("stride3.v_aligned", "J * cdiv(E, 16) * 16"),
-                ("stride2.v_aligned", "cdiv(E, 16) * 16"),
-                ("stride1.v_aligned", "1"),
+                ("stride4.v_aligned", "G * J * cdiv(E, 16) * 16 if B > 1 else 0"),
+                ("stride3.v_aligned", "J * cdiv(E, 16) * 16 if G > 1 else 0"),
+                ("stride2.v_aligned", "cdiv(E, 16) * 16 if J > 1 else 0"),
+                ("stride1.v_aligned", "1 if E > 1 else 0"),
                 (
                     "operands.aligned.q",
                     (
@@ -1311,7 +1335,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride4.q",
                     (
-                        "G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
                     ),
@@ -1319,7 +1343,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.q",
                     (
-                        "I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
                     ),
@@ -1327,7 +1351,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.q",
                     (
-                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
                     ),
@@ -1335,7 +1359,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.q",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
                     ),
@@ -1359,7 +1383,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride4.k",
                     (
-                        "G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
                     ),
@@ -1367,7 +1391,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.k",
                     (
-                        "J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
                     ),
@@ -1375,7 +1399,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.k",
                     (
-                        "cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
                     ),
@@ -1383,7 +1407,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.k",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if D > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                         " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
                     ),
@@ -1407,7 +1431,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride4.v",
                     (
-                        "G * J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        "(G * J * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride4.v"
                     ),
@@ -1415,7 +1439,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride3.v",
                     (
-                        "J * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        "(J * cdiv(E, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride3.v"
                     ),
@@ -1423,7 +1447,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride2.v",
                     (
-                        "cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        "(cdiv(E, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v"
                     ),
@@ -1431,7 +1455,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "operands.stride1.v",
                     (
-                        "1 if config.operands == 'aligned'"
+                        "(1 if E > 1 else 0) if config.operands == 'aligned'"
                         " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride1.v"
                     ),

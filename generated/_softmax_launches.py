@@ -82,10 +82,10 @@ DESCRIPTION = runtime.Description(
                 " fitted.nest_dispatch / rate.clock))"
             ),
             terms=(
-                ("stride2.partial_max", "M"),
-                ("stride1.partial_max", "1"),
-                ("stride2.partial_sum", "M"),
-                ("stride1.partial_sum", "1"),
+                ("stride2.partial_max", "M if split.n > 1 else 0"),
+                ("stride1.partial_max", "1 if M > 1 else 0"),
+                ("stride2.partial_sum", "M if split.n > 1 else 0"),
+                ("stride1.partial_sum", "1 if M > 1 else 0"),
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "float(M * N * bytes_of(T))"),

@@ -1522,4 +1522,4 @@ def varlen_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="c8254882ba97")
+KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="3d78bdafd0a3")
