@@ -1,5 +1,6 @@
 """What Hopper's warp-specialised kernels need beyond Triton's Gluon dialect."""
 
+from kdsl.device.hopper.gemm import *  # noqa: F403
 from kdsl.device.hopper.mma import *  # noqa: F403
 from kdsl.device.hopper.ring import *  # noqa: F403
 from kdsl.device.hopper.work_queue import *  # noqa: F403

@@ -1,26 +1,28 @@
-"""The Hopper fp8 GEMM, in Gluon. A producer loads by TMA, and two consumers each take half of a tile's rows."""
+"""The Hopper GEMM, in Gluon. A producer loads by TMA, and two consumers each take half of a tile's rows.
+
+A consumer has one or two subtiles, each a wgmma's. The second lies below the first, or has the rest of the columns.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 from kdsl.ir import ops
-from kdsl.ir.values import F32, ZERO, Type, Value, Variable, lift
+from kdsl.ir.values import F32, FALSE, ZERO, Operand, Type, Value, Variable, lift
 from kdsl.lowering import stores
 from kdsl.lowering import warp_specialisation as ws
 from kdsl.lowering.gemm import axes
 from kdsl.lowering.gemm.packed import lower_packed
 from kdsl.lowering.gemm.scheduler import Tile, TileScheduler
-from kdsl.lowering.parameters import INT, constant, descriptor
+from kdsl.lowering.parameters import INT, constant, descriptor, flag
 from kdsl.lowering.scope import Scope
-from kdsl.schedules.contract.hopper import WGMMA_ROWS, WIDTH, HopperGemm
-from kdsl.schedules.contract.model import BlockLoop, Contraction
+from kdsl.schedules.contract import footprint
+from kdsl.schedules.contract.hopper import CONSUMERS, WGMMA_ROWS, HopperGemm, Part
+from kdsl.schedules.contract.model import BlockLoop
 from kdsl.schedules.contract.packing import Repeat
 from kdsl.schedules.contract.wave_tail import backs_up
-from kdsl.semantics import expr
+from kdsl.semantics import expr, formula
 from kdsl.semantics.expr import Expr, loads_in, walk
-
-_LAYOUT = ws.accumulator_layout("ACC_LAYOUT", lift(WIDTH), 8)
 
 
 def lower_scales(scope: Scope, node: Expr) -> Value:
@@ -29,92 +31,163 @@ def lower_scales(scope: Scope, node: Expr) -> Value:
 
 
 def lower_hopper_gemm(scope: Scope, gemm: HopperGemm) -> None:
-    body, builder = gemm.contraction, scope.builder
-    left, right, result = (descriptor(each.view, expr.TRUE)[0] for each in (gemm.left, gemm.right, gemm.result))
-    height = axes.block_of(body.rows, body.settings.rows)
-    tiles = [(ops.dtype_of(left), height, WIDTH), (ops.dtype_of(right), lift(WIDTH), WIDTH)]
-    ring = ws.Ring(builder, "ring", constant("STAGES", body.settings.stages), tiles, consumers=2)
-    staging = builder.variable("staging", ws.allocate(2, ops.dtype_of(result), WGMMA_ROWS, WIDTH))
+    lowering = _Lowering(scope, gemm)
     scope.wait_for_previous_launch()
+    roles = ("Keeps the ring full.", lowering.produce), ("Works out half of each tile's rows.", lowering.consume)
+    scope.builder.pipeline([lowering.ring.variable], *roles, CONSUMERS, lift((232, 232)))
 
-    def produce() -> None:
-        with _each_tile(inner := scope.inner(), body) as (tile, step), _each_step(inner, body, step) as depth:
-            left_at = axes.coordinates(inner, gemm.left, tile.row, depth)
-            ring.tma_load(step, (left, right), (left_at, axes.coordinates(inner, gemm.right, tile.column, depth)))
 
-    def consume(consumer: Value) -> None:
-        builder.pin(_LAYOUT)
-        with _each_tile(outer := scope.inner(), body) as (tile, step):
-            type = Type(F32, (lift(WGMMA_ROWS), tile.width), _LAYOUT)
-            totals = builder.variable("totals", (ops.full(type.shape, 0, F32, _LAYOUT),) * 2)
+class _Lowering:
+    def __init__(self, scope: Scope, gemm: HopperGemm) -> None:
+        self._scope, self._builder, self._gemm, self._body = scope, scope.builder, gemm, gemm.contraction
+        body, s, builder = self._body, self._body.settings, scope.builder
+        self._main, self._rest = constant("MAIN", gemm.main.width), constant("REST", gemm.rest.width)
+        self._has_rest = FALSE if gemm.rest.width is expr.ZERO else self._rest > 0
+        self._depth, self._promotes = axes.block_of(body.k_loops[0].axis, s.depth), flag("PROMOTES", gemm.promotes)
+        right, size = gemm.main.right, footprint.widest_operand(*body.dots)
+        self._transposed = flag(f"{right.view.tensor.name.upper()}_TRANSPOSED", right.transposed & (size > 1))
+        self._stacked = constant("STACKED", s.rows // (CONSUMERS * WGMMA_ROWS))
+        self._subtiles = constant("SUBTILES", s.rows // (CONSUMERS * WGMMA_ROWS) + formula.minimum(gemm.rest.width, 1))
+        self._widths = ops.named("WIDTHS", (self._main, ops.choose(self._has_rest, self._rest, self._main)))
+        layouts = (ops.constexpr("hopper.mma_layout", self._width(at), constant("BITS", 8 * size)) for at in (0, 1))
+        self._layouts = ops.named("LAYOUTS", tuple(layouts))
+
+        self._left = descriptor(gemm.left.view, expr.TRUE)[0]
+        (right_main, result_main), (right_rest, result_rest) = (
+            self._descriptors(gemm.main),
+            self._descriptors(gemm.rest),
+        )
+        self._rights, self._results = (right_main, right_rest), (result_main, result_rest)
+        tiles = [(ops.dtype_of(self._left), axes.block_of(body.rows, s.rows), self._depth)]
+        for width in (self._main, self._rest):
+            shape = ops.choose(self._transposed, self._depth, width), ops.choose(self._transposed, width, self._depth)
+            tiles.append((ops.dtype_of(right_main), *shape))
+        self.ring = ws.Ring(builder, "ring", constant("STAGES", s.stages), tiles, CONSUMERS, has_last=self._has_rest)
+        staging = [ws.allocate(CONSUMERS, ops.dtype_of(result_main), WGMMA_ROWS, e) for e in (self._main, self._rest)]
+        self._staging = builder.variable("staging", ops.choose(self._has_rest, tuple(staging), (staging[0],)))
+
+    def produce(self) -> None:
+        scope, gemm = self._scope.inner(), self._gemm
+        with self._each_tile(scope) as (tile, step), self._each_step(scope, step) as depth:
+            starts = {"main_at": tile.column, "rest_at": tile.column + self._main}
+            right_at = (ops.hinted(name, self._right_at(scope, column, depth)) for name, column in starts.items())
+            left_at = axes.coordinates(scope, gemm.left, tile.row, depth)
+            self.ring.tma_load(step, (self._left, *self._rights), (left_at, *right_at))
+
+    def consume(self, consumer: Value) -> None:
+        builder, outer = self._builder, self._scope.inner()
+        builder.pin(self._layouts)
+        with self._each_tile(outer) as (tile, step):
+            types = map(self._accumulator, (0, 1))
+            totals = builder.variable("totals", tuple(ops.full(each.shape, 0, F32, each.layout) for each in types))
             with (
-                _each_step(inner := outer.inner(), body, step, totals),
-                _each_subtile(inner, body, tile, consumer, totals) as (subtile, offset),
+                self._each_step(inner := outer.inner(), step, totals) as depth,
+                builder.loop("subtile", self._subtiles, carries=[totals], unroll=True) as at,
             ):
-                _multiply(inner, gemm, tile, ring, step, subtile, offset)
-                builder.assign(totals, ops.effect("hopper.accumulate", totals, subtile, inner(gemm.term)))
-            with _each_subtile(outer, body, tile, consumer) as (subtile, offset):
-                (total,), (equation,) = body.totals, body.equations
-                outer.define(total, ops.named(outer.name(total, "total"), ops.item(totals.value, subtile, type)))
-                at = axes.coordinates(outer, gemm.result, ops.named("subtile_start", tile.row + offset), tile.column)
-                value = ops.broadcast_to(stores.rounded(outer, equation), type.shape)
-                own = ops.call(Type(), ".index", staging, consumer)
-                builder.call("hopper.tma_store", result, at, value, own, comment=stores.comment(equation))
+                with builder.only_if(at.eq(0)):
+                    self.ring.wait(step)
+                a, b = self._operands(step, consumer, at)
+                builder.when(
+                    self._promotes,
+                    lambda: self._add_block(inner, self._subtile(inner, tile, consumer, at), a, b, step, totals, at),
+                    lambda: self._multiply(a, b, step, depth, totals, at),
+                )
+            with builder.loop("subtile", self._subtiles, unroll=True) as at:
+                total = builder.variable("total", ops.item(totals.value, at, self._accumulator(at)))
+                builder.when(self._promotes, lambda: None, lambda: self._finish(total, step, at))
+                self._store(outer, self._subtile(outer, tile, consumer, at), total.value, consumer, at)
         builder.call("hopper.wait_for_stores")
 
-    roles = ("Keeps the ring full.", produce), ("Works out half of each tile's rows.", consume)
-    builder.pipeline([ring.variable], *roles, 2, lift((232, 232)))
+    def _descriptors(self, part: Part) -> tuple[Value, Value]:
+        """For the right operand and the result."""
+        how = (expr.TRUE,) if part is self._gemm.main else (part.width > 0, "_rest", self._has_rest)
+        return descriptor(part.right.view, *how)[0], descriptor(part.result.view, *how)[0]
 
+    def _right_at(self, scope: Scope, column: Value, depth: Value) -> Value:
+        orders = (axes.coordinates(scope, self._gemm.main.right, *each) for each in ((depth, column), (column, depth)))
+        return ops.choose(self._transposed, *orders)
 
-@contextmanager
-def _each_tile(scope: Scope, body: Contraction) -> Iterator[tuple[Tile, Variable]]:
-    """Loops over this program's tiles. Gives each, and the count of steps so far."""
-    settings, builder = body.settings, scope.builder
-    scheduler, step = TileScheduler(scope, body, settings.rows, settings.columns), builder.variable("step", 0)
-    with builder.loop("tile", ops.program_id(INT), scheduler.count, ops.PROGRAMS, carries=[step], hoists=False) as at:
-        yield scheduler.locate(scope, at, constant("GROUP", settings.group), backs_up(body)), step
+    def _width(self, at: Operand) -> Value:
+        return ops.item(self._widths, at, Type())
 
+    def _accumulator(self, at: Operand) -> Type:
+        return Type(F32, (lift(WGMMA_ROWS), self._width(at)), ops.item(self._layouts, at, Type()))
 
-@contextmanager
-def _each_step(scope: Scope, body: Contraction, step: Variable, *carries: Variable) -> Iterator[Value]:
-    """Loops over a tile's steps along K. Gives the operands' last TMA coordinate."""
-    (loop,) = body.loops
-    bounds = map(scope, loop.index.children) if isinstance(loop, BlockLoop) else (0, scope(loop.axis.length), WIDTH)
-    with scope.builder.loop("k_tile", *bounds, carries=[step, *carries], hoists=False) as at:
-        if isinstance(loop, BlockLoop):
-            scope.bind(loop.index, at)
-        yield ZERO if isinstance(loop, BlockLoop) else at
-        scope.builder.assign(step, step + 1)
+    def _part(self, at: Value) -> Value:
+        """0 for the main columns, and 1 for the rest."""
+        return ZERO if self._has_rest is FALSE else at // self._stacked
 
+    def _first_row(self, consumer: Value, at: Value) -> Value:
+        return (consumer * self._stacked + at % self._stacked) * WGMMA_ROWS
 
-def _subtiles(body: Contraction) -> Value:
-    return constant("SUBTILES", body.settings.rows // (2 * WGMMA_ROWS))
+    @contextmanager
+    def _each_tile(self, scope: Scope) -> Iterator[tuple[Tile, Variable]]:
+        """Loops over this program's tiles. Gives each, and the count of steps so far."""
+        body, s, builder = self._body, self._body.settings, self._builder
+        scheduler, step = TileScheduler(scope, body, s.rows, s.columns), builder.variable("step", 0)
+        # A block's scale must cover the tile, and a transposed operand's tile must start on a multiple of 16 bytes.
+        backs_left = expr.FALSE if body.block_loops else backs_up(body) & formula.equal(body.columns.length % 8, 0)
+        bounds = ops.program_id(INT), scheduler.count, ops.PROGRAMS
+        with builder.loop("tile", *bounds, carries=[step], hoists=False) as at:
+            yield scheduler.locate(scope, at, constant("GROUP", s.group), backs_up(body), backs_left), step
 
+    @contextmanager
+    def _each_step(self, scope: Scope, step: Variable, *carries: Variable) -> Iterator[Value]:
+        """Loops over a tile's steps along K. Gives the operands' TMA coordinate along it."""
+        (loop,) = self._body.loops
+        block = loop.index if isinstance(loop, BlockLoop) else None
+        bounds = map(scope, block.children) if block else (0, scope(self._body.k_loops[0].axis.length), self._depth)
+        with self._builder.loop("k_tile", *bounds, carries=[step, *carries], hoists=False) as at:
+            if block:
+                scope.bind(block, at)
+            yield ZERO if block else at
+            self._builder.assign(step, step + 1)
 
-@contextmanager
-def _each_subtile(
-    scope: Scope, body: Contraction, tile: Tile, consumer: Value, *carries: Variable
-) -> Iterator[tuple[Value, Value]]:
-    """Loops over a consumer's rows, a wgmma at a time. Gives each subtile's number and first row within the tile."""
-    with scope.builder.loop("subtile", _subtiles(body), carries=carries, unroll=True) as subtile:
-        offset = (consumer * _subtiles(body) + subtile) * WGMMA_ROWS
-        own = replace(tile, row=ops.named("subtile_start", tile.row + offset), height=lift(WGMMA_ROWS))
-        own.bind(scope, body, axes.is_even(body.columns, body.settings.columns), layout=_LAYOUT)
-        yield subtile, offset
+    def _subtile(self, scope: Scope, tile: Tile, consumer: Value, at: Value) -> Tile:
+        """Binds its rows and columns."""
+        body, type = self._body, self._accumulator(at)
+        row = ops.named("first_row", tile.row + self._first_row(consumer, at))
+        column = ops.named("first_column", tile.column + self._part(at) * self._main)
+        own = replace(tile, row=row, column=column, height=type.shape[0], width=type.shape[1])
+        own.bind(scope, body, axes.is_even(body.columns, body.settings.columns), layout=type.layout)
+        return own
 
+    def _operands(self, step: Variable, consumer: Value, at: Value) -> tuple[Value, Value]:
+        tiles = self._builder.let("tiles", self.ring.tiles(step))
+        left, right = (ops.item(tiles, each, Type()) for each in (0, self._part(at) + 1))
+        a = self._builder.let("a", ops.call(Type(), ".slice", left, self._first_row(consumer, at), WGMMA_ROWS))
+        return a, self._builder.let("b", ops.choose(self._transposed, right, ws.transposed(right)))
 
-def _multiply(scope: Scope, gemm: HopperGemm, tile: Tile, ring: ws.Ring, step: Variable, at: Value, row: Value) -> None:
-    """Subtile number `at`, from `row`. A consumer's first subtile waits for the slot, and its last releases it."""
-    builder, (loop,), matmul = scope.builder, gemm.contraction.loops, gemm.contraction.dots[0].matmuls[0]
-    for group in loop.lane_groups if isinstance(loop, BlockLoop) else ():
-        scope.bind(group.coarse, ops.named(group.coarse.name, tile.column // scope(group.run)))
-    # The scales are loaded first, so that they arrive while the wgmma runs.
-    builder.pin(*(scope(each) for each in loads_in(gemm.term, skipping=[matmul]) if matmul not in walk(each)))
-    with builder.only_if(at.eq(0)):
-        ring.wait(step)
-    a, b = ops.named("a", ops.call(Type(), ".slice", ring.tile(step), row, WGMMA_ROWS)), ring.tile(step, 1)
-    type = Type(F32, (lift(WGMMA_ROWS), tile.width), _LAYOUT)
-    started = builder.variable("pending", ws.wgmma(a, ws.transposed(b), type))
-    scope.define(matmul, builder.variable("block", ws.wait(started, 0)))
-    with builder.only_if(at.eq(_subtiles(gemm.contraction) - 1)):
-        ring.release(step)
+    def _multiply(self, a: Value, b: Value, step: Variable, depth: Value, totals: Variable, at: Value) -> None:
+        """The wgmma runs on into the next step, which then releases its slot."""
+        self._builder.assign(totals, ops.effect("hopper.multiply_into", totals, at, a, b))
+        with self._builder.only_if(ops.both(at.eq(0), depth > 0)):
+            self.ring.release(step - 1)
+
+    def _finish(self, total: Variable, step: Variable, at: Value) -> None:
+        self._builder.assign(total, ws.wait(total, 0))
+        with self._builder.only_if(at.eq(0)):
+            self.ring.release(step - 1)
+
+    def _add_block(
+        self, scope: Scope, tile: Tile, a: Value, b: Value, step: Variable, totals: Variable, at: Value
+    ) -> None:
+        builder, term, (loop,), matmul = self._builder, self._gemm.term, self._body.loops, self._body.dots[0].matmuls[0]
+        for group in loop.lane_groups if isinstance(loop, BlockLoop) else ():
+            scope.bind(group.coarse, ops.named(group.coarse.name, tile.column // scope(group.run)))
+        # The scales are loaded first, so that they arrive while the wgmma runs.
+        builder.pin(*(scope(each) for each in loads_in(term, skipping=[matmul]) if matmul not in walk(each)))
+        started = builder.variable("pending", ws.wgmma(a, b, self._accumulator(at)))
+        scope.define(matmul, builder.variable("block", ws.wait(started, 0)))
+        with builder.only_if(at.eq(self._subtiles - 1)):
+            self.ring.release(step)
+        builder.assign(totals, ops.effect("hopper.accumulate", totals, at, scope(term)))
+
+    def _store(self, scope: Scope, tile: Tile, total: Value, consumer: Value, at: Value) -> None:
+        (equation,), part = self._body.equations, self._part(at)
+        scope.define(self._body.totals[0], total)
+        where = axes.coordinates(scope, self._gemm.main.result, tile.row, tile.column)
+        value = ops.broadcast_to(stores.rounded(scope, equation), total.shape)
+        result = ops.choose(ops.both(self._has_rest, part.eq(1)), *reversed(self._results))
+        staging = ops.call(Type(), ".index", ops.item(self._staging.value, part, Type()), consumer)
+        self._builder.call("hopper.tma_store", result, where, value, staging, comment=stores.comment(equation))

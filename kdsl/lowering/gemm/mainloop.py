@@ -5,7 +5,7 @@ from kdsl.ir.values import F32, FALSE, I32, TRUE, Type, Value, Variable, lift
 from kdsl.lowering import dots
 from kdsl.lowering.casts import dtype_of
 from kdsl.lowering.gemm import axes, operands
-from kdsl.lowering.gemm.scheduler import Tile
+from kdsl.lowering.gemm.scheduler import Tile, is_split, split_count
 from kdsl.lowering.parameters import INT, constant, flag
 from kdsl.lowering.scope import Scope
 from kdsl.lowering.values import is_compile_time
@@ -203,8 +203,8 @@ class Mainloop:
         """This split's part of a range. It is empty if no result of the tile uses the sums."""
         if conditions := [each for each in conjuncts(needed) if not is_compile_time(each)]:
             hi = ops.where(axes.in_any_lane(scope, (self._body.rows, self._body.columns), conditions), hi, lo)
-        splits = constant("SPLIT", self._body.settings.split)
-        share = ops.call(Type(), "kl.split_k_range", lo, hi, self._tile.split, splits, step)
+        part = self._tile.split, split_count(self._body), step, is_split(self._body)
+        share = ops.call(Type(), "kl.split_k_range", lo, hi, *part)
         scope.builder.pin(*(bounds := ops.results(share, [(f"{name}_{end}", Type(INT)) for end in ("first", "end")])))
         return bounds
 

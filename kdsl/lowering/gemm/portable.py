@@ -12,7 +12,7 @@ from kdsl.lowering.casts import BITCAST
 from kdsl.lowering.checks import ON_HOPPER, add_checkers, checkers
 from kdsl.lowering.gemm import axes
 from kdsl.lowering.gemm.mainloop import Mainloop, Totals, accumulator_type, define_total, flatten
-from kdsl.lowering.gemm.scheduler import Tile, TileScheduler
+from kdsl.lowering.gemm.scheduler import Tile, TileScheduler, is_split, split_count
 from kdsl.lowering.memory import access
 from kdsl.lowering.parameters import constant, descriptor, stride
 from kdsl.lowering.scope import Scope
@@ -25,7 +25,8 @@ from kdsl.semantics.expr import conjuncts
 def lower_gemm(scope: Scope, body: Contraction) -> None:
     settings, builder = body.settings, scope.builder
     pid = builder.let("pid", add_checkers(scope, ON_HOPPER))
-    workers, splits = ops.PROGRAMS - checkers(scope.launch), constant("SPLIT", settings.split)
+    workers = ops.PROGRAMS - checkers(scope.launch)
+    splits = ops.named("parts", ops.choose(is_split(body), split_count(body), ONE))
     scope.wait_for_previous_launch()
     scheduler = TileScheduler(scope, body, settings.rows, settings.columns, splits)
     with ExitStack() as loops:
@@ -51,7 +52,7 @@ def lower_gemm(scope: Scope, body: Contraction) -> None:
             loops.enter_context(builder.only_if(has_results, "A tile with nothing to store loads no operand."))
         totals = Mainloop(body, tile).run(scope.inner())
         builder.when(
-            splits > 1 if body.partials else FALSE,
+            is_split(body),
             lambda: _store_partials(scope.inner(), body, tile, totals),
             lambda: _epilogue(scope.inner(), body, tile, totals),
         )
@@ -70,7 +71,7 @@ def lower_split_k_merge(scope: Scope, merge: SplitKMerge) -> None:
         for total, place in zip(body.totals, body.partials, strict=True):
             pointers, mask = access(scope, place, exists=True)  # of the first part
             dtype, step = accumulator_type(body, total), stride(place.tensor, 1)
-            arguments = pointers, step, mask, constant("SPLIT", body.settings.split), dtype
+            arguments = pointers, step, mask, split_count(body), dtype
             define_total(scope, total, ops.read(Type(dtype, pointers.shape), "kl.sum_partials", *arguments))
         _store_results(scope, body, tile, [None] * len(body.equations))
 

@@ -7,9 +7,9 @@ from kdsl.ir.values import FALSE, ONE, TRUE, ZERO, Type, Value
 from kdsl.lowering.gemm import axes
 from kdsl.lowering.parameters import INT, constant, count, flag
 from kdsl.lowering.scope import Scope
-from kdsl.schedules.contract.model import Contraction, points
+from kdsl.schedules.contract.model import Axis, Contraction, points
 from kdsl.schedules.contract.wave_tail import can_have_tail
-from kdsl.semantics import build
+from kdsl.semantics import build, expr
 from kdsl.semantics.formula import Formula, next_power_of_2, num_tiles
 
 _INDEX = Type(INT)
@@ -28,6 +28,15 @@ class Tile:
         """Binds the rows and columns of its results. `even` says whether tiles divide the columns."""
         axes.bind_axis(scope, body.rows, axes.lanes(self.row, self.height, 0, layout), FALSE, suffix)
         axes.bind_axis(scope, body.columns, axes.lanes(self.column, self.width, 1, layout), even, suffix)
+
+
+def is_split(body: Contraction) -> Value:
+    return constant("SPLIT", body.settings.split > 1) if body.partials else FALSE
+
+
+def split_count(body: Contraction) -> Value:
+    """It is not worth a compile to know how many parts there are."""
+    return count("splits", body.settings.split)
 
 
 class TileScheduler:
@@ -58,8 +67,15 @@ class TileScheduler:
             self._ends = outer.builder.let("tile_ends", ops.call(counts.type, "tl.cumsum", counts, 0))
         return outer.builder.let(f"{rows.name}_tiles", counts if owner is None else ops.reduce("tl.sum", counts, 0))
 
-    def locate(self, scope: Scope, number: Value, group: Value, backs_up: Formula | None = None) -> Tile:
-        """Binds the batch indices of a tile."""
+    def locate(
+        self,
+        scope: Scope,
+        number: Value,
+        group: Value,
+        backs_up: Formula = expr.FALSE,
+        backs_left: Formula = expr.FALSE,
+    ) -> Tile:
+        """Binds the batch indices of a tile. The last ones may move back, to end with the rows or the columns."""
         body, builder = self._body, scope.builder
         place = ops.call(Type(), "kl.grouped_order", number, self._rows, self._columns, group)
         if body.has_whole_rows and body.outer:
@@ -81,8 +97,13 @@ class TileScheduler:
             scope.define(rows.lo, scope.local(rows.lo, f"{rows.name}_lo"))
             scope.define(rows.hi, scope.local(rows.hi, f"{rows.name}_hi"))
             start = scope.from_start(rows, start)
-        elif backs_up is not None and (moves := flag("BACKS_UP", backs_up)) is not FALSE:
-            start = ops.choose(moves, ops.maximum(ops.minimum(start, scope(body.rows.length) - self._height), 0), start)
+        else:
+            start = _moved_back(scope, start, self._height, body.rows, flag("BACKS_UP", backs_up))
         row = builder.let(f"{body.rows.name}_start", start)
-        column = builder.let(f"{body.columns.name}_start", (self._first + column) * self._width)
-        return Tile(row, column, self._height, self._width, split)
+        start = (self._first + column) * self._width
+        start = _moved_back(scope, start, self._width, body.columns, flag("BACKS_LEFT", backs_left))
+        return Tile(row, builder.let(f"{body.columns.name}_start", start), self._height, self._width, split)
+
+
+def _moved_back(scope: Scope, start: Value, size: Value, axis: Axis, moves: Value) -> Value:
+    return ops.choose(moves, ops.maximum(ops.minimum(start, scope(axis.length) - size), 0), start)

@@ -87,6 +87,26 @@ class GemmCost:
         time = in_microseconds(fitted.gemm_merge_cycles) + moving
         return Estimate(time, (Limit("its split-K partials go through memory", time),))
 
+    def on_hopper(self, promotes: Formula) -> Estimate:
+        """Warp specialisation hides the waits within a tile, and the pipeline never drains."""
+        body, s, (loop,) = self._body, self._body.settings, self._body.k_loops
+        slowness = (
+            fitted.gemm_hopper_blocks
+            if body.block_loops
+            else where(promotes, fitted.gemm_hopper_promotes, fitted.gemm_hopper)
+        )
+        multiplying = s.rows * s.columns * s.depth * footprint.widest_operand(*body.dots) * slowness / rate.mma
+        step = overlapped(multiplying, fitted.gemm_hopper_load * self._loading(loop))
+        tiles = footprint.tile_count(body, s.rows, s.columns)
+        turns = cdiv(tiles, gpu.sms)
+        tile = (
+            self._per_step(lambda _: step)
+            + fitted.gemm_hopper_epilogue * self._epilogue()
+            + fitted.gemm_hopper_tile_cycles
+        )
+        limit = Limit("its tiles keep the tensor cores busy", in_microseconds(turns * tile), body.dots[0].matmuls[0])
+        return _launch(self._traffic, turns * tile + fitted.gemm_hopper_cycles, tiles / (turns * gpu.sms), [limit])
+
     def _per_step(self, amount: Callable[[KLoop], Formula]) -> Formula:
         """The total over the steps of one tile."""
         body, split, parts = self._body, self._body.settings.split, []
@@ -123,8 +143,12 @@ class GemmCost:
         return build.total(parts)
 
     def _loading(self, loop: KLoop) -> Formula:
+        body, s = self._body, self._body.settings
         share = rate.l2 / (rate.clock * gpu.sms)  # bytes in a cycle
-        return footprint.step_bytes(self._body, loop) * fitted.gemm_load / share
+        by_tma = s.tma & any(dot.left.copies for dot in loop.dots) & (not body.rows.is_ragged)
+        lacking = maximum(s.rows - footprint.likely_points(body.rows, body), 0)
+        zeroed = where(by_tma, lacking * loop.tile * footprint.widest_operand(*loop.dots), 0)
+        return (footprint.step_bytes(body, loop) * fitted.gemm_load + zeroed * fitted.gemm_zero_fill) / share
 
     def _instructions(self) -> Formula:
         """For operands, addresses and scales."""
@@ -167,10 +191,14 @@ class GemmCost:
         is_flat = (s.resident > 0) & equal(s.split, 1) & body.is_flat
         filling = where(is_flat, fitted.gemm_flat_tile_cycles, fitted.gemm_tile_cycles)
         filling += fitted.gemm_search_cycles if body.rows.is_ragged else 0
+        epilogue = self._epilogue()
+        return overlapped((filling + epilogue) / e.occupancy, fitted.gemm_shared_epilogue * epilogue)
+
+    def _epilogue(self) -> Formula:
+        body, s = self._body, self._body.settings
         work = self._work(expressions_of(body.equations), body.rows, body.columns, body.totals)
         each = fitted.gemm_epilogue * work / rate.lanes + build.total(map(self._moving, self._epilogue_accesses))
-        epilogue = s.rows * s.columns * where(s.split > 1, 4 * fitted.gemm_store * len(body.totals), each)
-        return overlapped((filling + epilogue) / e.occupancy, fitted.gemm_shared_epilogue * epilogue)
+        return s.rows * s.columns * where(s.split > 1, 4 * fitted.gemm_store * len(body.totals), each)
 
     @cached_property
     def _epilogue_accesses(self) -> list[TileAccess]:
@@ -207,21 +235,6 @@ class GemmCost:
     def _programs_that_fit(self) -> Formula:
         registers = self._body.settings.warps * gpu.warp_size * minimum(self._e.registers, _MOST_REGISTERS)
         return build.op("floor", minimum(gpu.shared_bytes / self._t.shared_bytes, rate.registers / registers))
-
-
-def hopper_estimate(body: Contraction, fusion: Fusion) -> Estimate:
-    """Warp specialisation hides the waits within a tile, and the pipeline never drains."""
-    s, (loop,) = body.settings, body.loops
-    steps = points(loop.index) if isinstance(loop, BlockLoop) else cdiv(loop.axis.length, s.depth)
-    slowness = fitted.gemm_hopper_blocks if isinstance(loop, BlockLoop) else fitted.gemm_hopper
-    multiplying = s.rows * s.columns * s.depth * slowness / rate.mma
-    loading = (s.rows + s.columns) * s.depth * fitted.gemm_load * rate.clock * gpu.sms / rate.l2
-    step = overlapped(multiplying, loading, fitted.gemm_latency_cycles / s.stages)
-    tiles = footprint.tile_count(body, s.rows, s.columns)
-    turns = cdiv(tiles, gpu.sms)
-    cycles = turns * (steps * step + fitted.gemm_hopper_epilogue * s.rows * s.columns) + fitted.gemm_hopper_cycles
-    limit = Limit("its tiles keep the tensor cores busy", in_microseconds(cycles), body.dots[0].matmuls[0])
-    return _launch(_traffic(body, fusion), cycles, tiles / (turns * gpu.sms), [limit])
 
 
 def _launch(traffic: Formula, cycles: Formula, busy: Formula, limits: Iterable[Limit]) -> Estimate:

@@ -1,7 +1,7 @@
-"""The Hopper variant, for fp8 sums that reach f32 after every 128 terms.
+"""The Hopper variant, in which one warp group loads by TMA and two multiply.
 
-In plain Triton all warps add at the same time, while the tensor cores idle. Here two warp groups drift apart, so that
-one adds while the other multiplies.
+No step has a barrier for all warps, so a tile may be two wgmmas wide, as 160 columns are, and so fill the last wave.
+An fp8 sum that reaches f32 after every 128 terms gains most: one warp group adds while the other multiplies.
 """
 
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from kdsl.analysis.operands import element_in_dot, when_i8
 from kdsl.schedules.contract import footprint
-from kdsl.schedules.contract.estimate import hopper_estimate
+from kdsl.schedules.contract.estimate import GemmCost
 from kdsl.schedules.contract.loops import arrange
 from kdsl.schedules.contract.model import TUNED, BlockLoop, Contraction, Settings, TmaAccess
 from kdsl.schedules.contract.partition import Job
@@ -19,63 +19,89 @@ from kdsl.schedules.plan import KnobRange, Launch, Tiling, Variant
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import TYPE_CLASSES
 from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Knob
-from kdsl.semantics.formula import config, equal, gpu, minimum, num_tiles, type_bytes
+from kdsl.semantics.formula import (
+    Formula,
+    config,
+    equal,
+    gpu,
+    host_call,
+    minimum,
+    num_tiles,
+    replaced,
+    type_name,
+    where,
+)
 from kdsl.transforms.rewriter import Rewriter
 
-WGMMA_ROWS, WIDTH = 64, 128  # the width is also the terms in one step
+WGMMA_ROWS, CONSUMERS = 64, 2
+_STEP_BYTES = _BLOCK = 128  # of each row in one step, and the columns that a block's scale may cover
+_WIDTHS = (64, 80, 96, 128, 144, 160, 192)
+_BARRIER_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Part:
+    """The columns of a tile that one wgmma covers."""
+
+    width: Formula
+    right: TmaAccess
+    result: TmaAccess
 
 
 @dataclass(frozen=True)
 class HopperGemm:
     contraction: Contraction
     left: TmaAccess
-    right: TmaAccess
-    result: TmaAccess
+    main: Part
+    rest: Part  # it has no columns if the tile's width is a power of two
     term: Expr  # what one step adds to the sum
+    promotes: Formula  # whether each step's sum is added outside the tensor cores
 
     def describe(self) -> Iterator[str]:
-        yield "launch with a warp group that loads by TMA, and two that multiply and add up in turn"
+        yield "launch with a warp group that loads by TMA, and two that multiply"
 
 
 def hopper_variant(job: Job, portable: Contraction, rewriter: Rewriter) -> Variant | None:
     if job.roles is None or not _suits(portable):
         return None
-    rows, width, height = portable.settings.rows, Const(WIDTH), Const(WGMMA_ROWS)
-    across = num_tiles(portable.columns.length, WIDTH)
+    rows, columns, size = portable.settings.rows, portable.settings.columns, footprint.widest_operand(*portable.dots)
+    assert isinstance(rows, Knob) and isinstance(columns, Knob)
+    across = num_tiles(portable.columns.length, columns)
     fixed = {"warps": Const(4), "tma": gpu.tma, "swap": FALSE, "resident": ONE, "pieces": ONE, "halved_tail": FALSE}
-    settings = Settings(rows, width, width, split=ONE, first_tile=ZERO, column_tiles=across, **fixed)
+    settings = Settings(rows, columns, _STEP_BYTES // size, split=ONE, first_tile=ZERO, column_tiles=across, **fixed)
     body = arrange(job.fusion.equations, job.roles, settings, rewriter)
-    (dot,), (store,), term = body.dots, body.copies, _term(body)
-    assert store is not None and isinstance(rows, Knob)
-    left, right = dot.left.copies[0][1], dot.right.copies[0][1]
-    result = replace(store, view=replace(store.view, block=(*store.view.block[:-2], height, width)))
-    tiles = dict.fromkeys(body.rows.members, height) | dict.fromkeys(body.columns.members, width)
+    gemm = _as_hopper_gemm(body)
+    tiles = dict.fromkeys(body.rows.members, Const(WGMMA_ROWS)) | dict.fromkeys(body.columns.members, gemm.main.width)
     launch = Launch(
-        replace(job.fusion, derived=(term,)),
+        replace(job.fusion, derived=(gemm.term,)),
         Tiling({index: int(index in body.columns.members) for index in tiles}),
         tiles,
         settings.warps,
-        body=HopperGemm(body, left, right, result, term),
+        body=gemm,
         programs=minimum(TUNED.tiles, gpu.sms),
         options=(("maxnreg", Const(168)),),
-        estimate=hopper_estimate(body, job.fusion),
+        estimate=GemmCost(body, job.fusion, TUNED, "gemm").on_hopper(gemm.promotes),
     )
-    stage_bytes = (rows + WIDTH) * WIDTH
-    room = gpu.shared_bytes - 1024 - 2 * WGMMA_ROWS * WIDTH * type_bytes(body.equations[0].target.element)
-    applies = [equal(gpu.capability, 90), left.when, right.when, result.when, ~(left.transposed | right.transposed)]
-    applies += [~when_i8(each.value) for each in (dot.left, dot.right)]
-    applies += [body.k_loops[0].axis.length <= WIDTH] if body.block_loops else []
-    stages = KnobRange(config.stages, (2, 3, 4, 5, 6), room // stage_bytes)
+    stage_bytes = (rows + columns) * _STEP_BYTES
+    room = gpu.shared_bytes - _BARRIER_BYTES - CONSUMERS * WGMMA_ROWS * columns * footprint.stored_bytes(body)
+    widths = (_BLOCK,) if body.block_loops else _WIDTHS
+    others = (where(equal(rows, 128), each, 128) for each in widths if each > 64)
+    knobs = (
+        KnobRange(rows, (128, 256), Const(128), alternatives=(Const(256),)),
+        KnobRange(columns, widths, Const(128), alternatives=tuple(others)),
+        KnobRange(config.stages, tuple(range(2, 9)), room // stage_bytes),
+    )
     return Variant(
         "hopper",
-        "one warp group loads, and two multiply and add up in turn",
+        "one warp group loads, and two multiply",
         (launch,),
         (),
-        (KnobRange(rows, (128, 256), Const(128), alternatives=(Const(256),)), stages, GROUP, overlap_knob()),
-        {TUNED.tiles: footprint.tile_count(body, rows, width)},
-        (config.stages * stage_bytes <= room,),
+        (*knobs, GROUP, overlap_knob()),
+        {TUNED.tiles: footprint.tile_count(body, rows, columns)},
+        (config.stages * stage_bytes <= room, equal(rows, 128) | equal(gemm.rest.width, 0)),
         (rows < 2 * body.rows.length,),
-        applies=build.all_of(applies),
+        preferred=body.rows.length > WGMMA_ROWS,
+        applies=build.all_of(_conditions(gemm)),
         is_portable=False,
     )
 
@@ -84,13 +110,43 @@ def _suits(body: Contraction) -> bool:
     if len(body.totals) > 1 or len(body.dots) > 1 or len(body.equations) > 1 or body.copies[0] is None:
         return False
     dot, loop = body.dots[0], body.loops[0]
+    types = {*TYPE_CLASSES["fp8"], *(() if body.block_loops else TYPE_CLASSES["half"])}
     for factor in (dot.left, dot.right):
-        choices = set(element_in_dot(factor.value).choices)
-        is_fp8 = choices != {"i8"} and choices <= {"i8", *TYPE_CLASSES["fp8"]}
-        if not is_fp8 or factor.is_computed or len(factor.copies) != 1:
+        if types.isdisjoint(element_in_dot(factor.value).choices) or factor.is_computed or len(factor.copies) != 1:
             return False
     has_ragged_blocks = isinstance(loop, BlockLoop) and not loop.index.is_rectangular
-    return len(dot.matmuls) == 1 and loop.needed is TRUE and not has_ragged_blocks
+    return len(dot.matmuls) == 1 and loop.needed is TRUE and not has_ragged_blocks and not body.has_whole_rows
+
+
+def _conditions(gemm: HopperGemm) -> list[Formula]:
+    """wgmma takes two fp8 operands that are contiguous along K, or two of one 16-bit type."""
+    body, left, right = gemm.contraction, gemm.left, gemm.main.right
+    (dot,) = body.dots
+    size, factors = footprint.widest_operand(dot), (dot.left.value, dot.right.value)
+    is_fp8 = equal(size, 1) & ~build.any_of(map(when_i8, factors))
+    is_half = equal(size, 2) & equal(*(type_name(element_in_dot(each)) for each in factors))
+    has_types = is_fp8 & (body.k_loops[0].axis.length <= _STEP_BYTES) if body.block_loops else is_fp8 | is_half
+    has_layouts = left.when & right.when & gemm.main.result.when & ~left.transposed & (is_half | ~right.transposed)
+    return [equal(gpu.capability, 90), has_types, has_layouts]
+
+
+def _as_hopper_gemm(body: Contraction) -> HopperGemm:
+    (dot,), (store,), s = body.dots, body.copies, body.settings
+    assert store is not None
+
+    def part(width: Formula) -> Part:
+        def narrowed(access: TmaAccess) -> TmaAccess:
+            block = (replaced(each, {s.rows: Const(WGMMA_ROWS), s.columns: width}) for each in access.view.block)
+            return replace(access, view=replace(access.view, block=tuple(block)))
+
+        return Part(width, narrowed(dot.right.copies[0][1]), narrowed(store))
+
+    widths = (
+        (Const(_BLOCK), ZERO) if body.block_loops else (host_call(f, s.columns, 16) for f in ("main_tile", "rest_tile"))
+    )
+    promotes = TRUE if body.block_loops else equal(footprint.widest_operand(dot), 1) & ~dot.fast
+    may_be_fp8 = not set(TYPE_CLASSES["fp8"]).isdisjoint(element_in_dot(dot.left.value).choices)
+    return HopperGemm(body, dot.left.copies[0][1], *map(part, widths), _term(body), promotes & may_be_fp8)
 
 
 def _term(body: Contraction) -> Expr:
@@ -100,5 +156,5 @@ def _term(body: Contraction) -> Expr:
         return loop.totals[0]
     total, term = loop.terms[0]
     groups = loop.lane_groups
-    is_shared = all(isinstance(each.run, Const) and each.run % WIDTH is ZERO and not each.steps for each in groups)
+    is_shared = all(isinstance(each.run, Const) and each.run % _BLOCK is ZERO and not each.steps for each in groups)
     return term if is_shared else build.select(total.predicate, total.body, ZERO)

@@ -15,7 +15,7 @@ from kdsl.semantics.formula import Formula, Terms, config, equal, fit, gpu, maxi
 from kdsl.transforms.rewriter import Rewriter
 from kdsl.transforms.scratch import has_layout, layout
 
-_MERGE_COLUMNS = 128
+_MERGE_ROWS, _MERGE_COLUMNS = 4, 256
 _PIPELINED_BYTES = 4  # Triton loads ahead only what gives each thread this much
 
 
@@ -53,7 +53,7 @@ def launches_of(body: Contraction, fusion: Fusion, terms: Terms, cost: GemmCost)
         return [main]
     # The merge is too short to be hurt by where its programs land, so they may wait there from the start.
     overlap = where(equal(config.overlap, "late") & (s.split > 1), "early", config.overlap)
-    rows = fit(terms.height, where(terms.height <= 64, 4, 16))
+    rows = Const(_MERGE_ROWS)
     columns = s.columns if body.has_whole_rows else fit(terms.width, _MERGE_COLUMNS)
     merge = Launch(
         replace(fusion, purpose="merge", derived=body.partials),

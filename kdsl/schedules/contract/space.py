@@ -122,7 +122,7 @@ class Space:
             s.depth: (maximum(fit(t.length, self._most_depth()), self._least_depth),),
             s.split: self._splits() if body.partials else (ONE,),
             s.warps: (self._warps(),),
-            s.tma: (gpu.tma & ((s.rows > 32) | ~self._has_vectors()) & self._has_tma,),
+            s.tma: (gpu.tma & (self._is_tma_quicker() | ~self._has_vectors()) & self._has_tma,),
             s.swap: (equal(gpu.capability, 90) & (self._matmuls_in_a_dot * s.columns >= 64) & self._is_swap_quicker(),),
             s.resident: (where(self._is_crowded() & s.tma & equal(s.warps, 8) & self._is_light(), 1, 0),),
             s.pieces: (where(s.resident & (s.columns > 128) & body.has_pieces, 2, 1),),
@@ -134,7 +134,7 @@ class Space:
     def _most_elements(self) -> Formula:
         """Of a tile whose accumulators leave registers for the rest."""
         _, t = self._variables
-        return where(_IS_ROOMY & gpu.tma & ~t.is_narrow, 32768, 16384) // t.accumulators
+        return where(_IS_ROOMY & gpu.tma & ~t.is_narrow & ~t.needs_work, 32768, 16384) // t.accumulators
 
     def _rows(self) -> tuple[Formula, ...]:
         """Tiles of 256 rows are for few columns, or for weights that each tile of rows would unpack again."""
@@ -150,7 +150,7 @@ class Space:
             return (maximum(fit(t.width, _TILES[-1]), 16),)
         widest = fit(t.width, minimum(self._most_elements() // s.rows, where(s.rows > 32, 256, 128) // matmuls))
         filling = 3 * t.batches * formula.cdiv(t.height, s.rows) * t.width // (2 * gpu.sms)
-        narrowest = minimum(widest, 32)
+        narrowest = minimum(widest, where(s.rows > 32, 32, 64 // matmuls))  # with few rows, wgmma needs 64 columns
         limits = (maximum(filling, 64), widest, widest // 2, widest // 4)
         return tuple(maximum(fit(widest, limit), narrowest, 16) for limit in limits)
 
@@ -162,7 +162,8 @@ class Space:
             is_direct = footprint.unpacks_in_registers(self.body.dots[0])
             deepest = 256 if is_direct else where(equal(t.length % 128, 64), 64, 128)
             return where(s.rows <= 32, where(_IS_ROOMY, deepest, 128), 64)
-        deep = where((s.columns > 32) | (s.rows > 32) | (matmuls > 1), 256, 512)
+        # Triton loads a computed operand's scales ahead only if they give each thread 4 bytes.
+        deep = where(s.rows > 32, 256, 512 if self.body.dots[0].left.is_computed else 256)
         depth = where((elements >= 8192) | (t.bytes > 2) | ~_IS_ROOMY, 128, deep) // t.bytes
         return where(t.is_narrow, minimum(depth, where(elements >= 8192, 32, 64)), depth)
 
@@ -179,18 +180,19 @@ class Space:
 
     def _warps(self) -> Formula:
         body, (s, t) = self.body, self._variables
-        elements, held = self._matmuls_in_a_dot * s.rows * s.columns, footprint.held_tiles(body) * s.rows * s.columns
+        held = footprint.held_tiles(body) * s.rows * s.columns
         is_heavy = held * maximum(t.bytes // 2, 1) > where(_IS_ROOMY, 16384, 8192)
         is_full = t.accumulators * s.rows * s.columns > 16384
         unpacks_i8 = self._is_packed and "i8" in element_in_dot(body.dots[0].right.value).choices
-        return where(is_heavy | is_full | (t.is_narrow & (elements >= 8192)) | ((held >= 16384) & unpacks_i8), 8, 4)
+        return where(is_heavy | is_full | (t.is_narrow & (s.rows > 64)) | ((held >= 16384) & unpacks_i8), 8, 4)
 
     def _stages(self) -> Formula:
         """As many as fit. Two programs on an SM hide each other's waits, where registers allow two."""
         body, (s, t) = self.body, self._variables
         loads = loads_in(*expressions_of(body.equations), skipping=body.totals)  # the epilogue's
         has_loads = build.any_of(Given(each.tensor.name) if each.tensor.optional else TRUE for each in loads)
-        is_paired = _IS_ROOMY & self._is_crowded() & (s.warps < 8) & (s.rows > 32) & (s.rows <= 128)
+        has_room = 2 * (3 * t.stage_bytes + t.other_bytes) <= gpu.shared_bytes
+        is_paired = has_room & self._is_crowded() & (s.warps < 8) & (s.rows > 32)
         room = gpu.shared_bytes // where(is_paired, 2, 1) - t.other_bytes - where(s.resident & has_loads, _HEADROOM, 0)
         alone = (s.rows > 32) & ~self._is_crowded()
         most = (6 if body.block_loops else 3) if self._is_packed else where(alone, 8, 4)
@@ -209,13 +211,13 @@ class Space:
         s, t = self._variables
         return s.split * t.tiles > gpu.sms
 
-    def _is_light(self) -> bool:
+    def _is_light(self) -> Formula:
         """Whether a persistent program's next loads have room to start during its epilogue."""
-        body = self.body
+        body, (_, t) = self.body, self._variables
         loads = loads_in(*expressions_of(body.equations), skipping=body.totals)
         loads_tiles = any(e.axes & set(body.rows.members) and e.axes & set(body.columns.members) for e in loads)
         has_one_store = len(body.copies) == 1 and all(body.copies) and not loads_tiles
-        return body.is_flat and is_as_loaded(body.dots[0].left.value) and has_one_store
+        return ~t.is_narrow & (body.is_flat and is_as_loaded(body.dots[0].left.value) and has_one_store)
 
     def _is_narrow(self) -> Formula:
         """Whether the longest loop loads elements one by one, even with TMA. Each address then takes registers."""
@@ -223,6 +225,11 @@ class Space:
         accesses = all_operand_loads(self.body)
         narrow = (~e.is_wide & equal(footprint.likely_points(e.second, self.body), t.length) for e in accesses)
         return formula.replaced(build.any_of(narrow), {s.tma: gpu.tma})
+
+    def _is_tma_quicker(self) -> Formula:
+        """A step of few rows has too little work to hide it, and it is slow to zero the rows that a tile lacks."""
+        s, t = self._variables
+        return (s.rows > 32) & ((t.height >= 64) | (not any(dot.left.copies for dot in self.body.dots)))
 
     def _has_vectors(self) -> Formula:
         return build.all_of(each.has_vectors for each in all_operand_loads(self.body))
