@@ -98,6 +98,20 @@ def subtile(tile: tl.tensor, NUMBER: tl.constexpr, COUNT: tl.constexpr) -> tl.te
 
 
 @triton.jit
+def with_subtile(tile: tl.tensor, new: tl.tensor, NUMBER: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """The tile, with `new` in place of that `subtile`."""
+    if COUNT == 1:
+        return new
+    else:
+        left, right = split_columns(tile)
+        if NUMBER < COUNT // 2:
+            left = with_subtile(left, new, NUMBER, COUNT // 2)
+        else:
+            right = with_subtile(right, new, NUMBER - COUNT // 2, COUNT // 2)
+        return tl.join(left, right).permute(0, 2, 1).reshape(tile.shape)
+
+
+@triton.jit
 def sum_partials(
     pointers: tl.tensor, stride: tl.tensor, mask: tl.tensor, splits: tl.tensor, dtype: tl.constexpr
 ) -> tl.tensor:

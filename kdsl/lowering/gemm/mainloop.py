@@ -159,23 +159,38 @@ class Mainloop:
         return dict(zip(dot.matmuls, tiles, strict=True))
 
     def _redo(self, scope: Scope, loop: KLoop, matmul: Reduce, tile: Value, bounds: tuple[Value, Value]) -> Value:
-        """Only the NaNs are replaced, or a row's bits would depend on the other rows of its tile."""
-        body, builder, axis = self._body, scope.builder, loop.axis
-        total = builder.variable("total", tile)
+        """Only the NaNs are replaced, or a row's bits would depend on the other rows of its tile.
+
+        It takes a few columns at a time, since a branch that spills slows the whole kernel.
+        """
+        body, builder = self._body, scope.builder
+        total, count = builder.variable("total", tile), constant("REDONE_PIECES", footprint.redone_pieces(body))
         has_nan = ops.any(total.ne(total) & scope.mask(body.rows.members + body.columns.members))
         why = "A NaN may come from a term that the condition leaves out, so such a tile is summed again term by term."
-        with builder.only_if(_is_needed(scope, loop.needed)), builder.only_if(has_nan, why):
-            # Plain zeros would get a layout in which each thread has an address for every row.
-            again = builder.variable("again", ops.where(total.ne(total), 0.0 if tile.type.dtype is F32 else 0, total))
-            with builder.loop(f"{axis.name}_term", *bounds, carries=[again]) as at:
-                inner = scope.inner()
-                point = {axis.members[0]: at} if axis.is_ragged else axes.digits(scope, axis.members, at, True)
-                for index, digit in point.items():
-                    inner.bind(index, ops.named(index.name, digit))
-                term = inner(build.select(matmul.predicate, matmul.body, expr.ZERO))
-                builder.assign(again, (again + term).to(tile.type.dtype or F32))
-            builder.assign(total, ops.where(total.ne(total), again, total))
+        with (
+            builder.only_if(_is_needed(scope, loop.needed)),
+            builder.only_if(has_nan, why),
+            builder.loop("piece", count, carries=[total], unroll=True) as piece,
+        ):
+            inner, width = scope.inner(), self._tile.width // count
+            axes.bind_axis(inner, body.columns, axes.lanes(self._tile.column + piece * width, width, 1), self._even, "_again")
+            old = builder.let("old", ops.call(Type(tile.type.dtype, (tile.shape[0], width)), "kl.subtile", total, piece, count))
+            new = ops.where(old.ne(old), self._term_by_term(inner, loop.axis, matmul, old, bounds), old)
+            builder.assign(total, ops.call(tile.type, "kl.with_subtile", total, new, piece, count))
         return total.value
+
+    def _term_by_term(self, scope: Scope, axis: Axis, matmul: Reduce, old: Value, bounds: tuple[Value, Value]) -> Value:
+        builder, dtype = scope.builder, old.type.dtype or F32
+        # Plain zeros would get a layout in which each thread has an address for every row.
+        again = builder.variable("again", ops.where(old.ne(old), 0.0 if dtype is F32 else 0, old))
+        with builder.loop(f"{axis.name}_term", *bounds, carries=[again]) as at:
+            inner = scope.inner()
+            point = {axis.members[0]: at} if axis.is_ragged else axes.digits(scope, axis.members, at, True)
+            for index, digit in point.items():
+                inner.bind(index, ops.named(index.name, digit))
+            term = inner(build.select(matmul.predicate, matmul.body, expr.ZERO))
+            builder.assign(again, (again + term).to(dtype))
+        return again.value
 
     def _block_loop(self, scope: Scope, loop: BlockLoop) -> Totals:
         builder, tile, index = scope.builder, self._tile, loop.index

@@ -10,8 +10,10 @@ from kdsl.schedules.contract.packing import BitFields, Repeat, has_bit_fields, i
 from kdsl.schedules.nest import extents
 from kdsl.semantics import build, formula
 from kdsl.semantics.expr import FALSE, ONE, TRUE, Cast, Const, Expr, Index, Load, loads_in, walk
-from kdsl.semantics.formula import Formula, equal, largest, maximum, num_tiles, type_bytes, where
+from kdsl.semantics.formula import Formula, equal, fit, gpu, largest, maximum, num_tiles, type_bytes, where
 from kdsl.transforms.segments import segments_of
+
+_REDONE_REGISTERS = 32
 
 
 def likely_length(index: Index, body: Contraction) -> Formula:
@@ -45,7 +47,13 @@ def tile_count(body: Contraction, rows: Formula, columns: Formula) -> Formula:
 def held_tiles(body: Contraction) -> int:
     """How many accumulators there are at once."""
     in_a_block = (len(each.totals) for loop in body.block_loops for each in loop.k_loops)
-    return len(body.totals) + max(in_a_block, default=any(map(body.may_hide_nan, body.dots)))
+    return len(body.totals) + max(in_a_block, default=0)
+
+
+def redone_pieces(body: Contraction) -> Formula:
+    """In how many pieces a tile with a NaN is summed again, so that each takes a few registers of a thread."""
+    s = body.settings
+    return fit(s.columns // 16, s.rows * s.columns // (s.warps * gpu.warp_size * _REDONE_REGISTERS))
 
 
 def operand_bytes(factor: Factor) -> Formula:
