@@ -46,6 +46,18 @@ def linear_in(node: Expr, index: Index) -> tuple[Polynomial, Polynomial] | None:
     return terms.split(index)
 
 
+def parted(subscript: Expr, indices: Iterable[Index]) -> tuple[Expr, Expr] | None:
+    """The subscript as a sum of two: what has none of these indices, and what has no other."""
+    own, rest, wanted = Polynomial({}), Polynomial({}), frozenset(indices)
+    for term in polynomial(subscript).summands():
+        axes = frozenset().union(*(atom.axes for atom in term.atoms))
+        if axes & wanted and axes - wanted:
+            return None
+        own, rest = (own + term, rest) if axes & wanted else (own, rest + term)
+    first, second = expression_of(rest), expression_of(own)
+    return None if first is None or second is None else (first, second)
+
+
 def as_division(node: Expr) -> tuple[str, Expr, Expr] | None:
     """The operator, dividend and divisor of `//` or `%` by a static value, however it is spelt."""
     if isinstance(node, Op) and node.is_integer and node.op in ("//", "%", ">>", "&"):

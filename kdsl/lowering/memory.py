@@ -13,7 +13,7 @@ from kdsl.lowering.casts import widened
 from kdsl.lowering.parameters import constant, element_type, pointer, presence, stride
 from kdsl.lowering.scope import Scope
 from kdsl.schedules.bounds.checks import UnclampedLoad
-from kdsl.schedules.nest.alignment import hinted_multiple
+from kdsl.schedules.nest.alignment import hinted_multiple, row_accesses, row_bounds
 from kdsl.schedules.plan import is_part
 from kdsl.schedules.stream.body import HopperStream, PortableStream
 from kdsl.semantics import expr
@@ -47,6 +47,13 @@ def access(
         offsets = [as_multiple(scope, sum(offsets[:-1], ZERO)), offsets[-1]]
     pointers = scope.spanning(sum(offsets, pointer(tensor, exists)), indices)
     return ops.hinted(f"{name}_ptrs", pointers), ops.hinted(f"{name}_mask", scope.mask(indices, checks))
+
+
+def align_rows(scope: Scope) -> None:
+    scope.aligned_rows = accesses = row_accesses(scope.launch)
+    for bound in row_bounds(accesses.values()):
+        if not scope(bound).is_constexpr:
+            scope.define(bound, ops.hinted(f"aligned_{scope.name(bound, 'length')}", as_multiple(scope, scope(bound))))
 
 
 def as_multiple(scope: Scope, value: Value) -> Value:

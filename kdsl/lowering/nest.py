@@ -29,7 +29,7 @@ def lower_nest(scope: Scope, _: None) -> None:
     if found := find_pairs(launch.fusion.loads, launch.tiling, scope.plan.prover):
         scope.rule = functools.partial(pairs.lower_paired, found)
     program = add_checkers(scope)
-    _align_rows(scope)
+    memory.align_rows(scope)
     positions = _bind_grid(scope, program)
     for index in (each for each in launch.fusion.indices if each in launch.fusion.held):
         _bind_tile(scope, index, scope(index.lo), scope(index.hi))
@@ -39,15 +39,6 @@ def lower_nest(scope: Scope, _: None) -> None:
         _prefetch(scope.inner(), block, positions)
     scope.wait_for_previous_launch()
     _block(scope, block, {}, True, 0)
-
-
-def _align_rows(scope: Scope) -> None:
-    scope.aligned_rows = accesses = alignment.row_accesses(scope.launch)
-    for bound in alignment.row_bounds(accesses.values()):
-        if not scope(bound).is_constexpr:
-            scope.define(
-                bound, ops.hinted(f"aligned_{scope.name(bound, 'length')}", memory.as_multiple(scope, scope(bound)))
-            )
 
 
 def _bind_grid(scope: Scope, program: Value) -> dict[Index, Value]:

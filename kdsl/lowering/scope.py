@@ -28,7 +28,7 @@ class Scope:
         self.masks: dict[Index, Value] = {}  # which lanes of each bound index are in range
         self.tile_starts: dict[Index, Value] = {}  # in a loop nest
         self.reread: frozenset[Index] = frozenset()  # the indices of loops that a later loop goes over again
-        self.aligned_rows: Collection[Load] = ()  # in a loop nest, the accesses whose rows start at a known multiple
+        self.aligned_rows: Collection[Load] = ()  # the accesses whose rows start at a known multiple
 
     def inner(self) -> Scope:
         """A scope for a loop or branch, whose bindings end with it."""

@@ -2,12 +2,14 @@
 
 from kdsl.analysis.lookup_tables import LookupTable
 from kdsl.analysis.operands import DualLoad, element_in_dot, unwidened
+from kdsl.analysis.subscripts import parted
 from kdsl.ir import ops
-from kdsl.ir.values import Operand, Value
+from kdsl.ir.values import ZERO, Operand, Value
+from kdsl.lowering import memory
 from kdsl.lowering.casts import converted, narrowed
 from kdsl.lowering.gemm.axes import coordinates
 from kdsl.lowering.gemm.packed import as_loaded, in_half_arithmetic
-from kdsl.lowering.parameters import descriptor, element_type, flag, presence
+from kdsl.lowering.parameters import descriptor, element_type, flag, pointer, presence, stride
 from kdsl.lowering.scope import Scope
 from kdsl.lowering.values import is_compile_time
 from kdsl.schedules.contract.model import Axis, Factor, TmaAccess
@@ -34,7 +36,9 @@ def load(scope: Scope, factor: Factor, own: Axis, summed: Axis, at: tuple[Operan
         return ops.where(scope.mask(summed.members, [factor.live]), scope.spanning(tile, spanned_by(source)), zero)
 
     def loaded(node: Load | DualLoad) -> Value:
-        tile = as_loaded(scope, node, spanned_by(node), factor.live)
+        indices = {*spanned_by(node), *factor.live.reach}
+        window = _window(scope, node, summed, indices, factor.live) if isinstance(node, Load) else None
+        tile = as_loaded(scope, node, indices, factor.live) if window is None else window
         if (access := dict[Expr, TmaAccess](factor.copies).get(node)) is not None:
             found, exists = descriptor(access.view, access.when)
             transposed = flag(f"{access.view.tensor.name.upper()}_TRANSPOSED", access.transposed)
@@ -60,3 +64,21 @@ def load(scope: Scope, factor: Factor, own: Axis, summed: Axis, at: tuple[Operan
 
     tile, kept = tile_of(factor.value), factor.kept
     return ops.named(name_of(factor), tile if kept is expr.TRUE else ops.apply("kl.zero_unless", tile, scope(kept)))
+
+
+def _window(scope: Scope, load: Load, summed: Axis, indices: set[Index], live: Expr) -> Value | None:
+    """A convolution's input. Each lane's window has its offset before the loop, and a step adds only the tap's."""
+    pairs = list(filter(None, (parted(each, summed.members) for each in load.subscripts)))
+    if len(pairs) < len(load.subscripts) or load.tensor.folded or not any(a.axes and b.axes for a, b in pairs):
+        return None
+
+    def offset(name: str, subscripts: tuple[Expr, ...]) -> Value:
+        terms = [ZERO if e is expr.ZERO else scope(e) * stride(load.tensor, at) for at, e in enumerate(subscripts)]
+        row = sum(terms[:-1], ZERO)
+        row = memory.as_multiple(scope, row) if load in scope.aligned_rows and row is not ZERO else row
+        return ops.named(f"{load.tensor.name}_{name}", row + terms[-1])
+
+    window, tap = map(offset, ("window", "tap"), zip(*pairs, strict=True))
+    pointers = scope.spanning(pointer(load.tensor) + (window + tap), indices)
+    mask = memory.access(scope, load, indices, live)[1]
+    return ops.load(pointers, mask, element_type(load.tensor.element), other=0.0)

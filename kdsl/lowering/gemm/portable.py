@@ -13,7 +13,7 @@ from kdsl.lowering.checks import ON_HOPPER, add_checkers, checkers
 from kdsl.lowering.gemm import axes
 from kdsl.lowering.gemm.mainloop import Mainloop, Totals, accumulator_type, define_total, flatten
 from kdsl.lowering.gemm.scheduler import Tile, TileScheduler, is_split, split_count
-from kdsl.lowering.memory import access
+from kdsl.lowering.memory import access, align_rows
 from kdsl.lowering.parameters import constant, descriptor, stride
 from kdsl.lowering.scope import Scope
 from kdsl.schedules.contract.model import Contraction, SplitKMerge, TmaAccess
@@ -28,6 +28,7 @@ def lower_gemm(scope: Scope, body: Contraction) -> None:
     workers = ops.PROGRAMS - checkers(scope.launch)
     splits = ops.named("parts", ops.choose(is_split(body), split_count(body), ONE))
     scope.wait_for_previous_launch()
+    align_rows(scope)
     scheduler = TileScheduler(scope, body, settings.rows, settings.columns, splits)
     with ExitStack() as loops:
         if body.rows.is_ragged:

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kdsl.analysis.subscripts import expression_of, linear_in
+from kdsl.analysis.subscripts import steps_by_one
 from kdsl.schedules.contract.model import Axis, Contraction, Dot, Factor, KLoop, points
+from kdsl.schedules.nest.alignment import SEEN_BY_TRITON, row_starts, row_strides, when_present
+from kdsl.schedules.nest.traffic import VECTOR_BYTES
 from kdsl.schedules.tma import fact, stride_of
 from kdsl.semantics import build
-from kdsl.semantics.expr import FALSE, ONE, ZERO, Given, Index, Load, loads_in
-from kdsl.semantics.formula import Formula, equal, minimum, where
-from kdsl.semantics.polynomial import Polynomial, polynomial
+from kdsl.semantics.expr import FALSE, Index, Load, loads_in
+from kdsl.semantics.formula import Formula, equal, minimum, type_bytes, where
 
-_MULTIPLE = 16  # of elements, which is all that Triton learns of a size or a stride
 _SECTOR = 16  # elements of 16 bits
 
 
@@ -23,14 +23,14 @@ class TileAccess:
     first: Axis
     second: Axis
     by_tma: Formula
+    is_hinted: bool = False  # whether the kernel tells Triton what its rows are multiples of, as it does for operands
 
     @property
     def has_vectors(self) -> Formula:
         """Whether Triton can prove that pointers would move 16 aligned bytes at a time."""
         tensor = self.place.tensor
-        along = (_in_vectors(self.place, axis.members[-1]) for axis in (self.second, self.first))
-        is_absent = ~(Given(tensor.name) if tensor.optional else tensor.condition)
-        return is_absent | (fact("aligned", tensor) & build.any_of(along))
+        along = (_in_vectors(self.place, axis.members[-1], self.is_hinted) for axis in (self.second, self.first))
+        return ~when_present(tensor) | (fact("aligned", tensor) & build.any_of(along))
 
     @property
     def is_wide(self) -> Formula:
@@ -50,7 +50,7 @@ def operand_loads(body: Contraction, loop: KLoop, dot: Dot, factor: Factor) -> I
     own, copies = body.rows if factor is dot.left else dot.columns, dict(factor.copies)
     for load in loads_in(factor.value):
         if not load.axes.isdisjoint(own.members) and not load.axes.isdisjoint(loop.axis.members):
-            yield TileAccess(load, own, loop.axis, copies[load].when if load in copies else FALSE)
+            yield TileAccess(load, own, loop.axis, copies[load].when if load in copies else FALSE, is_hinted=True)
 
 
 def all_operand_loads(body: Contraction) -> list[TileAccess]:
@@ -58,28 +58,20 @@ def all_operand_loads(body: Contraction) -> list[TileAccess]:
     return [access for each in factors for access in operand_loads(body, *each)]
 
 
-def _stepping(place: Load, index: Index) -> Iterator[tuple[int, Polynomial]]:
-    """The dimension in which the index steps by one, if it is in no other, with the rest of that subscript."""
+def _stepping(place: Load, index: Index) -> list[int]:
+    """The dimension in which the index steps by one, if it is in no other."""
     dimensions = [at for at, subscript in enumerate(place.subscripts) if index in subscript.axes]
-    linear = linear_in(place.subscripts[dimensions[0]], index) if len(dimensions) == 1 else None
-    if linear is not None and linear[0] == Polynomial.constant(1):
-        yield dimensions[0], linear[1]
+    return dimensions if len(dimensions) == 1 and steps_by_one(place.subscripts[dimensions[0]], index) else []
 
 
 def _has_unit_stride(place: Load, index: Index) -> Formula:
-    return build.any_of(equal(stride_of(place.tensor, at), 1) for at, _ in _stepping(place, index))
+    return build.any_of(equal(stride_of(place.tensor, at), 1) for at in _stepping(place, index))
 
 
-def _in_vectors(place: Load, index: Index) -> Formula:
-    for dimension, rest in _stepping(place, index) if index.is_rectangular else ():
-        others = (stride_of(place.tensor, at) for at in range(len(place.subscripts)) if at != dimension)
-        steps = (_step(term) for term in (rest + polynomial(index.lo)).summands())
-        multiples = (equal(each % _MULTIPLE, 0) for each in (points(index), *others, *steps) if each is not ZERO)
-        return _has_unit_stride(place, index) & build.all_of(multiples)
+def _in_vectors(place: Load, index: Index, is_hinted: bool) -> Formula:
+    for dimension in _stepping(place, index) if index.is_rectangular else ():
+        is_last = dimension == len(place.subscripts) - 1
+        multiple = VECTOR_BYTES // type_bytes(place.tensor.element) if is_hinted and is_last else SEEN_BY_TRITON
+        numbers = (index.lo, index.hi, *row_strides(place, dimension), *row_starts(place.subscripts[dimension], index))
+        return _has_unit_stride(place, index) & build.all_of(equal(each % multiple, 0) for each in numbers)
     return FALSE
-
-
-def _step(term: Polynomial) -> Formula:
-    """A number that divides the term, whatever its indices and loads are."""
-    varying = dict.fromkeys((atom for atom in term.atoms if not atom.is_static), ONE)
-    return build.refolded(expression_of(term) or ONE, varying)

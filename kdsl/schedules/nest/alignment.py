@@ -31,7 +31,7 @@ def lanes_along(subscript: Expr, launch: Launch) -> Index | None:
 
 def row_accesses(launch: Launch) -> dict[Load, Index]:
     """The accesses that run along a contiguous index, each with that index. A merge's sizes are the batch's."""
-    if launch.body is not None or launch.fusion.is_merge:
+    if launch.fusion.is_merge:
         return {}
     found = {each: lanes_along(each.subscripts[-1], launch) for each in launch.fusion.accesses if each.subscripts}
     return {access: index for access, index in found.items() if index in launch.tiling.contiguous and index}

@@ -1,5 +1,6 @@
 """Sums whose domains leave things out, which must then have no effect."""
 
+import re
 from unittest import mock
 
 import pytest
@@ -92,8 +93,12 @@ def test_bounds_checks_do_not_launch_a_tail_that_has_no_tiles(build):
 EXPERTS = "x: f16[M, K], w: f16[E, N, K], token: i32[P] in 0..M + 1, expert: i32[P / 16] in 0..E, used: i32[]"
 PRODUCT = "sum(k: x[token[p], k] * w[expert[p // 16], n, k])"
 PADDED_BLOCKS = {
+    "a loaded bound": f"for p < used if token[p] < M:\n        y[p, n] = {PRODUCT}",
     "a predicate": f"for p if p < used and token[p] != M:\n        y[p, n] = {PRODUCT}",
     "a choice": f"y[p, n] = {PRODUCT} if p < used and token[p] < M else 0",
+    "a scatter": f"for p < used if token[p] < M:\n        y[token[p], n] += {PRODUCT}",
+    "blocks and members": "for z < used // 16, i < 16 if token[16 * z + i] < M:\n"
+    "        y[16 * z + i, n] = sum(k: x[token[16 * z + i], k] * w[expert[z], n, k])",
 }
 
 
@@ -130,3 +135,30 @@ def test_a_tile_takes_only_the_steps_that_have_terms(build, equation, steps):
     assert dots_made(trial, configuration(trial, {"tile": 16, "split": 1})) == steps
     assert trial.mismatch(configuration(trial, SPLIT)) is None
     assert "mma" in on_hopper(trial)[1].asm["ptx"]
+
+
+CONVOLUTION = """
+kernel f(x: f16[B, H, W, C], w: f16[O, 3, 3, C]) -> (y: f32[B, cdiv(H, 2), W, O]):
+    let row = 2 * h + i - 1
+    let column = u + 2 * j - 2
+    y[b, h, u, o] = sum(i, j, c if 0 <= row < H and 0 <= column < W: x[b, row, column, c] * w[o, i, j, c])
+"""
+
+
+def test_padding_hides_an_infinite_weight_in_every_piece_of_a_tile(build, device):
+    built = build(CONVOLUTION)
+    inputs = made_up(built, "f", device, B=2, H=5, W=4, C=8, O=100)
+    inputs["w"][::9, 0, 2, 3] = torch.inf
+    trial = built.trial("f", inputs)
+    config = configuration(trial, {"tile.bhu": 128, "tile.o": 128, "warps": 4, "split": 1})
+    assert trial.mismatch(config) is None
+    assert trial.run(config)["y"][:, 0].isfinite().all()
+
+
+@pytest.mark.parametrize("channels", [24, 64])
+def test_a_convolution_loads_16_bytes_at_a_time(build, channels):
+    built = build(CONVOLUTION)
+    trial = built.trial("f", made_up(built, "f", "cpu", B=2, H=9, W=7, C=channels, O=64))
+    ptx = on_hopper(trial, {"tile": 64, "loads": "pointers", "split": 1, "stages": 3})[1].asm["ptx"]
+    copied = re.findall(r"cp\.async\.c\w\.shared\.global .*?\], (0x\w+)", ptx)
+    assert set(copied) == {"0x10"} and len(copied) == 3 * 2 * 4
