@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import fields, replace
 
+from kdsl.schedules.contract.defaults import Defaults
 from kdsl.schedules.contract.epilogue_reduction import topmost
 from kdsl.schedules.contract.estimate import GemmCost
 from kdsl.schedules.contract.grouped_gemm import missed_matmuls, with_matmuls
@@ -99,7 +100,7 @@ def _variants(jobs: list[Job], scratch: tuple[Scratch, ...], rewriter: Rewriter)
         own_launches = launches_of(body, job.fusion, own, cost)
         terms |= space.terms() | cost.terms()
         if job is not tuned:
-            terms |= {setting: default for setting, (default, *_) in space.options().items()}
+            terms |= {setting: default for setting, (default, *_) in Defaults(body, own).options().items()}
         else:
             tuned_space = space
             if can_have_tail(body):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kdsl.analysis.subscripts import steps_by_one
-from kdsl.schedules.contract.model import Axis, Contraction, Dot, Factor, KLoop, points
+from kdsl.schedules.contract.model import Axis, Contraction, Dot, Factor, KLoop, points, spans
 from kdsl.schedules.nest.alignment import SEEN_BY_TRITON, row_starts, row_strides, when_present
 from kdsl.schedules.nest.traffic import VECTOR_BYTES
 from kdsl.schedules.tma import fact, stride_of
@@ -49,7 +49,7 @@ def operand_loads(body: Contraction, loop: KLoop, dot: Dot, factor: Factor) -> I
     """The loads that have an element for each lane of the factor's tile."""
     own, copies = body.rows if factor is dot.left else dot.columns, dict(factor.copies)
     for load in loads_in(factor.value):
-        if not load.axes.isdisjoint(own.members) and not load.axes.isdisjoint(loop.axis.members):
+        if spans(load, own, loop.axis):
             yield TileAccess(load, own, loop.axis, copies[load].when if load in copies else FALSE, is_hinted=True)
 
 

@@ -14,7 +14,7 @@ from kdsl.cost.instructions import instructions
 from kdsl.cost.model import Estimate, Limit, fitted, in_microseconds, overlapped, rate
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.coalescing import TileAccess, operand_loads
-from kdsl.schedules.contract.model import Axis, BlockLoop, Contraction, KLoop, points
+from kdsl.schedules.contract.model import Axis, BlockLoop, Contraction, KLoop, points, spans
 from kdsl.schedules.contract.packing import has_bit_fields
 from kdsl.schedules.nest.traffic import distinct_bytes, if_present
 from kdsl.schedules.plan import Fusion
@@ -204,8 +204,8 @@ class GemmCost:
     def _epilogue_accesses(self) -> list[TileAccess]:
         body = self._body
         places = {each.destination: copy for each, copy in zip(body.equations, body.copies, strict=True)}
-        places |= dict.fromkeys(loads_in(*expressions_of(body.equations), skipping=body.totals))
-        spanning = (each for each in places.items() if _spans(each[0], body.rows, body.columns))
+        places |= dict.fromkeys(body.epilogue_loads)
+        spanning = (each for each in places.items() if spans(each[0], body.rows, body.columns))
         return [TileAccess(place, body.rows, body.columns, copy.when if copy else FALSE) for place, copy in spanning]
 
     def _moving(self, access: TileAccess) -> Formula:
@@ -219,7 +219,7 @@ class GemmCost:
         matmuls = (each for dot in self._body.dots for each in dot.matmuls)
         skipped = {*subscripts, *matmuls, *known}
         for node in walk(*roots, skipping=skipped):
-            if node not in skipped and _spans(node, first, second):
+            if node not in skipped and spans(node, first, second):
                 counts[static_part(self._guards.get(node, ()))] += instructions(node)
         return build.total(where(when, count, 0) for when, count in counts.items() if count)
 
@@ -276,7 +276,3 @@ def _traffic(body: Contraction, fusion: Fusion) -> Formula:
 def _narrow_cycles(access: TileAccess) -> Formula:
     """For one element. Each sector takes a turn of the L1 cache, however little of it is wanted."""
     return where(access.is_wide, 0, fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles / access.run)
-
-
-def _spans(node: Expr, first: Axis, second: Axis) -> bool:
-    return not node.axes.isdisjoint(first.members) and not node.axes.isdisjoint(second.members)

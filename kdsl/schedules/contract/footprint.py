@@ -96,6 +96,15 @@ def widest_operand(*dots: Dot) -> Formula:
     return largest(operand_bytes(each) for dot in dots for each in (dot.left, dot.right))
 
 
+def least_depth(body: Contraction) -> Formula:
+    """Triton gives each of four threads 8 neighbours from unpacked bytes, and is wrong if a tile has fewer than 32."""
+    factors = walk(*(each.value for dot in body.dots for each in (dot.left, dot.right)))
+    least = 32 if any(isinstance(node, BitFields | LookupTable) for node in factors) else 16
+    summed = {index for loop in body.k_loops for index in loop.axis.members}
+    words = (group.run for group in body.lane_groups if group.whole and group.fine in summed)
+    return maximum(least, 32 // widest_operand(*body.dots), *words)
+
+
 def stage_bytes(body: Contraction) -> Formula:
     """The shared memory for one pipeline stage's loads."""
     return largest(step_bytes(body, loop) for loop in body.k_loops)

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 
 from kdsl.analysis.operands import element_in_dot, when_i8
 from kdsl.schedules.contract import footprint
+from kdsl.schedules.contract.defaults import GROUP
 from kdsl.schedules.contract.estimate import GemmCost
 from kdsl.schedules.contract.loops import arrange
 from kdsl.schedules.contract.model import TUNED, BlockLoop, Contraction, Settings, TmaAccess
 from kdsl.schedules.contract.partition import Job
-from kdsl.schedules.contract.space import GROUP
 from kdsl.schedules.nest.knobs import overlap_knob
 from kdsl.schedules.plan import KnobRange, Launch, Tiling, Variant
 from kdsl.semantics import build

@@ -13,7 +13,7 @@ from kdsl.schedules.contract.dual_gemm import concatenated
 from kdsl.schedules.contract.epilogue_reduction import topmost
 from kdsl.schedules.contract.exactness import RoundingError
 from kdsl.schedules.contract.matmul import Matmul
-from kdsl.schedules.contract.model import Axis, BlockLoop, Contraction, Dot, Factor, KLoop, Settings
+from kdsl.schedules.contract.model import Axis, BlockLoop, Contraction, Dot, Factor, KLoop, Settings, spans
 from kdsl.schedules.contract.packing import Packing
 from kdsl.schedules.contract.roles import Roles, blocks_of
 from kdsl.schedules.contract.tma import Tile, tma_load, tma_store
@@ -143,7 +143,7 @@ def _masked(value: Expr, live: Expr, *axes: Axis) -> tuple[Expr, Expr, Expr]:
         value = choice.then if padded else choice.otherwise
 
     def is_tile(node: Expr) -> bool:
-        return all(node.axes & set(axis.members) for axis in axes)
+        return spans(node, *axes)
 
     along = frozenset().union(*(load.subscripts[-1].axes for _, load in stored_choices(value) if load.subscripts))
     kept = [each for each in conjuncts(live) if is_tile(each) and each.axes & along]

@@ -10,7 +10,7 @@ from kdsl.schedules.contract.matmul import Matmul
 from kdsl.schedules.contract.packing import LaneGroup
 from kdsl.schedules.tma import View
 from kdsl.semantics import build
-from kdsl.semantics.expr import FALSE, TRUE, ZERO, Const, Expr, Index, Load, Op, Reduce, Size, walk
+from kdsl.semantics.expr import FALSE, TRUE, ZERO, Const, Expr, Index, Load, Op, Reduce, Size, loads_in, walk
 from kdsl.semantics.formula import Formula, Terms, config, equal
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.semantics.printing import show, show_domain
@@ -36,6 +36,11 @@ class Axis:
     @property
     def length(self) -> Expr:
         return build.product(map(points, self.members))
+
+
+def spans(node: Expr, *axes: Axis) -> bool:
+    """Whether the node varies along each of the axes."""
+    return not any(node.axes.isdisjoint(axis.members) for axis in axes)
 
 
 def points(index: Index) -> Expr:
@@ -114,8 +119,7 @@ class KLoop:
         return tuple(matmul for dot in self.dots for matmul in dot.matmuls)
 
     def describe(self) -> Iterator[str]:
-        proviso = "" if self.needed is TRUE else f", if {show(self.needed)}"
-        yield f"loop over {show_domain(self.axis.members)}{proviso}"
+        yield f"loop over {show_domain(self.axis.members)}{_proviso(self.needed)}"
         for dot in self.dots:
             kind = "one wide dot for" if len(dot.matmuls) == 2 else "dot"
             yield f"  {kind} {' and '.join(show(each.body) for each in dot.matmuls)}"
@@ -140,8 +144,12 @@ class BlockLoop:
         return tuple(total for total, _ in self.terms)
 
     def describe(self) -> Iterator[str]:
-        yield f"loop over the blocks {show_domain((self.index,))}"
+        yield f"loop over the blocks {show_domain((self.index,))}{_proviso(self.needed)}"
         yield from (f"  {line}" for k_loop in self.k_loops for line in k_loop.describe())
+
+
+def _proviso(needed: Expr) -> str:
+    return "" if needed is TRUE else f", if {show(needed)}"
 
 
 @dataclass(frozen=True)
@@ -201,6 +209,14 @@ class Contraction:
     def lane_groups(self) -> tuple[LaneGroup, ...]:
         owners: tuple[Dot | BlockLoop, ...] = (*self.dots, *self.block_loops)
         return tuple(group for each in owners for group in each.lane_groups)
+
+    @property
+    def epilogue_loads(self) -> list[Load]:
+        return loads_in(*expressions_of(self.equations), skipping=self.totals)
+
+    @property
+    def has_tma(self) -> bool:
+        return any(self.copies) or any(dot.left.copies or dot.right.copies for dot in self.dots)
 
     @cached_property
     def tile_reductions(self) -> tuple[TileReduce, ...]:

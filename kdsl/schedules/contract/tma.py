@@ -61,7 +61,8 @@ class _Layout:
         self._leading: list[tuple[Expr, _Dimension]] = []
         self.tiled: list[_Dimension] = []  # it stays empty if the access is not linear
         is_linear = all(self._add(at, prover) for at in range(len(access.subscripts)))
-        if access.tensor.element != INT_ELEMENT and is_linear and self._tiled <= self._strides.keys():
+        has_bytes = access.tensor.element != INT_ELEMENT and "bool" not in access.tensor.element.choices
+        if has_bytes and is_linear and self._tiled <= self._strides.keys():
             fixed = [index for index in self._strides if index not in self._tiled]
             self._leading += [(each - each.lo, self._along(Axis((each,)), ONE)) for each in fixed]
             self.tiled = [self._along(*tile) for tile in tiles]

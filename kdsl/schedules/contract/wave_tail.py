@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.estimate import GemmCost
-from kdsl.schedules.contract.model import HAS_TAIL, TUNED, Contraction
+from kdsl.schedules.contract.model import HAS_TAIL, TUNED, Contraction, Settings
 from kdsl.schedules.plan import Launch
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, ONE, ZERO
-from kdsl.semantics.formula import Formula, gpu, maximum, minimum, num_tiles, replaced, where
+from kdsl.semantics.formula import Formula, equal, gpu, maximum, minimum, num_tiles, replaced, where
 
 
 class TailLaunch:
@@ -25,6 +25,13 @@ class TailLaunch:
 
 def can_have_tail(body: Contraction) -> bool:
     return not body.batch and not body.rows.is_ragged and not body.tile_reductions and not body.has_whole_rows
+
+
+def tail_fits(s: Settings) -> Formula:
+    """Whether the halved tiles make one wave, after a full one."""
+    t, is_wide = TUNED, s.columns >= where(s.swap, 128, 64)  # wgmma needs 64 on its first side
+    is_one_wave = (t.tail_tiles > 0) & (t.row_tiles * t.tail_tiles <= gpu.sms)
+    return (t.full_waves > 0) & is_one_wave & equal(s.split, 1) & (s.rows > 64) & is_wide
 
 
 def can_halve_rows(body: Contraction) -> bool:

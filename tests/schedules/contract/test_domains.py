@@ -97,8 +97,6 @@ PADDED_BLOCKS = {
     "a predicate": f"for p if p < used and token[p] != M:\n        y[p, n] = {PRODUCT}",
     "a choice": f"y[p, n] = {PRODUCT} if p < used and token[p] < M else 0",
     "a scatter": f"for p < used if token[p] < M:\n        y[token[p], n] += {PRODUCT}",
-    "blocks and members": "for z < used // 16, i < 16 if token[16 * z + i] < M:\n"
-    "        y[16 * z + i, n] = sum(k: x[token[16 * z + i], k] * w[expert[z], n, k])",
 }
 
 

@@ -127,3 +127,12 @@ def test_images_with_channels_first_are_a_batch_if_their_rows_do_not_fill_vector
     large = built.trial("f", made_up(built, "f", "cpu", B=16, C=128, O=128, H=28, W=28))
     known = replace(large.binding, gpu=HOPPER).known
     assert configs.default_config(large.built.variants, known)["variant"] == "batched"
+
+
+def test_truth_values_are_stored_by_pointers(build):
+    """Triton ends the process if TMA is to move them."""
+    built = build(
+        "kernel f(x: f16[M, K], w: f16[N, K]) -> (y: bool[M, N]):\n    y[m, n] = sum(k: x[m, k] * w[n, k]) > 0\n"
+    )
+    _, kernel = on_hopper(built.trial("f", made_up(built, "f", "cpu")), {"loads": "tma", "split": 1})
+    assert count(r"cp\.async\.bulk\.tensor\.2d\.global", kernel, "ptx") == 0 < count("st.global", kernel, "ptx")

@@ -1,0 +1,150 @@
+"""The settings that an untuned GEMM weighs. The estimate picks its tile, split and tail, and the others follow."""
+
+from kdsl.analysis.operands import element_in_dot, is_as_loaded
+from kdsl.schedules.contract import footprint
+from kdsl.schedules.contract.coalescing import all_operand_loads
+from kdsl.schedules.contract.model import HAS_TAIL, Contraction, spans
+from kdsl.schedules.contract.packing import has_bit_fields
+from kdsl.schedules.contract.wave_tail import can_halve_rows, can_have_tail, tail_fits
+from kdsl.schedules.nest.alignment import when_present
+from kdsl.schedules.plan import KnobRange
+from kdsl.semantics import build, formula
+from kdsl.semantics.expr import FALSE, ONE, TRUE, Const
+from kdsl.semantics.formula import Formula, Terms, config, equal, fit, gpu, maximum, minimum, next_power_of_2, where
+
+TILES = (16, 32, 64, 128, 256)
+SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
+GROUP = KnobRange(config.group, (1, 4, 8, 16), Const(8))  # tiles of rows that run side by side, to share L2
+_IS_ROOMY = gpu.shared_bytes > 160000
+_HEADROOM = 16384  # that a default leaves for the epilogue's layout conversion, while the next tile loads
+
+
+class Defaults:
+    """Throughout, `s` is the launch's settings and `t` its terms."""
+
+    def __init__(self, body: Contraction, terms: Terms) -> None:
+        self._body, self._variables = body, (body.settings, terms)
+        self._is_packed = has_bit_fields(body.dots[0].right.value)
+        self._matmuls_in_a_dot = max(len(dot.matmuls) for dot in body.dots)  # 2 for a dual GEMM
+
+    def options(self) -> dict[Formula, tuple[Formula, ...]]:
+        """Each setting's default, and then the others that the estimate picks among. Each may use those before it."""
+        body, (s, t) = self._body, self._variables
+        return {
+            s.rows: self._rows(),
+            s.columns: self._columns(),
+            s.depth: (maximum(fit(t.length, self._most_depth()), footprint.least_depth(body)),),
+            s.split: self._splits() if body.partials else (ONE,),
+            s.warps: (self._warps(),),
+            s.tma: (gpu.tma & (self._is_tma_quicker() | ~self._has_vectors()) & body.has_tma,),
+            s.swap: (equal(gpu.capability, 90) & (self._matmuls_in_a_dot * s.columns >= 64) & self._is_swap_quicker(),),
+            s.resident: (where(self._is_crowded() & s.tma & equal(s.warps, 8) & self._is_light(), 1, 0),),
+            s.pieces: (where(s.resident & (s.columns > 128) & body.has_pieces, 2, 1),),
+            s.stages: (self._stages(),),
+            s.group: (GROUP.default,),
+            s.halved_tail: self._tails(),
+        }
+
+    def _most_elements(self) -> Formula:
+        """Of a tile whose accumulators leave registers for the rest."""
+        _, t = self._variables
+        return where(_IS_ROOMY & gpu.tma & ~t.is_narrow & ~t.needs_work, 32768, 16384) // t.accumulators
+
+    def _rows(self) -> tuple[Formula, ...]:
+        """Tiles of 256 rows are for few columns, or for weights that each tile of rows would unpack again."""
+        _, t = self._variables
+        most = self._most_elements() // next_power_of_2(t.width) if self._body.has_whole_rows else Const(256)
+        tallest = where((t.width <= 128) | t.needs_work, 256, 128)
+        return tuple(maximum(fit(t.height, minimum(limit, most)), 16) for limit in (128, 64, tallest))
+
+    def _columns(self) -> tuple[Formula, ...]:
+        """The default is the widest that still gives about a tile for each SM."""
+        (s, t), matmuls = self._variables, self._matmuls_in_a_dot
+        if self._body.has_whole_rows:
+            return (maximum(fit(t.width, TILES[-1]), 16),)
+        widest = fit(t.width, minimum(self._most_elements() // s.rows, where(s.rows > 32, 256, 128) // matmuls))
+        filling = 3 * t.batches * formula.cdiv(t.height, s.rows) * t.width // (2 * gpu.sms)
+        narrowest = minimum(widest, where(s.rows > 32, 32, 64 // matmuls))  # with few rows, wgmma needs 64 columns
+        limits = (maximum(filling, 64), widest, widest // 2, widest // 4)
+        return tuple(maximum(fit(widest, limit), narrowest, 16) for limit in limits)
+
+    def _most_depth(self) -> Formula:
+        (s, t), matmuls = self._variables, self._matmuls_in_a_dot
+        elements = matmuls * s.rows * s.columns
+        if self._is_packed:
+            # Lanes past the end of the sum are cleared one by one, so tiles had better divide it.
+            is_direct = footprint.unpacks_in_registers(self._body.dots[0])
+            deepest = 256 if is_direct else where(equal(t.length % 128, 64), 64, 128)
+            return where(s.rows <= 32, where(_IS_ROOMY, deepest, 128), 64)
+        # Triton loads a computed operand's scales ahead only if they give each thread 4 bytes.
+        deep = where(s.rows > 32, 256, 512 if self._body.dots[0].left.is_computed else 256)
+        depth = where((elements >= 8192) | (t.bytes > 2) | ~_IS_ROOMY, 128, deep) // t.bytes
+        return where(t.is_narrow, minimum(depth, where(elements >= 8192, 32, 64)), depth)
+
+    def _splits(self) -> tuple[Formula, ...]:
+        """Split-K may fill the GPU once, or more often, so that programs hide each other's waits."""
+        _, t = self._variables
+
+        def filling(programs: Formula) -> Formula:
+            most = minimum(programs // maximum(t.tiles, 1), t.steps // 4, SPLITS[-1])
+            return maximum(fit(most, most), where(most < 16, 3 * fit(most // 3, most // 3) * (most >= 3), 1))
+
+        does_more = self._is_packed or bool(self._body.block_loops)
+        return filling(gpu.sms), ONE, *(filling(each * gpu.sms) for each in ((2, 4, 8) if does_more else (2,)))
+
+    def _warps(self) -> Formula:
+        body, (s, t) = self._body, self._variables
+        held = footprint.held_tiles(body) * s.rows * s.columns
+        is_heavy = held * maximum(t.bytes // 2, 1) > where(_IS_ROOMY, 16384, 8192)
+        is_full = t.accumulators * s.rows * s.columns > 16384
+        unpacks_i8 = self._is_packed and "i8" in element_in_dot(body.dots[0].right.value).choices
+        return where(is_heavy | is_full | (t.is_narrow & (s.rows > 64)) | ((held >= 16384) & unpacks_i8), 8, 4)
+
+    def _stages(self) -> Formula:
+        """As many as fit. Two programs on an SM hide each other's waits, where registers allow two."""
+        body, (s, t) = self._body, self._variables
+        has_loads = build.any_of(when_present(each.tensor) for each in body.epilogue_loads)
+        has_room = 2 * (3 * t.stage_bytes + t.other_bytes) <= gpu.shared_bytes
+        is_paired = has_room & self._is_crowded() & (s.warps < 8) & (s.rows > 32)
+        room = gpu.shared_bytes // where(is_paired, 2, 1) - t.other_bytes - where(s.resident & has_loads, _HEADROOM, 0)
+        alone = (s.rows > 32) & ~self._is_crowded()
+        most = (6 if body.block_loops else 3) if self._is_packed else where(alone, 8, 4)
+        return maximum(minimum(room // t.stage_bytes, most, t.steps + 1), 1)
+
+    def _tails(self) -> tuple[Formula, ...]:
+        s, t = self._variables
+        if can_halve_rows(self._body):
+            return ((s.rows >= 128) & (t.height <= 256) & ~t.needs_work,)
+        if not can_have_tail(self._body) or s.halved_tail is not HAS_TAIL:  # only a knob brings the second launch
+            return (FALSE,)
+        # Programs of fewer warps come in pairs, and one alone on an SM is as quick as a halved one.
+        return FALSE, tail_fits(s) & equal(s.warps, 8)
+
+    def _is_crowded(self) -> Formula:
+        s, t = self._variables
+        return s.split * t.tiles > gpu.sms
+
+    def _is_light(self) -> Formula:
+        """Whether a persistent program's next loads have room to start during its epilogue."""
+        body, (_, t) = self._body, self._variables
+        loads_tiles = any(spans(each, body.rows, body.columns) for each in body.epilogue_loads)
+        has_one_store = len(body.copies) == 1 and all(body.copies) and not loads_tiles
+        return ~t.is_narrow & (body.is_flat and is_as_loaded(body.dots[0].left.value) and has_one_store)
+
+    def _is_tma_quicker(self) -> Formula:
+        """A step of few rows has too little work to hide it, and it is slow to zero the rows that a tile lacks."""
+        s, t = self._variables
+        return (s.rows > 32) & ((t.height >= 64) | (not any(dot.left.copies for dot in self._body.dots)))
+
+    def _has_vectors(self) -> Formula:
+        return build.all_of(each.has_vectors for each in all_operand_loads(self._body))
+
+    def _is_swap_quicker(self) -> Formula:
+        """wgmma needs 64 rows in its first operand, which alone may come from registers."""
+        dot, rows = self._body.dots[0], self._body.settings.rows
+        if not is_as_loaded(dot.right.value):
+            return rows >= 64 if self._is_packed and footprint.unpacks_in_registers(dot) else TRUE
+        left, right = footprint.operand_bytes(dot.left), footprint.operand_bytes(dot.right)
+        if left is not right:
+            return where(right < left, rows >= 64, rows < 64)
+        return (rows < 64) | (equal(left, 4) & dot.right.transposed & ~dot.left.transposed)
