@@ -58,6 +58,13 @@ def all_operand_loads(body: Contraction) -> list[TileAccess]:
     return [access for each in factors for access in operand_loads(body, *each)]
 
 
+def epilogue_accesses(body: Contraction) -> list[TileAccess]:
+    places = {each.destination: copy for each, copy in zip(body.equations, body.copies, strict=True)}
+    places |= dict.fromkeys(body.epilogue_loads)
+    spanning = (each for each in places.items() if spans(each[0], body.rows, body.columns))
+    return [TileAccess(place, body.rows, body.columns, copy.when if copy else FALSE) for place, copy in spanning]
+
+
 def _stepping(place: Load, index: Index) -> list[int]:
     """The dimension in which the index steps by one, if it is in no other."""
     dimensions = [at for at, subscript in enumerate(place.subscripts) if index in subscript.axes]
