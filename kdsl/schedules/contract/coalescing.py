@@ -50,12 +50,19 @@ def operand_loads(body: Contraction, loop: KLoop, dot: Dot, factor: Factor) -> I
     own, copies = body.rows if factor is dot.left else dot.columns, dict(factor.copies)
     for load in loads_in(factor.value):
         if spans(load, own, loop.axis):
-            yield TileAccess(load, own, loop.axis, copies[load].when if load in copies else FALSE, is_hinted=True)
+            yield TileAccess(load, own, loop.axis, copies[load].when if load in copies else FALSE, not body.k_loops[1:])
 
 
 def all_operand_loads(body: Contraction) -> list[TileAccess]:
     factors = ((loop, dot, each) for loop in body.k_loops for dot in loop.dots for each in (dot.left, dot.right))
     return [access for each in factors for access in operand_loads(body, *each)]
+
+
+def hinted_indices(body: Contraction) -> frozenset[Index]:
+    """Those that operands' rows run along. One hint serves them all, so a second K loop could spoil the first's."""
+    ends = ((each.place, axis.members[-1]) for each in all_operand_loads(body) for axis in (each.first, each.second))
+    found = frozenset(index for place, index in ends if index in place.subscripts[-1].axes)
+    return frozenset() if body.k_loops[1:] else found
 
 
 def epilogue_accesses(body: Contraction) -> list[TileAccess]:

@@ -2,7 +2,7 @@
 
 from kdsl.analysis.operands import element_in_dot, is_as_loaded
 from kdsl.schedules.contract import footprint
-from kdsl.schedules.contract.coalescing import all_operand_loads
+from kdsl.schedules.contract.coalescing import all_operand_loads, epilogue_accesses
 from kdsl.schedules.contract.model import HAS_TAIL, Contraction, spans
 from kdsl.schedules.contract.packing import has_bit_fields
 from kdsl.schedules.contract.wave_tail import can_halve_rows, can_have_tail, tail_fits
@@ -39,7 +39,7 @@ class Defaults:
             s.tma: (gpu.tma & (self._is_tma_quicker() | ~self._has_vectors()) & body.has_tma,),
             s.swap: (equal(gpu.capability, 90) & (self._matmuls_in_a_dot * s.columns >= 64) & self._is_swap_quicker(),),
             s.resident: (where(self._is_crowded() & s.tma & equal(s.warps, 8) & self._is_light(), 1, 0),),
-            s.pieces: (where(s.resident & (s.columns > 128) & body.has_pieces, 2, 1),),
+            s.pieces: (self._pieces() if body.has_pieces else ONE,),
             s.stages: (self._stages(),),
             s.group: (GROUP.default,),
             s.halved_tail: self._tails(),
@@ -78,19 +78,19 @@ class Defaults:
             return where(s.rows <= 32, where(_IS_ROOMY, deepest, 128), 64)
         # Triton loads a computed operand's scales ahead only if they give each thread 4 bytes.
         deep = where(s.rows > 32, 256, 512 if self._body.dots[0].left.is_computed else 256)
-        depth = where((elements >= 8192) | (t.bytes > 2) | ~_IS_ROOMY, 128, deep) // t.bytes
+        depth = where((elements * maximum(t.bytes // 2, 1) >= 8192) | ~_IS_ROOMY, 128, deep) // t.bytes
         return where(t.is_narrow, minimum(depth, where(elements >= 8192, 32, 64)), depth)
 
     def _splits(self) -> tuple[Formula, ...]:
-        """Split-K may fill the GPU once, or more often, so that programs hide each other's waits."""
+        """Split-K fills the GPU once, or more often if programs have little in flight or do more than multiply."""
         _, t = self._variables
 
         def filling(programs: Formula) -> Formula:
             most = minimum(programs // maximum(t.tiles, 1), t.steps // 4, SPLITS[-1])
             return maximum(fit(most, most), where(most < 16, 3 * fit(most // 3, most // 3) * (most >= 3), 1))
 
-        does_more = self._is_packed or bool(self._body.block_loops)
-        return filling(gpu.sms), ONE, *(filling(each * gpu.sms) for each in ((2, 4, 8) if does_more else (2,)))
+        waits = (t.stage_bytes <= 16384) | self._is_packed | bool(self._body.block_loops)
+        return filling(gpu.sms), ONE, *(filling(where(waits, each, 1) * gpu.sms) for each in (2, 4, 8))
 
     def _warps(self) -> Formula:
         body, (s, t) = self._body, self._variables
@@ -99,6 +99,13 @@ class Defaults:
         is_full = t.accumulators * s.rows * s.columns > 16384
         unpacks_i8 = self._is_packed and "i8" in element_in_dot(body.dots[0].right.value).choices
         return where(is_heavy | is_full | (t.is_narrow & (s.rows > 64)) | ((held >= 16384) & unpacks_i8), 8, 4)
+
+    def _pieces(self) -> Formula:
+        """They leave shared memory for the next tile's loads, or registers for each element's address."""
+        s, t = self._variables
+        is_narrow = build.any_of(~each.is_wide for each in epilogue_accesses(self._body))
+        narrow = fit(s.columns // 16, minimum(t.registers // 32, 4))
+        return where(is_narrow & equal(s.split, 1), narrow, where(s.resident & (s.columns > 128), 2, 1))
 
     def _stages(self) -> Formula:
         """As many as fit. Two programs on an SM hide each other's waits, where registers allow two."""

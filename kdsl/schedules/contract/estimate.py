@@ -23,6 +23,7 @@ from kdsl.semantics.kernel import expressions_of
 _MOST_REGISTERS = 255  # of a thread
 _OTHER_REGISTERS = 56  # that a thread needs beside its accumulators and addresses
 _SPILL = 0.01  # the slowdown for each register too many
+_MMA_SYNC = 1.5  # how much slower it is than wgmma
 _PROMOTED_TERMS = 128  # an fp8 sum is added to its f32 total after so many
 _BUSY = "its tiles keep the tensor cores busy"
 
@@ -82,11 +83,12 @@ class GemmCost:
         time = in_microseconds(fitted.gemm_merge_cycles) + fitted.gemm_partial_traffic * partials / rate.l2
         return Estimate(time, (Limit("its split-K partials go through memory", time),))
 
-    def on_hopper(self, promotes: Formula) -> Estimate:
-        """Warp specialisation hides the waits within a tile, and the pipeline never drains."""
+    def on_hopper(self, promotes: Formula, widths: Iterable[Formula]) -> Estimate:
+        """Warp specialisation hides the waits within a tile, and the pipeline never drains. `widths` are its wgmmas'."""
         body, work = self._body, self._work
         adding = fitted.gemm_hopper_rescales if body.block_loops else where(promotes, fitted.gemm_hopper_promotes, 1)
-        steps = work.over_steps(lambda loop: overlapped(adding * self._multiplying(loop), self._loading(loop)))
+        lanes = adding * body.settings.rows * build.total(where(each > 0, _wgmma_width(each), 0) for each in widths)
+        steps = work.over_steps(lambda loop: overlapped(lanes * _lane_cycles(*loop.dots, loop), self._loading(loop)))
         tile = fitted.gemm_hopper_steps * steps + fitted.gemm_hopper_tile_cycles + self._epilogue()
         cycles = build.op("ceil", work.tiles() / gpu.sms) * tile
         limit = Limit(_BUSY, in_microseconds(cycles), body.dots[0].matmuls[0])
@@ -101,12 +103,10 @@ class GemmCost:
     def _multiplying(self, loop: KLoop) -> Formula:
         s, parts = self._body.settings, []
         for dot in loop.dots:
-            width, size = len(dot.matmuls) * s.columns, footprint.widest_operand(dot)
-            is_tf32 = all(without_tf32(each.value) is not each.value for each in (dot.left, dot.right))
-            passes = ONE if is_tf32 else where(size > 2, 3, 1)
-            has_wgmma = (gpu.capability >= 90) & (where(s.swap, width, s.rows) >= 64) & (s.warps >= 4)
-            slowness = where(has_wgmma, 1, fitted.gemm_mma_sync)
-            parts.append(s.rows * width * loop.tile * size * passes * slowness / rate.mma)
+            width = len(dot.matmuls) * s.columns
+            first, second = where(s.swap, width, s.rows), where(s.swap, s.rows, width)
+            on_hopper = where((first >= 64) & (s.warps >= 4), _wgmma_width(second), _MMA_SYNC * second)
+            parts.append(first * where(gpu.capability >= 90, on_hopper, second) * _lane_cycles(dot, loop))
         return build.total(parts)
 
     def _loading(self, loop: KLoop) -> Formula:
@@ -116,7 +116,7 @@ class GemmCost:
         lacking = maximum(s.rows - footprint.likely_points(body.rows, body), 0)
         zeroed = where(by_tma, lacking * loop.tile * footprint.widest_operand(*loop.dots), 0)
         share = rate.l2 / (rate.clock * gpu.sms)  # bytes in a cycle
-        return fitted.gemm_load * (footprint.step_bytes(body, loop) + fitted.gemm_zero_fill * zeroed) / share
+        return fitted.gemm_load * (footprint.fetched_bytes(body, loop) + fitted.gemm_zero_fill * zeroed) / share
 
     def _instructions(self, loop: KLoop) -> Formula:
         """For one step's addresses, operands and promotion to f32."""
@@ -138,19 +138,17 @@ class GemmCost:
         return staging + self._work.instructions([factor.value], own, summed) if factor.is_computed else staging
 
     def _rescaling(self) -> Formula:
-        body, work = self._body, self._work
-        return build.total(
-            work.blocks(loop)
-            * work.instructions((term for _, term in loop.terms), body.rows, body.columns, loop.totals)
-            for loop in body.block_loops
-        ) * (body.settings.rows * body.settings.columns)
+        body, s, parts = self._body, self._body.settings, []
+        for loop in body.block_loops:
+            each = self._work.instructions((term for _, term in loop.terms), body.rows, body.columns, loop.totals)
+            parts.append(self._work.blocks(loop) * each * s.rows * s.columns)
+        return build.total(parts)
 
     def _waiting(self) -> Formula:
-        """A program's own arithmetic hardly runs beside its dots, which wait for an operand or are waited for."""
+        """A program's own arithmetic hardly runs beside its dots, and each step waits for a sum that it adds itself."""
         body, e = self._body, self._e
-        has_operand = build.any_of(footprint.is_first_in_registers(dot, body) for dot in body.dots)
         has_sum = TRUE if body.block_loops else self._t.accumulators > footprint.held_tiles(body)
-        wait = where(has_sum, fitted.gemm_sum_wait_cycles, where(has_operand, fitted.gemm_operand_wait_cycles, 0))
+        wait = where(has_sum, fitted.gemm_sum_wait_cycles, 0)
         return e.steps * wait + fitted.gemm_serial * minimum(e.multiplying, e.computing + e.narrow)
 
     def _starting(self) -> Formula:
@@ -171,6 +169,18 @@ class GemmCost:
         body = self._body
         alone = (self._work.over_loads(loop, lambda access: where(access.is_wide, 0, 1)) for loop in body.k_loops)
         return 3 * largest(alone) / (body.settings.warps * gpu.warp_size)
+
+
+def _lane_cycles(dot: Dot, loop: KLoop) -> Formula:
+    """Of the tensor cores, for one step of one sum. A product of f32 takes three of tf32."""
+    size = footprint.widest_operand(dot)
+    is_tf32 = all(without_tf32(each.value) is not each.value for each in (dot.left, dot.right))
+    return loop.tile * size * (ONE if is_tf32 else where(size > 2, 3, 1)) / rate.mma
+
+
+def _wgmma_width(columns: Formula) -> Formula:
+    """What it costs as much as. Under 64 columns, it takes longer to read its operands than to multiply them."""
+    return maximum(columns, 32 + columns // 2)
 
 
 def _narrow_cycles(access: TileAccess) -> Formula:

@@ -1,6 +1,6 @@
 """What a GEMM takes of the GPU, as formulas: tiles, registers and shared memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from kdsl.analysis.lookup_tables import LookupTable
 from kdsl.analysis.operands import DualLoad, element_in_dot, is_as_loaded, stored_choices, when_i8, without_tf32
@@ -107,17 +107,26 @@ def least_depth(body: Contraction) -> Formula:
 
 def stage_bytes(body: Contraction) -> Formula:
     """The shared memory for one pipeline stage's loads."""
-    return largest(step_bytes(body, loop) for loop in body.k_loops)
+    return largest(
+        _shared_bytes(body, loop, lambda factor, _, loop: _loaded_bits(factor, loop)) for loop in body.k_loops
+    )
 
 
-def step_bytes(body: Contraction, loop: KLoop) -> Formula:
-    return _shared_bytes(body, loop, lambda factor, _: build.total(_loaded_bits(factor, loop)))
+def fetched_bytes(body: Contraction, loop: KLoop) -> Formula:
+    """What one step loads. An operand that every block shares is loaded once, if it is one tile."""
+    blocks = {each.index for each in body.block_loops if loop in each.k_loops}
+
+    def bits(factor: Factor, _: Dot, loop: KLoop) -> Formula:
+        is_hoisted = (likely_points(loop.axis, body) <= loop.tile) & (not blocks <= factor.value.reach)
+        return where(is_hoisted, 0, _loaded_bits(factor, loop))
+
+    return _shared_bytes(body, loop, bits)
 
 
 def conversion_bytes(body: Contraction) -> Formula:
     """The shared memory through which factors that are not used as loaded reach the tensor cores."""
 
-    def bits(factor: Factor, dot: Dot) -> Formula:
+    def bits(factor: Factor, dot: Dot, _: KLoop) -> Formula:
         size = widest_operand(dot)
         is_direct = FALSE if factor.is_computed else equal(operand_bytes(factor), size)
         return where(size > 2, 64, where(is_direct, 0, 8 * size))
@@ -131,10 +140,10 @@ def stored_bytes(body: Contraction) -> Formula:
     return build.total(type_bytes(equation.target.element) for equation in whole)
 
 
-def _shared_bytes(body: Contraction, loop: KLoop, bits: Callable[[Factor, Dot], Formula]) -> Formula:
+def _shared_bytes(body: Contraction, loop: KLoop, bits: Callable[[Factor, Dot, KLoop], Formula]) -> Formula:
     """For one step, given the bits for an element of each factor."""
     factors = factor_tiles(body, loop).items()
-    return build.total(elements * bits(factor, dot) for factor, (dot, elements) in factors) // 8
+    return build.total(elements * bits(factor, dot, loop) for factor, (dot, elements) in factors) // 8
 
 
 def factor_tiles(body: Contraction, loop: KLoop) -> dict[Factor, tuple[Dot, Formula]]:
@@ -146,22 +155,22 @@ def factor_tiles(body: Contraction, loop: KLoop) -> dict[Factor, tuple[Dot, Form
     return found
 
 
-def _loaded_bits(factor: Factor, loop: KLoop) -> Iterator[Formula]:
+def _loaded_bits(factor: Factor, loop: KLoop) -> Formula:
     if is_as_loaded(factor.value):
         sides: list[Expr] = [load for _, load in stored_choices(factor.value)]
-        yield 8 * largest(type_bytes(element_in_dot(each)) for each in sides or [factor.value])
-        return
-    seen, pending = set[Expr](), [factor.value]
+        return 8 * largest(type_bytes(element_in_dot(each)) for each in sides or [factor.value])
+    seen, pending, bits = set[Expr](), [factor.value], list[Formula]()
     while pending:
         if (node := pending.pop()) in seen or len(node.axes) < 2 or node.axes.isdisjoint(loop.axis.members):
             continue
         seen.add(node)
         if isinstance(node, Repeat):
-            yield Const(node.bits if isinstance(node, BitFields) else 1)
+            bits.append(Const(node.bits if isinstance(node, BitFields) else 1))
         elif isinstance(node, DualLoad) or (isinstance(node, Load) and not is_look_up(node)):
-            yield 8 * type_bytes(element_in_dot(node))
+            bits.append(8 * type_bytes(element_in_dot(node)))
         else:
             pending += node.children
+    return build.total(bits)
 
 
 def is_first_in_registers(dot: Dot, body: Contraction) -> Formula:

@@ -80,12 +80,12 @@ def hopper_variant(job: Job, portable: Contraction, rewriter: Rewriter) -> Varia
         body=gemm,
         programs=minimum(TUNED.tiles, gpu.sms),
         options=(("maxnreg", Const(168)),),
-        estimate=GemmCost(body, job.fusion, TUNED, "gemm").on_hopper(gemm.promotes),
+        estimate=GemmCost(body, job.fusion, TUNED, "gemm").on_hopper(gemm.promotes, (gemm.main.width, gemm.rest.width)),
     )
     stage_bytes = (rows + columns) * _STEP_BYTES
     room = gpu.shared_bytes - _BARRIER_BYTES - CONSUMERS * WGMMA_ROWS * columns * footprint.stored_bytes(body)
     widths = (_BLOCK,) if body.block_loops else _WIDTHS
-    others = (where(equal(rows, 128), each, 128) for each in widths if each > 64)
+    others = (where(equal(rows, 128), each, 128) for each in (96, 160, 192) if each in widths)
     knobs = (
         KnobRange(rows, (128, 256), Const(128), alternatives=(Const(256),)),
         KnobRange(columns, widths, Const(128), alternatives=tuple(others)),

@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 
 from kdsl.schedules.contract import footprint
-from kdsl.schedules.contract.coalescing import all_operand_loads
+from kdsl.schedules.contract.coalescing import hinted_indices
 from kdsl.schedules.contract.estimate import GemmCost
 from kdsl.schedules.contract.model import Contraction, SplitKMerge, points
 from kdsl.schedules.contract.packing import LaneGroup
@@ -83,8 +83,7 @@ def _tiling(body: Contraction, rows: Formula, columns: Formula) -> tuple[Tiling,
                 placed[group.coarse] = (dimension, _lanes(group, tile, fewest if dimension else ZERO))
     for group in (group for loop in body.block_loops for group in loop.lane_groups):
         placed[group.coarse] = (1, _lanes(group, body.settings.columns, ZERO))
-    operands = frozenset(each.members[-1] for a in all_operand_loads(body) for each in (a.first, a.second))
-    tiling = Tiling({index: dimension for index, (dimension, _) in placed.items()}, contiguous=operands)
+    tiling = Tiling({index: dimension for index, (dimension, _) in placed.items()}, contiguous=hinted_indices(body))
     return tiling, {index: tile for index, (_, tile) in placed.items()}
 
 

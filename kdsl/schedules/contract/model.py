@@ -233,7 +233,7 @@ class Contraction:
     def has_pieces(self) -> bool:
         """Whether the epilogue may take a few columns at a time."""
         reduces = self.tile_reductions or self.has_whole_rows
-        return not (self.block_loops or self.inits or reduces or any(map(self.may_hide_nan, self.dots)))
+        return not (self.block_loops or self.inits or reduces)
 
     def may_hide_nan(self, dot: Dot) -> bool:
         """Whether a term that its condition leaves out is 0 times something, which is NaN if that is not finite."""
