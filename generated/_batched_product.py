@@ -2,9 +2,12 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._batched_product_launches import DESCRIPTION
 
@@ -98,49 +101,51 @@ def batched_product_product_align_2(
     tl.store(b_aligned_ptrs, b, i0_mask & i1_mask & i2_mask)
 
 
-@triton.jit(do_not_specialize=["batches", "m_tiles", "n_tiles", "M"])
+@triton.jit(do_not_specialize=["batches", "splits", "m_tiles", "n_tiles", "M"])
 def batched_product_product(
     a_ptr, b_ptr, y_ptr, partial_ptr,
     a_stride_0, a_stride_1, a_stride_2,
     b_stride_0, b_stride_1, b_stride_2,
     y_stride_0, y_stride_1, y_stride_2,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
-    N, K, batches, m_tiles, n_tiles, M,
+    N, K, batches, splits, m_tiles, n_tiles, M,
     INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    SWAP: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr, A_TRANSPOSED: tl.constexpr,
-    B_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_N: tl.constexpr, SWAP: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr,
+    A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr,
+    T: tl.constexpr,
     a_desc, b_desc, y_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes y."""
     pid = tl.program_id(0).to(INT)
     kl.pdl_wait(OVERLAP)
-    turns = tl.cdiv(batches * SPLIT * m_tiles * n_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    parts = splits if SPLIT else 1
+    turns = tl.cdiv(batches * parts * m_tiles * n_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
     for turn in tl.range(turns, flatten=FLATTEN):
         tile = pid + turn * tl.num_programs(0)
         batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
-        split = batch % SPLIT
-        i = batch // SPLIT
+        split = batch % parts
+        i = batch // parts
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         n_start = n_tile * BLOCK_N
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
-        n_mask = (n < N) | EVEN_N
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
 
         # y[i, m, n] = sum(k: a[i, m, k] * b[i, k, n])
         acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        k_first, k_end = kl.split_k_range(0, K, split, SPLIT, BLOCK_K)
+        k_first, k_end = kl.split_k_range(0, kl.multiple_of(K, ALIGN), split, splits, BLOCK_K, SPLIT)
         if FLATTEN or k_first < k_end:
             for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
                 k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
-                k_mask = (k < K) | EVEN_K
-                a_ptrs = a_ptr + kl.unfold(i, a_stride_0) + m * a_stride_1 + k * a_stride_2
+                k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+                a_ptrs = a_ptr + kl.multiple_of(kl.unfold(i, a_stride_0) + m * a_stride_1, ALIGN) + k * a_stride_2
                 if a_desc is not None:
                     a = kl.tma_load(a_desc, (i, m_start, k_start), A_TRANSPOSED)
                 else:
                     a = tl.load(a_ptrs, m_mask & k_mask, other=0.0)
-                b_ptrs = b_ptr + kl.unfold(i, b_stride_0) + k * b_stride_1 + n * b_stride_2
+                b_ptrs = b_ptr + kl.multiple_of(kl.unfold(i, b_stride_0) + k * b_stride_1, ALIGN) + n * b_stride_2
                 if b_desc is not None:
                     b = kl.tma_load(b_desc, (i, n_start, k_start), B_TRANSPOSED)
                 else:
@@ -151,11 +156,11 @@ def batched_product_product(
                     acc = tl.dot(a, b.T, acc, input_precision=PRECISION)
         if SWAP:
             acc = acc.T
-        if SPLIT > 1:
+        if SPLIT:
             m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
             m_out_mask = m_out < M
             n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-            n_out_mask = (n_out < N) | EVEN_N
+            n_out_mask = (n_out < kl.multiple_of(N, ALIGN)) | EVEN_N
             partial_ptrs = (
                 partial_ptr + split * partial_stride_1 + i * partial_stride_2 + m_out * partial_stride_3
                 + n_out * partial_stride_4
@@ -167,7 +172,7 @@ def batched_product_product(
                 m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
                 m_out_mask = m_out < M
                 n_out = piece_start + tl.arange(0, BLOCK_N // PIECES).to(INT)[None, :]
-                n_out_mask = (n_out < N) | EVEN_N
+                n_out_mask = (n_out < kl.multiple_of(N, ALIGN)) | EVEN_N
                 total = kl.subtile(acc, piece, PIECES)
 
                 # y[i, m, n] = sum(k: a[i, m, k] * b[i, k, n])
@@ -178,14 +183,13 @@ def batched_product_product(
                     tl.store(y_ptrs, total.to(T), m_out_mask & n_out_mask)
 
 
-@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M"])
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "splits"])
 def batched_product_product_merge(
     y_ptr, partial_ptr,
     y_stride_0, y_stride_1, y_stride_2,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
-    N, m_tiles, n_tiles, M,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
-    T: tl.constexpr,
+    N, m_tiles, n_tiles, M, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes y."""
     pid = tl.program_id(0).to(INT)
@@ -198,11 +202,141 @@ def batched_product_product_merge(
     n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = n < N
     partial_ptrs = partial_ptr + batch * partial_stride_2 + m * partial_stride_3 + n * partial_stride_4
-    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, SPLIT, tl.float32)
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, splits, tl.float32)
 
     # y[i, m, n] = sum(k: a[i, m, k] * b[i, k, n])
     y_ptrs = y_ptr + kl.unfold(batch, y_stride_0) + m * y_stride_1 + n * y_stride_2
     tl.store(y_ptrs, total.to(T), m_mask & n_mask)
+
+
+@gluon.jit(do_not_specialize=["batches", "m_tiles", "n_tiles", "M"])
+def batched_product_hopper(
+    a_ptr, b_ptr, y_ptr,
+    a_stride_0, a_stride_1, a_stride_2,
+    b_stride_0, b_stride_1, b_stride_2,
+    y_stride_0, y_stride_1, y_stride_2,
+    N, K, batches, m_tiles, n_tiles, M,
+    REST: tl.constexpr, STAGES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, B_TRANSPOSED: tl.constexpr,
+    MAIN: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BITS: tl.constexpr, SUBTILES: tl.constexpr, STACKED: tl.constexpr,
+    T: tl.constexpr,
+    a_desc, b_desc, y_desc, b_rest_desc, y_rest_desc,
+):
+    """One warp group loads, and two multiply. Writes y."""
+    ring = hopper.make_ring(
+        (
+            hopper.allocate(a_desc.dtype, STAGES, BLOCK_M, BLOCK_K),
+            hopper.allocate(b_desc.dtype, STAGES, BLOCK_K if B_TRANSPOSED else MAIN, MAIN if B_TRANSPOSED else BLOCK_K),
+            hopper.allocate(b_desc.dtype, STAGES, BLOCK_K if B_TRANSPOSED else REST, REST if B_TRANSPOSED else BLOCK_K)
+        )
+        if REST > 0
+        else (
+            hopper.allocate(a_desc.dtype, STAGES, BLOCK_M, BLOCK_K),
+            hopper.allocate(b_desc.dtype, STAGES, BLOCK_K if B_TRANSPOSED else MAIN, MAIN if B_TRANSPOSED else BLOCK_K)
+        ),
+        True, 2
+    )
+    if REST > 0:
+        staging = (hopper.allocate(y_desc.dtype, 2, 64, MAIN), hopper.allocate(y_desc.dtype, 2, 64, REST))
+    else:
+        staging = (hopper.allocate(y_desc.dtype, 2, 64, MAIN),)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                batched_product_hopper_producer,
+                (
+                    ring, N, K, batches, m_tiles, n_tiles, M, INT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_N,
+                    BLOCK_K, REST, B_TRANSPOSED, MAIN, a_desc, b_desc, b_rest_desc
+                )
+            ),
+            (
+                batched_product_hopper_consumer,
+                (
+                    0, ring, staging, N, K, batches, m_tiles, n_tiles, M, MAIN, REST, BITS, INT, GROUP, BACKS_UP,
+                    BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, SUBTILES, STACKED, B_TRANSPOSED, T, y_rest_desc, y_desc
+                )
+            ),
+            (
+                batched_product_hopper_consumer,
+                (
+                    1, ring, staging, N, K, batches, m_tiles, n_tiles, M, MAIN, REST, BITS, INT, GROUP, BACKS_UP,
+                    BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, SUBTILES, STACKED, B_TRANSPOSED, T, y_rest_desc, y_desc
+                )
+            ),
+        ],
+        [4, 4],
+        (232, 232),
+    )
+
+
+@gluon.jit
+def batched_product_hopper_producer(
+    ring,
+    N, K, batches, m_tiles, n_tiles, M,
+    INT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, REST: tl.constexpr, B_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr,
+    a_desc, b_desc, b_rest_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    for tile in range(tl.program_id(0).to(INT), batches * m_tiles * n_tiles, tl.num_programs(0)):
+        batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_LEFT else n_tile * BLOCK_N
+        for k_tile in range(0, K, BLOCK_K):
+            main_at = (batch, k_tile, n_start) if B_TRANSPOSED else (batch, n_start, k_tile)
+            rest_at = (batch, k_tile, n_start + MAIN) if B_TRANSPOSED else (batch, n_start + MAIN, k_tile)
+            hopper.tma_load(
+                ring, step, (a_desc, b_desc, b_rest_desc) if REST > 0 else (a_desc, b_desc),
+                ((batch, m_start, k_tile), main_at, rest_at) if REST > 0 else ((batch, m_start, k_tile), main_at)
+            )
+            step += 1
+
+
+@gluon.jit
+def batched_product_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, staging,
+    N, K, batches, m_tiles, n_tiles, M,
+    MAIN: tl.constexpr, REST: tl.constexpr, BITS: tl.constexpr, INT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, SUBTILES: tl.constexpr, STACKED: tl.constexpr, B_TRANSPOSED: tl.constexpr, T: tl.constexpr,
+    y_rest_desc, y_desc,
+):
+    """Works out half of each tile's rows."""
+    WIDTHS: tl.constexpr = (MAIN, REST if REST > 0 else MAIN)
+    LAYOUTS: tl.constexpr = (hopper.mma_layout(WIDTHS[0], BITS), hopper.mma_layout(WIDTHS[1], BITS))
+    step = 0
+    for tile in range(tl.program_id(0).to(INT), batches * m_tiles * n_tiles, tl.num_programs(0)):
+        batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_LEFT else n_tile * BLOCK_N
+        totals = (gl.zeros((64, WIDTHS[0]), tl.float32, LAYOUTS[0]), gl.zeros((64, WIDTHS[1]), tl.float32, LAYOUTS[1]))
+        for k_tile in range(0, K, BLOCK_K):
+            for subtile in tl.static_range(SUBTILES):
+                if subtile == 0:
+                    hopper.wait_full(ring, step, True)
+                tiles = hopper.tiles(ring, step)
+                a = tiles[0].slice((CONSUMER * STACKED + subtile % STACKED) * 64, 64)
+                b = tiles[subtile // STACKED + 1] if B_TRANSPOSED else tiles[subtile // STACKED + 1].permute((1, 0))
+                totals = hopper.multiply_into(totals, subtile, a, b)
+                if subtile == 0 and k_tile > 0:
+                    hopper.release(ring, step - 1)
+            step += 1
+        for subtile in tl.static_range(SUBTILES):
+            total = totals[subtile]
+            total = hopper.wait(0, total)
+            if subtile == 0:
+                hopper.release(ring, step - 1)
+            first_row = m_start + (CONSUMER * STACKED + subtile % STACKED) * 64
+            first_column = n_start + subtile // STACKED * MAIN
+
+            # y[i, m, n] = sum(k: a[i, m, k] * b[i, k, n])
+            hopper.tma_store(
+                y_rest_desc if REST > 0 and subtile // STACKED == 1 else y_desc, (batch, first_row, first_column),
+                total.to(T), staging[subtile // STACKED].index(CONSUMER)
+            )
+    hopper.wait_for_stores()
 
 
 @triton.jit(do_not_specialize=["B", "M"])
@@ -257,4 +391,4 @@ def batched_product_looped(
     tl.store(y_ptrs, total.to(T), i_mask & m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="d226cc98d1e0")
+KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="f63b8c3a30f0")

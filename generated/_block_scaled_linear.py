@@ -86,27 +86,28 @@ def block_scaled_linear_product_align_2(
     tl.store(w_aligned_ptrs, tl.load(w_ptrs, i0_mask & i1_mask, other=0.0), i0_mask & i1_mask)
 
 
-@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "first_n_tile"])
+@triton.jit(do_not_specialize=["splits", "m_tiles", "n_tiles", "M", "first_n_tile"])
 def block_scaled_linear_product(
     x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr, partial_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, x_scale_stride_1, w_scale_stride_0,
     w_scale_stride_1, y_stride_0, y_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    N, K, m_tiles, n_tiles, M, first_n_tile,
+    N, K, splits, m_tiles, n_tiles, M, first_n_tile,
     INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, STAGES: tl.constexpr,
     SWAP: tl.constexpr, I_LENGTH: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, BLOCK_N_RUN: tl.constexpr, PIECES: tl.constexpr,
+    ALIGN: tl.constexpr, W_TRANSPOSED: tl.constexpr, BLOCK_N_RUN: tl.constexpr, PIECES: tl.constexpr,
     x_desc, w_desc, y_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes y."""
     pid = tl.program_id(0).to(INT)
     kl.pdl_wait(OVERLAP)
-    turns = tl.cdiv(SPLIT * m_tiles * n_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    parts = splits if SPLIT else 1
+    turns = tl.cdiv(parts * m_tiles * n_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
     for turn in tl.range(turns, flatten=False):
         tile = pid + turn * tl.num_programs(0)
         batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
-        split = batch % SPLIT
+        split = batch % parts
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         n_start = (first_n_tile + n_tile) * BLOCK_N
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
@@ -116,25 +117,27 @@ def block_scaled_linear_product(
 
         # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
         total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        g_first, g_end = kl.split_k_range(0, K // 128, split, SPLIT, 1)
+        g_first, g_end = kl.split_k_range(0, K // 128, split, splits, 1, SPLIT)
         n_run = kl.runs(n_start, 128, BLOCK_N, BLOCK_N_RUN, INT)[None, :]
         n_run_mask = (n_run < tl.cdiv(N, 128)) | EVEN_N
         for g in tl.range(g_first, g_end, num_stages=STAGES):
             # let block = sum(i < 128: x[m, 128 * g + i] * w[n, 128 * g + i])
             acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+            x_window = kl.multiple_of(m * x_stride_0, ALIGN) + 128 * g * x_stride_1
+            w_window = kl.multiple_of(n * w_stride_0, ALIGN) + 128 * g * w_stride_1
             for i_start in range(0, I_LENGTH, BLOCK_I):
                 i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, :]
                 i_mask = (i < 128) | EVEN_I
-                x_ptrs = x_ptr + m * x_stride_0 + (128 * g + i) * x_stride_1
+                x_tap = i * x_stride_1
                 if x_desc is not None:
                     x = kl.tma_load(x_desc, (g, m_start, i_start), X_TRANSPOSED)
                 else:
-                    x = tl.load(x_ptrs, m_mask & i_mask, other=0.0)
-                w_ptrs = w_ptr + n * w_stride_0 + (128 * g + i) * w_stride_1
+                    x = tl.load(x_ptr + (x_window + x_tap), m_mask & i_mask, other=0.0)
+                w_tap = i * w_stride_1
                 if w_desc is not None:
                     w = kl.tma_load(w_desc, (g, n_start, i_start), W_TRANSPOSED)
                 else:
-                    w = tl.load(w_ptrs, n_mask & i_mask, other=0.0)
+                    w = tl.load(w_ptr + (w_window + w_tap), n_mask & i_mask, other=0.0)
                 if SWAP:
                     acc = tl.dot(w, x.T, acc, max_num_imprecise_acc=None)
                 else:
@@ -146,7 +149,7 @@ def block_scaled_linear_product(
             x_scale = tl.load(x_scale_ptr + m * x_scale_stride_0 + g * x_scale_stride_1, m_mask)
             w_scale = tl.load(w_scale_ptr + n_run * w_scale_stride_0 + g * w_scale_stride_1, n_run_mask)
             total_acc += kl.repeat(x_scale * w_scale, BLOCK_N) * acc
-        if SPLIT > 1:
+        if SPLIT:
             m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
             m_out_mask = m_out < M
             n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
@@ -171,13 +174,13 @@ def block_scaled_linear_product(
                     tl.store(y_ptr + m_out * y_stride_0 + n_out * y_stride_1, y_out, m_out_mask & n_out_mask)
 
 
-@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M"])
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "splits"])
 def block_scaled_linear_product_merge(
     y_ptr, partial_ptr,
     y_stride_0, y_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    N, m_tiles, n_tiles, M,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
+    N, m_tiles, n_tiles, M, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):
     """Merges the partial results. Writes y."""
     pid = tl.program_id(0).to(INT)
@@ -190,7 +193,7 @@ def block_scaled_linear_product_merge(
     n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = n < N
     partial_ptrs = partial_ptr + m * partial_stride_2 + n * partial_stride_3
-    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, SPLIT, tl.float32)
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, splits, tl.float32)
 
     # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
     tl.store(y_ptr + m * y_stride_0 + n * y_stride_1, total.to(tl.bfloat16), m_mask & n_mask)
@@ -202,15 +205,17 @@ def block_scaled_linear_hopper(
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, x_scale_stride_1, w_scale_stride_0,
     w_scale_stride_1, y_stride_0, y_stride_1,
     K, m_tiles, n_tiles, M,
-    STAGES: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BACKS_UP: tl.constexpr,
-    GROUP: tl.constexpr, BLOCK_N: tl.constexpr, SUBTILES: tl.constexpr,
+    STAGES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_I: tl.constexpr, MAIN: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, BITS: tl.constexpr,
+    SUBTILES: tl.constexpr, STACKED: tl.constexpr,
     x_desc, w_desc, y_desc,
 ):
-    """One warp group loads, and two multiply and add up in turn. Writes y."""
+    """One warp group loads, and two multiply. Writes y."""
     ring = hopper.make_ring(
-        (hopper.allocate(x_desc.dtype, STAGES, BLOCK_M, 128), hopper.allocate(w_desc.dtype, STAGES, 128, 128)), True, 2
+        (hopper.allocate(x_desc.dtype, STAGES, BLOCK_M, BLOCK_I), hopper.allocate(w_desc.dtype, STAGES, MAIN, BLOCK_I)),
+        True, 2
     )
-    staging = hopper.allocate(y_desc.dtype, 2, 64, 128)
+    staging = (hopper.allocate(y_desc.dtype, 2, 64, MAIN),)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
@@ -222,14 +227,16 @@ def block_scaled_linear_hopper(
                 block_scaled_linear_hopper_consumer,
                 (
                     0, ring, staging, x_scale_ptr, w_scale_ptr, x_scale_stride_0, x_scale_stride_1, w_scale_stride_0,
-                    w_scale_stride_1, K, m_tiles, n_tiles, M, INT, BACKS_UP, GROUP, BLOCK_M, BLOCK_N, SUBTILES, y_desc
+                    w_scale_stride_1, K, m_tiles, n_tiles, M, MAIN, BITS, INT, BACKS_UP, GROUP, BLOCK_M, BLOCK_N,
+                    SUBTILES, STACKED, y_desc
                 )
             ),
             (
                 block_scaled_linear_hopper_consumer,
                 (
                     1, ring, staging, x_scale_ptr, w_scale_ptr, x_scale_stride_0, x_scale_stride_1, w_scale_stride_0,
-                    w_scale_stride_1, K, m_tiles, n_tiles, M, INT, BACKS_UP, GROUP, BLOCK_M, BLOCK_N, SUBTILES, y_desc
+                    w_scale_stride_1, K, m_tiles, n_tiles, M, MAIN, BITS, INT, BACKS_UP, GROUP, BLOCK_M, BLOCK_N,
+                    SUBTILES, STACKED, y_desc
                 )
             ),
         ],
@@ -262,44 +269,49 @@ def block_scaled_linear_hopper_consumer(
     x_scale_ptr, w_scale_ptr,
     x_scale_stride_0, x_scale_stride_1, w_scale_stride_0, w_scale_stride_1,
     K, m_tiles, n_tiles, M,
-    INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    SUBTILES: tl.constexpr,
+    MAIN: tl.constexpr, BITS: tl.constexpr, INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SUBTILES: tl.constexpr, STACKED: tl.constexpr,
     y_desc,
 ):
     """Works out half of each tile's rows."""
-    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(128, 8)
+    WIDTHS: tl.constexpr = (MAIN, MAIN)
+    LAYOUTS: tl.constexpr = (hopper.mma_layout(WIDTHS[0], BITS), hopper.mma_layout(WIDTHS[1], BITS))
     step = 0
     for tile in range(tl.program_id(0).to(INT), m_tiles * n_tiles, tl.num_programs(0)):
         _, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         n_start = n_tile * BLOCK_N
-        totals = (gl.zeros((64, BLOCK_N), tl.float32, ACC_LAYOUT), gl.zeros((64, BLOCK_N), tl.float32, ACC_LAYOUT))
+        totals = (gl.zeros((64, WIDTHS[0]), tl.float32, LAYOUTS[0]), gl.zeros((64, WIDTHS[1]), tl.float32, LAYOUTS[1]))
         for k_tile in range(0, K // 128):
             for subtile in tl.static_range(SUBTILES):
-                subtile_start = m_start + (CONSUMER * SUBTILES + subtile) * 64
-                m = subtile_start + hopper.lanes(64, 0, ACC_LAYOUT, INT)
+                if subtile == 0:
+                    hopper.wait_full(ring, step, True)
+                tiles = hopper.tiles(ring, step)
+                a = tiles[0].slice((CONSUMER * STACKED + subtile % STACKED) * 64, 64)
+                b = tiles[1].permute((1, 0))
+                first_row = m_start + (CONSUMER * STACKED + subtile % STACKED) * 64
+                m = first_row + hopper.lanes(64, 0, LAYOUTS[subtile], INT)
                 m_mask = m < M
 
                 # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
                 x_scale = tl.load(x_scale_ptr + m * x_scale_stride_0 + k_tile * x_scale_stride_1, m_mask)
-                n_run = n_start // 128
+                first_column = n_start + 0 * MAIN
+                n_run = first_column // 128
                 w_scale = tl.load(w_scale_ptr + n_run * w_scale_stride_0 + k_tile * w_scale_stride_1)
-                if subtile == 0:
-                    hopper.wait_full(ring, step, True)
-                a = hopper.slot(ring, step).slice((CONSUMER * SUBTILES + subtile) * 64, 64)
-                pending = hopper.wgmma(a, hopper.slot(ring, step, 1).permute((1, 0)))
+                pending = hopper.wgmma(a, b)
                 block = hopper.wait(0, pending)
                 if subtile == SUBTILES - 1:
                     hopper.release(ring, step)
                 totals = hopper.accumulate(totals, subtile, x_scale * w_scale * block)
             step += 1
         for subtile in tl.static_range(SUBTILES):
-            subtile_start = m_start + (CONSUMER * SUBTILES + subtile) * 64
             total = totals[subtile]
+            first_row = m_start + (CONSUMER * STACKED + subtile % STACKED) * 64
+            first_column = n_start + 0 * MAIN
 
             # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
-            hopper.tma_store(y_desc, (subtile_start, n_start), total.to(tl.bfloat16), staging.index(CONSUMER))
+            hopper.tma_store(y_desc, (first_row, first_column), total.to(tl.bfloat16), staging[0].index(CONSUMER))
     hopper.wait_for_stores()
 
 
-KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="abea94b85e02")
+KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="4cd50d510720")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="block_scaled_linear",
-    digest="abea94b85e02",
+    digest="4cd50d510720",
     signature=runtime.Signature(
         sizes=("M", "K", "N"),
         tensors=(
@@ -22,7 +22,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="a72376eddf5f",
+            digest="1dd7f3f1d898",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -53,43 +53,46 @@ DESCRIPTION = runtime.Description(
                     (16, 32, 64, 128, 256),
                     (
                         "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                        " if tile.m > 32 else 128)), max(3 * launch.batches * cdiv(launch.height, tile.m) *"
-                        " launch.width // (2 * gpu.sms), 64)),"
+                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                        " tile.m, 256 if tile.m > 32 else 128)),"
+                        " max(3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms), 64)),"
                         " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                        " if tile.m > 32 else 128)), 32), 16)"
+                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                        " tile.m, 256 if tile.m > 32 else 128)), 32 if tile.m > 32 else 64), 16)"
                     ),
                     alternatives=(
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), fit(launch.width,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
-                            " // launch.accumulators // tile.m, 256 if tile.m > 32 else 128))),"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)),"
+                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128))),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), 32), 16)"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)), 32 if tile.m > 32 else 64), 16)"
                         ),
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), fit(launch.width,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
-                            " // launch.accumulators // tile.m, 256 if tile.m > 32 else 128)) // 2),"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)),"
+                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)) // 2),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), 32), 16)"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)), 32 if tile.m > 32 else 64), 16)"
                         ),
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), fit(launch.width,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
-                            " // launch.accumulators // tile.m, 256 if tile.m > 32 else 128)) // 4),"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)),"
+                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)) // 4),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), 32), 16)"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)), 32 if tile.m > 32 else 64), 16)"
                         ),
                     ),
                 ),
@@ -97,11 +100,11 @@ DESCRIPTION = runtime.Description(
                     "tile.i",
                     (16, 32, 64, 128, 256, 512),
                     (
-                        "max(fit(launch.length, min((128 if tile.m * tile.n >= 8192 or launch.bytes > 2"
-                        " or gpu.shared_bytes <= 160000 else 256 if tile.n > 32 or tile.m > 32 else 512) //"
-                        " launch.bytes, 32 if tile.m * tile.n >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if tile.m * tile.n >= 8192 or launch.bytes > 2 or gpu.shared_bytes <= 160000"
-                        " else 256 if tile.n > 32 or tile.m > 32 else 512) // launch.bytes), 16, 32 // launch.bytes)"
+                        "max(fit(launch.length, min((128 if tile.m * tile.n * max(launch.bytes // 2, 1) >= 8192"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, 32 if tile.m * tile.n >= 8192"
+                        " else 64) if launch.is_narrow else"
+                        " (128 if tile.m * tile.n * max(launch.bytes // 2, 1) >= 8192"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes), 32)"
                     ),
                 ),
                 runtime.Knob(
@@ -149,15 +152,14 @@ DESCRIPTION = runtime.Description(
                     (
                         "8 if 2 * tile.m * tile.n * max(launch.bytes // 2, 1) >"
                         " (16384 if gpu.shared_bytes > 160000 else 8192)"
-                        " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow"
-                        " and tile.m * tile.n >= 8192 else 4"
+                        " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow and tile.m > 64 else 4"
                     ),
                 ),
                 runtime.Knob(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.m > 32"
+                        "'tma' if gpu.tma and (tile.m > 32 and launch.height >= 64"
                         " or not (operands.aligned.x and (operands.stride1.x == 1 and operands.stride2.x % 16 == 0"
                         " or operands.stride2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
                         " and operands.aligned.w and (operands.stride1.w == 1 and operands.stride2.w % 16 == 0"
@@ -176,9 +178,9 @@ DESCRIPTION = runtime.Description(
                     "stages",
                     (1, 2, 3, 4, 5, 6, 7, 8),
                     (
-                        "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000"
-                        " and split.g * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32"
-                        " and tile.m <= 128 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.m > 32"
+                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
+                        " gpu.shared_bytes and split.g * launch.tiles > gpu.sms and config.warps < 8"
+                        " and tile.m > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.m > 32"
                         " and split.g * launch.tiles <= gpu.sms else 4, launch.steps + 1), 1)"
                     ),
                 ),
@@ -206,15 +208,13 @@ DESCRIPTION = runtime.Description(
                 " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0.0) +"
                 " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.g, gpu.sms)) *"
-                " estimate.gemm.tile / rate.clock *"
-                " (1.0 + fitted.gemm_throttle * (estimate.gemm.tiles * float(split.g) /"
-                " (estimate.gemm.turns * float(gpu.sms)))), fitted.gemm_memory *"
+                " estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
                 " float(M * (K / 128) * 4 + min(N * (K / 128), cdiv(N, 128) * (K / 128)) * 4 +"
                 " min(M * (K / 128) * 128, M * K) + min(N * (K / 128) * 128, N * K) + M * N * 2) / rate.memory)) +"
-                " ((fitted.gemm_tail_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
+                " ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
                 " if config.tail == 'halved' else 0.0) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic * 4.0 * float(split.g) *"
-                " float(launch.batches * launch.height * launch.width) / rate.l2 if split.g > 1 else 0.0)"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.g * launch.batches * launch.height * launch.width) / rate.l2 if split.g > 1 else 0.0)"
             ),
             terms=(
                 ("aligned.x_aligned", "True"),
@@ -352,9 +352,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.gemm.occupancy",
                     (
-                        "max(min(estimate.gemm.turns, floor(min(float(gpu.shared_bytes) / float(launch.shared_bytes),"
-                        " rate.registers / (float(config.warps * gpu.warp_size) *"
-                        " min(estimate.gemm.registers, 255.0))))), 1.0)"
+                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+                        " (float(launch.resident) if launch.resident > 0"
+                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
                     ),
                 ),
                 ("estimate.gemm.steps", "cdiv(K / 128, split.g) * cdiv(128, tile.i)"),
@@ -362,11 +363,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "0.0 + float(cdiv(K / 128, split.g) * cdiv(128, tile.i)) *"
-                        " (0.0 + float(tile.m * tile.n * tile.i) *"
-                        " ((1.0 + fitted.gemm_narrow_wgmma / float(tile.m if launch.swap else tile.n)"
+                        " (0.0 + float(tile.n if launch.swap else tile.m) *"
+                        " ((float(max(tile.m if launch.swap"
+                        " else tile.n, 32 + (tile.m if launch.swap else tile.n) // 2))"
                         " if (tile.n if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else fitted.gemm_mma_sync * (1.0 + fitted.gemm_narrow_mma / float(tile.m) +"
-                        " fitted.gemm_narrow_mma / float(tile.n))) if gpu.capability >= 90 else 1.25) / rate.mma)"
+                        " else 1.5 * float(tile.m if launch.swap else tile.n)) if gpu.capability >= 90"
+                        " else float(tile.m if launch.swap else tile.n)) * (float(tile.i) / rate.mma))"
                     ),
                 ),
                 (
@@ -400,7 +402,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.loading",
                     (
                         "0.0 + float(cdiv(K / 128, split.g) * cdiv(128, tile.i)) *"
-                        " (float((tile.m * tile.i * 8 + tile.n * tile.i * 8) // 8) * fitted.gemm_load /"
+                        " (fitted.gemm_load * (float((tile.m * tile.i * 8 + tile.n * tile.i * 8) // 8) +"
+                        " fitted.gemm_zero_fill * float(max(tile.m - M, 0) * tile.i if launch.tma else 0)) /"
                         " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
                     ),
                 ),
@@ -408,24 +411,22 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.computing",
                     (
                         "(0.0 + float(cdiv(K / 128, split.g) * cdiv(128, tile.i)) *"
-                        " (0.0 + (0.0 + float(tile.m * tile.i) *"
+                        " (0.0 + float(tile.m * tile.i) *"
                         " (0.0 if launch.tma and operands.aligned.x"
                         " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
                         " and (M if operands.stride2.x == 1 else 128) > 0"
                         " and describable(K / 128, 128 * operands.stride1.x, bytes.x)"
                         " and describable(128 if operands.stride2.x == 1 else M, operands.stride1.x"
-                        " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) else fitted.gemm_address * 1.0)"
-                        " + float(tile.n * tile.i) * (0.0 if launch.tma and operands.aligned.w"
+                        " if operands.stride2.x == 1 else operands.stride2.x, bytes.x) else fitted.gemm_address) +"
+                        " float(tile.n * tile.i) * (0.0 if launch.tma and operands.aligned.w"
                         " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
                         " and (N if operands.stride2.w == 1 else 128) > 0"
                         " and describable(K / 128, 128 * operands.stride1.w, bytes.w)"
                         " and describable(128 if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
-                        " else fitted.gemm_address * 1.0)) + float(tile.m * tile.i) * 0.0 + float(tile.n * tile.i) *"
-                        " 0.0 + fitted.gemm_promote * float(tile.m) * float(tile.n) *"
-                        " (float((launch.accumulators - 2) * tile.i) / 128.0)) + fitted.gemm_rescale * float(tile.m) *"
-                        " float(tile.n) * float(cdiv(K / 128, split.g))) / rate.lanes *"
-                        " (1.0 + fitted.gemm_idle_warps / (estimate.gemm.occupancy * float(config.warps)))"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) else fitted.gemm_address) +"
+                        " (0.0 + float(tile.m * tile.i) * 0.0 + float(tile.n * tile.i) * 0.0) + float(tile.m * tile.n)"
+                        " * (float((launch.accumulators - 2) * tile.i) / 128.0)) +"
+                        " float(cdiv(K / 128, split.g) * tile.m * tile.n)) / rate.lanes"
                     ),
                 ),
                 (
@@ -435,36 +436,23 @@ DESCRIPTION = runtime.Description(
                         " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
                     ),
                 ),
-                ("estimate.gemm.spilling", "1.0 + fitted.gemm_spill * max(estimate.gemm.registers - 255.0, 0.0)"),
                 (
                     "estimate.gemm.tile",
                     (
                         "(overlapped(estimate.gemm.multiplying, estimate.gemm.loading, estimate.gemm.computing,"
-                        " estimate.gemm.fetching) + (estimate.gemm.steps *"
-                        " ((fitted.gemm_tma_step_cycles if launch.tma else fitted.gemm_step_cycles) +"
-                        " fitted.gemm_wait_cycles) + fitted.gemm_serial *"
-                        " min(estimate.gemm.multiplying, estimate.gemm.computing + estimate.gemm.narrow)) /"
-                        " estimate.gemm.occupancy) * estimate.gemm.spilling +"
-                        " overlapped((fitted.gemm_tile_cycles + 0.0 + float(tile.m * tile.n) *"
+                        " estimate.gemm.fetching) + (estimate.gemm.steps * fitted.gemm_sum_wait_cycles +"
+                        " fitted.gemm_serial * min(estimate.gemm.multiplying, estimate.gemm.computing +"
+                        " estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
+                        " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + fitted.gemm_tile_cycles /"
+                        " estimate.gemm.occupancy + float(tile.m * tile.n) *"
                         " (4.0 * fitted.gemm_store * 1.0 if split.g > 1"
-                        " else fitted.gemm_epilogue * 0.0 / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * 2.0 +"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
                         " (0.0 if launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
                         " and describable(M, stride2.y, bytes.y) or aligned.y"
                         " and (stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0 or stride2.y == 1"
                         " and M % 16 == 0 and stride1.y % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))) /"
-                        " estimate.gemm.occupancy, fitted.gemm_shared_epilogue *"
-                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.g > 1"
-                        " else fitted.gemm_epilogue * 0.0 / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, stride2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0 or stride2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))))"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))"
                     ),
                 ),
                 ("launch.row_tiles", "max(tiles(M, tile.m), 1)"),
@@ -479,40 +467,28 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.gemm_launch_cycles", "2500.0"),
-                ("fitted.gemm_throttle", "0.05"),
-                ("fitted.gemm_memory", "1.0"),
-                ("fitted.gemm_tail_cycles", "2500.0"),
-                ("fitted.gemm_tail_share", "0.55"),
-                ("fitted.gemm_merge_cycles", "2500.0"),
-                ("fitted.gemm_partial_traffic", "2.0"),
-                ("fitted.gemm_narrow_wgmma", "8.0"),
-                ("fitted.gemm_mma_sync", "1.5"),
-                ("fitted.gemm_narrow_mma", "16.0"),
-                ("fitted.gemm_narrow_cycles", "0.1"),
-                ("fitted.gemm_sector_cycles", "1.5"),
-                ("fitted.gemm_load", "0.5"),
-                ("fitted.gemm_address", "0.5"),
-                ("fitted.gemm_promote", "1.0"),
-                ("fitted.gemm_rescale", "1.0"),
-                ("fitted.gemm_idle_warps", "4.0"),
-                ("fitted.gemm_latency_cycles", "1100.0"),
-                ("fitted.gemm_spill", "0.02"),
-                ("fitted.gemm_tma_step_cycles", "30.0"),
-                ("fitted.gemm_step_cycles", "50.0"),
-                ("fitted.gemm_wait_cycles", "100.0"),
-                ("fitted.gemm_serial", "0.7"),
-                ("fitted.gemm_tile_cycles", "1800.0"),
-                ("fitted.gemm_store", "0.03"),
-                ("fitted.gemm_epilogue", "1.5"),
-                ("fitted.gemm_shared_epilogue", "0.6"),
+                ("fitted.gemm_launch_cycles", "3030.0"),
+                ("fitted.gemm_memory", "1.17"),
+                ("fitted.gemm_tail_share", "0.621"),
+                ("fitted.gemm_merge_cycles", "701.0"),
+                ("fitted.gemm_partial_traffic", "2.15"),
+                ("fitted.gemm_narrow_cycles", "0.198"),
+                ("fitted.gemm_sector_cycles", "0.987"),
+                ("fitted.gemm_load", "0.372"),
+                ("fitted.gemm_zero_fill", "1.29"),
+                ("fitted.gemm_address", "0.158"),
+                ("fitted.gemm_latency_cycles", "1410.0"),
+                ("fitted.gemm_sum_wait_cycles", "89.5"),
+                ("fitted.gemm_serial", "1.4"),
+                ("fitted.gemm_tile_cycles", "2470.0"),
+                ("fitted.gemm_store", "0.0351"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",
                 "launch.registers <= 512",
-                "tile.i >= max(16, 32 // launch.bytes)",
+                "tile.i >= 32",
                 "gpu.tma or not launch.tma",
                 "tile.n >= 16 * config.pieces",
                 "config.tail != 'halved' or split.g == 1 and tile.n >= 64",
@@ -523,7 +499,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
                 "tile.n <= max(next_power_of_2(launch.width), 16)",
                 "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.i <= max(next_power_of_2(launch.length), 16, 32 // launch.bytes)",
+                "tile.i <= max(next_power_of_2(launch.length), 32)",
                 "tile.i * launch.bytes >= min(64, launch.length)",
                 "split.g == 1 or split.g <= launch.steps // 2 and split.g * launch.tiles <= 8 * gpu.sms",
                 "config.warps == 4 or launch.registers >= 4",
@@ -639,6 +615,7 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "N",
                         "K",
+                        "split.g",
                         "tiles(M, tile.m)",
                         "launch.column_tiles",
                         "M",
@@ -646,7 +623,7 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.g > 1 else config.overlap",
                         "launch.resident > 0",
-                        "split.g",
+                        "split.g > 1",
                         "config.group",
                         "launch.tma and not (launch.tma and operands.stride2.x == 1)",
                         "tile.m",
@@ -658,6 +635,10 @@ DESCRIPTION = runtime.Description(
                         "tile.i",
                         "divides(tile.i, 128)",
                         "launch.tma and operands.stride2.x == 1",
+                        (
+                            "gcd(16, 128, operands.stride2.x, operands.stride2.w)"
+                            " if gcd(16, 128, operands.stride2.x, operands.stride2.w) < 16 else 1"
+                        ),
                         "launch.tma and operands.stride2.w == 1",
                         "max(tile.n // ((tile.n | 128) & -(tile.n | 128)), min(0, tile.n // 16))",
                         "config.pieces",
@@ -739,6 +720,7 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "N",
                         "K",
+                        "split.g",
                         "tiles(M, tile.m)",
                         "launch.tail_tiles",
                         "M",
@@ -746,7 +728,7 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.g > 1 else config.overlap",
                         "False",
-                        "split.g",
+                        "split.g > 1",
                         "config.group",
                         "launch.tma and not (launch.tma and operands.stride2.x == 1)",
                         "tile.m",
@@ -758,6 +740,10 @@ DESCRIPTION = runtime.Description(
                         "tile.i",
                         "divides(tile.i, 128)",
                         "launch.tma and operands.stride2.x == 1",
+                        (
+                            "gcd(16, 128, operands.stride2.x, operands.stride2.w)"
+                            " if gcd(16, 128, operands.stride2.x, operands.stride2.w) < 16 else 1"
+                        ),
                         "launch.tma and operands.stride2.w == 1",
                         "max(tile.n // 2 // ((tile.n // 2 | 128) & -(tile.n // 2 | 128)), min(0, tile.n // 2 // 16))",
                         "1",
@@ -831,31 +817,21 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "block_scaled_linear_product_merge",
-                    programs=(
-                        "tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16)) *"
-                        " tiles(N, fit(launch.width, 128)) if split.g > 1 else 0"
-                    ),
+                    programs="tiles(M, 4) * tiles(N, fit(launch.width, 256)) if split.g > 1 else 0",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("y", "partial"),
                     scalars=(),
                     values=(
-                        "N",
-                        "tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16))",
-                        "tiles(N, fit(launch.width, 128))",
-                        "M",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "fit(launch.height, 4 if launch.height <= 64 else 16)",
-                        "fit(launch.width, 128)",
-                        "split.g",
+                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 256))", "M", "split.g", "dtype(call.int)",
+                        "config.overlap", "4", "fit(launch.width, 256)",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="hopper",
-            digest="d67809e07a67",
+            digest="9da566368fd8",
             applies=(
                 "gpu.capability == 90 and gpu.tma and"
                 " (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x)"
@@ -897,11 +873,11 @@ DESCRIPTION = runtime.Description(
                 " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
                 " and describable(M, stride2.y, bytes.y)"
                 " and not (gpu.tma and ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
-                " or gpu.tma and ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1)"
+                " and not (gpu.tma and ((cdiv(K, 16) * 16 if N > 1 else 0)"
                 " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1)"
             ),
-            preferred="True",
+            preferred="M > 64",
             knobs=(
                 runtime.Knob(
                     "operands",
@@ -918,8 +894,8 @@ DESCRIPTION = runtime.Description(
                         " and describable(K / 128, 128 * stride1.w, bytes.w)"
                         " and describable(128 if stride2.w == 1 else N, stride1.w if stride2.w == 1"
                         " else stride2.w, bytes.w) and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1"
-                        " and N > 0 and describable(M, stride2.y, bytes.y)"
-                        " and not (gpu.tma and stride2.x == 1 or gpu.tma and stride2.w == 1) else 'aligned'"
+                        " and N > 0 and describable(M, stride2.y, bytes.y) and not (gpu.tma and stride2.x == 1)"
+                        " and not (gpu.tma and stride2.w == 1) else 'aligned'"
                     ),
                     alternatives=(
                         (
@@ -937,7 +913,7 @@ DESCRIPTION = runtime.Description(
                             " and describable(128 if stride2.w == 1 else N, stride1.w if stride2.w == 1"
                             " else stride2.w, bytes.w) and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1"
                             " and N > 0 and describable(M, stride2.y, bytes.y)"
-                            " and not (gpu.tma and stride2.x == 1 or gpu.tma and stride2.w == 1) else 'aligned'"
+                            " and not (gpu.tma and stride2.x == 1) and not (gpu.tma and stride2.w == 1) else 'aligned'"
                         ),
                     ),
                 ),
@@ -949,7 +925,12 @@ DESCRIPTION = runtime.Description(
                         "256",
                     ),
                 ),
-                runtime.Knob("stages", (2, 3, 4, 5, 6), "(gpu.shared_bytes - 1024 - 32768) // ((tile.m + 128) * 128)"),
+                runtime.Knob("tile.n", (128,), "128"),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4, 5, 6, 7, 8),
+                    "(gpu.shared_bytes - 1024 - 128 * tile.n * 2) // ((tile.m + tile.n) * 128)",
+                ),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
@@ -961,14 +942,20 @@ DESCRIPTION = runtime.Description(
                 " rate.memory if config.operands == 'aligned'"
                 " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0.0) +"
                 " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped((float(cdiv(estimate.part0, gpu.sms)) *"
-                " (float(K / 128) * overlapped(float(tile.m * 128 * 128) * fitted.gemm_hopper_blocks / rate.mma,"
-                " float((tile.m + 128) * 128) * fitted.gemm_load * rate.clock * float(gpu.sms) / rate.l2,"
-                " fitted.gemm_latency_cycles / float(config.stages)) + fitted.gemm_hopper_epilogue * float(tile.m) *"
-                " 128.0) + fitted.gemm_hopper_cycles) / rate.clock *"
-                " (1.0 + fitted.gemm_throttle * (float(estimate.part0) /"
-                " float(cdiv(estimate.part0, gpu.sms) * gpu.sms))), fitted.gemm_memory *"
-                " float(M * (K / 128) * 4 + min(N * (K / 128), cdiv(N, 128) * (K / 128)) * 4 +"
+                " overlapped((fitted.gemm_hopper_start_cycles +"
+                " ceil(float(tiles(M, tile.m) * tiles(N, tile.n)) / float(gpu.sms)) *"
+                " (fitted.gemm_hopper_steps * (0.0 + float(K / 128) *"
+                " overlapped(fitted.gemm_hopper_rescales * float(tile.m) * 128.0 * (128.0 / rate.mma),"
+                " fitted.gemm_load * (float((tile.m * 128 * 8 + tile.n * 128 * 8) // 8) + fitted.gemm_zero_fill *"
+                " float(max(tile.m - M, 0) * 128 if gpu.tma else 0)) / (rate.l2 / (rate.clock * float(gpu.sms))))) +"
+                " fitted.gemm_hopper_tile_cycles + float(tile.m * tile.n) *"
+                " (0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                " and describable(M, stride2.y, bytes.y) or aligned.y"
+                " and (stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0 or stride2.y == 1 and M % 16 == 0"
+                " and stride1.y % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0))))) / rate.clock,"
+                " fitted.gemm_memory * float(M * (K / 128) * 4 + min(N * (K / 128), cdiv(N, 128) * (K / 128)) * 4 +"
                 " min(M * (K / 128) * 128, M * K) + min(N * (K / 128) * 128, N * K) + M * N * 2) / rate.memory))"
             ),
             terms=(
@@ -1036,23 +1023,25 @@ DESCRIPTION = runtime.Description(
                         " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
                     ),
                 ),
-                ("launch.tiles", "tiles(M, tile.m) * tiles(N, 128)"),
-                ("estimate.part0", "tiles(M, tile.m) * tiles(N, 128)"),
+                ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.gemm_launch_cycles", "2500.0"),
-                ("fitted.gemm_hopper_blocks", "1.3"),
-                ("fitted.gemm_load", "0.5"),
-                ("fitted.gemm_latency_cycles", "1100.0"),
-                ("fitted.gemm_hopper_epilogue", "0.08"),
-                ("fitted.gemm_hopper_cycles", "2000.0"),
-                ("fitted.gemm_throttle", "0.05"),
-                ("fitted.gemm_memory", "1.0"),
+                ("fitted.gemm_launch_cycles", "3030.0"),
+                ("fitted.gemm_hopper_start_cycles", "974.0"),
+                ("fitted.gemm_hopper_steps", "1.05"),
+                ("fitted.gemm_hopper_rescales", "1.16"),
+                ("fitted.gemm_load", "0.372"),
+                ("fitted.gemm_zero_fill", "1.29"),
+                ("fitted.gemm_hopper_tile_cycles", "415.0"),
+                ("fitted.gemm_store", "0.0351"),
+                ("fitted.gemm_narrow_cycles", "0.198"),
+                ("fitted.gemm_sector_cycles", "0.987"),
+                ("fitted.gemm_memory", "1.17"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
             legal=(
-                "config.stages * (tile.m + 128) * 128 <= gpu.shared_bytes - 1024 - 32768",
+                "config.stages * (tile.m + tile.n) * 128 <= gpu.shared_bytes - 1024 - 128 * tile.n * 2",
                 (
                     "gpu.capability == 90 and gpu.tma and operands.aligned.x"
                     " and (operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x) == 1"
@@ -1066,7 +1055,7 @@ DESCRIPTION = runtime.Description(
                     " and describable(128 if operands.stride2.w == 1 else N, operands.stride1.w"
                     " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) and N * bytes.y % 16 == 0"
                     " and aligned.y and stride1.y == 1 and N > 0 and describable(M, stride2.y, bytes.y)"
-                    " and not (gpu.tma and operands.stride2.x == 1 or gpu.tma and operands.stride2.w == 1)"
+                    " and not (gpu.tma and operands.stride2.x == 1) and not (gpu.tma and operands.stride2.w == 1)"
                 ),
             ),
             sensible=(
@@ -1166,9 +1155,9 @@ DESCRIPTION = runtime.Description(
                     tensors=("x_aligned", "w_aligned", "x_scale", "w_scale", "y"),
                     scalars=(),
                     values=(
-                        "K", "tiles(M, tile.m)", "tiles(N, 128)", "M", "config.stages", "tile.m", "config.overlap",
-                        "dtype(call.int)", "gpu.tma and not (gpu.tma and operands.stride2.x == 1)", "config.group",
-                        "128", "tile.m // 128",
+                        "K", "tiles(M, tile.m)", "tiles(N, tile.n)", "M", "config.stages", "tile.m", "128", "128",
+                        "config.overlap", "dtype(call.int)", "gpu.tma and not (gpu.tma and operands.stride2.x == 1)",
+                        "config.group", "tile.n", "8", "tile.m // 128", "tile.m // 128",
                     ),
                     descriptors=(
                         runtime.Descriptor(

@@ -94,18 +94,18 @@ def expert_linear_product_align_2(
     tl.store(w_aligned_ptrs, w, i0_mask & i1_mask & i2_mask)
 
 
-@triton.jit(do_not_specialize=["checkers", "checks_end", "points", "P", "points_2", "E", "M", "n_tiles"])
+@triton.jit(do_not_specialize=["checkers", "checks_end", "points", "P", "points_2", "E", "M", "splits", "n_tiles"])
 def expert_linear_product(
     x_ptr, w_ptr, starts_ptr, token_ptr, y_ptr, partial_ptr,
     x_stride_0, x_stride_1,
     w_stride_0, w_stride_1, w_stride_2,
     starts_stride_0, token_stride_0, y_stride_0, y_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    N, K, checkers, checks_end, points, P, points_2, E, M, n_tiles,
+    N, K, checkers, checks_end, points, P, points_2, E, M, splits, n_tiles,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, E_LANES: tl.constexpr,
     BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, HALVED_TAIL: tl.constexpr,
-    EVEN_N: tl.constexpr, SWAP: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr,
+    EVEN_N: tl.constexpr, SWAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_K: tl.constexpr, W_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr,
     w_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes y."""
@@ -149,9 +149,10 @@ def expert_linear_product(
     tile_counts = kl.count_tiles(starts_2, tile_counts, every_e_mask, BLOCK_P, INT)
     tile_ends = tl.cumsum(tile_counts, 0)
     p_tiles = tl.sum(tile_counts, 0)
-    for tile in range(pid, SPLIT * p_tiles * n_tiles, tl.num_programs(0) - checkers):
+    parts = splits if SPLIT else 1
+    for tile in range(pid, parts * p_tiles * n_tiles, tl.num_programs(0) - checkers):
         batch, p_tile, n_tile = kl.grouped_order(tile, p_tiles, n_tiles, GROUP)
-        split = batch % SPLIT
+        split = batch % parts
         e, p_tile = kl.find_group(p_tile, tile_ends)
         starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
         p_start = starts + p_tile * BLOCK_P
@@ -172,16 +173,17 @@ def expert_linear_product(
 
                 # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
                 acc = tl.zeros((BLOCK_N, HEIGHT), tl.float32) if SWAP else tl.zeros((HEIGHT, BLOCK_N), tl.float32)
-                k_first, k_end = kl.split_k_range(0, tl.where(e < E, K, 0), split, SPLIT, BLOCK_K)
+                value_term = tl.where(e < E, kl.multiple_of(K, ALIGN), 0)
+                k_first, k_end = kl.split_k_range(0, value_term, split, splits, BLOCK_K, SPLIT)
                 if k_first < k_end:
                     # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
                     token = tl.load(token_ptr + p * token_stride_0, p_mask, other=0).to(INT)
                     for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
                         k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
-                        k_mask = (k < K) | EVEN_K
-                        x_mask = p_mask & k_mask & (token >= 0) & (token < M)
-                        x = tl.load(x_ptr + token * x_stride_0 + k * x_stride_1, x_mask, other=0.0)
-                        w_ptrs = w_ptr + e * w_stride_0 + n * w_stride_1 + k * w_stride_2
+                        k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+                        x_ptrs = x_ptr + kl.multiple_of(token * x_stride_0, ALIGN) + k * x_stride_1
+                        x = tl.load(x_ptrs, p_mask & k_mask & (token >= 0) & (token < M), other=0.0)
+                        w_ptrs = w_ptr + kl.multiple_of(e * w_stride_0 + n * w_stride_1, ALIGN) + k * w_stride_2
                         if w_desc is not None:
                             w = kl.tma_load(w_desc, (e, n_start, k_start), W_TRANSPOSED)
                         else:
@@ -189,7 +191,7 @@ def expert_linear_product(
                         acc = tl.dot(w, x.T, acc) if SWAP else tl.dot(x, w.T, acc)
                 if SWAP:
                     acc = acc.T
-                if SPLIT > 1:
+                if SPLIT:
                     p_out = p_start + tl.arange(0, HEIGHT).to(INT)[:, None]
                     p_out_mask = p_out < p_hi
                     n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
@@ -212,14 +214,14 @@ def expert_linear_product(
                         tl.store(y_ptr + p_out * y_stride_0 + n_out * y_stride_1, y.to(T), p_out_mask & n_out_mask)
 
 
-@triton.jit(do_not_specialize=["E", "P", "n_tiles"])
+@triton.jit(do_not_specialize=["E", "P", "n_tiles", "splits"])
 def expert_linear_product_merge(
     starts_ptr, y_ptr, partial_ptr,
     starts_stride_0, y_stride_0, y_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    N, E, P, n_tiles,
+    N, E, P, n_tiles, splits,
     INT: tl.constexpr, OVERLAP: tl.constexpr, E_LANES: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr,
-    SPLIT: tl.constexpr, T: tl.constexpr,
+    T: tl.constexpr,
 ):
     """Merges the partial results. Writes y."""
     pid = tl.program_id(0).to(INT)
@@ -251,7 +253,7 @@ def expert_linear_product_merge(
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_mask = n < N
         partial_ptrs = partial_ptr + p * partial_stride_2 + n * partial_stride_3
-        total = kl.sum_partials(partial_ptrs, partial_stride_1, p_mask & n_mask, SPLIT, tl.float32)
+        total = kl.sum_partials(partial_ptrs, partial_stride_1, p_mask & n_mask, splits, tl.float32)
         y = tl.where(e < E, total, 0.0)
 
         # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
@@ -330,4 +332,4 @@ def expert_linear_looped(
         tl.store(y_ptrs, tl.where(e < E, total, 0.0).to(T), p_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(expert_linear, DESCRIPTION, digest="08a61811d8cf")
+KERNEL = runtime.Kernel(expert_linear, DESCRIPTION, digest="b00e0f1f77de")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="expert_linear",
-    digest="08a61811d8cf",
+    digest="b00e0f1f77de",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="495c16e580b4",
+            digest="ac2fb65725a4",
             applies="E + 1 <= 16384",
             preferred="True",
             knobs=(
@@ -61,43 +61,46 @@ DESCRIPTION = runtime.Description(
                     (16, 32, 64, 128, 256),
                     (
                         "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow else 16384) // launch.accumulators // tile.p, 256"
-                        " if tile.p > 32 else 128)), max(3 * launch.batches * cdiv(launch.height, tile.p) *"
-                        " launch.width // (2 * gpu.sms), 64)),"
+                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                        " tile.p, 256 if tile.p > 32 else 128)),"
+                        " max(3 * launch.batches * cdiv(launch.height, tile.p) * launch.width // (2 * gpu.sms), 64)),"
                         " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow else 16384) // launch.accumulators // tile.p, 256"
-                        " if tile.p > 32 else 128)), 32), 16)"
+                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                        " tile.p, 256 if tile.p > 32 else 128)), 32 if tile.p > 32 else 64), 16)"
                     ),
                     alternatives=(
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.p, 256"
-                            " if tile.p > 32 else 128)), fit(launch.width,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
-                            " // launch.accumulators // tile.p, 256 if tile.p > 32 else 128))),"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.p, 256 if tile.p > 32 else 128)),"
+                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.p, 256 if tile.p > 32 else 128))),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.p, 256"
-                            " if tile.p > 32 else 128)), 32), 16)"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.p, 256 if tile.p > 32 else 128)), 32 if tile.p > 32 else 64), 16)"
                         ),
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.p, 256"
-                            " if tile.p > 32 else 128)), fit(launch.width,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
-                            " // launch.accumulators // tile.p, 256 if tile.p > 32 else 128)) // 2),"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.p, 256 if tile.p > 32 else 128)),"
+                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.p, 256 if tile.p > 32 else 128)) // 2),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.p, 256"
-                            " if tile.p > 32 else 128)), 32), 16)"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.p, 256 if tile.p > 32 else 128)), 32 if tile.p > 32 else 64), 16)"
                         ),
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.p, 256"
-                            " if tile.p > 32 else 128)), fit(launch.width,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
-                            " // launch.accumulators // tile.p, 256 if tile.p > 32 else 128)) // 4),"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.p, 256 if tile.p > 32 else 128)),"
+                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.p, 256 if tile.p > 32 else 128)) // 4),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.p, 256"
-                            " if tile.p > 32 else 128)), 32), 16)"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.p, 256 if tile.p > 32 else 128)), 32 if tile.p > 32 else 64), 16)"
                         ),
                     ),
                 ),
@@ -105,11 +108,11 @@ DESCRIPTION = runtime.Description(
                     "tile.k",
                     (16, 32, 64, 128, 256, 512),
                     (
-                        "max(fit(launch.length, min((128 if tile.p * tile.n >= 8192 or launch.bytes > 2"
-                        " or gpu.shared_bytes <= 160000 else 256 if tile.n > 32 or tile.p > 32 else 512) //"
-                        " launch.bytes, 32 if tile.p * tile.n >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if tile.p * tile.n >= 8192 or launch.bytes > 2 or gpu.shared_bytes <= 160000"
-                        " else 256 if tile.n > 32 or tile.p > 32 else 512) // launch.bytes), 16, 32 // launch.bytes)"
+                        "max(fit(launch.length, min((128 if tile.p * tile.n * max(launch.bytes // 2, 1) >= 8192"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, 32 if tile.p * tile.n >= 8192"
+                        " else 64) if launch.is_narrow else"
+                        " (128 if tile.p * tile.n * max(launch.bytes // 2, 1) >= 8192"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes), 16)"
                     ),
                 ),
                 runtime.Knob(
@@ -126,12 +129,40 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "1",
                         (
-                            "max(fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                            " if min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
+                            "max(fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64), min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) // 3, min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) >= 3) if"
+                            " min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) < 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64), min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) // 3, min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) >= 3) if"
+                            " min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) < 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64), min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) // 3, min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) >= 3) if"
+                            " min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) < 16 else 1)"
                         ),
                     ),
                 ),
@@ -141,8 +172,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "8 if tile.p * tile.n * max(launch.bytes // 2, 1) >"
                         " (16384 if gpu.shared_bytes > 160000 else 8192)"
-                        " or launch.accumulators * tile.p * tile.n > 16384 or launch.is_narrow"
-                        " and tile.p * tile.n >= 8192 else 4"
+                        " or launch.accumulators * tile.p * tile.n > 16384 or launch.is_narrow and tile.p > 64 else 4"
                     ),
                 ),
                 runtime.Knob(
@@ -150,10 +180,10 @@ DESCRIPTION = runtime.Description(
                     ("pointers", "tma"),
                     (
                         "'tma' if gpu.tma and (tile.p > 32"
-                        " or not (operands.aligned.x and operands.stride1.x == 1 and K % 16 == 0"
-                        " and operands.stride2.x % 16 == 0 and operands.aligned.w"
-                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride3.w % 16 == 0"
-                        " and operands.stride2.w % 16 == 0 or operands.stride2.w == 1 and N % 16 == 0"
+                        " or not (operands.aligned.x and operands.stride1.x == 1 and K % 8 == 0"
+                        " and operands.stride2.x % 8 == 0 and operands.aligned.w"
+                        " and (operands.stride1.w == 1 and K % 8 == 0 and operands.stride3.w % 8 == 0"
+                        " and operands.stride2.w % 8 == 0 or operands.stride2.w == 1 and N % 16 == 0"
                         " and operands.stride3.w % 16 == 0 and operands.stride1.w % 16 == 0))) else 'pointers'"
                     ),
                 ),
@@ -163,14 +193,22 @@ DESCRIPTION = runtime.Description(
                     "'yes' if gpu.capability == 90 and tile.n >= 64 and tile.p < 64 else 'no'",
                 ),
                 runtime.Knob("grid", ("tiles", "persistent", "paired"), "'tiles'"),
-                runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.n > 128 else 1"),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "fit(tile.n // 16, min(launch.registers // 32, 4))"
+                        " if not (aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0)"
+                        " and split.k == 1 else 2 if launch.resident and tile.n > 128 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5, 6, 7, 8),
                     (
-                        "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000"
-                        " and split.k * launch.tiles > gpu.sms and config.warps < 8 and tile.p > 32"
-                        " and tile.p <= 128 else 1) - launch.other_bytes - (16384 if launch.resident else 0)) //"
+                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
+                        " gpu.shared_bytes and split.k * launch.tiles > gpu.sms and config.warps < 8"
+                        " and tile.p > 32 else 1) - launch.other_bytes - (16384 if launch.resident else 0)) //"
                         " launch.stage_bytes, 8 if tile.p > 32 and split.k * launch.tiles <= gpu.sms"
                         " else 4, launch.steps + 1), 1)"
                     ),
@@ -194,14 +232,12 @@ DESCRIPTION = runtime.Description(
                 " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
                 " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else 0.0) +"
                 " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock *"
-                " (1.0 + fitted.gemm_throttle * (estimate.gemm.tiles * float(split.k) /"
-                " (estimate.gemm.turns * float(gpu.sms)))), fitted.gemm_memory *"
-                " (float(min(P * K, M * K) * 2) + (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18"
-                " else float(min(N * (E + 1) * K, E * N * K) * 2)) * (1.0 - exp(float(-P) / float(max(E, 1)))) +"
-                " float(min(N * P, P * N) * 2)) / rate.memory)) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic * 4.0 * float(split.k) *"
-                " float(launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
+                " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
+                " (float(min(P * K, M * K) * 2) + (1.0 - exp(float(-P) / float(max(E, 1)))) *"
+                " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18"
+                " else float(min(N * (E + 1) * K, E * N * K) * 2)) + float(min(N * P, P * N) * 2)) / rate.memory)) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
             ),
             terms=(
                 ("aligned.x_aligned", "True"),
@@ -302,16 +338,16 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch.is_narrow",
                     (
-                        "not (operands.aligned.x and operands.stride1.x == 1 and K % 16 == 0"
-                        " and operands.stride2.x % 16 == 0) and K == launch.length"
+                        "not (operands.aligned.x and operands.stride1.x == 1 and K % 8 == 0"
+                        " and operands.stride2.x % 8 == 0) and K == launch.length"
                         " or not (gpu.tma and operands.aligned.w"
                         " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
                         " and (N if operands.stride2.w == 1 else K) > 0"
                         " and describable(E, operands.stride3.w, bytes.w)"
                         " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
                         " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride3.w % 16 == 0"
-                        " and operands.stride2.w % 16 == 0 or operands.stride2.w == 1 and N % 16 == 0"
+                        " and (operands.stride1.w == 1 and K % 8 == 0 and operands.stride3.w % 8 == 0"
+                        " and operands.stride2.w % 8 == 0 or operands.stride2.w == 1 and N % 16 == 0"
                         " and operands.stride3.w % 16 == 0 and operands.stride1.w % 16 == 0)) and K == launch.length"
                     ),
                 ),
@@ -340,16 +376,16 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.registers",
                     (
                         "float(launch.registers + 56) + float(3 *"
-                        " (tile.p * tile.k * (0 if operands.aligned.x and operands.stride1.x == 1 and K % 16 == 0"
-                        " and operands.stride2.x % 16 == 0 else 1) + tile.n * tile.k *"
+                        " (tile.p * tile.k * (0 if operands.aligned.x and operands.stride1.x == 1 and K % 8 == 0"
+                        " and operands.stride2.x % 8 == 0 else 1) + tile.n * tile.k *"
                         " (0 if launch.tma and operands.aligned.w"
                         " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
                         " and (N if operands.stride2.w == 1 else K) > 0"
                         " and describable(E, operands.stride3.w, bytes.w)"
                         " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
                         " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride3.w % 16 == 0"
-                        " and operands.stride2.w % 16 == 0 or operands.stride2.w == 1 and N % 16 == 0"
+                        " and (operands.stride1.w == 1 and K % 8 == 0 and operands.stride3.w % 8 == 0"
+                        " and operands.stride2.w % 8 == 0 or operands.stride2.w == 1 and N % 16 == 0"
                         " and operands.stride3.w % 16 == 0 and operands.stride1.w % 16 == 0) else 1))) /"
                         " float(config.warps * gpu.warp_size)"
                     ),
@@ -357,9 +393,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.gemm.occupancy",
                     (
-                        "max(min(estimate.gemm.turns, floor(min(float(gpu.shared_bytes) / float(launch.shared_bytes),"
-                        " rate.registers / (float(config.warps * gpu.warp_size) *"
-                        " min(estimate.gemm.registers, 255.0))))), 1.0)"
+                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+                        " (float(launch.resident) if launch.resident > 0"
+                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
                     ),
                 ),
                 ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
@@ -367,11 +404,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.p * tile.n * tile.k * 2) *"
-                        " ((1.0 + fitted.gemm_narrow_wgmma / float(tile.p if launch.swap else tile.n)"
+                        " (0.0 + float(tile.n if launch.swap else tile.p) *"
+                        " ((float(max(tile.p if launch.swap"
+                        " else tile.n, 32 + (tile.p if launch.swap else tile.n) // 2))"
                         " if (tile.n if launch.swap else tile.p) >= 64 and config.warps >= 4"
-                        " else fitted.gemm_mma_sync * (1.0 + fitted.gemm_narrow_mma / float(tile.p) +"
-                        " fitted.gemm_narrow_mma / float(tile.n))) if gpu.capability >= 90 else 1.25) / rate.mma)"
+                        " else 1.5 * float(tile.p if launch.swap else tile.n)) if gpu.capability >= 90"
+                        " else float(tile.p if launch.swap else tile.n)) * (float(tile.k * 2) / rate.mma))"
                     ),
                 ),
                 (
@@ -379,8 +417,8 @@ DESCRIPTION = runtime.Description(
                     (
                         "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
                         " (0.0 + float(tile.p * tile.k) *"
-                        " (0.0 if operands.aligned.x and operands.stride1.x == 1 and K % 16 == 0"
-                        " and operands.stride2.x % 16 == 0"
+                        " (0.0 if operands.aligned.x and operands.stride1.x == 1 and K % 8 == 0"
+                        " and operands.stride2.x % 8 == 0"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if operands.stride1.x == 1 else 1)) + float(tile.n * tile.k) *"
                         " (0.0 if launch.tma and operands.aligned.w"
@@ -389,8 +427,8 @@ DESCRIPTION = runtime.Description(
                         " and describable(E, operands.stride3.w, bytes.w)"
                         " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
                         " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride3.w % 16 == 0"
-                        " and operands.stride2.w % 16 == 0 or operands.stride2.w == 1 and N % 16 == 0"
+                        " and (operands.stride1.w == 1 and K % 8 == 0 and operands.stride3.w % 8 == 0"
+                        " and operands.stride2.w % 8 == 0 or operands.stride2.w == 1 and N % 16 == 0"
                         " and operands.stride3.w % 16 == 0 and operands.stride1.w % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1)))"
@@ -400,26 +438,24 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.loading",
                     (
                         "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (float((tile.p * tile.k * 16 + tile.n * tile.k * 16) // 8) * fitted.gemm_load /"
-                        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+                        " (fitted.gemm_load * (float((tile.p * tile.k * 16 + tile.n * tile.k * 16) // 8) +"
+                        " fitted.gemm_zero_fill * 0.0) / (rate.l2 / (rate.clock * float(gpu.sms)))) +"
+                        " estimate.gemm.narrow"
                     ),
                 ),
                 (
                     "estimate.gemm.computing",
                     (
                         "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + (0.0 + float(tile.p * tile.k) * (fitted.gemm_address * 1.0) + float(tile.n * tile.k)"
-                        " * (0.0 if launch.tma and operands.aligned.w"
+                        " (0.0 + float(tile.p * tile.k) * fitted.gemm_address + float(tile.n * tile.k) *"
+                        " (0.0 if launch.tma and operands.aligned.w"
                         " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
                         " and (N if operands.stride2.w == 1 else K) > 0"
                         " and describable(E, operands.stride3.w, bytes.w)"
                         " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
-                        " else fitted.gemm_address * 1.0)) + float(tile.p * tile.k) * 0.0 + float(tile.n * tile.k) *"
-                        " 0.0 + fitted.gemm_promote * float(tile.p) * float(tile.n) *"
-                        " (float((launch.accumulators - 1) * tile.k) / 128.0)) + fitted.gemm_rescale * float(tile.p) *"
-                        " float(tile.n) * 0.0) / rate.lanes *"
-                        " (1.0 + fitted.gemm_idle_warps / (estimate.gemm.occupancy * float(config.warps)))"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) else fitted.gemm_address) +"
+                        " (0.0 + float(tile.p * tile.k) * 0.0 + float(tile.n * tile.k) * 0.0) + float(tile.p * tile.n)"
+                        " * (float((launch.accumulators - 1) * tile.k) / 128.0)) + 0.0) / rate.lanes"
                     ),
                 ),
                 (
@@ -429,69 +465,47 @@ DESCRIPTION = runtime.Description(
                         " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
                     ),
                 ),
-                ("estimate.gemm.spilling", "1.0 + fitted.gemm_spill * max(estimate.gemm.registers - 255.0, 0.0)"),
                 (
                     "estimate.gemm.tile",
                     (
                         "(overlapped(estimate.gemm.multiplying, estimate.gemm.loading, estimate.gemm.computing,"
                         " estimate.gemm.fetching) + (estimate.gemm.steps *"
-                        " ((fitted.gemm_tma_step_cycles if launch.tma else fitted.gemm_step_cycles) +"
-                        " (fitted.gemm_wait_cycles if launch.accumulators > 1 else 0.0)) + fitted.gemm_serial *"
+                        " (fitted.gemm_sum_wait_cycles if launch.accumulators > 1 else 0.0) + fitted.gemm_serial *"
                         " min(estimate.gemm.multiplying, estimate.gemm.computing + estimate.gemm.narrow)) /"
-                        " estimate.gemm.occupancy) * estimate.gemm.spilling +"
-                        " overlapped((fitted.gemm_tile_cycles + fitted.gemm_search_cycles + float(tile.p * tile.n) *"
+                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + 2.0 *"
+                        " fitted.gemm_tile_cycles / estimate.gemm.occupancy + float(tile.p * tile.n) *"
                         " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else fitted.gemm_epilogue * 1.0 / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * 2.0 +"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
                         " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))) /"
-                        " estimate.gemm.occupancy, fitted.gemm_shared_epilogue *"
-                        " (float(tile.p * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else fitted.gemm_epilogue * 1.0 / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))))"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))"
                     ),
                 ),
                 ("estimate.part0", "float(E * N) * float(K)"),
                 ("estimate.part1", "min(float(N * (E + 1)) * float(K), estimate.part0) * 2.0"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.gemm_launch_cycles", "2500.0"),
-                ("fitted.gemm_throttle", "0.05"),
-                ("fitted.gemm_memory", "1.0"),
-                ("fitted.gemm_merge_cycles", "2500.0"),
-                ("fitted.gemm_partial_traffic", "2.0"),
-                ("fitted.gemm_narrow_wgmma", "8.0"),
-                ("fitted.gemm_mma_sync", "1.5"),
-                ("fitted.gemm_narrow_mma", "16.0"),
-                ("fitted.gemm_narrow_cycles", "0.1"),
-                ("fitted.gemm_sector_cycles", "1.5"),
-                ("fitted.gemm_load", "0.5"),
-                ("fitted.gemm_address", "0.5"),
-                ("fitted.gemm_promote", "1.0"),
-                ("fitted.gemm_rescale", "1.0"),
-                ("fitted.gemm_idle_warps", "4.0"),
-                ("fitted.gemm_latency_cycles", "1100.0"),
-                ("fitted.gemm_spill", "0.02"),
-                ("fitted.gemm_tma_step_cycles", "30.0"),
-                ("fitted.gemm_step_cycles", "50.0"),
-                ("fitted.gemm_wait_cycles", "100.0"),
-                ("fitted.gemm_serial", "0.7"),
-                ("fitted.gemm_tile_cycles", "1800.0"),
-                ("fitted.gemm_search_cycles", "1500.0"),
-                ("fitted.gemm_store", "0.03"),
-                ("fitted.gemm_epilogue", "1.5"),
-                ("fitted.gemm_shared_epilogue", "0.6"),
+                ("fitted.gemm_launch_cycles", "3030.0"),
+                ("fitted.gemm_memory", "1.17"),
+                ("fitted.gemm_merge_cycles", "701.0"),
+                ("fitted.gemm_partial_traffic", "2.15"),
+                ("fitted.gemm_narrow_cycles", "0.198"),
+                ("fitted.gemm_sector_cycles", "0.987"),
+                ("fitted.gemm_load", "0.372"),
+                ("fitted.gemm_zero_fill", "1.29"),
+                ("fitted.gemm_address", "0.158"),
+                ("fitted.gemm_latency_cycles", "1410.0"),
+                ("fitted.gemm_sum_wait_cycles", "89.5"),
+                ("fitted.gemm_serial", "1.4"),
+                ("fitted.gemm_tile_cycles", "2470.0"),
+                ("fitted.gemm_store", "0.0351"),
                 ("invariance.batch", "M + E + P"),
                 ("invariance.columns", "N"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",
                 "launch.registers <= 512",
-                "tile.k >= max(16, 32 // launch.bytes)",
+                "tile.k >= 16",
                 "gpu.tma or not launch.tma",
                 "tile.n >= 16 * config.pieces",
                 "config.tail != 'halved' or tile.p >= 32",
@@ -503,7 +517,7 @@ DESCRIPTION = runtime.Description(
                 "tile.p >= min(next_power_of_2(launch.height) // 2, 64)",
                 "tile.n <= max(next_power_of_2(launch.width), 16)",
                 "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.k <= max(next_power_of_2(launch.length), 16, 32 // launch.bytes)",
+                "tile.k <= max(next_power_of_2(launch.length), 16)",
                 "tile.k * launch.bytes >= min(64, launch.length)",
                 "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 8 * gpu.sms",
                 "config.warps == 4 or launch.registers >= 4",
@@ -644,6 +658,7 @@ DESCRIPTION = runtime.Description(
                         "P",
                         "E",
                         "M",
+                        "split.k",
                         "tiles(N, tile.n)",
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
@@ -651,12 +666,16 @@ DESCRIPTION = runtime.Description(
                         "gpu.capability == 90",
                         "next_power_of_2(E + 1)",
                         "tile.p",
-                        "split.k",
+                        "split.k > 1",
                         "config.group",
                         "tile.n",
                         "config.tail == 'halved'",
                         "divides(tile.n, N)",
                         "launch.swap",
+                        (
+                            "gcd(16, K, operands.stride2.x, operands.stride3.w, operands.stride2.w)"
+                            " if gcd(16, K, operands.stride2.x, operands.stride3.w, operands.stride2.w) < 16 else 1"
+                        ),
                         "tile.k",
                         "config.stages",
                         "divides(tile.k, K)",
@@ -696,18 +715,14 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "expert_linear_product_merge",
-                    programs=(
-                        "min(P // fit(launch.height, 4 if launch.height <= 64 else 16) + E + 1, P) *"
-                        " tiles(N, fit(launch.width, 128)) if split.k > 1 else 0"
-                    ),
+                    programs="min(P // 4 + E + 1, P) * tiles(N, fit(launch.width, 256)) if split.k > 1 else 0",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("starts", "y", "partial"),
                     scalars=(),
                     values=(
-                        "N", "E", "P", "tiles(N, fit(launch.width, 128))", "dtype(call.int)", "config.overlap",
-                        "next_power_of_2(E + 1)", "fit(launch.height, 4 if launch.height <= 64 else 16)",
-                        "fit(launch.width, 128)", "split.k", "dtype(T)",
+                        "N", "E", "P", "tiles(N, fit(launch.width, 256))", "split.k", "dtype(call.int)",
+                        "config.overlap", "next_power_of_2(E + 1)", "4", "fit(launch.width, 256)", "dtype(T)",
                     ),
                 ),
             ),

@@ -85,28 +85,29 @@ def gated_linear_product_align_2(
     tl.store(w_aligned_ptrs, tl.load(w_ptrs, i0_mask & i1_mask, other=0.0), i0_mask & i1_mask)
 
 
-@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "first_n_tile"])
+@triton.jit(do_not_specialize=["splits", "m_tiles", "n_tiles", "M", "first_n_tile"])
 def gated_linear_product(
     x_ptr, w_ptr, y_ptr, partial_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, y_stride_0, y_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    N, K, m_tiles, n_tiles, M, first_n_tile,
+    N, K, splits, m_tiles, n_tiles, M, first_n_tile,
     INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
     GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    SWAP: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    PIECES: tl.constexpr, act: tl.constexpr, T: tl.constexpr,
+    SWAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, act: tl.constexpr, T: tl.constexpr,
     x_desc, w_desc, y_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes y."""
     pid = tl.program_id(0).to(INT)
     kl.pdl_wait(OVERLAP)
-    turns = tl.cdiv(SPLIT * m_tiles * n_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    parts = splits if SPLIT else 1
+    turns = tl.cdiv(parts * m_tiles * n_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
     lanes = tl.arange(0, 2 * BLOCK_N).to(INT)[:, None]
     half = lanes // BLOCK_N
     for turn in tl.range(turns, flatten=FLATTEN):
         tile = pid + turn * tl.num_programs(0)
         batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
-        split = batch % SPLIT
+        split = batch % parts
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         n_start = (first_n_tile + n_tile) * BLOCK_N
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
@@ -116,16 +117,17 @@ def gated_linear_product(
 
         # y[m, n] = act(sum(k: x[m, k] * w[n, k])) * sum(k: x[m, k] * w[N + n, k])
         acc = tl.zeros((2 * BLOCK_N, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, 2 * BLOCK_N), tl.float32)
-        k_first, k_end = kl.split_k_range(0, K, split, SPLIT, BLOCK_K)
+        k_first, k_end = kl.split_k_range(0, kl.multiple_of(K, ALIGN), split, splits, BLOCK_K, SPLIT)
         if FLATTEN or k_first < k_end:
             for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
                 k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
-                k_mask = (k < K) | EVEN_K
+                k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+                x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + k * x_stride_1
                 if x_desc is not None:
                     x = kl.tma_load(x_desc, (m_start, k_start), X_TRANSPOSED)
                 else:
-                    x = tl.load(x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1, m_mask & k_mask, other=0.0)
-                w_ptrs = w_ptr + (n + N * half) * w_stride_0 + k * w_stride_1
+                    x = tl.load(x_ptrs, m_mask & k_mask, other=0.0)
+                w_ptrs = w_ptr + kl.multiple_of((n + N * half) * w_stride_0, ALIGN) + k * w_stride_1
                 if w_desc is not None:
                     w = kl.tma_load(w_desc, (0, n_start, k_start), False)
                 else:
@@ -134,7 +136,7 @@ def gated_linear_product(
         if SWAP:
             acc = acc.T
         total_acc, total_acc_2 = kl.split_columns(acc)
-        if SPLIT > 1:
+        if SPLIT:
             m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
             m_out_mask = m_out < M
             n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
@@ -168,14 +170,14 @@ def gated_linear_product(
                     tl.store(y_ptrs, y.to(T), m_out_mask & n_out_mask)
 
 
-@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M"])
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "splits"])
 def gated_linear_product_merge(
     y_ptr, partial_ptr,
     y_stride_0, y_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    N, m_tiles, n_tiles, M,
+    N, m_tiles, n_tiles, M, splits,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, act: tl.constexpr,
-    SPLIT: tl.constexpr, T: tl.constexpr,
+    T: tl.constexpr,
 ):
     """Merges the partial results. Writes y."""
     pid = tl.program_id(0).to(INT)
@@ -190,16 +192,16 @@ def gated_linear_product_merge(
     partial_offset = m * partial_stride_2
     partial_offset_2 = n * partial_stride_3
     partial_ptrs = partial_ptr + partial_offset + partial_offset_2
-    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, SPLIT, tl.float32)
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, splits, tl.float32)
     y = 0.5 * total * (1.0 + tl.erf(total * 0.7071067811865476))
     total_term = 0.7978845608028654 * (total + 0.044715 * (total * total * total))
     y = y if act == "gelu" else 0.5 * total * (1.0 + libdevice.tanh(total_term))
     partial_ptrs = partial_ptr + partial_stride_0 + partial_offset + partial_offset_2
-    total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, SPLIT, tl.float32)
+    total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, splits, tl.float32)
     y = (total * kl.fast_sigmoid(total) if act == "silu" else y) * total_2
 
     # y[m, n] = act(sum(k: x[m, k] * w[n, k])) * sum(k: x[m, k] * w[N + n, k])
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, y.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(gated_linear, DESCRIPTION, digest="b3598a3b862d")
+KERNEL = runtime.Kernel(gated_linear, DESCRIPTION, digest="da16accdba36")

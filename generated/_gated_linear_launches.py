@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_linear",
-    digest="b3598a3b862d",
+    digest="da16accdba36",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -23,7 +23,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="cdf6af4ddb50",
+            digest="6c3ed5efa82d",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -57,46 +57,46 @@ DESCRIPTION = runtime.Description(
                     (16, 32, 64, 128, 256),
                     (
                         "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow else 16384) // launch.accumulators // tile.m,"
-                        " (256 if tile.m > 32 else 128) // 2)),"
+                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                        " tile.m, (256 if tile.m > 32 else 128) // 2)),"
                         " max(3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms), 64)),"
                         " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow else 16384) // launch.accumulators // tile.m,"
-                        " (256 if tile.m > 32 else 128) // 2)), 32), 16)"
+                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                        " tile.m, (256 if tile.m > 32 else 128) // 2)), 32), 16)"
                     ),
                     alternatives=(
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m,"
-                            " (256 if tile.m > 32 else 128) // 2)),"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, (256 if tile.m > 32 else 128) // 2)),"
                             " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m,"
-                            " (256 if tile.m > 32 else 128) // 2))),"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, (256 if tile.m > 32 else 128) // 2))),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m,"
-                            " (256 if tile.m > 32 else 128) // 2)), 32), 16)"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, (256 if tile.m > 32 else 128) // 2)), 32), 16)"
                         ),
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m,"
-                            " (256 if tile.m > 32 else 128) // 2)),"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, (256 if tile.m > 32 else 128) // 2)),"
                             " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m,"
-                            " (256 if tile.m > 32 else 128) // 2)) // 2),"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, (256 if tile.m > 32 else 128) // 2)) // 2),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m,"
-                            " (256 if tile.m > 32 else 128) // 2)), 32), 16)"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, (256 if tile.m > 32 else 128) // 2)), 32), 16)"
                         ),
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m,"
-                            " (256 if tile.m > 32 else 128) // 2)),"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, (256 if tile.m > 32 else 128) // 2)),"
                             " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m,"
-                            " (256 if tile.m > 32 else 128) // 2)) // 4),"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, (256 if tile.m > 32 else 128) // 2)) // 4),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m,"
-                            " (256 if tile.m > 32 else 128) // 2)), 32), 16)"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, (256 if tile.m > 32 else 128) // 2)), 32), 16)"
                         ),
                     ),
                 ),
@@ -104,11 +104,11 @@ DESCRIPTION = runtime.Description(
                     "tile.k",
                     (16, 32, 64, 128, 256, 512),
                     (
-                        "max(fit(launch.length, min((128 if 2 * tile.m * tile.n >= 8192 or launch.bytes > 2"
+                        "max(fit(launch.length, min((128 if 2 * tile.m * tile.n * max(launch.bytes // 2, 1) >= 8192"
                         " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, 32"
                         " if 2 * tile.m * tile.n >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if 2 * tile.m * tile.n >= 8192 or launch.bytes > 2"
-                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes), 16, 32 // launch.bytes)"
+                        " else (128 if 2 * tile.m * tile.n * max(launch.bytes // 2, 1) >= 8192"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes), 16)"
                     ),
                 ),
                 runtime.Knob(
@@ -125,12 +125,40 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "1",
                         (
-                            "max(fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                            " if min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
+                            "max(fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64), min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) // 3, min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) >= 3) if"
+                            " min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) < 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64), min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) // 3, min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) >= 3) if"
+                            " min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) < 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64), min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) // 3, min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) >= 3) if"
+                            " min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) < 16 else 1)"
                         ),
                     ),
                 ),
@@ -140,19 +168,18 @@ DESCRIPTION = runtime.Description(
                     (
                         "8 if 2 * tile.m * tile.n * max(launch.bytes // 2, 1) >"
                         " (16384 if gpu.shared_bytes > 160000 else 8192)"
-                        " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow"
-                        " and 2 * tile.m * tile.n >= 8192 else 4"
+                        " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow and tile.m > 64 else 4"
                     ),
                 ),
                 runtime.Knob(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.m > 32"
-                        " or not (operands.aligned.x and (operands.stride1.x == 1 and K % 16 == 0"
-                        " and operands.folded2.x % 16 == 0 or operands.folded2.x == 1 and M % 16 == 0"
+                        "'tma' if gpu.tma and (tile.m > 32 and launch.height >= 64"
+                        " or not (operands.aligned.x and (operands.stride1.x == 1 and K % 8 == 0"
+                        " and operands.folded2.x % 8 == 0 or operands.folded2.x == 1 and M % 16 == 0"
                         " and operands.stride1.x % 16 == 0) and operands.aligned.w"
-                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " and (operands.stride1.w == 1 and K % 8 == 0 and operands.stride2.w % 8 == 0"
                         " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)))"
                         " else 'pointers'"
                     ),
@@ -167,17 +194,28 @@ DESCRIPTION = runtime.Description(
                     ("tiles", "persistent", "paired"),
                     (
                         "'persistent' if (1 if split.k * launch.tiles > gpu.sms and launch.tma"
-                        " and config.warps == 8 else 0) else 'tiles'"
+                        " and config.warps == 8 and not launch.is_narrow else 0) else 'tiles'"
                     ),
                 ),
-                runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.n > 128 else 1"),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "fit(tile.n // 16, min(launch.registers // 32, 4))"
+                        " if not (launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                        " and describable(M, folded2.y, bytes.y) or aligned.y"
+                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
+                        " and M % 16 == 0 and stride1.y % 16 == 0)) and split.k == 1 else 2 if launch.resident"
+                        " and tile.n > 128 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5, 6, 7, 8),
                     (
-                        "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000"
-                        " and split.k * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32"
-                        " and tile.m <= 128 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.m > 32"
+                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
+                        " gpu.shared_bytes and split.k * launch.tiles > gpu.sms and config.warps < 8"
+                        " and tile.m > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.m > 32"
                         " and split.k * launch.tiles <= gpu.sms else 4, launch.steps + 1), 1)"
                     ),
                 ),
@@ -207,14 +245,13 @@ DESCRIPTION = runtime.Description(
                 " and stride1.w * bytes.w % 16 == 0)) else 0.0) +"
                 " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.k, gpu.sms)) *"
-                " estimate.gemm.tile / rate.clock *"
-                " (1.0 + fitted.gemm_throttle * (estimate.gemm.tiles * float(split.k) /"
-                " (estimate.gemm.turns * float(gpu.sms)))), fitted.gemm_memory *"
+                " estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
                 " float(M * K * 2 + min(N * K + N * K, 2 * N * K) * 2 + M * N * 2) / rate.memory)) +"
-                " ((fitted.gemm_tail_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
+                " ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
                 " if config.tail == 'halved' else 0.0) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic * 4.0 * float(split.k) *"
-                " float(launch.batches * launch.height * launch.width * 2) / rate.l2 if split.k > 1 else 0.0)"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.k * launch.batches * launch.height * launch.width * 2) / rate.l2 if split.k > 1"
+                " else 0.0)"
             ),
             terms=(
                 ("aligned.x_aligned", "True"),
@@ -306,13 +343,13 @@ DESCRIPTION = runtime.Description(
                         " and (M if operands.folded2.x == 1 else K) > 0"
                         " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
                         " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " and (operands.stride1.x == 1 and K % 8 == 0 and operands.folded2.x % 8 == 0"
                         " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0))"
                         " and K == launch.length or not (gpu.tma and operands.aligned.w"
                         " and operands.stride1.w == 1 and K > 0"
                         " and describable(2, N * operands.stride2.w, bytes.w)"
                         " and describable(N, operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " and (operands.stride1.w == 1 and K % 8 == 0 and operands.stride2.w % 8 == 0"
                         " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0))"
                         " and K == launch.length"
                     ),
@@ -341,12 +378,12 @@ DESCRIPTION = runtime.Description(
                         " and (M if operands.folded2.x == 1 else K) > 0"
                         " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
                         " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " and (operands.stride1.x == 1 and K % 8 == 0 and operands.folded2.x % 8 == 0"
                         " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0) else 1) + 2 *"
                         " tile.n * tile.k * (0 if launch.tma and operands.aligned.w and operands.stride1.w == 1"
                         " and K > 0 and describable(2, N * operands.stride2.w, bytes.w)"
                         " and describable(N, operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " and (operands.stride1.w == 1 and K % 8 == 0 and operands.stride2.w % 8 == 0"
                         " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0) else 1))) /"
                         " float(config.warps * gpu.warp_size)"
                     ),
@@ -354,9 +391,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.gemm.occupancy",
                     (
-                        "max(min(estimate.gemm.turns, floor(min(float(gpu.shared_bytes) / float(launch.shared_bytes),"
-                        " rate.registers / (float(config.warps * gpu.warp_size) *"
-                        " min(estimate.gemm.registers, 255.0))))), 1.0)"
+                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+                        " (float(launch.resident) if launch.resident > 0"
+                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
                     ),
                 ),
                 ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
@@ -364,11 +402,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.m * 2 * tile.n * tile.k * 2) *"
-                        " ((1.0 + fitted.gemm_narrow_wgmma / float(tile.m if launch.swap else 2 * tile.n)"
+                        " (0.0 + float(2 * tile.n if launch.swap else tile.m) *"
+                        " ((float(max(tile.m if launch.swap"
+                        " else 2 * tile.n, 32 + (tile.m if launch.swap else 2 * tile.n) // 2))"
                         " if (2 * tile.n if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else fitted.gemm_mma_sync * (1.0 + fitted.gemm_narrow_mma / float(tile.m) +"
-                        " fitted.gemm_narrow_mma / float(2 * tile.n))) if gpu.capability >= 90 else 1.25) / rate.mma)"
+                        " else 1.5 * float(tile.m if launch.swap else 2 * tile.n)) if gpu.capability >= 90"
+                        " else float(tile.m if launch.swap else 2 * tile.n)) * (float(tile.k * 2) / rate.mma))"
                     ),
                 ),
                 (
@@ -381,7 +420,7 @@ DESCRIPTION = runtime.Description(
                         " and (M if operands.folded2.x == 1 else K) > 0"
                         " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
                         " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " and (operands.stride1.x == 1 and K % 8 == 0 and operands.folded2.x % 8 == 0"
                         " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1)) +"
@@ -389,7 +428,7 @@ DESCRIPTION = runtime.Description(
                         " and operands.stride1.w == 1 and K > 0"
                         " and describable(2, N * operands.stride2.w, bytes.w)"
                         " and describable(N, operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " and (operands.stride1.w == 1 and K % 8 == 0 and operands.stride2.w % 8 == 0"
                         " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1)))"
@@ -399,7 +438,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.loading",
                     (
                         "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (float((tile.m * tile.k * 16 + 2 * tile.n * tile.k * 16) // 8) * fitted.gemm_load /"
+                        " (fitted.gemm_load * (float((tile.m * tile.k * 16 + 2 * tile.n * tile.k * 16) // 8) +"
+                        " fitted.gemm_zero_fill * float(max(tile.m - M, 0) * tile.k * 2 if launch.tma else 0)) /"
                         " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
                     ),
                 ),
@@ -407,20 +447,19 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.computing",
                     (
                         "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + (0.0 + float(tile.m * tile.k) *"
+                        " (0.0 + float(tile.m * tile.k) *"
                         " (0.0 if launch.tma and operands.aligned.x"
                         " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
                         " and (M if operands.folded2.x == 1 else K) > 0"
                         " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) else fitted.gemm_address * 1.0)"
-                        " + float(2 * tile.n * tile.k) * (0.0 if launch.tma and operands.aligned.w"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) else fitted.gemm_address) +"
+                        " float(2 * tile.n * tile.k) * (0.0 if launch.tma and operands.aligned.w"
                         " and operands.stride1.w == 1 and K > 0"
                         " and describable(2, N * operands.stride2.w, bytes.w)"
-                        " and describable(N, operands.stride2.w, bytes.w) else fitted.gemm_address * 1.0)) +"
-                        " float(tile.m * tile.k) * 0.0 + float(2 * tile.n * tile.k) * 0.0 + fitted.gemm_promote *"
-                        " float(tile.m) * float(tile.n) * (float((launch.accumulators - 2) * tile.k) / 128.0)) +"
-                        " fitted.gemm_rescale * float(tile.m) * float(tile.n) * 0.0) / rate.lanes *"
-                        " (1.0 + fitted.gemm_idle_warps / (estimate.gemm.occupancy * float(config.warps)))"
+                        " and describable(N, operands.stride2.w, bytes.w) else fitted.gemm_address) +"
+                        " (0.0 + float(tile.m * tile.k) * 0.0 + float(2 * tile.n * tile.k) * 0.0) +"
+                        " float(tile.m * tile.n) * (float((launch.accumulators - 2) * tile.k) / 128.0)) + 0.0) /"
+                        " rate.lanes"
                     ),
                 ),
                 (
@@ -430,21 +469,19 @@ DESCRIPTION = runtime.Description(
                         " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
                     ),
                 ),
-                ("estimate.gemm.spilling", "1.0 + fitted.gemm_spill * max(estimate.gemm.registers - 255.0, 0.0)"),
                 (
                     "estimate.gemm.tile",
                     (
                         "(overlapped(estimate.gemm.multiplying, estimate.gemm.loading, estimate.gemm.computing,"
                         " estimate.gemm.fetching) + (estimate.gemm.steps *"
-                        " ((fitted.gemm_tma_step_cycles if launch.tma else fitted.gemm_step_cycles) +"
-                        " (fitted.gemm_wait_cycles if launch.accumulators > 2 else 0.0)) + fitted.gemm_serial *"
+                        " (fitted.gemm_sum_wait_cycles if launch.accumulators > 2 else 0.0) + fitted.gemm_serial *"
                         " min(estimate.gemm.multiplying, estimate.gemm.computing + estimate.gemm.narrow)) /"
-                        " estimate.gemm.occupancy) * estimate.gemm.spilling +"
-                        " overlapped(((fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.k == 1"
-                        " else fitted.gemm_tile_cycles) + 0.0 + float(tile.m * tile.n) *"
+                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.k == 1"
+                        " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.m * tile.n) *"
                         " (4.0 * fitted.gemm_store * 2.0 if split.k > 1"
-                        " else fitted.gemm_epilogue * float((17 if act == 'silu' else 0) + (2 if act != 'silu' else 0)"
-                        " + (28 if act != 'silu' and act == 'gelu' else 0) +"
+                        " else float((17 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
+                        " (28 if act != 'silu' and act == 'gelu' else 0) +"
                         " (27 if act != 'silu' and act != 'gelu' else 0) + 2) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * 2.0 +"
                         " (0.0 if launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
@@ -452,19 +489,7 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
                         " and M % 16 == 0 and stride1.y % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))) /"
-                        " estimate.gemm.occupancy, fitted.gemm_shared_epilogue *"
-                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 2.0 if split.k > 1"
-                        " else fitted.gemm_epilogue * float((17 if act == 'silu' else 0) + (2 if act != 'silu' else 0)"
-                        " + (28 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (27 if act != 'silu' and act != 'gelu' else 0) + 2) / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))))"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))"
                     ),
                 ),
                 ("launch.row_tiles", "max(tiles(M, tile.m), 1)"),
@@ -479,41 +504,29 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.gemm_launch_cycles", "2500.0"),
-                ("fitted.gemm_throttle", "0.05"),
-                ("fitted.gemm_memory", "1.0"),
-                ("fitted.gemm_tail_cycles", "2500.0"),
-                ("fitted.gemm_tail_share", "0.55"),
-                ("fitted.gemm_merge_cycles", "2500.0"),
-                ("fitted.gemm_partial_traffic", "2.0"),
-                ("fitted.gemm_narrow_wgmma", "8.0"),
-                ("fitted.gemm_mma_sync", "1.5"),
-                ("fitted.gemm_narrow_mma", "16.0"),
-                ("fitted.gemm_narrow_cycles", "0.1"),
-                ("fitted.gemm_sector_cycles", "1.5"),
-                ("fitted.gemm_load", "0.5"),
-                ("fitted.gemm_address", "0.5"),
-                ("fitted.gemm_promote", "1.0"),
-                ("fitted.gemm_rescale", "1.0"),
-                ("fitted.gemm_idle_warps", "4.0"),
-                ("fitted.gemm_latency_cycles", "1100.0"),
-                ("fitted.gemm_spill", "0.02"),
-                ("fitted.gemm_tma_step_cycles", "30.0"),
-                ("fitted.gemm_step_cycles", "50.0"),
-                ("fitted.gemm_wait_cycles", "100.0"),
-                ("fitted.gemm_serial", "0.7"),
-                ("fitted.gemm_flat_tile_cycles", "500.0"),
-                ("fitted.gemm_tile_cycles", "1800.0"),
-                ("fitted.gemm_store", "0.03"),
-                ("fitted.gemm_epilogue", "1.5"),
-                ("fitted.gemm_shared_epilogue", "0.6"),
+                ("fitted.gemm_launch_cycles", "3030.0"),
+                ("fitted.gemm_memory", "1.17"),
+                ("fitted.gemm_tail_share", "0.621"),
+                ("fitted.gemm_merge_cycles", "701.0"),
+                ("fitted.gemm_partial_traffic", "2.15"),
+                ("fitted.gemm_narrow_cycles", "0.198"),
+                ("fitted.gemm_sector_cycles", "0.987"),
+                ("fitted.gemm_load", "0.372"),
+                ("fitted.gemm_zero_fill", "1.29"),
+                ("fitted.gemm_address", "0.158"),
+                ("fitted.gemm_latency_cycles", "1410.0"),
+                ("fitted.gemm_sum_wait_cycles", "89.5"),
+                ("fitted.gemm_serial", "1.4"),
+                ("fitted.gemm_flat_tile_cycles", "1460.0"),
+                ("fitted.gemm_tile_cycles", "2470.0"),
+                ("fitted.gemm_store", "0.0351"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",
                 "launch.registers <= 512",
-                "tile.k >= max(16, 32 // launch.bytes)",
+                "tile.k >= 16",
                 "gpu.tma or not launch.tma",
                 "tile.n >= 16 * config.pieces",
                 "config.tail != 'halved' or split.k == 1 and tile.n >= 64",
@@ -524,7 +537,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
                 "tile.n <= max(next_power_of_2(launch.width), 16)",
                 "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.k <= max(next_power_of_2(launch.length), 16, 32 // launch.bytes)",
+                "tile.k <= max(next_power_of_2(launch.length), 16)",
                 "tile.k * launch.bytes >= min(64, launch.length)",
                 "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 8 * gpu.sms",
                 "config.warps == 4 or launch.registers >= 4",
@@ -646,6 +659,7 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "N",
                         "K",
+                        "split.k",
                         "tiles(M, tile.m)",
                         "launch.column_tiles",
                         "M",
@@ -653,7 +667,7 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
                         "launch.resident > 0",
-                        "split.k",
+                        "split.k > 1",
                         "launch.resident > 0 and split.k == 1",
                         "config.group",
                         "launch.tma and not (launch.tma and operands.folded2.x == 1)",
@@ -661,6 +675,10 @@ DESCRIPTION = runtime.Description(
                         "tile.n",
                         "divides(tile.n, N)",
                         "launch.swap",
+                        (
+                            "gcd(16, K, operands.folded2.x, operands.stride2.w)"
+                            " if gcd(16, K, operands.folded2.x, operands.stride2.w) < 16 else 1"
+                        ),
                         "tile.k",
                         "config.stages",
                         "divides(tile.k, K)",
@@ -728,6 +746,7 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "N",
                         "K",
+                        "split.k",
                         "tiles(M, tile.m)",
                         "launch.tail_tiles",
                         "M",
@@ -735,7 +754,7 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
                         "False",
-                        "split.k",
+                        "split.k > 1",
                         "False",
                         "config.group",
                         "launch.tma and not (launch.tma and operands.folded2.x == 1)",
@@ -743,6 +762,10 @@ DESCRIPTION = runtime.Description(
                         "tile.n // 2",
                         "divides(tile.n // 2, N)",
                         "launch.swap",
+                        (
+                            "gcd(16, K, operands.folded2.x, operands.stride2.w)"
+                            " if gcd(16, K, operands.folded2.x, operands.stride2.w) < 16 else 1"
+                        ),
                         "tile.k",
                         "launch.tail_stages",
                         "divides(tile.k, K)",
@@ -802,26 +825,14 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "gated_linear_product_merge",
-                    programs=(
-                        "tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16)) *"
-                        " tiles(N, fit(launch.width, 128)) if split.k > 1 else 0"
-                    ),
+                    programs="tiles(M, 4) * tiles(N, fit(launch.width, 256)) if split.k > 1 else 0",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("y", "partial"),
                     scalars=(),
                     values=(
-                        "N",
-                        "tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16))",
-                        "tiles(N, fit(launch.width, 128))",
-                        "M",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "fit(launch.height, 4 if launch.height <= 64 else 16)",
-                        "fit(launch.width, 128)",
-                        "act",
-                        "split.k",
-                        "dtype(T)",
+                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 256))", "M", "split.k", "dtype(call.int)",
+                        "config.overlap", "4", "fit(launch.width, 256)", "act", "dtype(T)",
                     ),
                 ),
             ),

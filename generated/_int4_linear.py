@@ -2,9 +2,12 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._int4_linear_launches import DESCRIPTION
 
@@ -60,28 +63,30 @@ def int4_linear_product_align(
     tl.store(x_aligned_ptrs, tl.load(x_ptrs, i0_mask & i1_mask, other=0.0), i0_mask & i1_mask)
 
 
-@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "first_n_tile"])
+@triton.jit(do_not_specialize=["splits", "m_tiles", "n_tiles", "M", "first_n_tile"])
 def int4_linear_product(
     x_ptr, w_ptr, scale_ptr, zero_ptr, y_ptr, partial_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, scale_stride_0, scale_stride_1, zero_stride_0, zero_stride_1,
     y_stride_0, y_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    N, K, m_tiles, n_tiles, M, first_n_tile,
+    N, K, splits, m_tiles, n_tiles, M, first_n_tile,
     INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
     GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    SWAP: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    HAS_ZERO: tl.constexpr, BLOCK_K_WORD: tl.constexpr, T: tl.constexpr, NATIVE: tl.constexpr, RUN: tl.constexpr,
-    BLOCK_K_RUN: tl.constexpr, Z: tl.constexpr, BLOCK_K_RUN_2: tl.constexpr, WAIT: tl.constexpr, PIECES: tl.constexpr,
+    SWAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, HAS_ZERO: tl.constexpr, BLOCK_K_WORD: tl.constexpr, T: tl.constexpr,
+    NATIVE: tl.constexpr, RUN: tl.constexpr, BLOCK_K_RUN: tl.constexpr, Z: tl.constexpr, BLOCK_K_RUN_2: tl.constexpr,
+    WAIT: tl.constexpr, PIECES: tl.constexpr,
     x_desc, y_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes y."""
     pid = tl.program_id(0).to(INT)
     kl.pdl_wait(OVERLAP)
-    turns = tl.cdiv(SPLIT * m_tiles * n_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    parts = splits if SPLIT else 1
+    turns = tl.cdiv(parts * m_tiles * n_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
     for turn in tl.range(turns, flatten=FLATTEN):
         tile = pid + turn * tl.num_programs(0)
         batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
-        split = batch % SPLIT
+        split = batch % parts
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         n_start = (first_n_tile + n_tile) * BLOCK_N
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
@@ -91,22 +96,23 @@ def int4_linear_product(
 
         # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
         acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        k_first, k_end = kl.split_k_range(0, K, split, SPLIT, BLOCK_K)
+        k_first, k_end = kl.split_k_range(0, kl.multiple_of(K, ALIGN), split, splits, BLOCK_K, SPLIT)
         if FLATTEN or k_first < k_end:
             for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
                 k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
-                k_mask = (k < K) | EVEN_K
+                k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+                x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + k * x_stride_1
                 if x_desc is not None:
                     x = kl.tma_load(x_desc, (m_start, k_start), X_TRANSPOSED)
                 else:
-                    x = tl.load(x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1, m_mask & k_mask, other=0.0)
+                    x = tl.load(x_ptrs, m_mask & k_mask, other=0.0)
                 k_word = kl.runs(k_start, 2, BLOCK_K, BLOCK_K_WORD, INT)[None, :]
                 w_ptrs = w_ptr + n * w_stride_0 + k_word * w_stride_1
-                k_word_mask = (k_word < K // 2) | EVEN_K
+                k_word_mask = (k_word < kl.multiple_of(K, ALIGN) // 2) | EVEN_K
                 w = tl.load(w_ptrs, n_mask & k_word_mask, other=0).to(INT)
                 codes = kl.unpack_as(w, (0, 4), 4, 1, 0, T, NATIVE)
                 k_run = kl.runs(k_start, RUN, BLOCK_K, BLOCK_K_RUN, INT)[None, :]
-                k_run_mask = (k_run < K // Z) | EVEN_K
+                k_run_mask = (k_run < kl.multiple_of(K, ALIGN) // Z) | EVEN_K
                 if HAS_ZERO:
                     zero = tl.load(
                         zero_ptr + k_run * zero_stride_0 + n * zero_stride_1, n_mask & k_run_mask, other=0
@@ -119,14 +125,14 @@ def int4_linear_product(
                     codes = kl.unpack_as(w, (0, 4), 4, 1, 8, T, NATIVE)
                 k_run = kl.runs(k_start, RUN, BLOCK_K, BLOCK_K_RUN_2, INT)[None, :]
                 scale_ptrs = scale_ptr + k_run * scale_stride_0 + n * scale_stride_1
-                k_run_mask = (k_run < K // Z) | EVEN_K
+                k_run_mask = (k_run < kl.multiple_of(K, ALIGN) // Z) | EVEN_K
                 scales = kl.repeat(tl.load(scale_ptrs, n_mask & k_run_mask, other=0.0), BLOCK_K)
                 w = tl.where(k_mask, kl.half_multiply(codes, scales, NATIVE), tl.zeros((), T))
                 acc = tl.dot(w, x.T, acc) if SWAP else tl.dot(x, w.T, acc)
                 acc = kl.wait_for_dot(acc, WAIT)
         if SWAP:
             acc = acc.T
-        if SPLIT > 1:
+        if SPLIT:
             m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
             m_out_mask = m_out < M
             n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
@@ -150,14 +156,13 @@ def int4_linear_product(
                     tl.store(y_ptrs, total.to(T), m_out_mask & n_out_mask)
 
 
-@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M"])
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "splits"])
 def int4_linear_product_merge(
     y_ptr, partial_ptr,
     y_stride_0, y_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    N, m_tiles, n_tiles, M,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
-    T: tl.constexpr,
+    N, m_tiles, n_tiles, M, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes y."""
     pid = tl.program_id(0).to(INT)
@@ -170,7 +175,7 @@ def int4_linear_product_merge(
     n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = n < N
     partial_ptrs = partial_ptr + m * partial_stride_2 + n * partial_stride_3
-    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, SPLIT, tl.float32)
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, splits, tl.float32)
 
     # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, total.to(T), m_mask & n_mask)
@@ -229,26 +234,27 @@ def int4_linear_w_staged_tiled(
     tl.store(w_staged_ptrs, w_staged_out, n_mask & k_mask)
 
 
-@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "first_n_tile"])
+@triton.jit(do_not_specialize=["splits", "m_tiles", "n_tiles", "M", "first_n_tile"])
 def int4_linear_staged_operands_product(
     x_ptr, y_ptr, w_staged_ptr, partial_ptr,
     x_stride_0, x_stride_1, y_stride_0, y_stride_1, w_staged_stride_0, w_staged_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    N, K, m_tiles, n_tiles, M, first_n_tile,
+    N, K, splits, m_tiles, n_tiles, M, first_n_tile,
     INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
     GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    SWAP: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    W_STAGED_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr,
+    SWAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, W_STAGED_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr,
     x_desc, w_staged_desc, y_desc,
 ):
     """With w_staged in scratch from earlier launches, each program multiplies tiles on the tensor cores. Writes y."""
     pid = tl.program_id(0).to(INT)
     kl.pdl_wait(OVERLAP)
-    turns = tl.cdiv(SPLIT * m_tiles * n_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    parts = splits if SPLIT else 1
+    turns = tl.cdiv(parts * m_tiles * n_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
     for turn in tl.range(turns, flatten=FLATTEN):
         tile = pid + turn * tl.num_programs(0)
         batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
-        split = batch % SPLIT
+        split = batch % parts
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         n_start = (first_n_tile + n_tile) * BLOCK_N
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
@@ -258,16 +264,17 @@ def int4_linear_staged_operands_product(
 
         # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
         acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        k_first, k_end = kl.split_k_range(0, K, split, SPLIT, BLOCK_K)
+        k_first, k_end = kl.split_k_range(0, kl.multiple_of(K, ALIGN), split, splits, BLOCK_K, SPLIT)
         if FLATTEN or k_first < k_end:
             for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
                 k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
-                k_mask = (k < K) | EVEN_K
+                k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+                x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + k * x_stride_1
                 if x_desc is not None:
                     x = kl.tma_load(x_desc, (m_start, k_start), X_TRANSPOSED)
                 else:
-                    x = tl.load(x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1, m_mask & k_mask, other=0.0)
-                w_staged_ptrs = w_staged_ptr + n * w_staged_stride_0 + k * w_staged_stride_1
+                    x = tl.load(x_ptrs, m_mask & k_mask, other=0.0)
+                w_staged_ptrs = w_staged_ptr + kl.multiple_of(n * w_staged_stride_0, ALIGN) + k * w_staged_stride_1
                 if w_staged_desc is not None:
                     w_staged = kl.tma_load(w_staged_desc, (n_start, k_start), W_STAGED_TRANSPOSED)
                 else:
@@ -275,7 +282,7 @@ def int4_linear_staged_operands_product(
                 acc = tl.dot(w_staged, x.T, acc) if SWAP else tl.dot(x, w_staged.T, acc)
         if SWAP:
             acc = acc.T
-        if SPLIT > 1:
+        if SPLIT:
             m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
             m_out_mask = m_out < M
             n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
@@ -299,14 +306,13 @@ def int4_linear_staged_operands_product(
                     tl.store(y_ptrs, total.to(T), m_out_mask & n_out_mask)
 
 
-@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M"])
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "splits"])
 def int4_linear_staged_operands_product_merge(
     y_ptr, partial_ptr,
     y_stride_0, y_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    N, m_tiles, n_tiles, M,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
-    T: tl.constexpr,
+    N, m_tiles, n_tiles, M, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes y."""
     pid = tl.program_id(0).to(INT)
@@ -319,10 +325,151 @@ def int4_linear_staged_operands_product_merge(
     n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = n < N
     partial_ptrs = partial_ptr + m * partial_stride_2 + n * partial_stride_3
-    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, SPLIT, tl.float32)
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, splits, tl.float32)
 
     # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, total.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="85b2b6b2f9ad")
+@gluon.jit(do_not_specialize=["m_tiles", "n_tiles", "M"])
+def int4_linear_staged_operands_hopper(
+    x_ptr, y_ptr, w_staged_ptr,
+    x_stride_0, x_stride_1, y_stride_0, y_stride_1, w_staged_stride_0, w_staged_stride_1,
+    N, K, m_tiles, n_tiles, M,
+    REST: tl.constexpr, STAGES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
+    W_STAGED_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr,
+    BACKS_UP: tl.constexpr, GROUP: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BITS: tl.constexpr,
+    SUBTILES: tl.constexpr, STACKED: tl.constexpr, T: tl.constexpr,
+    x_desc, w_staged_desc, y_desc, w_staged_rest_desc, y_rest_desc,
+):
+    """With w_staged in scratch from earlier launches, one warp group loads, and two multiply. Writes y."""
+    ring = hopper.make_ring(
+        (
+            hopper.allocate(x_desc.dtype, STAGES, BLOCK_M, BLOCK_K),
+            hopper.allocate(
+                w_staged_desc.dtype, STAGES, BLOCK_K if W_STAGED_TRANSPOSED else MAIN,
+                MAIN if W_STAGED_TRANSPOSED else BLOCK_K
+            ),
+            hopper.allocate(
+                w_staged_desc.dtype, STAGES, BLOCK_K if W_STAGED_TRANSPOSED else REST,
+                REST if W_STAGED_TRANSPOSED else BLOCK_K
+            )
+        )
+        if REST > 0
+        else (
+            hopper.allocate(x_desc.dtype, STAGES, BLOCK_M, BLOCK_K),
+            hopper.allocate(
+                w_staged_desc.dtype, STAGES, BLOCK_K if W_STAGED_TRANSPOSED else MAIN,
+                MAIN if W_STAGED_TRANSPOSED else BLOCK_K
+            )
+        ),
+        True, 2
+    )
+    if REST > 0:
+        staging = (hopper.allocate(y_desc.dtype, 2, 64, MAIN), hopper.allocate(y_desc.dtype, 2, 64, REST))
+    else:
+        staging = (hopper.allocate(y_desc.dtype, 2, 64, MAIN),)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                int4_linear_staged_operands_hopper_producer,
+                (
+                    ring, N, K, m_tiles, n_tiles, M, INT, BACKS_UP, GROUP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, REST,
+                    W_STAGED_TRANSPOSED, MAIN, x_desc, w_staged_desc, w_staged_rest_desc
+                )
+            ),
+            (
+                int4_linear_staged_operands_hopper_consumer,
+                (
+                    0, ring, staging, N, K, m_tiles, n_tiles, M, MAIN, REST, BITS, INT, BACKS_UP, GROUP, BLOCK_M,
+                    BACKS_LEFT, BLOCK_N, BLOCK_K, SUBTILES, STACKED, W_STAGED_TRANSPOSED, T, y_rest_desc, y_desc
+                )
+            ),
+            (
+                int4_linear_staged_operands_hopper_consumer,
+                (
+                    1, ring, staging, N, K, m_tiles, n_tiles, M, MAIN, REST, BITS, INT, BACKS_UP, GROUP, BLOCK_M,
+                    BACKS_LEFT, BLOCK_N, BLOCK_K, SUBTILES, STACKED, W_STAGED_TRANSPOSED, T, y_rest_desc, y_desc
+                )
+            ),
+        ],
+        [4, 4],
+        (232, 232),
+    )
+
+
+@gluon.jit
+def int4_linear_staged_operands_hopper_producer(
+    ring,
+    N, K, m_tiles, n_tiles, M,
+    INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, REST: tl.constexpr, W_STAGED_TRANSPOSED: tl.constexpr,
+    MAIN: tl.constexpr,
+    x_desc, w_staged_desc, w_staged_rest_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    for tile in range(tl.program_id(0).to(INT), m_tiles * n_tiles, tl.num_programs(0)):
+        _, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_LEFT else n_tile * BLOCK_N
+        for k_tile in range(0, K, BLOCK_K):
+            main_at = (k_tile, n_start) if W_STAGED_TRANSPOSED else (n_start, k_tile)
+            rest_at = (k_tile, n_start + MAIN) if W_STAGED_TRANSPOSED else (n_start + MAIN, k_tile)
+            hopper.tma_load(
+                ring, step, (x_desc, w_staged_desc, w_staged_rest_desc) if REST > 0 else (x_desc, w_staged_desc),
+                ((m_start, k_tile), main_at, rest_at) if REST > 0 else ((m_start, k_tile), main_at)
+            )
+            step += 1
+
+
+@gluon.jit
+def int4_linear_staged_operands_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, staging,
+    N, K, m_tiles, n_tiles, M,
+    MAIN: tl.constexpr, REST: tl.constexpr, BITS: tl.constexpr, INT: tl.constexpr, BACKS_UP: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    SUBTILES: tl.constexpr, STACKED: tl.constexpr, W_STAGED_TRANSPOSED: tl.constexpr, T: tl.constexpr,
+    y_rest_desc, y_desc,
+):
+    """Works out half of each tile's rows."""
+    WIDTHS: tl.constexpr = (MAIN, REST if REST > 0 else MAIN)
+    LAYOUTS: tl.constexpr = (hopper.mma_layout(WIDTHS[0], BITS), hopper.mma_layout(WIDTHS[1], BITS))
+    step = 0
+    for tile in range(tl.program_id(0).to(INT), m_tiles * n_tiles, tl.num_programs(0)):
+        _, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_LEFT else n_tile * BLOCK_N
+        totals = (gl.zeros((64, WIDTHS[0]), tl.float32, LAYOUTS[0]), gl.zeros((64, WIDTHS[1]), tl.float32, LAYOUTS[1]))
+        for k_tile in range(0, K, BLOCK_K):
+            for subtile in tl.static_range(SUBTILES):
+                if subtile == 0:
+                    hopper.wait_full(ring, step, True)
+                tiles = hopper.tiles(ring, step)
+                a = tiles[0].slice((CONSUMER * STACKED + subtile % STACKED) * 64, 64)
+                if W_STAGED_TRANSPOSED:
+                    b = tiles[subtile // STACKED + 1]
+                else:
+                    b = tiles[subtile // STACKED + 1].permute((1, 0))
+                totals = hopper.multiply_into(totals, subtile, a, b)
+                if subtile == 0 and k_tile > 0:
+                    hopper.release(ring, step - 1)
+            step += 1
+        for subtile in tl.static_range(SUBTILES):
+            total = totals[subtile]
+            total = hopper.wait(0, total)
+            if subtile == 0:
+                hopper.release(ring, step - 1)
+            first_row = m_start + (CONSUMER * STACKED + subtile % STACKED) * 64
+            first_column = n_start + subtile // STACKED * MAIN
+
+            # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
+            hopper.tma_store(
+                y_rest_desc if REST > 0 and subtile // STACKED == 1 else y_desc, (first_row, first_column), total.to(T),
+                staging[subtile // STACKED].index(CONSUMER)
+            )
+    hopper.wait_for_stores()
+
+
+KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="04e99a6d8f4c")

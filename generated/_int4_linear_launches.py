@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="int4_linear",
-    digest="85b2b6b2f9ad",
+    digest="04e99a6d8f4c",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="b0f33a6febfc",
+            digest="d6400f584ae1",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -57,53 +57,53 @@ DESCRIPTION = runtime.Description(
                     (16, 32, 64, 128, 256),
                     (
                         "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                        " if tile.m > 32 else 128)), max(3 * launch.batches * cdiv(launch.height, tile.m) *"
-                        " launch.width // (2 * gpu.sms), 64)),"
+                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                        " tile.m, 256 if tile.m > 32 else 128)),"
+                        " max(3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms), 64)),"
                         " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                        " if tile.m > 32 else 128)), 32), 16)"
+                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                        " tile.m, 256 if tile.m > 32 else 128)), 32 if tile.m > 32 else 64), 16)"
                     ),
                     alternatives=(
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), fit(launch.width,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
-                            " // launch.accumulators // tile.m, 256 if tile.m > 32 else 128))),"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)),"
+                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128))),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), 32), 16)"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)), 32 if tile.m > 32 else 64), 16)"
                         ),
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), fit(launch.width,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
-                            " // launch.accumulators // tile.m, 256 if tile.m > 32 else 128)) // 2),"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)),"
+                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)) // 2),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), 32), 16)"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)), 32 if tile.m > 32 else 64), 16)"
                         ),
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), fit(launch.width,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
-                            " // launch.accumulators // tile.m, 256 if tile.m > 32 else 128)) // 4),"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)),"
+                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)) // 4),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), 32), 16)"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)), 32 if tile.m > 32 else 64), 16)"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.k",
                     (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length, (256 if gpu.shared_bytes > 160000 else 128) if tile.m <= 32 else 64),"
-                        " 32, 32 // launch.bytes, 2)"
-                    ),
+                    "max(fit(launch.length, (256 if gpu.shared_bytes > 160000 else 128) if tile.m <= 32 else 64), 32)",
                 ),
                 runtime.Knob(
                     "split.k",
@@ -150,17 +150,16 @@ DESCRIPTION = runtime.Description(
                     (
                         "8 if tile.m * tile.n * max(launch.bytes // 2, 1) >"
                         " (16384 if gpu.shared_bytes > 160000 else 8192)"
-                        " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow"
-                        " and tile.m * tile.n >= 8192 else 4"
+                        " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow and tile.m > 64 else 4"
                     ),
                 ),
                 runtime.Knob(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.m > 32"
-                        " or not (operands.aligned.x and (operands.stride1.x == 1 and K % 16 == 0"
-                        " and operands.folded2.x % 16 == 0 or operands.folded2.x == 1 and M % 16 == 0"
+                        "'tma' if gpu.tma and (tile.m > 32 and launch.height >= 64"
+                        " or not (operands.aligned.x and (operands.stride1.x == 1 and K % 8 == 0"
+                        " and operands.folded2.x % 8 == 0 or operands.folded2.x == 1 and M % 16 == 0"
                         " and operands.stride1.x % 16 == 0))) else 'pointers'"
                     ),
                 ),
@@ -174,18 +173,28 @@ DESCRIPTION = runtime.Description(
                     ("tiles", "persistent", "paired"),
                     (
                         "'persistent' if (1 if split.k * launch.tiles > gpu.sms and launch.tma"
-                        " and config.warps == 8 else 0) else 'tiles'"
+                        " and config.warps == 8 and not launch.is_narrow else 0) else 'tiles'"
                     ),
                 ),
-                runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.n > 128 else 1"),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "fit(tile.n // 16, min(launch.registers // 32, 4))"
+                        " if not (launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                        " and describable(M, folded2.y, bytes.y) or aligned.y"
+                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
+                        " and M % 16 == 0 and stride1.y % 16 == 0)) and split.k == 1 else 2 if launch.resident"
+                        " and tile.n > 128 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5, 6, 7, 8),
                     (
-                        "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000"
-                        " and split.k * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32"
-                        " and tile.m <= 128 else 1) - launch.other_bytes) // launch.stage_bytes, 3, launch.steps + 1),"
-                        " 1)"
+                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
+                        " gpu.shared_bytes and split.k * launch.tiles > gpu.sms and config.warps < 8"
+                        " and tile.m > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 3, launch.steps + 1), 1)"
                     ),
                 ),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
@@ -210,14 +219,12 @@ DESCRIPTION = runtime.Description(
                 " and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
                 " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.k, gpu.sms)) *"
-                " estimate.gemm.tile / rate.clock *"
-                " (1.0 + fitted.gemm_throttle * (estimate.gemm.tiles * float(split.k) /"
-                " (estimate.gemm.turns * float(gpu.sms)))), fitted.gemm_memory *"
+                " estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
                 " float(M * K * 2 + min(N * K, N * (K / 2)) + (estimate.part0 if given.zero else 0) + estimate.part0 *"
-                " 2 + M * N * 2) / rate.memory)) + ((fitted.gemm_tail_cycles + fitted.gemm_tail_share *"
+                " 2 + M * N * 2) / rate.memory)) + ((fitted.gemm_launch_cycles + fitted.gemm_tail_share *"
                 " estimate.gemm.tile) / rate.clock if config.tail == 'halved' else 0.0) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic * 4.0 * float(split.k) *"
-                " float(launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
             ),
             terms=(
                 ("aligned.x_aligned", "True"),
@@ -273,7 +280,7 @@ DESCRIPTION = runtime.Description(
                         " and (M if operands.folded2.x == 1 else K) > 0"
                         " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
                         " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " and (operands.stride1.x == 1 and K % 8 == 0 and operands.folded2.x % 8 == 0"
                         " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0))"
                         " and K == launch.length"
                     ),
@@ -305,7 +312,7 @@ DESCRIPTION = runtime.Description(
                         " and (M if operands.folded2.x == 1 else K) > 0"
                         " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
                         " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " and (operands.stride1.x == 1 and K % 8 == 0 and operands.folded2.x % 8 == 0"
                         " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0) else 1)) /"
                         " float(config.warps * gpu.warp_size)"
                     ),
@@ -313,9 +320,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.gemm.occupancy",
                     (
-                        "max(min(estimate.gemm.turns, floor(min(float(gpu.shared_bytes) / float(launch.shared_bytes),"
-                        " rate.registers / (float(config.warps * gpu.warp_size) *"
-                        " min(estimate.gemm.registers, 255.0))))), 1.0)"
+                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+                        " (float(launch.resident) if launch.resident > 0"
+                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
                     ),
                 ),
                 ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
@@ -323,11 +331,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.m * tile.n * tile.k * 2) *"
-                        " ((1.0 + fitted.gemm_narrow_wgmma / float(tile.m if launch.swap else tile.n)"
+                        " (0.0 + float(tile.n if launch.swap else tile.m) *"
+                        " ((float(max(tile.m if launch.swap"
+                        " else tile.n, 32 + (tile.m if launch.swap else tile.n) // 2))"
                         " if (tile.n if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else fitted.gemm_mma_sync * (1.0 + fitted.gemm_narrow_mma / float(tile.m) +"
-                        " fitted.gemm_narrow_mma / float(tile.n))) if gpu.capability >= 90 else 1.25) / rate.mma)"
+                        " else 1.5 * float(tile.m if launch.swap else tile.n)) if gpu.capability >= 90"
+                        " else float(tile.m if launch.swap else tile.n)) * (float(tile.k * 2) / rate.mma))"
                     ),
                 ),
                 (
@@ -340,7 +349,7 @@ DESCRIPTION = runtime.Description(
                         " and (M if operands.folded2.x == 1 else K) > 0"
                         " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
                         " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " and (operands.stride1.x == 1 and K % 8 == 0 and operands.folded2.x % 8 == 0"
                         " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1)))"
@@ -350,7 +359,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.loading",
                     (
                         "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (float((tile.m * tile.k * 16 + tile.n * tile.k * 6) // 8) * fitted.gemm_load /"
+                        " (fitted.gemm_load * (float((tile.m * tile.k * 16 + tile.n * tile.k * 6) // 8) +"
+                        " fitted.gemm_zero_fill * float(max(tile.m - M, 0) * tile.k * 2 if launch.tma else 0)) /"
                         " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
                     ),
                 ),
@@ -358,17 +368,15 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.computing",
                     (
                         "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + (0.0 + float(tile.m * tile.k) *"
+                        " (0.0 + float(tile.m * tile.k) *"
                         " (0.0 if launch.tma and operands.aligned.x"
                         " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
                         " and (M if operands.folded2.x == 1 else K) > 0"
                         " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
-                        " else fitted.gemm_address * 1.0)) + float(tile.m * tile.k) * 0.0 + float(tile.n * tile.k) *"
-                        " (fitted.gemm_unpack * 1.0 + 0.0) + fitted.gemm_promote * float(tile.m) * float(tile.n) *"
-                        " (float((launch.accumulators - 1) * tile.k) / 128.0)) + fitted.gemm_rescale * float(tile.m) *"
-                        " float(tile.n) * 0.0) / rate.lanes *"
-                        " (1.0 + fitted.gemm_idle_warps / (estimate.gemm.occupancy * float(config.warps)))"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) else fitted.gemm_address) +"
+                        " (0.0 + float(tile.m * tile.k) * 0.0 + float(tile.n * tile.k) * fitted.gemm_unpack) +"
+                        " float(tile.m * tile.n) * (float((launch.accumulators - 1) * tile.k) / 128.0)) + 0.0) /"
+                        " rate.lanes"
                     ),
                 ),
                 (
@@ -378,38 +386,24 @@ DESCRIPTION = runtime.Description(
                         " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
                     ),
                 ),
-                ("estimate.gemm.spilling", "1.0 + fitted.gemm_spill * max(estimate.gemm.registers - 255.0, 0.0)"),
                 (
                     "estimate.gemm.tile",
                     (
                         "(overlapped(estimate.gemm.multiplying, estimate.gemm.loading, estimate.gemm.computing,"
                         " estimate.gemm.fetching) + (estimate.gemm.steps *"
-                        " ((fitted.gemm_tma_step_cycles if launch.tma else fitted.gemm_step_cycles) +"
-                        " (fitted.gemm_wait_cycles if (True if launch.swap else False) and gpu.reuses_registers"
-                        " or launch.accumulators > 1 else 0.0)) + fitted.gemm_serial *"
+                        " (fitted.gemm_sum_wait_cycles if launch.accumulators > 1 else 0.0) + fitted.gemm_serial *"
                         " min(estimate.gemm.multiplying, estimate.gemm.computing + estimate.gemm.narrow)) /"
-                        " estimate.gemm.occupancy) * estimate.gemm.spilling +"
-                        " overlapped(((fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.k == 1"
-                        " else fitted.gemm_tile_cycles) + 0.0 + float(tile.m * tile.n) *"
+                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.k == 1"
+                        " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.m * tile.n) *"
                         " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else fitted.gemm_epilogue * 0.0 / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * 2.0 +"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
                         " (0.0 if launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
                         " and describable(M, folded2.y, bytes.y) or aligned.y"
                         " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
                         " and M % 16 == 0 and stride1.y % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))) /"
-                        " estimate.gemm.occupancy, fitted.gemm_shared_epilogue *"
-                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else fitted.gemm_epilogue * 0.0 / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))))"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))"
                     ),
                 ),
                 ("launch.row_tiles", "max(tiles(M, tile.m), 1)"),
@@ -425,42 +419,30 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part0", "min(N * K, K / Z * N)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.gemm_launch_cycles", "2500.0"),
-                ("fitted.gemm_throttle", "0.05"),
-                ("fitted.gemm_memory", "1.0"),
-                ("fitted.gemm_tail_cycles", "2500.0"),
-                ("fitted.gemm_tail_share", "0.55"),
-                ("fitted.gemm_merge_cycles", "2500.0"),
-                ("fitted.gemm_partial_traffic", "2.0"),
-                ("fitted.gemm_narrow_wgmma", "8.0"),
-                ("fitted.gemm_mma_sync", "1.5"),
-                ("fitted.gemm_narrow_mma", "16.0"),
-                ("fitted.gemm_narrow_cycles", "0.1"),
-                ("fitted.gemm_sector_cycles", "1.5"),
-                ("fitted.gemm_load", "0.5"),
-                ("fitted.gemm_address", "0.5"),
-                ("fitted.gemm_unpack", "3.5"),
-                ("fitted.gemm_promote", "1.0"),
-                ("fitted.gemm_rescale", "1.0"),
-                ("fitted.gemm_idle_warps", "4.0"),
-                ("fitted.gemm_latency_cycles", "1100.0"),
-                ("fitted.gemm_spill", "0.02"),
-                ("fitted.gemm_tma_step_cycles", "30.0"),
-                ("fitted.gemm_step_cycles", "50.0"),
-                ("fitted.gemm_wait_cycles", "100.0"),
-                ("fitted.gemm_serial", "0.7"),
-                ("fitted.gemm_flat_tile_cycles", "500.0"),
-                ("fitted.gemm_tile_cycles", "1800.0"),
-                ("fitted.gemm_store", "0.03"),
-                ("fitted.gemm_epilogue", "1.5"),
-                ("fitted.gemm_shared_epilogue", "0.6"),
+                ("fitted.gemm_launch_cycles", "3030.0"),
+                ("fitted.gemm_memory", "1.17"),
+                ("fitted.gemm_tail_share", "0.621"),
+                ("fitted.gemm_merge_cycles", "701.0"),
+                ("fitted.gemm_partial_traffic", "2.15"),
+                ("fitted.gemm_narrow_cycles", "0.198"),
+                ("fitted.gemm_sector_cycles", "0.987"),
+                ("fitted.gemm_load", "0.372"),
+                ("fitted.gemm_zero_fill", "1.29"),
+                ("fitted.gemm_address", "0.158"),
+                ("fitted.gemm_unpack", "6.34"),
+                ("fitted.gemm_latency_cycles", "1410.0"),
+                ("fitted.gemm_sum_wait_cycles", "89.5"),
+                ("fitted.gemm_serial", "1.4"),
+                ("fitted.gemm_flat_tile_cycles", "1460.0"),
+                ("fitted.gemm_tile_cycles", "2470.0"),
+                ("fitted.gemm_store", "0.0351"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",
                 "launch.registers <= 512",
-                "tile.k >= max(32, 32 // launch.bytes, 2)",
+                "tile.k >= 32",
                 "gpu.tma or not launch.tma",
                 "tile.n >= 16 * config.pieces",
                 "config.tail != 'halved' or split.k == 1 and tile.n >= 64",
@@ -471,7 +453,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
                 "tile.n <= max(next_power_of_2(launch.width), 16)",
                 "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.k <= max(next_power_of_2(launch.length), 32, 32 // launch.bytes, 2)",
+                "tile.k <= max(next_power_of_2(launch.length), 32)",
                 "tile.k * launch.bytes >= min(64, launch.length)",
                 "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 8 * gpu.sms",
                 "config.warps == 4 or launch.registers >= 4",
@@ -550,6 +532,7 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "N",
                         "K",
+                        "split.k",
                         "tiles(M, tile.m)",
                         "launch.column_tiles",
                         "M",
@@ -557,7 +540,7 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
                         "launch.resident > 0",
-                        "split.k",
+                        "split.k > 1",
                         "launch.resident > 0 and split.k == 1",
                         "config.group",
                         "launch.tma and not (launch.tma and operands.folded2.x == 1)",
@@ -565,6 +548,7 @@ DESCRIPTION = runtime.Description(
                         "tile.n",
                         "divides(tile.n, N)",
                         "launch.swap",
+                        "gcd(16, K, operands.folded2.x) if gcd(16, K, operands.folded2.x) < 16 else 1",
                         "tile.k",
                         "config.stages",
                         "divides(tile.k, K)",
@@ -633,6 +617,7 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "N",
                         "K",
+                        "split.k",
                         "tiles(M, tile.m)",
                         "launch.tail_tiles",
                         "M",
@@ -640,7 +625,7 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
                         "False",
-                        "split.k",
+                        "split.k > 1",
                         "False",
                         "config.group",
                         "launch.tma and not (launch.tma and operands.folded2.x == 1)",
@@ -648,6 +633,7 @@ DESCRIPTION = runtime.Description(
                         "tile.n // 2",
                         "divides(tile.n // 2, N)",
                         "launch.swap",
+                        "gcd(16, K, operands.folded2.x) if gcd(16, K, operands.folded2.x) < 16 else 1",
                         "tile.k",
                         "launch.tail_stages",
                         "divides(tile.k, K)",
@@ -708,32 +694,21 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "int4_linear_product_merge",
-                    programs=(
-                        "tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16)) *"
-                        " tiles(N, fit(launch.width, 128)) if split.k > 1 else 0"
-                    ),
+                    programs="tiles(M, 4) * tiles(N, fit(launch.width, 256)) if split.k > 1 else 0",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("y", "partial"),
                     scalars=(),
                     values=(
-                        "N",
-                        "tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16))",
-                        "tiles(N, fit(launch.width, 128))",
-                        "M",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "fit(launch.height, 4 if launch.height <= 64 else 16)",
-                        "fit(launch.width, 128)",
-                        "split.k",
-                        "dtype(T)",
+                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 256))", "M", "split.k", "dtype(call.int)",
+                        "config.overlap", "4", "fit(launch.width, 256)", "dtype(T)",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="staged_operands_product",
-            digest="f76a729b78dd",
+            digest="81250db43cca",
             applies="N * K <= 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144)",
             preferred="True",
             knobs=(
@@ -792,43 +767,46 @@ DESCRIPTION = runtime.Description(
                     (16, 32, 64, 128, 256),
                     (
                         "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                        " if tile.m > 32 else 128)), max(3 * launch.batches * cdiv(launch.height, tile.m) *"
-                        " launch.width // (2 * gpu.sms), 64)),"
+                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                        " tile.m, 256 if tile.m > 32 else 128)),"
+                        " max(3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms), 64)),"
                         " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                        " if tile.m > 32 else 128)), 32), 16)"
+                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                        " tile.m, 256 if tile.m > 32 else 128)), 32 if tile.m > 32 else 64), 16)"
                     ),
                     alternatives=(
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), fit(launch.width,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
-                            " // launch.accumulators // tile.m, 256 if tile.m > 32 else 128))),"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)),"
+                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128))),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), 32), 16)"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)), 32 if tile.m > 32 else 64), 16)"
                         ),
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), fit(launch.width,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
-                            " // launch.accumulators // tile.m, 256 if tile.m > 32 else 128)) // 2),"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)),"
+                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)) // 2),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), 32), 16)"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)), 32 if tile.m > 32 else 64), 16)"
                         ),
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), fit(launch.width,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
-                            " // launch.accumulators // tile.m, 256 if tile.m > 32 else 128)) // 4),"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)),"
+                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)) // 4),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), 32), 16)"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)), 32 if tile.m > 32 else 64), 16)"
                         ),
                     ),
                 ),
@@ -836,11 +814,11 @@ DESCRIPTION = runtime.Description(
                     "tile.k",
                     (16, 32, 64, 128, 256, 512),
                     (
-                        "max(fit(launch.length, min((128 if tile.m * tile.n >= 8192 or launch.bytes > 2"
-                        " or gpu.shared_bytes <= 160000 else 256 if tile.n > 32 or tile.m > 32 else 512) //"
-                        " launch.bytes, 32 if tile.m * tile.n >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if tile.m * tile.n >= 8192 or launch.bytes > 2 or gpu.shared_bytes <= 160000"
-                        " else 256 if tile.n > 32 or tile.m > 32 else 512) // launch.bytes), 16, 32 // launch.bytes)"
+                        "max(fit(launch.length, min((128 if tile.m * tile.n * max(launch.bytes // 2, 1) >= 8192"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, 32 if tile.m * tile.n >= 8192"
+                        " else 64) if launch.is_narrow else"
+                        " (128 if tile.m * tile.n * max(launch.bytes // 2, 1) >= 8192"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes), 16)"
                     ),
                 ),
                 runtime.Knob(
@@ -857,12 +835,40 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "1",
                         (
-                            "max(fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                            " if min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
+                            "max(fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64), min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) // 3, min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) >= 3) if"
+                            " min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) < 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64), min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) // 3, min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) >= 3) if"
+                            " min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) < 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64), min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) // 3, min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) >= 3) if"
+                            " min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) < 16 else 1)"
                         ),
                     ),
                 ),
@@ -872,19 +878,18 @@ DESCRIPTION = runtime.Description(
                     (
                         "8 if tile.m * tile.n * max(launch.bytes // 2, 1) >"
                         " (16384 if gpu.shared_bytes > 160000 else 8192)"
-                        " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow"
-                        " and tile.m * tile.n >= 8192 else 4"
+                        " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow and tile.m > 64 else 4"
                     ),
                 ),
                 runtime.Knob(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.m > 32"
-                        " or not (operands.aligned.x and (operands.stride1.x == 1 and K % 16 == 0"
-                        " and operands.folded2.x % 16 == 0 or operands.folded2.x == 1 and M % 16 == 0"
+                        "'tma' if gpu.tma and (tile.m > 32 and launch.height >= 64"
+                        " or not (operands.aligned.x and (operands.stride1.x == 1 and K % 8 == 0"
+                        " and operands.folded2.x % 8 == 0 or operands.folded2.x == 1 and M % 16 == 0"
                         " and operands.stride1.x % 16 == 0) and aligned.w_staged"
-                        " and (stride1.w_staged == 1 and K % 16 == 0 and stride2.w_staged % 16 == 0"
+                        " and (stride1.w_staged == 1 and K % 8 == 0 and stride2.w_staged % 8 == 0"
                         " or stride2.w_staged == 1 and N % 16 == 0 and stride1.w_staged % 16 == 0))) else 'pointers'"
                     ),
                 ),
@@ -898,17 +903,28 @@ DESCRIPTION = runtime.Description(
                     ("tiles", "persistent", "paired"),
                     (
                         "'persistent' if (1 if split.k * launch.tiles > gpu.sms and launch.tma"
-                        " and config.warps == 8 else 0) else 'tiles'"
+                        " and config.warps == 8 and not launch.is_narrow else 0) else 'tiles'"
                     ),
                 ),
-                runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.n > 128 else 1"),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "fit(tile.n // 16, min(launch.registers // 32, 4))"
+                        " if not (launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                        " and describable(M, folded2.y, bytes.y) or aligned.y"
+                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
+                        " and M % 16 == 0 and stride1.y % 16 == 0)) and split.k == 1 else 2 if launch.resident"
+                        " and tile.n > 128 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5, 6, 7, 8),
                     (
-                        "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000"
-                        " and split.k * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32"
-                        " and tile.m <= 128 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.m > 32"
+                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
+                        " gpu.shared_bytes and split.k * launch.tiles > gpu.sms and config.warps < 8"
+                        " and tile.m > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.m > 32"
                         " and split.k * launch.tiles <= gpu.sms else 4, launch.steps + 1), 1)"
                     ),
                 ),
@@ -948,14 +964,12 @@ DESCRIPTION = runtime.Description(
                 " and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
                 " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.k, gpu.sms)) *"
-                " estimate.gemm.tile / rate.clock *"
-                " (1.0 + fitted.gemm_throttle * (estimate.gemm.tiles * float(split.k) /"
-                " (estimate.gemm.turns * float(gpu.sms)))), fitted.gemm_memory *"
-                " float(M * K * 2 + N * K * 2 + M * N * 2) / rate.memory)) +"
-                " ((fitted.gemm_tail_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
-                " if config.tail == 'halved' else 0.0) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic * 4.0 * float(split.k) *"
-                " float(launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0))"
+                " estimate.gemm.tile / rate.clock, fitted.gemm_memory * float(M * K * 2 + N * K * 2 + M * N * 2) /"
+                " rate.memory)) + ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) /"
+                " rate.clock if config.tail == 'halved' else 0.0) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1"
+                " else 0.0))"
             ),
             terms=(
                 ("aligned.w_staged", "True"),
@@ -1102,14 +1116,14 @@ DESCRIPTION = runtime.Description(
                         " and (M if operands.folded2.x == 1 else K) > 0"
                         " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
                         " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " and (operands.stride1.x == 1 and K % 8 == 0 and operands.folded2.x % 8 == 0"
                         " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0))"
                         " and K == launch.length or not (gpu.tma and aligned.w_staged"
                         " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
                         " and (N if stride2.w_staged == 1 else K) > 0"
                         " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
                         " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged) or aligned.w_staged"
-                        " and (stride1.w_staged == 1 and K % 16 == 0 and stride2.w_staged % 16 == 0"
+                        " and (stride1.w_staged == 1 and K % 8 == 0 and stride2.w_staged % 8 == 0"
                         " or stride2.w_staged == 1 and N % 16 == 0 and stride1.w_staged % 16 == 0))"
                         " and K == launch.length"
                     ),
@@ -1138,14 +1152,14 @@ DESCRIPTION = runtime.Description(
                         " and (M if operands.folded2.x == 1 else K) > 0"
                         " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
                         " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " and (operands.stride1.x == 1 and K % 8 == 0 and operands.folded2.x % 8 == 0"
                         " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0) else 1) +"
                         " tile.n * tile.k * (0 if launch.tma and aligned.w_staged"
                         " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
                         " and (N if stride2.w_staged == 1 else K) > 0"
                         " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
                         " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged) or aligned.w_staged"
-                        " and (stride1.w_staged == 1 and K % 16 == 0 and stride2.w_staged % 16 == 0"
+                        " and (stride1.w_staged == 1 and K % 8 == 0 and stride2.w_staged % 8 == 0"
                         " or stride2.w_staged == 1 and N % 16 == 0 and stride1.w_staged % 16 == 0) else 1))) /"
                         " float(config.warps * gpu.warp_size)"
                     ),
@@ -1153,9 +1167,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.gemm.occupancy",
                     (
-                        "max(min(estimate.gemm.turns, floor(min(float(gpu.shared_bytes) / float(launch.shared_bytes),"
-                        " rate.registers / (float(config.warps * gpu.warp_size) *"
-                        " min(estimate.gemm.registers, 255.0))))), 1.0)"
+                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+                        " (float(launch.resident) if launch.resident > 0"
+                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
                     ),
                 ),
                 ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
@@ -1163,11 +1178,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.m * tile.n * tile.k * 2) *"
-                        " ((1.0 + fitted.gemm_narrow_wgmma / float(tile.m if launch.swap else tile.n)"
+                        " (0.0 + float(tile.n if launch.swap else tile.m) *"
+                        " ((float(max(tile.m if launch.swap"
+                        " else tile.n, 32 + (tile.m if launch.swap else tile.n) // 2))"
                         " if (tile.n if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else fitted.gemm_mma_sync * (1.0 + fitted.gemm_narrow_mma / float(tile.m) +"
-                        " fitted.gemm_narrow_mma / float(tile.n))) if gpu.capability >= 90 else 1.25) / rate.mma)"
+                        " else 1.5 * float(tile.m if launch.swap else tile.n)) if gpu.capability >= 90"
+                        " else float(tile.m if launch.swap else tile.n)) * (float(tile.k * 2) / rate.mma))"
                     ),
                 ),
                 (
@@ -1180,7 +1196,7 @@ DESCRIPTION = runtime.Description(
                         " and (M if operands.folded2.x == 1 else K) > 0"
                         " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
                         " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " and (operands.stride1.x == 1 and K % 8 == 0 and operands.folded2.x % 8 == 0"
                         " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1)) +"
@@ -1189,7 +1205,7 @@ DESCRIPTION = runtime.Description(
                         " and (N if stride2.w_staged == 1 else K) > 0"
                         " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
                         " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged) or aligned.w_staged"
-                        " and (stride1.w_staged == 1 and K % 16 == 0 and stride2.w_staged % 16 == 0"
+                        " and (stride1.w_staged == 1 and K % 8 == 0 and stride2.w_staged % 8 == 0"
                         " or stride2.w_staged == 1 and N % 16 == 0 and stride1.w_staged % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if stride1.w_staged == 1 else 16 if stride2.w_staged == 1 else 1)))"
@@ -1199,7 +1215,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.loading",
                     (
                         "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (float((tile.m * tile.k * 16 + tile.n * tile.k * 16) // 8) * fitted.gemm_load /"
+                        " (fitted.gemm_load * (float((tile.m * tile.k * 16 + tile.n * tile.k * 16) // 8) +"
+                        " fitted.gemm_zero_fill * float(max(tile.m - M, 0) * tile.k * 2 if launch.tma else 0)) /"
                         " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
                     ),
                 ),
@@ -1207,22 +1224,19 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.computing",
                     (
                         "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + (0.0 + float(tile.m * tile.k) *"
+                        " (0.0 + float(tile.m * tile.k) *"
                         " (0.0 if launch.tma and operands.aligned.x"
                         " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
                         " and (M if operands.folded2.x == 1 else K) > 0"
                         " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) else fitted.gemm_address * 1.0)"
-                        " + float(tile.n * tile.k) * (0.0 if launch.tma and aligned.w_staged"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) else fitted.gemm_address) +"
+                        " float(tile.n * tile.k) * (0.0 if launch.tma and aligned.w_staged"
                         " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
                         " and (N if stride2.w_staged == 1 else K) > 0"
                         " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
-                        " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged)"
-                        " else fitted.gemm_address * 1.0)) + float(tile.m * tile.k) * 0.0 + float(tile.n * tile.k) *"
-                        " 0.0 + fitted.gemm_promote * float(tile.m) * float(tile.n) *"
-                        " (float((launch.accumulators - 1) * tile.k) / 128.0)) + fitted.gemm_rescale * float(tile.m) *"
-                        " float(tile.n) * 0.0) / rate.lanes *"
-                        " (1.0 + fitted.gemm_idle_warps / (estimate.gemm.occupancy * float(config.warps)))"
+                        " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged) else fitted.gemm_address) +"
+                        " (0.0 + float(tile.m * tile.k) * 0.0 + float(tile.n * tile.k) * 0.0) + float(tile.m * tile.n)"
+                        " * (float((launch.accumulators - 1) * tile.k) / 128.0)) + 0.0) / rate.lanes"
                     ),
                 ),
                 (
@@ -1232,37 +1246,24 @@ DESCRIPTION = runtime.Description(
                         " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
                     ),
                 ),
-                ("estimate.gemm.spilling", "1.0 + fitted.gemm_spill * max(estimate.gemm.registers - 255.0, 0.0)"),
                 (
                     "estimate.gemm.tile",
                     (
                         "(overlapped(estimate.gemm.multiplying, estimate.gemm.loading, estimate.gemm.computing,"
                         " estimate.gemm.fetching) + (estimate.gemm.steps *"
-                        " ((fitted.gemm_tma_step_cycles if launch.tma else fitted.gemm_step_cycles) +"
-                        " (fitted.gemm_wait_cycles if launch.accumulators > 1 else 0.0)) + fitted.gemm_serial *"
+                        " (fitted.gemm_sum_wait_cycles if launch.accumulators > 1 else 0.0) + fitted.gemm_serial *"
                         " min(estimate.gemm.multiplying, estimate.gemm.computing + estimate.gemm.narrow)) /"
-                        " estimate.gemm.occupancy) * estimate.gemm.spilling +"
-                        " overlapped(((fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.k == 1"
-                        " else fitted.gemm_tile_cycles) + 0.0 + float(tile.m * tile.n) *"
+                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.k == 1"
+                        " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.m * tile.n) *"
                         " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else fitted.gemm_epilogue * 0.0 / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * 2.0 +"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
                         " (0.0 if launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
                         " and describable(M, folded2.y, bytes.y) or aligned.y"
                         " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
                         " and M % 16 == 0 and stride1.y % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))) /"
-                        " estimate.gemm.occupancy, fitted.gemm_shared_epilogue *"
-                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else fitted.gemm_epilogue * 0.0 / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))))"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))"
                     ),
                 ),
                 ("launch.row_tiles", "max(tiles(M, tile.m), 1)"),
@@ -1277,34 +1278,22 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.gemm_launch_cycles", "2500.0"),
-                ("fitted.gemm_throttle", "0.05"),
-                ("fitted.gemm_memory", "1.0"),
-                ("fitted.gemm_tail_cycles", "2500.0"),
-                ("fitted.gemm_tail_share", "0.55"),
-                ("fitted.gemm_merge_cycles", "2500.0"),
-                ("fitted.gemm_partial_traffic", "2.0"),
-                ("fitted.gemm_narrow_wgmma", "8.0"),
-                ("fitted.gemm_mma_sync", "1.5"),
-                ("fitted.gemm_narrow_mma", "16.0"),
-                ("fitted.gemm_narrow_cycles", "0.1"),
-                ("fitted.gemm_sector_cycles", "1.5"),
-                ("fitted.gemm_load", "0.5"),
-                ("fitted.gemm_address", "0.5"),
-                ("fitted.gemm_promote", "1.0"),
-                ("fitted.gemm_rescale", "1.0"),
-                ("fitted.gemm_idle_warps", "4.0"),
-                ("fitted.gemm_latency_cycles", "1100.0"),
-                ("fitted.gemm_spill", "0.02"),
-                ("fitted.gemm_tma_step_cycles", "30.0"),
-                ("fitted.gemm_step_cycles", "50.0"),
-                ("fitted.gemm_wait_cycles", "100.0"),
-                ("fitted.gemm_serial", "0.7"),
-                ("fitted.gemm_flat_tile_cycles", "500.0"),
-                ("fitted.gemm_tile_cycles", "1800.0"),
-                ("fitted.gemm_store", "0.03"),
-                ("fitted.gemm_epilogue", "1.5"),
-                ("fitted.gemm_shared_epilogue", "0.6"),
+                ("fitted.gemm_launch_cycles", "3030.0"),
+                ("fitted.gemm_memory", "1.17"),
+                ("fitted.gemm_tail_share", "0.621"),
+                ("fitted.gemm_merge_cycles", "701.0"),
+                ("fitted.gemm_partial_traffic", "2.15"),
+                ("fitted.gemm_narrow_cycles", "0.198"),
+                ("fitted.gemm_sector_cycles", "0.987"),
+                ("fitted.gemm_load", "0.372"),
+                ("fitted.gemm_zero_fill", "1.29"),
+                ("fitted.gemm_address", "0.158"),
+                ("fitted.gemm_latency_cycles", "1410.0"),
+                ("fitted.gemm_sum_wait_cycles", "89.5"),
+                ("fitted.gemm_serial", "1.4"),
+                ("fitted.gemm_flat_tile_cycles", "1460.0"),
+                ("fitted.gemm_tile_cycles", "2470.0"),
+                ("fitted.gemm_store", "0.0351"),
                 ("invariance.outgrows_plan", "N * K > 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144)"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
@@ -1312,7 +1301,7 @@ DESCRIPTION = runtime.Description(
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",
                 "launch.registers <= 512",
-                "tile.k >= max(16, 32 // launch.bytes)",
+                "tile.k >= 16",
                 "gpu.tma or not launch.tma",
                 "tile.n >= 16 * config.pieces",
                 "config.tail != 'halved' or split.k == 1 and tile.n >= 64",
@@ -1326,7 +1315,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
                 "tile.n <= max(next_power_of_2(launch.width), 16)",
                 "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.k <= max(next_power_of_2(launch.length), 16, 32 // launch.bytes)",
+                "tile.k <= max(next_power_of_2(launch.length), 16)",
                 "tile.k * launch.bytes >= min(64, launch.length)",
                 "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 8 * gpu.sms",
                 "config.warps == 4 or launch.registers >= 4",
@@ -1442,6 +1431,7 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "N",
                         "K",
+                        "split.k",
                         "tiles(M, tile.m)",
                         "launch.column_tiles",
                         "M",
@@ -1449,7 +1439,7 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
                         "launch.resident > 0",
-                        "split.k",
+                        "split.k > 1",
                         "launch.resident > 0 and split.k == 1",
                         "config.group",
                         "launch.tma and not (launch.tma and operands.folded2.x == 1)",
@@ -1457,6 +1447,10 @@ DESCRIPTION = runtime.Description(
                         "tile.n",
                         "divides(tile.n, N)",
                         "launch.swap",
+                        (
+                            "gcd(16, K, operands.folded2.x, stride2.w_staged)"
+                            " if gcd(16, K, operands.folded2.x, stride2.w_staged) < 16 else 1"
+                        ),
                         "tile.k",
                         "config.stages",
                         "divides(tile.k, K)",
@@ -1532,6 +1526,7 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "N",
                         "K",
+                        "split.k",
                         "tiles(M, tile.m)",
                         "launch.tail_tiles",
                         "M",
@@ -1539,7 +1534,7 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
                         "False",
-                        "split.k",
+                        "split.k > 1",
                         "False",
                         "config.group",
                         "launch.tma and not (launch.tma and operands.folded2.x == 1)",
@@ -1547,6 +1542,10 @@ DESCRIPTION = runtime.Description(
                         "tile.n // 2",
                         "divides(tile.n // 2, N)",
                         "launch.swap",
+                        (
+                            "gcd(16, K, operands.folded2.x, stride2.w_staged)"
+                            " if gcd(16, K, operands.folded2.x, stride2.w_staged) < 16 else 1"
+                        ),
                         "tile.k",
                         "launch.tail_stages",
                         "divides(tile.k, K)",
@@ -1614,28 +1613,534 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "int4_linear_staged_operands_product_merge",
-                    programs=(
-                        "tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16)) *"
-                        " tiles(N, fit(launch.width, 128)) if split.k > 1 else 0"
-                    ),
+                    programs="tiles(M, 4) * tiles(N, fit(launch.width, 256)) if split.k > 1 else 0",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("y", "partial"),
                     scalars=(),
                     values=(
-                        "N",
-                        "tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16))",
-                        "tiles(N, fit(launch.width, 128))",
-                        "M",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "fit(launch.height, 4 if launch.height <= 64 else 16)",
-                        "fit(launch.width, 128)",
-                        "split.k",
-                        "dtype(T)",
+                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 256))", "M", "split.k", "dtype(call.int)",
+                        "config.overlap", "4", "fit(launch.width, 256)", "dtype(T)",
                     ),
                 ),
             ),
+        ),
+        runtime.Variant(
+            name="staged_operands_hopper",
+            digest="9cf67f304022",
+            applies=(
+                "N * K <= 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144) and gpu.capability == 90"
+                " and gpu.tma and (1 if not (aligned.x"
+                " and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else aligned.x)"
+                " and (((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x)"
+                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1 else (1 if K > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1"
+                " and (M if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1 else K) > 0"
+                " and describable(K if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1"
+                " else M, ((1 if K > 1 else 0) if not"
+                " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x)"
+                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1 else (cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x, bytes.x) and aligned.w_staged"
+                " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
+                " and (N if stride2.w_staged == 1 else K) > 0"
+                " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged if stride2.w_staged == 1"
+                " else stride2.w_staged, bytes.w_staged) and N * bytes.y % 16 == 0 and aligned.y"
+                " and stride1.y == 1 and N > 0 and describable(M, folded2.y, bytes.y)"
+                " and not (gpu.tma and ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1)"
+            ),
+            preferred="M > 64",
+            knobs=(
+                runtime.Knob(
+                    "tile.k_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(K, min(gpu.tile, max(512, N * K // (2 * gpu.sms)), 64))",
+                    group="_1",
+                ),
+                runtime.Knob("cache_1", ("default", "stream", "bypass"), "'default'", group="_1"),
+                runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1"),
+                runtime.Knob(
+                    "tile.n_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(N, min(gpu.tile, max(512, N * K // (2 * gpu.sms))) // tile.k_1)",
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "warps_1",
+                    (1, 2, 4, 8, 16, 32),
+                    "fit(16, max(launch.elements_1 // 512, min(launch.elements_1 // 128, 4)))",
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "overlap_1",
+                    ("none", "late", "early", "prefetch"),
+                    "('late' if launch.crowds_1 else 'early') if gpu.pdl else 'none'",
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and gpu.tma and aligned.x"
+                        " and (folded2.x if folded2.x == 1 else stride1.x) == 1"
+                        " and (M if folded2.x == 1 else K) > 0"
+                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
+                        " else folded2.x, bytes.x) and aligned.w_staged"
+                        " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
+                        " and (N if stride2.w_staged == 1 else K) > 0"
+                        " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
+                        " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged)"
+                        " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                        " and describable(M, folded2.y, bytes.y) and not (gpu.tma and folded2.x == 1) else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.x and"
+                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                            " and stride1.x * bytes.x % 16 == 0)) else 'given' if gpu.capability == 90 and gpu.tma"
+                            " and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
+                            " and (M if folded2.x == 1 else K) > 0"
+                            " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
+                            " else folded2.x, bytes.x) and aligned.w_staged"
+                            " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
+                            " and (N if stride2.w_staged == 1 else K) > 0"
+                            " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
+                            " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged)"
+                            " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                            " and describable(M, folded2.y, bytes.y) and not (gpu.tma and folded2.x == 1)"
+                            " else 'aligned'"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m",
+                    (128, 256),
+                    "128",
+                    alternatives=(
+                        "256",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.n",
+                    (64, 80, 96, 128, 144, 160, 192),
+                    "128",
+                    alternatives=(
+                        "96 if tile.m == 128 else 128",
+                        "160 if tile.m == 128 else 128",
+                        "192 if tile.m == 128 else 128",
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4, 5, 6, 7, 8),
+                    "(gpu.shared_bytes - 1024 - 128 * tile.n * 2) // ((tile.m + tile.n) * 128)",
+                ),
+                runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (float(min(N * K, N * (K / 2)) +"
+                " (estimate.part0_1 if given.zero else 0) + estimate.part0_1 * 2) +"
+                " max(float(N * K * 2) - fitted.nest_l2_share * rate.l2_bytes, 0.0)) / rate.memory,"
+                " float(cdiv(estimate.part1_1, gpu.sms)) * estimate.part9_1 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part1_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part13_1 *"
+                " fitted.nest_issue / rate.lanes / rate.clock,"
+                " max(float(cdiv(estimate.part1_1, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part8_1 * float(config.warps_1 * gpu.warp_size)),"
+                " rate.threads // float(config.warps_1 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency * 0.0) +"
+                " estimate.part13_1 * max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part9_1 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part1_1) *"
+                " fitted.nest_dispatch / rate.clock)) +"
+                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 2.0 /"
+                " rate.memory if config.operands == 'aligned'"
+                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped((fitted.gemm_hopper_start_cycles +"
+                " ceil(float(tiles(M, tile.m) * tiles(N, tile.n)) / float(gpu.sms)) *"
+                " (fitted.gemm_hopper_steps * (0.0 + float(cdiv(K, 64)) *"
+                " overlapped(1.0 * float(tile.m) * float((max(main_tile(tile.n, 16), 32 + main_tile(tile.n, 16) // 2)"
+                " if main_tile(tile.n, 16) > 0 else 0) +"
+                " (max(rest_tile(tile.n, 16), 32 + rest_tile(tile.n, 16) // 2) if rest_tile(tile.n, 16) > 0 else 0)) *"
+                " (128.0 / rate.mma), fitted.gemm_load *"
+                " (float((tile.m * 64 * 16 + tile.n * 64 * 16) // 8) + fitted.gemm_zero_fill *"
+                " float(max(tile.m - M, 0) * 64 * 2 if gpu.tma else 0)) / (rate.l2 / (rate.clock * float(gpu.sms)))))"
+                " + fitted.gemm_hopper_tile_cycles + float(tile.m * tile.n) *"
+                " (0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                " and describable(M, folded2.y, bytes.y) or aligned.y"
+                " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1 and M % 16 == 0"
+                " and stride1.y % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0))))) / rate.clock,"
+                " fitted.gemm_memory * float(M * K * 2 + N * K * 2 + M * N * 2) / rate.memory)))"
+            ),
+            terms=(
+                ("aligned.w_staged", "True"),
+                ("bytes.w_staged", "2"),
+                ("stride2.w_staged", "cdiv(K, 16) * 16 if N > 1 else 0"),
+                ("stride1.w_staged", "1 if K > 1 else 0"),
+                ("span.w_staged", "N * cdiv(K, 16) * 16"),
+                ("launch.elements_1", "tile.n_1 * tile.k_1"),
+                (
+                    "launch.crowds_1",
+                    (
+                        "cdiv(N, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 > 16384 * gpu.sms"
+                        " and cdiv(N, tile.n_1) * cdiv(K, tile.k_1) * tile.n_1 * tile.k_1 <= 32768 * gpu.sms"
+                    ),
+                ),
+                (
+                    "estimate.cost_1",
+                    "4 if launch.crowds_1 and (config.overlap_1 == 'early' or config.overlap_1 == 'prefetch') else 3",
+                ),
+                ("estimate.part0_1", "min(N * K, K / Z * N)"),
+                ("estimate.part1_1", "tiles(N, tile.n_1) * tiles(K, tile.k_1)"),
+                ("estimate.part2_1", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_1))"),
+                ("estimate.part3_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_1))"),
+                ("estimate.part4_1", "1.0 * estimate.part2_1 * estimate.part3_1 * 1.0"),
+                ("estimate.part5_1", "1.0 * estimate.part2_1 * estimate.part3_1 * 2.0"),
+                ("estimate.part6_1", "cdiv(tile.k_1 * tile.n_1, config.warps_1 * gpu.warp_size)"),
+                (
+                    "estimate.part7_1",
+                    (
+                        "16.0 + (fitted.nest_registers * float(estimate.part6_1 +"
+                        " (estimate.part6_1 if given.zero else 0) + estimate.part6_1) + 0.0) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part8_1",
+                    "min(min(estimate.part7_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part9_1",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part4_1 *"
+                        " max(32.0 / ((estimate.part3_1 if stride2.w == 1 else 1.0) * 1.0), 1.0) +"
+                        " (estimate.part4_1 * max(32.0 / ((estimate.part3_1 if stride1.zero == 1 else 1.0) * 1.0),"
+                        " 1.0) if given.zero else 0.0) + estimate.part5_1 *"
+                        " max(32.0 / ((estimate.part3_1 if stride1.scale == 1 else 1.0) * 2.0), 1.0) +"
+                        " estimate.part5_1 * max(32.0 / (max(estimate.part3_1 if stride2.w_staged == 1"
+                        " else 1.0, estimate.part2_1 * (estimate.part3_1"
+                        " if estimate.part2_1 >= float(stride2.w_staged) else 1.0) if stride1.w_staged == 1 else 1.0)"
+                        " * 2.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part7_1 - estimate.part8_1) * float(config.warps_1 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                ("estimate.part10_1", "gcd(16, stride2.zero if given.zero else 0, N)"),
+                (
+                    "estimate.part11_1",
+                    "gcd(16, N, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged)",
+                ),
+                ("estimate.part12_1", "estimate.part11_1 if estimate.part11_1 < 16 else 1"),
+                (
+                    "estimate.part13_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (float(cdiv(tile.k_1, config.warps_1 * gpu.warp_size) * 25 + estimate.part6_1 *"
+                        " (8 + (1 if given.zero else 0))) + fitted.nest_access *"
+                        " float(cdiv(estimate.part6_1, min(min(1 if gcd(16, stride1.w, N) < 16"
+                        " else gcd(16, stride1.w, N), 16) if stride2.w == 1 else 1, tile.n_1)) +"
+                        " (cdiv(estimate.part6_1, min(min(estimate.part12_1 if estimate.part10_1 < 16"
+                        " else estimate.part10_1, 16) if stride1.zero == 1 else 1, tile.n_1)) if given.zero else 0) +"
+                        " cdiv(estimate.part6_1, min(min(estimate.part12_1 if gcd(16, stride2.scale, N) < 16"
+                        " else gcd(16, stride2.scale, N), 16, 8) if stride1.scale == 1 else 1, tile.n_1)) +"
+                        " cdiv(estimate.part6_1, max(min(min(estimate.part12_1"
+                        " if gcd(16, stride1.w_staged, N) < 16 else gcd(16, stride1.w_staged, N), 16, 8)"
+                        " if stride2.w_staged == 1 else 1, tile.n_1),"
+                        " min(min(estimate.part12_1 if gcd(16, stride2.w_staged, K) < 16"
+                        " else gcd(16, stride2.w_staged, K), 16, 8) if stride1.w_staged == 1 else 1, tile.k_1)))) +"
+                        " fitted.nest_shuffle * 0.0))"
+                    ),
+                ),
+                ("fitted.nest_launch", "500.0"),
+                ("fitted.nest_warp_start", "4.0"),
+                ("fitted.nest_dram", "1.0"),
+                ("fitted.nest_l2_share", "0.6"),
+                ("fitted.nest_cache_bytes", "56.0"),
+                ("fitted.nest_issue", "0.8"),
+                ("fitted.nest_memory_latency", "600.0"),
+                ("fitted.nest_shuffle_latency", "40.0"),
+                ("fitted.nest_instruction_latency", "2.0"),
+                ("fitted.nest_dispatch", "1.0"),
+                ("fitted.nest_registers", "1.0"),
+                ("fitted.nest_spill_bytes", "16.0"),
+                ("fitted.nest_prologue", "30.0"),
+                ("fitted.nest_access", "4.0"),
+                ("fitted.nest_shuffle", "3.0"),
+                ("aligned.x_aligned", "True"),
+                ("bytes.x_aligned", "2"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned", "1 if K > 1 else 0"),
+                (
+                    "operands.aligned.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
+                    ),
+                ),
+                (
+                    "operands.folded2.x",
+                    (
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x",
+                    (
+                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
+                    ),
+                ),
+                ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
+                ("fitted.gemm_launch_cycles", "3030.0"),
+                ("fitted.gemm_hopper_start_cycles", "974.0"),
+                ("fitted.gemm_hopper_steps", "1.05"),
+                ("fitted.gemm_load", "0.372"),
+                ("fitted.gemm_zero_fill", "1.29"),
+                ("fitted.gemm_hopper_tile_cycles", "415.0"),
+                ("fitted.gemm_store", "0.0351"),
+                ("fitted.gemm_narrow_cycles", "0.198"),
+                ("fitted.gemm_sector_cycles", "0.987"),
+                ("fitted.gemm_memory", "1.17"),
+                ("invariance.outgrows_plan", "N * K > 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144)"),
+                ("invariance.batch", "M"),
+                ("invariance.columns", "N"),
+            ),
+            legal=(
+                "config.stages * (tile.m + tile.n) * 128 <= gpu.shared_bytes - 1024 - 128 * tile.n * 2",
+                "tile.m == 128 or rest_tile(tile.n, 16) == 0",
+                (
+                    "gpu.capability == 90 and gpu.tma and operands.aligned.x"
+                    " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                    " and (M if operands.folded2.x == 1 else K) > 0"
+                    " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                    " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) and aligned.w_staged"
+                    " and (stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged) == 1"
+                    " and (N if stride2.w_staged == 1 else K) > 0"
+                    " and describable(K if stride2.w_staged == 1 else N, stride1.w_staged"
+                    " if stride2.w_staged == 1 else stride2.w_staged, bytes.w_staged) and N * bytes.y % 16 == 0"
+                    " and aligned.y and stride1.y == 1 and N > 0 and describable(M, folded2.y, bytes.y)"
+                    " and not (gpu.tma and operands.folded2.x == 1)"
+                ),
+                "max(launch.elements_1, 1) <= 65536",
+                "config.warps_1 * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap_1 == 'none'",
+            ),
+            sensible=(
+                "tile.m < 2 * M",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                    " and stride1.x * bytes.x % 16 == 0))"
+                ),
+                "tile.k_1 <= next_power_of_2(K)",
+                "tile.n_1 <= next_power_of_2(N)",
+                "min(64, next_power_of_2(K) * next_power_of_2(N)) <= launch.elements_1",
+                "config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_1",
+                "launch.elements_1 <= 64 * config.warps_1 * gpu.warp_size",
+            ),
+            scratch=(
+                runtime.Tensor("w_staged", "T", ("N", "K"), role="scratch", strides=("cdiv(K, 16) * 16", "1")),
+                runtime.Tensor(
+                    "x_aligned",
+                    "T",
+                    ("M", "K"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
+                        " and stride1.x * bytes.x % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+            ),
+            launches=(
+                runtime.Launch(
+                    "int4_linear_w_staged_tiled",
+                    programs="tiles(N, tile.n_1) * tiles(K, tile.k_1)",
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("w", "scale", "zero", "w_staged"),
+                    scalars=(),
+                    values=(
+                        "tiles(N, tile.n_1)",
+                        "tiles(K, tile.k_1)",
+                        "N",
+                        "K",
+                        "config.order_1 == 'outer'",
+                        "dtype(call.int)",
+                        "tile.n_1",
+                        (
+                            "gcd(16, N, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged)"
+                            " if gcd(16, N, K, stride2.zero if given.zero else 0, stride2.scale, stride2.w_staged) <"
+                            " 16 else 1"
+                        ),
+                        "divides(tile.n_1, N)",
+                        "tile.k_1",
+                        "divides(tile.k_1, K)",
+                        "config.overlap_1",
+                        "given.zero",
+                        "Z",
+                        "cdiv(tile.n_1, 16)",
+                        "'' if config.cache_1 == 'default' else 'evict_first'",
+                        "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "int4_linear_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(K, fit(K, 2048 if stride1.x == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, fit(K, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))",
+                        "fit(K, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "gcd(16, K, folded2.x, stride2.x_aligned)"
+                            " if gcd(16, K, folded2.x, stride2.x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
+                        "config.overlap",
+                        "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "int4_linear_staged_operands_hopper",
+                    programs="min(launch.tiles, gpu.sms)",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x_aligned", "y", "w_staged"),
+                    scalars=(),
+                    values=(
+                        "N",
+                        "K",
+                        "tiles(M, tile.m)",
+                        "tiles(N, tile.n)",
+                        "M",
+                        "rest_tile(tile.n, 16)",
+                        "config.stages",
+                        "tile.m",
+                        "64",
+                        "gpu.tma and stride2.w_staged == 1",
+                        "main_tile(tile.n, 16)",
+                        "config.overlap",
+                        "dtype(call.int)",
+                        "gpu.tma and not (gpu.tma and operands.folded2.x == 1)",
+                        "config.group",
+                        "gpu.tma and not (gpu.tma and operands.folded2.x == 1) and N % 8 == 0",
+                        "tile.n",
+                        "16",
+                        "tile.m // 128 + min(rest_tile(tile.n, 16), 1)",
+                        "tile.m // 128",
+                        "dtype(T)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="True",
+                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
+                            strides=(
+                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
+                            ),
+                            block=(
+                                "64 if operands.folded2.x == 1 else tile.m",
+                                "tile.m if operands.folded2.x == 1 else 64",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_staged",
+                            when="True",
+                            shape=("K if stride2.w_staged == 1 else N", "N if stride2.w_staged == 1 else K"),
+                            strides=(
+                                "stride1.w_staged if stride2.w_staged == 1 else stride2.w_staged",
+                                "stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged",
+                            ),
+                            block=(
+                                "64 if stride2.w_staged == 1 else main_tile(tile.n, 16)",
+                                "main_tile(tile.n, 16) if stride2.w_staged == 1 else 64",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "y",
+                            when="True",
+                            shape=("M", "N"),
+                            strides=("folded2.y", "stride1.y"),
+                            block=("64", "main_tile(tile.n, 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_staged",
+                            when="rest_tile(tile.n, 16) > 0",
+                            shape=("K if stride2.w_staged == 1 else N", "N if stride2.w_staged == 1 else K"),
+                            strides=(
+                                "stride1.w_staged if stride2.w_staged == 1 else stride2.w_staged",
+                                "stride2.w_staged if stride2.w_staged == 1 else stride1.w_staged",
+                            ),
+                            block=(
+                                "64 if stride2.w_staged == 1 else rest_tile(tile.n, 16)",
+                                "rest_tile(tile.n, 16) if stride2.w_staged == 1 else 64",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "y",
+                            when="rest_tile(tile.n, 16) > 0",
+                            shape=("M", "N"),
+                            strides=("folded2.y", "stride1.y"),
+                            block=("64", "rest_tile(tile.n, 16)"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "168"),
+                    ),
+                ),
+            ),
+            is_portable=False,
         ),
     ),
 )

@@ -2,10 +2,13 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 from triton.language.extra import libdevice
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._linear_launches import DESCRIPTION
 
@@ -87,27 +90,28 @@ def linear_product_align_2(
     tl.store(w_aligned_ptrs, tl.load(w_ptrs, i0_mask & i1_mask, other=0.0), i0_mask & i1_mask)
 
 
-@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "first_n_tile"])
+@triton.jit(do_not_specialize=["splits", "m_tiles", "n_tiles", "M", "first_n_tile"])
 def linear_product(
     x_ptr, w_ptr, bias_ptr, y_ptr, partial_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, bias_stride_0, y_stride_0, y_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    N, K, m_tiles, n_tiles, M, first_n_tile,
+    N, K, splits, m_tiles, n_tiles, M, first_n_tile,
     INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
     GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    SWAP: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr, act: tl.constexpr,
-    HAS_BIAS: tl.constexpr, T: tl.constexpr,
+    SWAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr,
+    act: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr,
     x_desc, w_desc, y_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes y."""
     pid = tl.program_id(0).to(INT)
     kl.pdl_wait(OVERLAP)
-    turns = tl.cdiv(SPLIT * m_tiles * n_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    parts = splits if SPLIT else 1
+    turns = tl.cdiv(parts * m_tiles * n_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
     for turn in tl.range(turns, flatten=FLATTEN):
         tile = pid + turn * tl.num_programs(0)
         batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
-        split = batch % SPLIT
+        split = batch % parts
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         n_start = (first_n_tile + n_tile) * BLOCK_N
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
@@ -117,26 +121,28 @@ def linear_product(
 
         # y[m, n] = act(sum(k: x[m, k] * w[n, k]) + (bias[n] ?? 0))
         acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        k_first, k_end = kl.split_k_range(0, K, split, SPLIT, BLOCK_K)
+        k_first, k_end = kl.split_k_range(0, kl.multiple_of(K, ALIGN), split, splits, BLOCK_K, SPLIT)
         if FLATTEN or k_first < k_end:
             for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
                 k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
-                k_mask = (k < K) | EVEN_K
+                k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+                x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + k * x_stride_1
                 if x_desc is not None:
                     x = kl.tma_load(x_desc, (m_start, k_start), X_TRANSPOSED)
                 else:
-                    x = tl.load(x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1, m_mask & k_mask, other=0.0)
+                    x = tl.load(x_ptrs, m_mask & k_mask, other=0.0)
+                w_ptrs = w_ptr + kl.multiple_of(n * w_stride_0, ALIGN) + k * w_stride_1
                 if w_desc is not None:
                     w = kl.tma_load(w_desc, (n_start, k_start), W_TRANSPOSED)
                 else:
-                    w = tl.load(w_ptr + n * w_stride_0 + k * w_stride_1, n_mask & k_mask, other=0.0)
+                    w = tl.load(w_ptrs, n_mask & k_mask, other=0.0)
                 if SWAP:
                     acc = tl.dot(w, x.T, acc, input_precision=PRECISION)
                 else:
                     acc = tl.dot(x, w.T, acc, input_precision=PRECISION)
         if SWAP:
             acc = acc.T
-        if SPLIT > 1:
+        if SPLIT:
             m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
             m_out_mask = m_out < M
             n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
@@ -168,14 +174,14 @@ def linear_product(
                     tl.store(y_ptrs, y.to(T), m_out_mask & n_out_mask)
 
 
-@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M"])
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "splits"])
 def linear_product_merge(
     bias_ptr, y_ptr, partial_ptr,
     bias_stride_0, y_stride_0, y_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    N, m_tiles, n_tiles, M,
+    N, m_tiles, n_tiles, M, splits,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, act: tl.constexpr,
-    HAS_BIAS: tl.constexpr, SPLIT: tl.constexpr, T: tl.constexpr,
+    HAS_BIAS: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes y."""
     pid = tl.program_id(0).to(INT)
@@ -188,7 +194,7 @@ def linear_product_merge(
     n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = n < N
     partial_ptrs = partial_ptr + m * partial_stride_2 + n * partial_stride_3
-    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, SPLIT, tl.float32)
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, splits, tl.float32)
 
     # y[m, n] = act(sum(k: x[m, k] * w[n, k]) + (bias[n] ?? 0))
     bias = tl.load(bias_ptr + n * bias_stride_0, n_mask).to(tl.float32) if HAS_BIAS else 0.0
@@ -202,4 +208,147 @@ def linear_product_merge(
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, y.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(linear, DESCRIPTION, digest="d124106d6877")
+@gluon.jit(do_not_specialize=["m_tiles", "n_tiles", "M"])
+def linear_hopper(
+    x_ptr, w_ptr, bias_ptr, y_ptr,
+    x_stride_0, x_stride_1, w_stride_0, w_stride_1, bias_stride_0, y_stride_0, y_stride_1,
+    N, K, m_tiles, n_tiles, M,
+    REST: tl.constexpr, STAGES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    MAIN: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BITS: tl.constexpr, SUBTILES: tl.constexpr, STACKED: tl.constexpr,
+    EVEN_N: tl.constexpr, act: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr,
+    x_desc, w_desc, y_desc, w_rest_desc, y_rest_desc,
+):
+    """One warp group loads, and two multiply. Writes y."""
+    ring = hopper.make_ring(
+        (
+            hopper.allocate(x_desc.dtype, STAGES, BLOCK_M, BLOCK_K),
+            hopper.allocate(w_desc.dtype, STAGES, BLOCK_K if W_TRANSPOSED else MAIN, MAIN if W_TRANSPOSED else BLOCK_K),
+            hopper.allocate(w_desc.dtype, STAGES, BLOCK_K if W_TRANSPOSED else REST, REST if W_TRANSPOSED else BLOCK_K)
+        )
+        if REST > 0
+        else (
+            hopper.allocate(x_desc.dtype, STAGES, BLOCK_M, BLOCK_K),
+            hopper.allocate(w_desc.dtype, STAGES, BLOCK_K if W_TRANSPOSED else MAIN, MAIN if W_TRANSPOSED else BLOCK_K)
+        ),
+        True, 2
+    )
+    if REST > 0:
+        staging = (hopper.allocate(y_desc.dtype, 2, 64, MAIN), hopper.allocate(y_desc.dtype, 2, 64, REST))
+    else:
+        staging = (hopper.allocate(y_desc.dtype, 2, 64, MAIN),)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                linear_hopper_producer,
+                (
+                    ring, N, K, m_tiles, n_tiles, M, INT, BACKS_UP, GROUP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, REST,
+                    W_TRANSPOSED, MAIN, x_desc, w_desc, w_rest_desc
+                )
+            ),
+            (
+                linear_hopper_consumer,
+                (
+                    0, ring, staging, bias_ptr, bias_stride_0, N, K, m_tiles, n_tiles, M, MAIN, REST, BITS, INT,
+                    BACKS_UP, GROUP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, SUBTILES, STACKED, W_TRANSPOSED, EVEN_N,
+                    act, HAS_BIAS, T, y_rest_desc, y_desc
+                )
+            ),
+            (
+                linear_hopper_consumer,
+                (
+                    1, ring, staging, bias_ptr, bias_stride_0, N, K, m_tiles, n_tiles, M, MAIN, REST, BITS, INT,
+                    BACKS_UP, GROUP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, SUBTILES, STACKED, W_TRANSPOSED, EVEN_N,
+                    act, HAS_BIAS, T, y_rest_desc, y_desc
+                )
+            ),
+        ],
+        [4, 4],
+        (232, 232),
+    )
+
+
+@gluon.jit
+def linear_hopper_producer(
+    ring,
+    N, K, m_tiles, n_tiles, M,
+    INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, REST: tl.constexpr, W_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr,
+    x_desc, w_desc, w_rest_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    for tile in range(tl.program_id(0).to(INT), m_tiles * n_tiles, tl.num_programs(0)):
+        _, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_LEFT else n_tile * BLOCK_N
+        for k_tile in range(0, K, BLOCK_K):
+            main_at = (k_tile, n_start) if W_TRANSPOSED else (n_start, k_tile)
+            rest_at = (k_tile, n_start + MAIN) if W_TRANSPOSED else (n_start + MAIN, k_tile)
+            hopper.tma_load(
+                ring, step, (x_desc, w_desc, w_rest_desc) if REST > 0 else (x_desc, w_desc),
+                ((m_start, k_tile), main_at, rest_at) if REST > 0 else ((m_start, k_tile), main_at)
+            )
+            step += 1
+
+
+@gluon.jit
+def linear_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, staging,
+    bias_ptr,
+    bias_stride_0,
+    N, K, m_tiles, n_tiles, M,
+    MAIN: tl.constexpr, REST: tl.constexpr, BITS: tl.constexpr, INT: tl.constexpr, BACKS_UP: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    SUBTILES: tl.constexpr, STACKED: tl.constexpr, W_TRANSPOSED: tl.constexpr, EVEN_N: tl.constexpr, act: tl.constexpr,
+    HAS_BIAS: tl.constexpr, T: tl.constexpr,
+    y_rest_desc, y_desc,
+):
+    """Works out half of each tile's rows."""
+    WIDTHS: tl.constexpr = (MAIN, REST if REST > 0 else MAIN)
+    LAYOUTS: tl.constexpr = (hopper.mma_layout(WIDTHS[0], BITS), hopper.mma_layout(WIDTHS[1], BITS))
+    step = 0
+    for tile in range(tl.program_id(0).to(INT), m_tiles * n_tiles, tl.num_programs(0)):
+        _, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_LEFT else n_tile * BLOCK_N
+        totals = (gl.zeros((64, WIDTHS[0]), tl.float32, LAYOUTS[0]), gl.zeros((64, WIDTHS[1]), tl.float32, LAYOUTS[1]))
+        for k_tile in range(0, K, BLOCK_K):
+            for subtile in tl.static_range(SUBTILES):
+                if subtile == 0:
+                    hopper.wait_full(ring, step, True)
+                tiles = hopper.tiles(ring, step)
+                a = tiles[0].slice((CONSUMER * STACKED + subtile % STACKED) * 64, 64)
+                b = tiles[subtile // STACKED + 1] if W_TRANSPOSED else tiles[subtile // STACKED + 1].permute((1, 0))
+                totals = hopper.multiply_into(totals, subtile, a, b)
+                if subtile == 0 and k_tile > 0:
+                    hopper.release(ring, step - 1)
+            step += 1
+        for subtile in tl.static_range(SUBTILES):
+            total = totals[subtile]
+            total = hopper.wait(0, total)
+            if subtile == 0:
+                hopper.release(ring, step - 1)
+            first_column = n_start + subtile // STACKED * MAIN
+            n = first_column + hopper.lanes(WIDTHS[subtile], 1, LAYOUTS[subtile], INT)
+            n_mask = (n < N) | EVEN_N
+            first_row = m_start + (CONSUMER * STACKED + subtile % STACKED) * 64
+
+            # y[m, n] = act(sum(k: x[m, k] * w[n, k]) + (bias[n] ?? 0))
+            bias = tl.load(bias_ptr + n * bias_stride_0, n_mask).to(tl.float32) if HAS_BIAS else 0.0
+            y = total + bias if HAS_BIAS else total
+            total_term = 0.5 * y * (1.0 + libdevice.tanh(0.7978845608028654 * (y + 0.044715 * (y * y * y))))
+            if act == "gelu":
+                total_term = 0.5 * y * (1.0 + tl.erf(y * 0.7071067811865476))
+            if act == "silu":
+                total_term = y * kl.fast_sigmoid(y)
+            y_out = (y if act == "identity" else kl.maximum(y, 0.0) if act == "relu" else total_term).to(T)
+            hopper.tma_store(
+                y_rest_desc if REST > 0 and subtile // STACKED == 1 else y_desc, (first_row, first_column), y_out,
+                staging[subtile // STACKED].index(CONSUMER)
+            )
+    hopper.wait_for_stores()
+
+
+KERNEL = runtime.Kernel(linear, DESCRIPTION, digest="8954468a9376")

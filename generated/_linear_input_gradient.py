@@ -89,28 +89,29 @@ def linear_input_gradient_product_align_2(
     tl.store(w_aligned_ptrs, tl.load(w_ptrs, i0_mask & i1_mask, other=0.0), i0_mask & i1_mask)
 
 
-@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "first_n_tile"])
+@triton.jit(do_not_specialize=["splits", "m_tiles", "n_tiles", "M", "first_n_tile"])
 def linear_input_gradient_product_early(
     dy_ptr, x_ptr, w_ptr, bias_ptr, partial1_ptr, early_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, w_stride_1, bias_stride_0,
     partial1_stride_0, partial1_stride_1, partial1_stride_2, partial1_stride_3,
     early_stride_0, early_stride_1,
-    N, K, m_tiles, n_tiles, M, first_n_tile,
+    N, K, splits, m_tiles, n_tiles, M, first_n_tile,
     INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
     GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    SWAP: tl.constexpr, BLOCK_C: tl.constexpr, act: tl.constexpr, STAGES: tl.constexpr, EVEN_C: tl.constexpr,
-    X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr,
-    HAS_BIAS: tl.constexpr, T: tl.constexpr, HAS_EARLY: tl.constexpr,
+    SWAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_C: tl.constexpr, act: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_C: tl.constexpr, X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
+    PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr, HAS_EARLY: tl.constexpr,
     x_desc, w_desc, early_desc,
 ):
     """Works out what a later launch needs whole. Writes early."""
     pid = tl.program_id(0).to(INT)
     kl.pdl_wait(OVERLAP)
-    turns = tl.cdiv(SPLIT * m_tiles * n_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    parts = splits if SPLIT else 1
+    turns = tl.cdiv(parts * m_tiles * n_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
     for turn in tl.range(turns, flatten=FLATTEN):
         tile = pid + turn * tl.num_programs(0)
         batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
-        split = batch % SPLIT
+        split = batch % parts
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         n_start = (first_n_tile + n_tile) * BLOCK_N
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
@@ -120,27 +121,29 @@ def linear_input_gradient_product_early(
 
         # let z = sum(c: x[m, c] * w[n, c]) + (bias[n] ?? 0)
         acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        c_first, c_end = kl.split_k_range(0, K, split, SPLIT, BLOCK_C)
+        c_first, c_end = kl.split_k_range(0, kl.multiple_of(K, ALIGN), split, splits, BLOCK_C, SPLIT)
         if act != "identity":
             if FLATTEN or c_first < c_end:
                 for c_start in tl.range(c_first, c_end, BLOCK_C, num_stages=STAGES):
                     c = c_start + tl.arange(0, BLOCK_C).to(INT)[None, :]
-                    c_mask = (c < K) | EVEN_C
+                    c_mask = (c < kl.multiple_of(K, ALIGN)) | EVEN_C
+                    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + c * x_stride_1
                     if x_desc is not None:
                         x = kl.tma_load(x_desc, (m_start, c_start), X_TRANSPOSED)
                     else:
-                        x = tl.load(x_ptr + kl.unfold(m, x_stride_0) + c * x_stride_1, m_mask & c_mask, other=0.0)
+                        x = tl.load(x_ptrs, m_mask & c_mask, other=0.0)
+                    w_ptrs = w_ptr + kl.multiple_of(n * w_stride_0, ALIGN) + c * w_stride_1
                     if w_desc is not None:
                         w = kl.tma_load(w_desc, (n_start, c_start), W_TRANSPOSED)
                     else:
-                        w = tl.load(w_ptr + n * w_stride_0 + c * w_stride_1, n_mask & c_mask, other=0.0)
+                        w = tl.load(w_ptrs, n_mask & c_mask, other=0.0)
                     if SWAP:
                         acc = tl.dot(w, x.T, acc, input_precision=PRECISION)
                     else:
                         acc = tl.dot(x, w.T, acc, input_precision=PRECISION)
         if SWAP:
             acc = acc.T
-        if SPLIT > 1:
+        if SPLIT:
             m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
             m_out_mask = m_out < M
             n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
@@ -189,15 +192,15 @@ def linear_input_gradient_product_early(
                     tl.store(early_ptrs, early.to(T), m_out_mask & n_out_mask)
 
 
-@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M"])
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "splits"])
 def linear_input_gradient_product_merge(
     dy_ptr, bias_ptr, partial1_ptr, early_ptr,
     dy_stride_0, dy_stride_1, bias_stride_0,
     partial1_stride_0, partial1_stride_1, partial1_stride_2, partial1_stride_3,
     early_stride_0, early_stride_1,
-    N, m_tiles, n_tiles, M,
+    N, m_tiles, n_tiles, M, splits,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, act: tl.constexpr,
-    HAS_BIAS: tl.constexpr, SPLIT: tl.constexpr, HAS_EARLY: tl.constexpr, T: tl.constexpr,
+    HAS_BIAS: tl.constexpr, HAS_EARLY: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes early."""
     pid = tl.program_id(0).to(INT)
@@ -214,7 +217,7 @@ def linear_input_gradient_product_merge(
     dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
     dy = tl.load(dy_ptrs, m_mask & n_mask).to(tl.float32)
     partial1_ptrs = partial1_ptr + m * partial1_stride_2 + n * partial1_stride_3
-    total = kl.sum_partials(partial1_ptrs, partial1_stride_1, m_mask & n_mask, SPLIT, tl.float32)
+    total = kl.sum_partials(partial1_ptrs, partial1_stride_1, m_mask & n_mask, splits, tl.float32)
 
     # let z = sum(c: x[m, c] * w[n, c]) + (bias[n] ?? 0)
     bias = tl.load(bias_ptr + n * bias_stride_0, n_mask).to(tl.float32) if HAS_BIAS else 0.0
@@ -239,42 +242,44 @@ def linear_input_gradient_product_merge(
         tl.store(early_ptr + m * early_stride_0 + n * early_stride_1, early.to(T), m_mask & n_mask)
 
 
-@triton.jit(do_not_specialize=["m_tiles", "k_tiles", "M", "first_k_tile"])
+@triton.jit(do_not_specialize=["splits", "m_tiles", "k_tiles", "M", "first_k_tile"])
 def linear_input_gradient_product(
     dy_ptr, w_ptr, dx_ptr, early_ptr, partial_ptr,
     dy_stride_0, dy_stride_1, w_stride_0, w_stride_1, dx_stride_0, dx_stride_1, early_stride_0, early_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    K, N, m_tiles, k_tiles, M, first_k_tile,
+    K, N, splits, m_tiles, k_tiles, M, first_k_tile,
     INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
-    SWAP: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, act: tl.constexpr,
-    DY_TRANSPOSED: tl.constexpr, HAS_EARLY: tl.constexpr, EARLY_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    PRECISION: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_K: tl.constexpr, SWAP: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr,
+    act: tl.constexpr, DY_TRANSPOSED: tl.constexpr, HAS_EARLY: tl.constexpr, EARLY_TRANSPOSED: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr,
     dy_desc, early_desc, w_desc, dx_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes dx."""
     pid = tl.program_id(0).to(INT)
     kl.pdl_wait(OVERLAP)
-    turns = tl.cdiv(SPLIT * m_tiles * k_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    parts = splits if SPLIT else 1
+    turns = tl.cdiv(parts * m_tiles * k_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
     for turn in tl.range(turns, flatten=FLATTEN):
         tile = pid + turn * tl.num_programs(0)
         batch, m_tile, k_tile = kl.grouped_order(tile, m_tiles, k_tiles, GROUP)
-        split = batch % SPLIT
+        split = batch % parts
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         k_start = (first_k_tile + k_tile) * BLOCK_K
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
         k = k_start + tl.arange(0, BLOCK_K).to(INT)[:, None]
-        k_mask = (k < K) | EVEN_K
+        k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
 
         # dx[m, k] = sum(n: dz * w[n, k])
         acc = tl.zeros((BLOCK_K, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
-        n_first, n_end = kl.split_k_range(0, N, split, SPLIT, BLOCK_N)
+        n_first, n_end = kl.split_k_range(0, kl.multiple_of(N, ALIGN), split, splits, BLOCK_N, SPLIT)
         if FLATTEN or n_first < n_end:
+            m_multiple_of = kl.multiple_of(m * early_stride_0, ALIGN)
             for n_start in tl.range(n_first, n_end, BLOCK_N, num_stages=STAGES):
                 n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-                n_mask = (n < N) | EVEN_N
-                dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+                n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+                dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
                 dy_ptrs_load = tl.load(dy_ptrs, m_mask & n_mask, other=0.0)
                 if act == "identity":
                     dy = (
@@ -283,25 +288,26 @@ def linear_input_gradient_product(
                 elif HAS_EARLY:
                     dy = (
                         kl.tma_load(early_desc, (m_start, n_start), EARLY_TRANSPOSED) if early_desc is not None
-                        else tl.load(early_ptr + m * early_stride_0 + n * early_stride_1, m_mask & n_mask, other=0.0)
+                        else tl.load(early_ptr + m_multiple_of + n * early_stride_1, m_mask & n_mask, other=0.0)
                     )
                 else:
                     dy = None
+                w_ptrs = w_ptr + kl.multiple_of(n * w_stride_0, ALIGN) + k * w_stride_1
                 if w_desc is not None:
                     w = kl.tma_load(w_desc, (k_start, n_start), W_TRANSPOSED)
                 else:
-                    w = tl.load(w_ptr + n * w_stride_0 + k * w_stride_1, k_mask & n_mask, other=0.0)
+                    w = tl.load(w_ptrs, k_mask & n_mask, other=0.0)
                 if SWAP:
                     acc = tl.dot(w, dy.T, acc, input_precision=PRECISION)
                 else:
                     acc = tl.dot(dy, w.T, acc, input_precision=PRECISION)
         if SWAP:
             acc = acc.T
-        if SPLIT > 1:
+        if SPLIT:
             m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
             m_out_mask = m_out < M
             k_out = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
-            k_out_mask = (k_out < K) | EVEN_K
+            k_out_mask = (k_out < kl.multiple_of(K, ALIGN)) | EVEN_K
             partial_ptrs = partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + k_out * partial_stride_3
             tl.store(partial_ptrs, acc, m_out_mask & k_out_mask)
         else:
@@ -310,7 +316,7 @@ def linear_input_gradient_product(
                 m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
                 m_out_mask = m_out < M
                 k_out = piece_start + tl.arange(0, BLOCK_K // PIECES).to(INT)[None, :]
-                k_out_mask = (k_out < K) | EVEN_K
+                k_out_mask = (k_out < kl.multiple_of(K, ALIGN)) | EVEN_K
                 total = kl.subtile(acc, piece, PIECES)
 
                 # dx[m, k] = sum(n: dz * w[n, k])
@@ -321,14 +327,13 @@ def linear_input_gradient_product(
                     tl.store(dx_ptrs, total.to(T), m_out_mask & k_out_mask)
 
 
-@triton.jit(do_not_specialize=["m_tiles", "k_tiles", "M"])
+@triton.jit(do_not_specialize=["m_tiles", "k_tiles", "M", "splits"])
 def linear_input_gradient_product_merge_2(
     dx_ptr, partial_ptr,
     dx_stride_0, dx_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    K, m_tiles, k_tiles, M,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, SPLIT: tl.constexpr,
-    T: tl.constexpr,
+    K, m_tiles, k_tiles, M, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes dx."""
     pid = tl.program_id(0).to(INT)
@@ -341,10 +346,10 @@ def linear_input_gradient_product_merge_2(
     k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
     k_mask = k < K
     partial_ptrs = partial_ptr + m * partial_stride_2 + k * partial_stride_3
-    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & k_mask, SPLIT, tl.float32)
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & k_mask, splits, tl.float32)
 
     # dx[m, k] = sum(n: dz * w[n, k])
     tl.store(dx_ptr + kl.unfold(m, dx_stride_0) + k * dx_stride_1, total.to(T), m_mask & k_mask)
 
 
-KERNEL = runtime.Kernel(linear_input_gradient, DESCRIPTION, digest="2f6c4585dc95")
+KERNEL = runtime.Kernel(linear_input_gradient, DESCRIPTION, digest="6dae680d90ff")

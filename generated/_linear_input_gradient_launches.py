@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_input_gradient",
-    digest="2f6c4585dc95",
+    digest="6dae680d90ff",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -26,7 +26,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="b802acedad79",
+            digest="b5b5b48005df",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -62,43 +62,46 @@ DESCRIPTION = runtime.Description(
                     (16, 32, 64, 128, 256),
                     (
                         "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                        " if tile.m > 32 else 128)), max(3 * launch.batches * cdiv(launch.height, tile.m) *"
-                        " launch.width // (2 * gpu.sms), 64)),"
+                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                        " tile.m, 256 if tile.m > 32 else 128)),"
+                        " max(3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms), 64)),"
                         " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                        " if tile.m > 32 else 128)), 32), 16)"
+                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                        " tile.m, 256 if tile.m > 32 else 128)), 32 if tile.m > 32 else 64), 16)"
                     ),
                     alternatives=(
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), fit(launch.width,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
-                            " // launch.accumulators // tile.m, 256 if tile.m > 32 else 128))),"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)),"
+                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128))),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), 32), 16)"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)), 32 if tile.m > 32 else 64), 16)"
                         ),
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), fit(launch.width,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
-                            " // launch.accumulators // tile.m, 256 if tile.m > 32 else 128)) // 2),"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)),"
+                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)) // 2),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), 32), 16)"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)), 32 if tile.m > 32 else 64), 16)"
                         ),
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), fit(launch.width,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
-                            " // launch.accumulators // tile.m, 256 if tile.m > 32 else 128)) // 4),"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)),"
+                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)) // 4),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), 32), 16)"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)), 32 if tile.m > 32 else 64), 16)"
                         ),
                     ),
                 ),
@@ -106,11 +109,11 @@ DESCRIPTION = runtime.Description(
                     "tile.n",
                     (16, 32, 64, 128, 256, 512),
                     (
-                        "max(fit(launch.length, min((128 if tile.m * tile.k >= 8192 or launch.bytes > 2"
-                        " or gpu.shared_bytes <= 160000 else 256 if tile.k > 32 or tile.m > 32 else 512) //"
-                        " launch.bytes, 32 if tile.m * tile.k >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if tile.m * tile.k >= 8192 or launch.bytes > 2 or gpu.shared_bytes <= 160000"
-                        " else 256 if tile.k > 32 or tile.m > 32 else 512) // launch.bytes), 16, 32 // launch.bytes)"
+                        "max(fit(launch.length, min((128 if tile.m * tile.k * max(launch.bytes // 2, 1) >= 8192"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, 32 if tile.m * tile.k >= 8192"
+                        " else 64) if launch.is_narrow else"
+                        " (128 if tile.m * tile.k * max(launch.bytes // 2, 1) >= 8192"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes), 16, 32 // bytes_of(T))"
                     ),
                 ),
                 runtime.Knob(
@@ -127,12 +130,40 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "1",
                         (
-                            "max(fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                            " if min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
+                            "max(fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64), min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) // 3, min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) >= 3) if"
+                            " min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) < 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64), min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) // 3, min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) >= 3) if"
+                            " min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) < 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64), min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) // 3, min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) >= 3) if"
+                            " min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) < 16 else 1)"
                         ),
                     ),
                 ),
@@ -142,23 +173,27 @@ DESCRIPTION = runtime.Description(
                     (
                         "8 if tile.m * tile.k * max(launch.bytes // 2, 1) >"
                         " (16384 if gpu.shared_bytes > 160000 else 8192)"
-                        " or launch.accumulators * tile.m * tile.k > 16384 or launch.is_narrow"
-                        " and tile.m * tile.k >= 8192 else 4"
+                        " or launch.accumulators * tile.m * tile.k > 16384 or launch.is_narrow and tile.m > 64 else 4"
                     ),
                 ),
                 runtime.Knob(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.m > 32"
-                        " or not (aligned.dy and (stride1.dy == 1 and N % 16 == 0 and folded2.dy % 16 == 0"
+                        "'tma' if gpu.tma and (tile.m > 32 and launch.height >= 64"
+                        " or not (aligned.dy and (stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and N % (16 // bytes_of(T)) == 0 and folded2.dy % (16 // bytes_of(T)) == 0"
                         " or folded2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
                         " and (act == 'identity' or aligned.early"
-                        " and (stride1.early == 1 and N % 16 == 0 and stride2.early % 16 == 0"
-                        " or stride2.early == 1 and M % 16 == 0 and stride1.early % 16 == 0))"
-                        " and operands.aligned.w and (operands.stride2.w == 1 and N % 16 == 0"
-                        " and operands.stride1.w % 16 == 0 or operands.stride1.w == 1 and K % 16 == 0"
-                        " and operands.stride2.w % 16 == 0))) else 'pointers'"
+                        " and (stride1.early == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and N % (16 // bytes_of(T)) == 0"
+                        " and (stride2.early if act != 'identity' else 0) % (16 // bytes_of(T)) == 0"
+                        " or stride2.early == 1 and M % 16 == 0"
+                        " and (stride1.early if act != 'identity' else 0) % 16 == 0)) and operands.aligned.w"
+                        " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0"
+                        " or operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0)))"
+                        " else 'pointers'"
                     ),
                 ),
                 runtime.Knob(
@@ -176,17 +211,28 @@ DESCRIPTION = runtime.Description(
                     ("tiles", "persistent", "paired"),
                     (
                         "'persistent' if (1 if split.n * launch.tiles > gpu.sms and launch.tma"
-                        " and config.warps == 8 else 0) else 'tiles'"
+                        " and config.warps == 8 and not launch.is_narrow else 0) else 'tiles'"
                     ),
                 ),
-                runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.k > 128 else 1"),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "fit(tile.k // 16, min(launch.registers // 32, 4))"
+                        " if not (launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1"
+                        " and K > 0 and describable(M, folded2.dx, bytes.dx) or aligned.dx"
+                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
+                        " and M % 16 == 0 and stride1.dx % 16 == 0)) and split.n == 1 else 2 if launch.resident"
+                        " and tile.k > 128 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5, 6, 7, 8),
                     (
-                        "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000"
-                        " and split.n * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32"
-                        " and tile.m <= 128 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.m > 32"
+                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
+                        " gpu.shared_bytes and split.n * launch.tiles > gpu.sms and config.warps < 8"
+                        " and tile.m > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.m > 32"
                         " and split.n * launch.tiles <= gpu.sms else 4, launch.steps + 1), 1)"
                     ),
                 ),
@@ -215,24 +261,19 @@ DESCRIPTION = runtime.Description(
                 " and (not (aligned.w and (estimate.part0 or bytes_of(T) > 1 and stride2.w == 1 and estimate.part1))"
                 " or not (aligned.w and (estimate.part0 or stride2.w == 1 and estimate.part1))) else 0.0) +"
                 " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(estimate.gemm1.turns * estimate.gemm1.tile / rate.clock *"
-                " (1.0 + fitted.gemm_throttle * (estimate.gemm1.tiles * float(launch1.split) /"
-                " (estimate.gemm1.turns * float(gpu.sms)))), fitted.gemm_memory *"
+                " overlapped(estimate.gemm1.turns * estimate.gemm1.tile / rate.clock, fitted.gemm_memory *"
                 " float(estimate.part2 + estimate.part3 + N * K * bytes_of(T) + estimate.part4) / rate.memory)"
                 " if act != 'identity' else 0.0) + (fitted.gemm_merge_cycles / rate.clock +"
-                " fitted.gemm_partial_traffic * 4.0 * float(launch1.split) *"
-                " float(launch1.batches * launch1.height * launch1.width) / rate.l2 if launch1.split > 1"
-                " and act != 'identity' else 0.0) +"
+                " fitted.gemm_partial_traffic * float(4 * launch1.split * launch1.batches * launch1.height *"
+                " launch1.width) / rate.l2 if launch1.split > 1 and act != 'identity' else 0.0) +"
                 " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.n, gpu.sms)) *"
-                " estimate.gemm.tile / rate.clock *"
-                " (1.0 + fitted.gemm_throttle * (estimate.gemm.tiles * float(split.n) /"
-                " (estimate.gemm.turns * float(gpu.sms)))), fitted.gemm_memory *"
+                " estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
                 " float(estimate.part2 + estimate.part4 + min(K * N, N * K) * bytes_of(T) + estimate.part3) /"
-                " rate.memory)) + ((fitted.gemm_tail_cycles + fitted.gemm_tail_share * estimate.gemm.tile) /"
+                " rate.memory)) + ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) /"
                 " rate.clock if config.tail == 'halved' else 0.0) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic * 4.0 * float(split.n) *"
-                " float(launch.batches * launch.height * launch.width) / rate.l2 if split.n > 1 else 0.0)"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.n * launch.batches * launch.height * launch.width) / rate.l2 if split.n > 1 else 0.0)"
             ),
             terms=(
                 ("aligned.x_aligned", "True"),
@@ -336,14 +377,16 @@ DESCRIPTION = runtime.Description(
                         " and (M if operands.folded2.x == 1 else K) > 0"
                         " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
                         " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
                         " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0))"
                         " and K == launch1.length or not (gpu.tma and operands.aligned.w"
                         " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
                         " and (N if operands.stride2.w == 1 else K) > 0"
                         " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
                         " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
                         " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0))"
                         " and K == launch1.length"
                     ),
@@ -389,7 +432,8 @@ DESCRIPTION = runtime.Description(
                         " and (M if operands.folded2.x == 1 else K) > 0"
                         " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
                         " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
                         " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0) else 1)"
                         " if act != 'identity' else 0) + launch1.columns * launch1.depth *"
                         " (0 if launch1.tma and operands.aligned.w"
@@ -397,7 +441,8 @@ DESCRIPTION = runtime.Description(
                         " and (N if operands.stride2.w == 1 else K) > 0"
                         " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
                         " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
                         " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0) else 1))) /"
                         " float(launch1.warps * gpu.warp_size)"
                     ),
@@ -405,9 +450,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.gemm1.occupancy",
                     (
-                        "max(min(estimate.gemm1.turns, floor(min(float(gpu.shared_bytes) /"
-                        " float(launch1.shared_bytes), rate.registers /"
-                        " (float(launch1.warps * gpu.warp_size) * min(estimate.gemm1.registers, 255.0))))), 1.0)"
+                        "estimate.gemm1.turns / ceil(estimate.gemm1.turns /"
+                        " (float(launch1.resident) if launch1.resident > 0"
+                        " else floor(max(min(float(gpu.shared_bytes) / float(launch1.shared_bytes), rate.registers /"
+                        " (float(launch1.warps * gpu.warp_size) * min(estimate.gemm1.registers, 255.0))), 1.0))))"
                     ),
                 ),
                 ("estimate.gemm1.steps", "cdiv(cdiv(K, launch1.depth), launch1.split) if act != 'identity' else 0"),
@@ -415,13 +461,14 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm1.multiplying",
                     (
                         "0.0 + (float(cdiv(cdiv(K, launch1.depth), launch1.split)) *"
-                        " (0.0 + float(launch1.rows * launch1.columns * launch1.depth * bytes_of(T) *"
-                        " (3 if bytes_of(T) > 2 else 1)) *"
-                        " ((1.0 + fitted.gemm_narrow_wgmma / float(launch1.rows if launch1.swap else launch1.columns)"
+                        " (0.0 + float(launch1.columns if launch1.swap else launch1.rows) *"
+                        " ((float(max(launch1.rows if launch1.swap"
+                        " else launch1.columns, 32 + (launch1.rows if launch1.swap else launch1.columns) // 2))"
                         " if (launch1.columns if launch1.swap else launch1.rows) >= 64 and launch1.warps >= 4"
-                        " else fitted.gemm_mma_sync * (1.0 + fitted.gemm_narrow_mma / float(launch1.rows) +"
-                        " fitted.gemm_narrow_mma / float(launch1.columns))) if gpu.capability >= 90 else 1.25) /"
-                        " rate.mma) if act != 'identity' else 0.0)"
+                        " else 1.5 * float(launch1.rows if launch1.swap else launch1.columns))"
+                        " if gpu.capability >= 90 else float(launch1.rows if launch1.swap else launch1.columns)) *"
+                        " (float(launch1.depth * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
+                        " if act != 'identity' else 0.0)"
                     ),
                 ),
                 (
@@ -434,7 +481,8 @@ DESCRIPTION = runtime.Description(
                         " and (M if operands.folded2.x == 1 else K) > 0"
                         " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
                         " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
                         " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1))"
@@ -444,7 +492,8 @@ DESCRIPTION = runtime.Description(
                         " and (N if operands.stride2.w == 1 else K) > 0"
                         " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
                         " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
                         " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1)))"
@@ -455,37 +504,36 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm1.loading",
                     (
                         "0.0 + (float(cdiv(cdiv(K, launch1.depth), launch1.split)) *"
-                        " (float((launch1.rows * launch1.depth * 8 * bytes_of(T) + launch1.columns * launch1.depth * 8"
-                        " * bytes_of(T)) // 8) * fitted.gemm_load / (rate.l2 / (rate.clock * float(gpu.sms))))"
-                        " if act != 'identity' else 0.0) + estimate.gemm1.narrow"
+                        " (fitted.gemm_load * (float((launch1.rows * launch1.depth * 8 * bytes_of(T) + launch1.columns"
+                        " * launch1.depth * 8 * bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
+                        " float(max(launch1.rows - M, 0) * launch1.depth * bytes_of(T) if launch1.tma else 0)) /"
+                        " (rate.l2 / (rate.clock * float(gpu.sms)))) if act != 'identity' else 0.0) +"
+                        " estimate.gemm1.narrow"
                     ),
                 ),
                 (
                     "estimate.gemm1.computing",
                     (
                         "(0.0 + (float(cdiv(cdiv(K, launch1.depth), launch1.split)) *"
-                        " (0.0 + (0.0 + (float(launch1.rows * launch1.depth) *"
+                        " (0.0 + (float(launch1.rows * launch1.depth) *"
                         " (0.0 if launch1.tma and operands.aligned.x"
                         " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
                         " and (M if operands.folded2.x == 1 else K) > 0"
                         " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) else fitted.gemm_address * 1.0)"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) else fitted.gemm_address)"
                         " if act != 'identity' else 0.0) + float(launch1.columns * launch1.depth) *"
                         " (0.0 if launch1.tma and operands.aligned.w"
                         " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
                         " and (N if operands.stride2.w == 1 else K) > 0"
                         " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
-                        " else fitted.gemm_address * 1.0)) + float(launch1.rows * launch1.depth) *"
-                        " ((fitted.gemm_widen if bytes_of(T) < bytes_of(T) else 0.0) +"
-                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else 0.0)) +"
-                        " float(launch1.columns * launch1.depth) *"
-                        " ((fitted.gemm_widen if bytes_of(T) < bytes_of(T) else 0.0) +"
-                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else 0.0)) + fitted.gemm_promote *"
-                        " float(launch1.rows) * float(launch1.columns) *"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) else fitted.gemm_address) +"
+                        " (0.0 + float(launch1.rows * launch1.depth) *"
+                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0) + float(launch1.columns * launch1.depth) *"
+                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0)) + float(launch1.rows * launch1.columns) *"
                         " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) if act != 'identity' else 0.0)"
-                        " + fitted.gemm_rescale * float(launch1.rows) * float(launch1.columns) * 0.0) / rate.lanes *"
-                        " (1.0 + fitted.gemm_idle_warps / (estimate.gemm1.occupancy * float(launch1.warps)))"
+                        " + 0.0) / rate.lanes"
                     ),
                 ),
                 (
@@ -495,23 +543,20 @@ DESCRIPTION = runtime.Description(
                         " (estimate.gemm1.occupancy * float(max(launch1.stages - 1, 1)))"
                     ),
                 ),
-                ("estimate.gemm1.spilling", "1.0 + fitted.gemm_spill * max(estimate.gemm1.registers - 255.0, 0.0)"),
                 (
                     "estimate.gemm1.tile",
                     (
                         "(overlapped(estimate.gemm1.multiplying, estimate.gemm1.loading, estimate.gemm1.computing,"
                         " estimate.gemm1.fetching) + (estimate.gemm1.steps *"
-                        " ((fitted.gemm_tma_step_cycles if launch1.tma else fitted.gemm_step_cycles) +"
-                        " (fitted.gemm_wait_cycles if launch1.accumulators > 1 else 0.0)) + fitted.gemm_serial *"
+                        " (fitted.gemm_sum_wait_cycles if launch1.accumulators > 1 else 0.0) + fitted.gemm_serial *"
                         " min(estimate.gemm1.multiplying, estimate.gemm1.computing + estimate.gemm1.narrow)) /"
-                        " estimate.gemm1.occupancy) * estimate.gemm1.spilling +"
-                        " overlapped(((fitted.gemm_flat_tile_cycles if launch1.resident > 0"
-                        " and launch1.split == 1 else fitted.gemm_tile_cycles) + 0.0 +"
+                        " estimate.gemm1.occupancy) * (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
+                        " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and launch1.split == 1"
+                        " else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
                         " float(launch1.rows * launch1.columns) *"
                         " (4.0 * fitted.gemm_store * 1.0 if launch1.split > 1"
-                        " else fitted.gemm_epilogue * float((4 if act != 'identity' else 0) +"
-                        " (1 if act != 'identity' and given.bias else 0) +"
-                        " (2 if act != 'identity' and act == 'relu' else 0) +"
+                        " else float((4 if act != 'identity' else 0) + (1 if act != 'identity' and given.bias else 0)"
+                        " + (2 if act != 'identity' and act == 'relu' else 0) +"
                         " (20 if act != 'identity' and act != 'relu' and act == 'silu' else 0) +"
                         " (35 if act != 'identity' and act != 'relu' and act != 'silu' and act == 'gelu_tanh' else 0)"
                         " + (2 if act != 'identity' and act != 'relu' and act != 'silu' else 0) +"
@@ -521,8 +566,9 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if launch1.tma and act != 'identity' and N * bytes.early % 16 == 0"
                         " and aligned.early and stride1.early == 1 and N > 0"
                         " and describable(M, stride2.early, bytes.early) or act == 'identity' or aligned.early"
-                        " and (stride1.early == 1 and N % 16 == 0 and stride2.early % 16 == 0"
-                        " or stride2.early == 1 and M % 16 == 0 and stride1.early % 16 == 0)"
+                        " and (stride1.early == 1 and N % 16 == 0"
+                        " and (stride2.early if act != 'identity' else 0) % 16 == 0 or stride2.early == 1"
+                        " and M % 16 == 0 and (stride1.early if act != 'identity' else 0) % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(N, 16) if stride1.early == 1 else 16 if stride2.early == 1 else 1)) / 2.0"
                         " if act != 'identity' else 0.0) +"
@@ -531,32 +577,7 @@ DESCRIPTION = runtime.Description(
                         " or folded2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(N, 16) if stride1.dy == 1 else 16 if folded2.dy == 1 else 1)) / 2.0"
-                        " if act != 'identity' else 0.0)))) / estimate.gemm1.occupancy, fitted.gemm_shared_epilogue *"
-                        " (float(launch1.rows * launch1.columns) *"
-                        " (4.0 * fitted.gemm_store * 1.0 if launch1.split > 1"
-                        " else fitted.gemm_epilogue * float((4 if act != 'identity' else 0) +"
-                        " (1 if act != 'identity' and given.bias else 0) +"
-                        " (2 if act != 'identity' and act == 'relu' else 0) +"
-                        " (20 if act != 'identity' and act != 'relu' and act == 'silu' else 0) +"
-                        " (35 if act != 'identity' and act != 'relu' and act != 'silu' and act == 'gelu_tanh' else 0)"
-                        " + (2 if act != 'identity' and act != 'relu' and act != 'silu' else 0) +"
-                        " (40 if act != 'identity' and act != 'relu' and act != 'silu' and act != 'gelu_tanh' else 0)"
-                        " + (1 if act != 'identity' and act != 'relu' else 0)) / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if launch1.tma and act != 'identity' and N * bytes.early % 16 == 0"
-                        " and aligned.early and stride1.early == 1 and N > 0"
-                        " and describable(M, stride2.early, bytes.early) or act == 'identity' or aligned.early"
-                        " and (stride1.early == 1 and N % 16 == 0 and stride2.early % 16 == 0"
-                        " or stride2.early == 1 and M % 16 == 0 and stride1.early % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.early == 1 else 16 if stride2.early == 1 else 1)) / 2.0"
-                        " if act != 'identity' else 0.0) +"
-                        " (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.dy and (stride1.dy == 1 and N % 16 == 0 and folded2.dy % 16 == 0"
-                        " or folded2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.dy == 1 else 16 if folded2.dy == 1 else 1)) / 2.0"
-                        " if act != 'identity' else 0.0)))))"
+                        " if act != 'identity' else 0.0)))"
                     ),
                 ),
                 ("launch1.rows", "max(fit(launch1.height, 128), 16)"),
@@ -564,24 +585,24 @@ DESCRIPTION = runtime.Description(
                     "launch1.columns",
                     (
                         "max(fit(fit(launch1.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch1.is_narrow else 16384) // launch1.accumulators // launch1.rows, 256"
-                        " if launch1.rows > 32 else 128)),"
+                        " and not launch1.is_narrow and not launch1.needs_work else 16384) // launch1.accumulators //"
+                        " launch1.rows, 256 if launch1.rows > 32 else 128)),"
                         " max(3 * launch1.batches * cdiv(launch1.height, launch1.rows) * launch1.width //"
                         " (2 * gpu.sms), 64)), min(fit(launch1.width,"
-                        " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch1.is_narrow else 16384) //"
-                        " launch1.accumulators // launch1.rows, 256 if launch1.rows > 32 else 128)), 32), 16)"
+                        " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch1.is_narrow"
+                        " and not launch1.needs_work else 16384) // launch1.accumulators // launch1.rows, 256"
+                        " if launch1.rows > 32 else 128)), 32 if launch1.rows > 32 else 64), 16)"
                     ),
                 ),
                 (
                     "launch1.depth",
                     (
-                        "max(fit(launch1.length, min((128 if launch1.rows * launch1.columns >= 8192"
-                        " or launch1.bytes > 2 or gpu.shared_bytes <= 160000 else 256 if launch1.columns > 32"
-                        " or launch1.rows > 32 else 512) // launch1.bytes, 32"
+                        "max(fit(launch1.length, min((128"
+                        " if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) >= 8192"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch1.bytes, 32"
                         " if launch1.rows * launch1.columns >= 8192 else 64) if launch1.is_narrow"
-                        " else (128 if launch1.rows * launch1.columns >= 8192 or launch1.bytes > 2"
-                        " or gpu.shared_bytes <= 160000 else 256 if launch1.columns > 32 or launch1.rows > 32"
-                        " else 512) // launch1.bytes), 16, 32 // launch1.bytes)"
+                        " else (128 if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) >= 8192"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch1.bytes), 16, 32 // bytes_of(T))"
                     ),
                 ),
                 (
@@ -601,17 +622,18 @@ DESCRIPTION = runtime.Description(
                         "8 if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) >"
                         " (16384 if gpu.shared_bytes > 160000 else 8192)"
                         " or launch1.accumulators * launch1.rows * launch1.columns > 16384 or launch1.is_narrow"
-                        " and launch1.rows * launch1.columns >= 8192 else 4"
+                        " and launch1.rows > 64 else 4"
                     ),
                 ),
                 (
                     "launch1.tma",
                     (
-                        "gpu.tma and (launch1.rows > 32 or not"
-                        " (operands.aligned.x and (operands.stride1.x == 1 and K % 16 == 0"
-                        " and operands.folded2.x % 16 == 0 or operands.folded2.x == 1 and M % 16 == 0"
-                        " and operands.stride1.x % 16 == 0) and operands.aligned.w"
-                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        "gpu.tma and (launch1.rows > 32 and launch1.height >= 64"
+                        " or not (operands.aligned.x and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
+                        " and operands.aligned.w and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
                         " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)))"
                     ),
                 ),
@@ -624,14 +646,28 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("launch1.resident", "0"),
-                ("launch1.pieces", "2 if launch1.resident and launch1.columns > 128 else 1"),
+                (
+                    "launch1.pieces",
+                    (
+                        "fit(launch1.columns // 16, min(launch1.registers // 32, 4))"
+                        " if (not (launch1.tma and act != 'identity' and N * bytes.early % 16 == 0"
+                        " and aligned.early and stride1.early == 1 and N > 0"
+                        " and describable(M, stride2.early, bytes.early) or act == 'identity' or aligned.early"
+                        " and (stride1.early == 1 and N % 16 == 0"
+                        " and (stride2.early if act != 'identity' else 0) % 16 == 0 or stride2.early == 1"
+                        " and M % 16 == 0 and (stride1.early if act != 'identity' else 0) % 16 == 0))"
+                        " or not (aligned.dy and (stride1.dy == 1 and N % 16 == 0 and folded2.dy % 16 == 0"
+                        " or folded2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0))) and launch1.split == 1"
+                        " else 2 if launch1.resident and launch1.columns > 128 else 1"
+                    ),
+                ),
                 (
                     "launch1.stages",
                     (
-                        "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000"
-                        " and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8 and launch1.rows > 32"
-                        " and launch1.rows <= 128 else 1) - launch1.other_bytes - (16384 if launch1.resident else 0))"
-                        " // launch1.stage_bytes, 8 if launch1.rows > 32"
+                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch1.stage_bytes + launch1.other_bytes) <="
+                        " gpu.shared_bytes and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8"
+                        " and launch1.rows > 32 else 1) - launch1.other_bytes - (16384 if launch1.resident else 0)) //"
+                        " launch1.stage_bytes, 8 if launch1.rows > 32"
                         " and launch1.split * launch1.tiles <= gpu.sms else 4, launch1.steps + 1), 1)"
                     ),
                 ),
@@ -651,22 +687,27 @@ DESCRIPTION = runtime.Description(
                         " and (M if folded2.dy == 1 else N) > 0"
                         " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
                         " else folded2.dy, bytes.dy) or aligned.dy"
-                        " and (stride1.dy == 1 and N % 16 == 0 and folded2.dy % 16 == 0 or folded2.dy == 1"
-                        " and M % 16 == 0 and stride1.dy % 16 == 0)) and N == launch.length"
+                        " and (stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == 0 or folded2.dy == 1 and M % 16 == 0"
+                        " and stride1.dy % 16 == 0)) and N == launch.length"
                         " or not (gpu.tma and act != 'identity' and aligned.early"
                         " and (stride2.early if stride2.early == 1 else stride1.early) == 1"
                         " and (M if stride2.early == 1 else N) > 0"
                         " and describable(N if stride2.early == 1 else M, stride1.early if stride2.early == 1"
                         " else stride2.early, bytes.early) or act == 'identity' or aligned.early"
-                        " and (stride1.early == 1 and N % 16 == 0 and stride2.early % 16 == 0"
-                        " or stride2.early == 1 and M % 16 == 0 and stride1.early % 16 == 0))"
-                        " and N == launch.length or not (gpu.tma and operands.aligned.w"
+                        " and (stride1.early == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and N % (16 // bytes_of(T)) == 0"
+                        " and (stride2.early if act != 'identity' else 0) % (16 // bytes_of(T)) == 0"
+                        " or stride2.early == 1 and M % 16 == 0"
+                        " and (stride1.early if act != 'identity' else 0) % 16 == 0)) and N == launch.length"
+                        " or not (gpu.tma and operands.aligned.w"
                         " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
                         " and (K if operands.stride1.w == 1 else N) > 0"
                         " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
                         " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
                         " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0"
-                        " or operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0))"
+                        " or operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0))"
                         " and N == launch.length"
                     ),
                 ),
@@ -703,32 +744,37 @@ DESCRIPTION = runtime.Description(
                         " and (M if folded2.dy == 1 else N) > 0"
                         " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
                         " else folded2.dy, bytes.dy) or aligned.dy"
-                        " and (stride1.dy == 1 and N % 16 == 0 and folded2.dy % 16 == 0 or folded2.dy == 1"
-                        " and M % 16 == 0 and stride1.dy % 16 == 0) else 1) if act == 'identity' else 0) +"
+                        " and (stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == 0 or folded2.dy == 1 and M % 16 == 0"
+                        " and stride1.dy % 16 == 0) else 1) if act == 'identity' else 0) +"
                         " (tile.m * tile.n * (0 if launch.tma and act != 'identity' and aligned.early"
                         " and (stride2.early if stride2.early == 1 else stride1.early) == 1"
                         " and (M if stride2.early == 1 else N) > 0"
                         " and describable(N if stride2.early == 1 else M, stride1.early if stride2.early == 1"
                         " else stride2.early, bytes.early) or act == 'identity' or aligned.early"
-                        " and (stride1.early == 1 and N % 16 == 0 and stride2.early % 16 == 0"
-                        " or stride2.early == 1 and M % 16 == 0 and stride1.early % 16 == 0) else 1)"
-                        " if act != 'identity' else 0) + tile.k * tile.n *"
-                        " (0 if launch.tma and operands.aligned.w"
+                        " and (stride1.early == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and N % (16 // bytes_of(T)) == 0"
+                        " and (stride2.early if act != 'identity' else 0) % (16 // bytes_of(T)) == 0"
+                        " or stride2.early == 1 and M % 16 == 0"
+                        " and (stride1.early if act != 'identity' else 0) % 16 == 0) else 1) if act != 'identity'"
+                        " else 0) + tile.k * tile.n * (0 if launch.tma and operands.aligned.w"
                         " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
                         " and (K if operands.stride1.w == 1 else N) > 0"
                         " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
                         " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
                         " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0"
-                        " or operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0) else 1))) /"
-                        " float(config.warps * gpu.warp_size)"
+                        " or operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0)"
+                        " else 1))) / float(config.warps * gpu.warp_size)"
                     ),
                 ),
                 (
                     "estimate.gemm.occupancy",
                     (
-                        "max(min(estimate.gemm.turns, floor(min(float(gpu.shared_bytes) / float(launch.shared_bytes),"
-                        " rate.registers / (float(config.warps * gpu.warp_size) *"
-                        " min(estimate.gemm.registers, 255.0))))), 1.0)"
+                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+                        " (float(launch.resident) if launch.resident > 0"
+                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
                     ),
                 ),
                 ("estimate.gemm.steps", "cdiv(cdiv(N, tile.n), split.n)"),
@@ -736,11 +782,13 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + float(tile.m * tile.k * tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) *"
-                        " ((1.0 + fitted.gemm_narrow_wgmma / float(tile.m if launch.swap else tile.k)"
+                        " (0.0 + float(tile.k if launch.swap else tile.m) *"
+                        " ((float(max(tile.m if launch.swap"
+                        " else tile.k, 32 + (tile.m if launch.swap else tile.k) // 2))"
                         " if (tile.k if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else fitted.gemm_mma_sync * (1.0 + fitted.gemm_narrow_mma / float(tile.m) +"
-                        " fitted.gemm_narrow_mma / float(tile.k))) if gpu.capability >= 90 else 1.25) / rate.mma)"
+                        " else 1.5 * float(tile.m if launch.swap else tile.k)) if gpu.capability >= 90"
+                        " else float(tile.m if launch.swap else tile.k)) *"
+                        " (float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
                     ),
                 ),
                 (
@@ -753,9 +801,9 @@ DESCRIPTION = runtime.Description(
                         " and (M if folded2.dy == 1 else N) > 0"
                         " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
                         " else folded2.dy, bytes.dy) or aligned.dy"
-                        " and (stride1.dy == 1 and N % 16 == 0 and folded2.dy % 16 == 0 or folded2.dy == 1"
-                        " and M % 16 == 0 and stride1.dy % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " and (stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+                        " and folded2.dy % (16 // bytes_of(T)) == 0 or folded2.dy == 1 and M % 16 == 0"
+                        " and stride1.dy % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(N, 16) if stride1.dy == 1 else 16 if folded2.dy == 1 else 1))"
                         " if act == 'identity' else 0.0) +"
                         " (float(tile.m * tile.n) * (0.0 if launch.tma and act != 'identity' and aligned.early"
@@ -763,8 +811,11 @@ DESCRIPTION = runtime.Description(
                         " and (M if stride2.early == 1 else N) > 0"
                         " and describable(N if stride2.early == 1 else M, stride1.early if stride2.early == 1"
                         " else stride2.early, bytes.early) or act == 'identity' or aligned.early"
-                        " and (stride1.early == 1 and N % 16 == 0 and stride2.early % 16 == 0"
-                        " or stride2.early == 1 and M % 16 == 0 and stride1.early % 16 == 0)"
+                        " and (stride1.early == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and N % (16 // bytes_of(T)) == 0"
+                        " and (stride2.early if act != 'identity' else 0) % (16 // bytes_of(T)) == 0"
+                        " or stride2.early == 1 and M % 16 == 0"
+                        " and (stride1.early if act != 'identity' else 0) % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(N, 16) if stride1.early == 1 else 16 if stride2.early == 1 else 1))"
                         " if act != 'identity' else 0.0) + float(tile.k * tile.n) *"
@@ -774,7 +825,8 @@ DESCRIPTION = runtime.Description(
                         " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
                         " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) or operands.aligned.w"
                         " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0"
-                        " or operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0)"
+                        " or operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(N, 16) if operands.stride2.w == 1 else 16 if operands.stride1.w == 1 else 1)))"
                     ),
@@ -783,39 +835,38 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.loading",
                     (
                         "0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (float((tile.m * tile.n * 8 * bytes_of(T) + tile.k * tile.n * 8 * bytes_of(T)) // 8) *"
-                        " fitted.gemm_load / (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+                        " (fitted.gemm_load * (float((tile.m * tile.n * 8 * bytes_of(T) + tile.k * tile.n * 8 *"
+                        " bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
+                        " float(max(tile.m - M, 0) * tile.n * bytes_of(T) if launch.tma else 0)) /"
+                        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
                     ),
                 ),
                 (
                     "estimate.gemm.computing",
                     (
                         "(0.0 + float(cdiv(cdiv(N, tile.n), split.n)) *"
-                        " (0.0 + (0.0 + (float(tile.m * tile.n) *"
+                        " (0.0 + (float(tile.m * tile.n) *"
                         " (0.0 if launch.tma and act == 'identity' and aligned.dy"
                         " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
                         " and (M if folded2.dy == 1 else N) > 0"
                         " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
-                        " else folded2.dy, bytes.dy) else fitted.gemm_address * 1.0) if act == 'identity' else 0.0) +"
+                        " else folded2.dy, bytes.dy) else fitted.gemm_address) if act == 'identity' else 0.0) +"
                         " (float(tile.m * tile.n) * (0.0 if launch.tma and act != 'identity' and aligned.early"
                         " and (stride2.early if stride2.early == 1 else stride1.early) == 1"
                         " and (M if stride2.early == 1 else N) > 0"
                         " and describable(N if stride2.early == 1 else M, stride1.early if stride2.early == 1"
-                        " else stride2.early, bytes.early) else fitted.gemm_address * 1.0) if act != 'identity'"
-                        " else 0.0) + float(tile.k * tile.n) *"
-                        " (0.0 if launch.tma and operands.aligned.w"
+                        " else stride2.early, bytes.early) else fitted.gemm_address) if act != 'identity' else 0.0) +"
+                        " float(tile.k * tile.n) * (0.0 if launch.tma and operands.aligned.w"
                         " and (operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w) == 1"
                         " and (K if operands.stride1.w == 1 else N) > 0"
                         " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
-                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
-                        " else fitted.gemm_address * 1.0)) + float(tile.m * tile.n) *"
-                        " ((fitted.gemm_widen if bytes_of(T) < bytes_of(T) else 0.0) +"
-                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else 0.0)) + float(tile.k * tile.n) *"
-                        " ((fitted.gemm_widen if bytes_of(T) < bytes_of(T) else 0.0) +"
-                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else 0.0)) + fitted.gemm_promote * float(tile.m) *"
-                        " float(tile.k) * (float((launch.accumulators - 1) * tile.n) / 128.0)) + fitted.gemm_rescale *"
-                        " float(tile.m) * float(tile.k) * 0.0) / rate.lanes *"
-                        " (1.0 + fitted.gemm_idle_warps / (estimate.gemm.occupancy * float(config.warps)))"
+                        " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
+                        " (0.0 + float(tile.m * tile.n) *"
+                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.k * tile.n) *"
+                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0)) + float(tile.m * tile.k) *"
+                        " (float((launch.accumulators - 1) * tile.n) / 128.0)) + 0.0) / rate.lanes"
                     ),
                 ),
                 (
@@ -825,37 +876,24 @@ DESCRIPTION = runtime.Description(
                         " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
                     ),
                 ),
-                ("estimate.gemm.spilling", "1.0 + fitted.gemm_spill * max(estimate.gemm.registers - 255.0, 0.0)"),
                 (
                     "estimate.gemm.tile",
                     (
                         "(overlapped(estimate.gemm.multiplying, estimate.gemm.loading, estimate.gemm.computing,"
                         " estimate.gemm.fetching) + (estimate.gemm.steps *"
-                        " ((fitted.gemm_tma_step_cycles if launch.tma else fitted.gemm_step_cycles) +"
-                        " (fitted.gemm_wait_cycles if launch.accumulators > 1 else 0.0)) + fitted.gemm_serial *"
+                        " (fitted.gemm_sum_wait_cycles if launch.accumulators > 1 else 0.0) + fitted.gemm_serial *"
                         " min(estimate.gemm.multiplying, estimate.gemm.computing + estimate.gemm.narrow)) /"
-                        " estimate.gemm.occupancy) * estimate.gemm.spilling +"
-                        " overlapped(((fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.n == 1"
-                        " else fitted.gemm_tile_cycles) + 0.0 + float(tile.m * tile.k) *"
+                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.n == 1"
+                        " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.m * tile.k) *"
                         " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else fitted.gemm_epilogue * 0.0 / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
                         " (0.0 if launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1"
                         " and K > 0 and describable(M, folded2.dx, bytes.dx) or aligned.dx"
                         " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
                         " and M % 16 == 0 and stride1.dx % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0)))) /"
-                        " estimate.gemm.occupancy, fitted.gemm_shared_epilogue *"
-                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else fitted.gemm_epilogue * 0.0 / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1"
-                        " and K > 0 and describable(M, folded2.dx, bytes.dx) or aligned.dx"
-                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
-                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0)))))"
+                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0)))"
                     ),
                 ),
                 ("launch.row_tiles", "max(tiles(M, tile.m), 1)"),
@@ -876,42 +914,30 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part4", "estimate.part2 if act != 'identity' else 0"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.gemm_launch_cycles", "2500.0"),
-                ("fitted.gemm_throttle", "0.05"),
-                ("fitted.gemm_memory", "1.0"),
-                ("fitted.gemm_merge_cycles", "2500.0"),
-                ("fitted.gemm_partial_traffic", "2.0"),
-                ("fitted.gemm_tail_cycles", "2500.0"),
-                ("fitted.gemm_tail_share", "0.55"),
-                ("fitted.gemm_narrow_wgmma", "8.0"),
-                ("fitted.gemm_mma_sync", "1.5"),
-                ("fitted.gemm_narrow_mma", "16.0"),
-                ("fitted.gemm_narrow_cycles", "0.1"),
-                ("fitted.gemm_sector_cycles", "1.5"),
-                ("fitted.gemm_load", "0.5"),
-                ("fitted.gemm_address", "0.5"),
-                ("fitted.gemm_widen", "2.0"),
-                ("fitted.gemm_split_f32", "3.0"),
-                ("fitted.gemm_promote", "1.0"),
-                ("fitted.gemm_rescale", "1.0"),
-                ("fitted.gemm_idle_warps", "4.0"),
-                ("fitted.gemm_latency_cycles", "1100.0"),
-                ("fitted.gemm_spill", "0.02"),
-                ("fitted.gemm_tma_step_cycles", "30.0"),
-                ("fitted.gemm_step_cycles", "50.0"),
-                ("fitted.gemm_wait_cycles", "100.0"),
-                ("fitted.gemm_serial", "0.7"),
-                ("fitted.gemm_flat_tile_cycles", "500.0"),
-                ("fitted.gemm_tile_cycles", "1800.0"),
-                ("fitted.gemm_store", "0.03"),
-                ("fitted.gemm_epilogue", "1.5"),
-                ("fitted.gemm_shared_epilogue", "0.6"),
+                ("fitted.gemm_launch_cycles", "3030.0"),
+                ("fitted.gemm_memory", "1.17"),
+                ("fitted.gemm_merge_cycles", "701.0"),
+                ("fitted.gemm_partial_traffic", "2.15"),
+                ("fitted.gemm_tail_share", "0.621"),
+                ("fitted.gemm_narrow_cycles", "0.198"),
+                ("fitted.gemm_sector_cycles", "0.987"),
+                ("fitted.gemm_load", "0.372"),
+                ("fitted.gemm_zero_fill", "1.29"),
+                ("fitted.gemm_address", "0.158"),
+                ("fitted.gemm_split_f32", "4.0"),
+                ("fitted.gemm_staging", "1.33"),
+                ("fitted.gemm_latency_cycles", "1410.0"),
+                ("fitted.gemm_sum_wait_cycles", "89.5"),
+                ("fitted.gemm_serial", "1.4"),
+                ("fitted.gemm_flat_tile_cycles", "1460.0"),
+                ("fitted.gemm_tile_cycles", "2470.0"),
+                ("fitted.gemm_store", "0.0351"),
                 ("invariance.batch", "M"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",
                 "launch.registers <= 512",
-                "tile.n >= max(16, 32 // launch.bytes)",
+                "tile.n >= max(16, 32 // bytes_of(T))",
                 "gpu.tma or not launch.tma",
                 "tile.k >= 16 * config.pieces",
                 "config.tail != 'halved' or split.n == 1 and tile.k >= 64",
@@ -922,7 +948,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
                 "tile.k <= max(next_power_of_2(launch.width), 16)",
                 "tile.k >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.n <= max(next_power_of_2(launch.length), 16, 32 // launch.bytes)",
+                "tile.n <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))",
                 "tile.n * launch.bytes >= min(64, launch.length)",
                 "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 8 * gpu.sms",
                 "config.warps == 4 or launch.registers >= 4",
@@ -1059,6 +1085,7 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "N",
                         "K",
+                        "launch1.split",
                         "tiles(M, launch1.rows)",
                         "launch1.column_tiles",
                         "M",
@@ -1066,7 +1093,7 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and launch1.split > 1 else config.overlap",
                         "launch1.resident > 0",
-                        "launch1.split",
+                        "launch1.split > 1",
                         "launch1.resident > 0 and launch1.split == 1",
                         "launch1.group",
                         "launch1.tma and not (launch1.tma and operands.folded2.x == 1)",
@@ -1074,6 +1101,10 @@ DESCRIPTION = runtime.Description(
                         "launch1.columns",
                         "divides(launch1.columns, N)",
                         "launch1.swap",
+                        (
+                            "gcd(16, K, operands.folded2.x, operands.stride2.w)"
+                            " if gcd(16, K, operands.folded2.x, operands.stride2.w) < 16 else 1"
+                        ),
                         "launch1.depth",
                         "act",
                         "launch1.stages",
@@ -1146,27 +1177,17 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_input_gradient_product_merge",
                     programs=(
-                        "tiles(M, fit(launch1.height, 4 if launch1.height <= 64 else 16)) *"
-                        " tiles(N, fit(launch1.width, 128)) if launch1.split > 1 and act != 'identity' else 0"
+                        "tiles(M, 4) * tiles(N, fit(launch1.width, 256)) if launch1.split > 1"
+                        " and act != 'identity' else 0"
                     ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("dy", "bias", "partial1", "early"),
                     scalars=(),
                     values=(
-                        "N",
-                        "tiles(M, fit(launch1.height, 4 if launch1.height <= 64 else 16))",
-                        "tiles(N, fit(launch1.width, 128))",
-                        "M",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "fit(launch1.height, 4 if launch1.height <= 64 else 16)",
-                        "fit(launch1.width, 128)",
-                        "act",
-                        "given.bias",
-                        "launch1.split",
-                        "act != 'identity'",
-                        "dtype(T)",
+                        "N", "tiles(M, 4)", "tiles(N, fit(launch1.width, 256))", "M", "launch1.split",
+                        "dtype(call.int)", "config.overlap", "4", "fit(launch1.width, 256)", "act", "given.bias",
+                        "act != 'identity'", "dtype(T)",
                     ),
                 ),
                 runtime.Launch(
@@ -1182,6 +1203,7 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "K",
                         "N",
+                        "split.n",
                         "tiles(M, tile.m)",
                         "launch.column_tiles",
                         "M",
@@ -1189,7 +1211,7 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
                         "launch.resident > 0",
-                        "split.n",
+                        "split.n > 1",
                         "launch.resident > 0 and split.n == 1",
                         "config.group",
                         (
@@ -1198,6 +1220,11 @@ DESCRIPTION = runtime.Description(
                         ),
                         "tile.m",
                         "tile.k",
+                        (
+                            "gcd(16, N, K, folded2.dy, stride2.early if act != 'identity' else 0, operands.stride2.w)"
+                            " if gcd(16, N, K, folded2.dy, stride2.early if act != 'identity'"
+                            " else 0, operands.stride2.w) < 16 else 1"
+                        ),
                         "divides(tile.k, K)",
                         "launch.swap",
                         "tile.n",
@@ -1295,6 +1322,7 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "K",
                         "N",
+                        "split.n",
                         "tiles(M, tile.m)",
                         "launch.tail_tiles",
                         "M",
@@ -1302,7 +1330,7 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
                         "False",
-                        "split.n",
+                        "split.n > 1",
                         "False",
                         "config.group",
                         (
@@ -1311,6 +1339,11 @@ DESCRIPTION = runtime.Description(
                         ),
                         "tile.m",
                         "tile.k // 2",
+                        (
+                            "gcd(16, N, K, folded2.dy, stride2.early if act != 'identity' else 0, operands.stride2.w)"
+                            " if gcd(16, N, K, folded2.dy, stride2.early if act != 'identity'"
+                            " else 0, operands.stride2.w) < 16 else 1"
+                        ),
                         "divides(tile.k // 2, K)",
                         "launch.swap",
                         "tile.n",
@@ -1400,25 +1433,14 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "linear_input_gradient_product_merge_2",
-                    programs=(
-                        "tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16)) *"
-                        " tiles(K, fit(launch.width, 128)) if split.n > 1 else 0"
-                    ),
+                    programs="tiles(M, 4) * tiles(K, fit(launch.width, 256)) if split.n > 1 else 0",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("dx", "partial"),
                     scalars=(),
                     values=(
-                        "K",
-                        "tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16))",
-                        "tiles(K, fit(launch.width, 128))",
-                        "M",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "fit(launch.height, 4 if launch.height <= 64 else 16)",
-                        "fit(launch.width, 128)",
-                        "split.n",
-                        "dtype(T)",
+                        "K", "tiles(M, 4)", "tiles(K, fit(launch.width, 256))", "M", "split.n", "dtype(call.int)",
+                        "config.overlap", "4", "fit(launch.width, 256)", "dtype(T)",
                     ),
                 ),
             ),

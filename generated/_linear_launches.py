@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear",
-    digest="d124106d6877",
+    digest="8954468a9376",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -39,7 +39,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="3b41b8718572",
+            digest="f2cad1344724",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -73,43 +73,46 @@ DESCRIPTION = runtime.Description(
                     (16, 32, 64, 128, 256),
                     (
                         "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                        " if tile.m > 32 else 128)), max(3 * launch.batches * cdiv(launch.height, tile.m) *"
-                        " launch.width // (2 * gpu.sms), 64)),"
+                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                        " tile.m, 256 if tile.m > 32 else 128)),"
+                        " max(3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms), 64)),"
                         " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                        " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                        " if tile.m > 32 else 128)), 32), 16)"
+                        " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                        " tile.m, 256 if tile.m > 32 else 128)), 32 if tile.m > 32 else 64), 16)"
                     ),
                     alternatives=(
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), fit(launch.width,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
-                            " // launch.accumulators // tile.m, 256 if tile.m > 32 else 128))),"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)),"
+                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128))),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), 32), 16)"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)), 32 if tile.m > 32 else 64), 16)"
                         ),
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), fit(launch.width,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
-                            " // launch.accumulators // tile.m, 256 if tile.m > 32 else 128)) // 2),"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)),"
+                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)) // 2),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), 32), 16)"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)), 32 if tile.m > 32 else 64), 16)"
                         ),
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), fit(launch.width,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow else 16384)"
-                            " // launch.accumulators // tile.m, 256 if tile.m > 32 else 128)) // 4),"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)),"
+                            " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)) // 4),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow else 16384) // launch.accumulators // tile.m, 256"
-                            " if tile.m > 32 else 128)), 32), 16)"
+                            " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
+                            " tile.m, 256 if tile.m > 32 else 128)), 32 if tile.m > 32 else 64), 16)"
                         ),
                     ),
                 ),
@@ -117,11 +120,11 @@ DESCRIPTION = runtime.Description(
                     "tile.k",
                     (16, 32, 64, 128, 256, 512),
                     (
-                        "max(fit(launch.length, min((128 if tile.m * tile.n >= 8192 or launch.bytes > 2"
-                        " or gpu.shared_bytes <= 160000 else 256 if tile.n > 32 or tile.m > 32 else 512) //"
-                        " launch.bytes, 32 if tile.m * tile.n >= 8192 else 64) if launch.is_narrow"
-                        " else (128 if tile.m * tile.n >= 8192 or launch.bytes > 2 or gpu.shared_bytes <= 160000"
-                        " else 256 if tile.n > 32 or tile.m > 32 else 512) // launch.bytes), 16, 32 // launch.bytes)"
+                        "max(fit(launch.length, min((128 if tile.m * tile.n * max(launch.bytes // 2, 1) >= 8192"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, 32 if tile.m * tile.n >= 8192"
+                        " else 64) if launch.is_narrow else"
+                        " (128 if tile.m * tile.n * max(launch.bytes // 2, 1) >= 8192"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes), 16, 32 // bytes_of(T))"
                     ),
                 ),
                 runtime.Knob(
@@ -138,12 +141,40 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "1",
                         (
-                            "max(fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64),"
-                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
-                            " fit(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3,"
-                            " min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
-                            " int(min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) >= 3)"
-                            " if min(2 * gpu.sms // max(launch.tiles, 1), launch.steps // 4, 64) < 16 else 1)"
+                            "max(fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64), min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) // 3, min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) >= 3) if"
+                            " min((2 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) < 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64), min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) // 3, min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) >= 3) if"
+                            " min((4 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) < 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64), min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64)), 3 *"
+                            " fit(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) // 3, min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles, 1), launch.steps // 4, 64) // 3) *"
+                            " int(min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) >= 3) if"
+                            " min((8 if launch.stage_bytes <= 16384 else 1) * gpu.sms // max(launch.tiles, 1),"
+                            " launch.steps // 4, 64) < 16 else 1)"
                         ),
                     ),
                 ),
@@ -153,19 +184,19 @@ DESCRIPTION = runtime.Description(
                     (
                         "8 if tile.m * tile.n * max(launch.bytes // 2, 1) >"
                         " (16384 if gpu.shared_bytes > 160000 else 8192)"
-                        " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow"
-                        " and tile.m * tile.n >= 8192 else 4"
+                        " or launch.accumulators * tile.m * tile.n > 16384 or launch.is_narrow and tile.m > 64 else 4"
                     ),
                 ),
                 runtime.Knob(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.m > 32"
-                        " or not (operands.aligned.x and (operands.stride1.x == 1 and K % 16 == 0"
-                        " and operands.folded2.x % 16 == 0 or operands.folded2.x == 1 and M % 16 == 0"
-                        " and operands.stride1.x % 16 == 0) and operands.aligned.w"
-                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        "'tma' if gpu.tma and (tile.m > 32 and launch.height >= 64"
+                        " or not (operands.aligned.x and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
+                        " and operands.aligned.w and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
                         " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)))"
                         " else 'pointers'"
                     ),
@@ -184,17 +215,28 @@ DESCRIPTION = runtime.Description(
                     ("tiles", "persistent", "paired"),
                     (
                         "'persistent' if (1 if split.k * launch.tiles > gpu.sms and launch.tma"
-                        " and config.warps == 8 else 0) else 'tiles'"
+                        " and config.warps == 8 and not launch.is_narrow else 0) else 'tiles'"
                     ),
                 ),
-                runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.n > 128 else 1"),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "fit(tile.n // 16, min(launch.registers // 32, 4))"
+                        " if not (launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                        " and describable(M, folded2.y, bytes.y) or aligned.y"
+                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
+                        " and M % 16 == 0 and stride1.y % 16 == 0)) and split.k == 1 else 2 if launch.resident"
+                        " and tile.n > 128 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5, 6, 7, 8),
                     (
-                        "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000"
-                        " and split.k * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32"
-                        " and tile.m <= 128 else 1) - launch.other_bytes -"
+                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
+                        " gpu.shared_bytes and split.k * launch.tiles > gpu.sms and config.warps < 8"
+                        " and tile.m > 32 else 1) - launch.other_bytes -"
                         " (16384 if launch.resident and given.bias else 0)) // launch.stage_bytes, 8"
                         " if tile.m > 32 and split.k * launch.tiles <= gpu.sms else 4, launch.steps + 1), 1)"
                     ),
@@ -225,14 +267,12 @@ DESCRIPTION = runtime.Description(
                 " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0.0) +"
                 " (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(float(cdiv(launch.row_tiles * launch.column_tiles * split.k, gpu.sms)) *"
-                " estimate.gemm.tile / rate.clock *"
-                " (1.0 + fitted.gemm_throttle * (estimate.gemm.tiles * float(split.k) /"
-                " (estimate.gemm.turns * float(gpu.sms)))), fitted.gemm_memory *"
+                " estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
                 " float(M * K * bytes_of(T) + N * K * bytes_of(T) + M * N * bytes_of(T)) / rate.memory)) +"
-                " ((fitted.gemm_tail_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
+                " ((fitted.gemm_launch_cycles + fitted.gemm_tail_share * estimate.gemm.tile) / rate.clock"
                 " if config.tail == 'halved' else 0.0) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic * 4.0 * float(split.k) *"
-                " float(launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.k * launch.batches * launch.height * launch.width) / rate.l2 if split.k > 1 else 0.0)"
             ),
             terms=(
                 ("aligned.x_aligned", "True"),
@@ -324,14 +364,16 @@ DESCRIPTION = runtime.Description(
                         " and (M if operands.folded2.x == 1 else K) > 0"
                         " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
                         " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
                         " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0))"
                         " and K == launch.length or not (gpu.tma and operands.aligned.w"
                         " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
                         " and (N if operands.stride2.w == 1 else K) > 0"
                         " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
                         " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
                         " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0))"
                         " and K == launch.length"
                     ),
@@ -369,14 +411,16 @@ DESCRIPTION = runtime.Description(
                         " and (M if operands.folded2.x == 1 else K) > 0"
                         " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
                         " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
                         " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0) else 1) +"
                         " tile.n * tile.k * (0 if launch.tma and operands.aligned.w"
                         " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
                         " and (N if operands.stride2.w == 1 else K) > 0"
                         " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
                         " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
                         " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0) else 1))) /"
                         " float(config.warps * gpu.warp_size)"
                     ),
@@ -384,9 +428,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.gemm.occupancy",
                     (
-                        "max(min(estimate.gemm.turns, floor(min(float(gpu.shared_bytes) / float(launch.shared_bytes),"
-                        " rate.registers / (float(config.warps * gpu.warp_size) *"
-                        " min(estimate.gemm.registers, 255.0))))), 1.0)"
+                        "estimate.gemm.turns / ceil(estimate.gemm.turns /"
+                        " (float(launch.resident) if launch.resident > 0"
+                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes), rate.registers /"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.gemm.registers, 255.0))), 1.0))))"
                     ),
                 ),
                 ("estimate.gemm.steps", "cdiv(cdiv(K, tile.k), split.k)"),
@@ -394,11 +439,13 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + float(tile.m * tile.n * tile.k * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) *"
-                        " ((1.0 + fitted.gemm_narrow_wgmma / float(tile.m if launch.swap else tile.n)"
+                        " (0.0 + float(tile.n if launch.swap else tile.m) *"
+                        " ((float(max(tile.m if launch.swap"
+                        " else tile.n, 32 + (tile.m if launch.swap else tile.n) // 2))"
                         " if (tile.n if launch.swap else tile.m) >= 64 and config.warps >= 4"
-                        " else fitted.gemm_mma_sync * (1.0 + fitted.gemm_narrow_mma / float(tile.m) +"
-                        " fitted.gemm_narrow_mma / float(tile.n))) if gpu.capability >= 90 else 1.25) / rate.mma)"
+                        " else 1.5 * float(tile.m if launch.swap else tile.n)) if gpu.capability >= 90"
+                        " else float(tile.m if launch.swap else tile.n)) *"
+                        " (float(tile.k * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
                     ),
                 ),
                 (
@@ -411,7 +458,8 @@ DESCRIPTION = runtime.Description(
                         " and (M if operands.folded2.x == 1 else K) > 0"
                         " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
                         " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
-                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.folded2.x % 16 == 0"
+                        " and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
                         " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1)) +"
@@ -420,7 +468,8 @@ DESCRIPTION = runtime.Description(
                         " and (N if operands.stride2.w == 1 else K) > 0"
                         " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
                         " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
-                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
+                        " and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
                         " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1)))"
@@ -430,33 +479,33 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.loading",
                     (
                         "0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (float((tile.m * tile.k * 8 * bytes_of(T) + tile.n * tile.k * 8 * bytes_of(T)) // 8) *"
-                        " fitted.gemm_load / (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
+                        " (fitted.gemm_load * (float((tile.m * tile.k * 8 * bytes_of(T) + tile.n * tile.k * 8 *"
+                        " bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
+                        " float(max(tile.m - M, 0) * tile.k * bytes_of(T) if launch.tma else 0)) /"
+                        " (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow"
                     ),
                 ),
                 (
                     "estimate.gemm.computing",
                     (
                         "(0.0 + float(cdiv(cdiv(K, tile.k), split.k)) *"
-                        " (0.0 + (0.0 + float(tile.m * tile.k) *"
+                        " (0.0 + float(tile.m * tile.k) *"
                         " (0.0 if launch.tma and operands.aligned.x"
                         " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
                         " and (M if operands.folded2.x == 1 else K) > 0"
                         " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
-                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) else fitted.gemm_address * 1.0)"
-                        " + float(tile.n * tile.k) * (0.0 if launch.tma and operands.aligned.w"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) else fitted.gemm_address) +"
+                        " float(tile.n * tile.k) * (0.0 if launch.tma and operands.aligned.w"
                         " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
                         " and (N if operands.stride2.w == 1 else K) > 0"
                         " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
-                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
-                        " else fitted.gemm_address * 1.0)) + float(tile.m * tile.k) *"
-                        " ((fitted.gemm_widen if bytes_of(T) < bytes_of(T) else 0.0) +"
-                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else 0.0)) + float(tile.n * tile.k) *"
-                        " ((fitted.gemm_widen if bytes_of(T) < bytes_of(T) else 0.0) +"
-                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else 0.0)) + fitted.gemm_promote * float(tile.m) *"
-                        " float(tile.n) * (float((launch.accumulators - 1) * tile.k) / 128.0)) + fitted.gemm_rescale *"
-                        " float(tile.m) * float(tile.n) * 0.0) / rate.lanes *"
-                        " (1.0 + fitted.gemm_idle_warps / (estimate.gemm.occupancy * float(config.warps)))"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) else fitted.gemm_address) +"
+                        " (0.0 + float(tile.m * tile.k) *"
+                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.n * tile.k) *"
+                        " (fitted.gemm_split_f32 if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0)) + float(tile.m * tile.n) *"
+                        " (float((launch.accumulators - 1) * tile.k) / 128.0)) + 0.0) / rate.lanes"
                     ),
                 ),
                 (
@@ -466,22 +515,19 @@ DESCRIPTION = runtime.Description(
                         " (estimate.gemm.occupancy * float(max(config.stages - 1, 1)))"
                     ),
                 ),
-                ("estimate.gemm.spilling", "1.0 + fitted.gemm_spill * max(estimate.gemm.registers - 255.0, 0.0)"),
                 (
                     "estimate.gemm.tile",
                     (
                         "(overlapped(estimate.gemm.multiplying, estimate.gemm.loading, estimate.gemm.computing,"
                         " estimate.gemm.fetching) + (estimate.gemm.steps *"
-                        " ((fitted.gemm_tma_step_cycles if launch.tma else fitted.gemm_step_cycles) +"
-                        " (fitted.gemm_wait_cycles if launch.accumulators > 1 else 0.0)) + fitted.gemm_serial *"
+                        " (fitted.gemm_sum_wait_cycles if launch.accumulators > 1 else 0.0) + fitted.gemm_serial *"
                         " min(estimate.gemm.multiplying, estimate.gemm.computing + estimate.gemm.narrow)) /"
-                        " estimate.gemm.occupancy) * estimate.gemm.spilling +"
-                        " overlapped(((fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.k == 1"
-                        " else fitted.gemm_tile_cycles) + 0.0 + float(tile.m * tile.n) *"
+                        " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
+                        " (fitted.gemm_flat_tile_cycles if launch.resident > 0 and split.k == 1"
+                        " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy + float(tile.m * tile.n) *"
                         " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else fitted.gemm_epilogue * float((1 if given.bias else 0) + 2 +"
-                        " (1 if act != 'identity' and act == 'relu' else 0) +"
-                        " (17 if act != 'identity' and act != 'relu' and act == 'silu' else 0) +"
+                        " else float((1 if given.bias else 0) + 2 + (1 if act != 'identity' and act == 'relu' else 0)"
+                        " + (17 if act != 'identity' and act != 'relu' and act == 'silu' else 0) +"
                         " (2 if act != 'identity' and act != 'relu' and act != 'silu' else 0) +"
                         " (28 if act != 'identity' and act != 'relu' and act != 'silu' and act == 'gelu' else 0) +"
                         " (27 if act != 'identity' and act != 'relu' and act != 'silu' and act != 'gelu' else 0) +"
@@ -492,23 +538,7 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
                         " and M % 16 == 0 and stride1.y % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))) /"
-                        " estimate.gemm.occupancy, fitted.gemm_shared_epilogue *"
-                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else fitted.gemm_epilogue * float((1 if given.bias else 0) + 2 +"
-                        " (1 if act != 'identity' and act == 'relu' else 0) +"
-                        " (17 if act != 'identity' and act != 'relu' and act == 'silu' else 0) +"
-                        " (2 if act != 'identity' and act != 'relu' and act != 'silu' else 0) +"
-                        " (28 if act != 'identity' and act != 'relu' and act != 'silu' and act == 'gelu' else 0) +"
-                        " (27 if act != 'identity' and act != 'relu' and act != 'silu' and act != 'gelu' else 0) +"
-                        " (1 if act != 'identity' and act != 'relu' else 0) + (1 if act != 'identity' else 0)) /"
-                        " rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
-                        " and describable(M, folded2.y, bytes.y) or aligned.y"
-                        " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1"
-                        " and M % 16 == 0 and stride1.y % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))))"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0)))"
                     ),
                 ),
                 ("launch.row_tiles", "max(tiles(M, tile.m), 1)"),
@@ -523,43 +553,31 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.gemm_launch_cycles", "2500.0"),
-                ("fitted.gemm_throttle", "0.05"),
-                ("fitted.gemm_memory", "1.0"),
-                ("fitted.gemm_tail_cycles", "2500.0"),
-                ("fitted.gemm_tail_share", "0.55"),
-                ("fitted.gemm_merge_cycles", "2500.0"),
-                ("fitted.gemm_partial_traffic", "2.0"),
-                ("fitted.gemm_narrow_wgmma", "8.0"),
-                ("fitted.gemm_mma_sync", "1.5"),
-                ("fitted.gemm_narrow_mma", "16.0"),
-                ("fitted.gemm_narrow_cycles", "0.1"),
-                ("fitted.gemm_sector_cycles", "1.5"),
-                ("fitted.gemm_load", "0.5"),
-                ("fitted.gemm_address", "0.5"),
-                ("fitted.gemm_widen", "2.0"),
-                ("fitted.gemm_split_f32", "3.0"),
-                ("fitted.gemm_promote", "1.0"),
-                ("fitted.gemm_rescale", "1.0"),
-                ("fitted.gemm_idle_warps", "4.0"),
-                ("fitted.gemm_latency_cycles", "1100.0"),
-                ("fitted.gemm_spill", "0.02"),
-                ("fitted.gemm_tma_step_cycles", "30.0"),
-                ("fitted.gemm_step_cycles", "50.0"),
-                ("fitted.gemm_wait_cycles", "100.0"),
-                ("fitted.gemm_serial", "0.7"),
-                ("fitted.gemm_flat_tile_cycles", "500.0"),
-                ("fitted.gemm_tile_cycles", "1800.0"),
-                ("fitted.gemm_store", "0.03"),
-                ("fitted.gemm_epilogue", "1.5"),
-                ("fitted.gemm_shared_epilogue", "0.6"),
+                ("fitted.gemm_launch_cycles", "3030.0"),
+                ("fitted.gemm_memory", "1.17"),
+                ("fitted.gemm_tail_share", "0.621"),
+                ("fitted.gemm_merge_cycles", "701.0"),
+                ("fitted.gemm_partial_traffic", "2.15"),
+                ("fitted.gemm_narrow_cycles", "0.198"),
+                ("fitted.gemm_sector_cycles", "0.987"),
+                ("fitted.gemm_load", "0.372"),
+                ("fitted.gemm_zero_fill", "1.29"),
+                ("fitted.gemm_address", "0.158"),
+                ("fitted.gemm_split_f32", "4.0"),
+                ("fitted.gemm_staging", "1.33"),
+                ("fitted.gemm_latency_cycles", "1410.0"),
+                ("fitted.gemm_sum_wait_cycles", "89.5"),
+                ("fitted.gemm_serial", "1.4"),
+                ("fitted.gemm_flat_tile_cycles", "1460.0"),
+                ("fitted.gemm_tile_cycles", "2470.0"),
+                ("fitted.gemm_store", "0.0351"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",
                 "launch.registers <= 512",
-                "tile.k >= max(16, 32 // launch.bytes)",
+                "tile.k >= max(16, 32 // bytes_of(T))",
                 "gpu.tma or not launch.tma",
                 "tile.n >= 16 * config.pieces",
                 "config.tail != 'halved' or split.k == 1 and tile.n >= 64",
@@ -570,7 +588,7 @@ DESCRIPTION = runtime.Description(
                 "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
                 "tile.n <= max(next_power_of_2(launch.width), 16)",
                 "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.k <= max(next_power_of_2(launch.length), 16, 32 // launch.bytes)",
+                "tile.k <= max(next_power_of_2(launch.length), 16, 32 // bytes_of(T))",
                 "tile.k * launch.bytes >= min(64, launch.length)",
                 "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 8 * gpu.sms",
                 "config.warps == 4 or launch.registers >= 4",
@@ -692,6 +710,7 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "N",
                         "K",
+                        "split.k",
                         "tiles(M, tile.m)",
                         "launch.column_tiles",
                         "M",
@@ -699,7 +718,7 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
                         "launch.resident > 0",
-                        "split.k",
+                        "split.k > 1",
                         "launch.resident > 0 and split.k == 1",
                         "config.group",
                         "launch.tma and not (launch.tma and operands.folded2.x == 1)",
@@ -707,6 +726,10 @@ DESCRIPTION = runtime.Description(
                         "tile.n",
                         "divides(tile.n, N)",
                         "launch.swap",
+                        (
+                            "gcd(16, K, operands.folded2.x, operands.stride2.w)"
+                            " if gcd(16, K, operands.folded2.x, operands.stride2.w) < 16 else 1"
+                        ),
                         "tile.k",
                         "config.stages",
                         "divides(tile.k, K)",
@@ -785,6 +808,7 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "N",
                         "K",
+                        "split.k",
                         "tiles(M, tile.m)",
                         "launch.tail_tiles",
                         "M",
@@ -792,7 +816,7 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
                         "False",
-                        "split.k",
+                        "split.k > 1",
                         "False",
                         "config.group",
                         "launch.tma and not (launch.tma and operands.folded2.x == 1)",
@@ -800,6 +824,10 @@ DESCRIPTION = runtime.Description(
                         "tile.n // 2",
                         "divides(tile.n // 2, N)",
                         "launch.swap",
+                        (
+                            "gcd(16, K, operands.folded2.x, operands.stride2.w)"
+                            " if gcd(16, K, operands.folded2.x, operands.stride2.w) < 16 else 1"
+                        ),
                         "tile.k",
                         "launch.tail_stages",
                         "divides(tile.k, K)",
@@ -870,30 +898,489 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "linear_product_merge",
-                    programs=(
-                        "tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16)) *"
-                        " tiles(N, fit(launch.width, 128)) if split.k > 1 else 0"
-                    ),
+                    programs="tiles(M, 4) * tiles(N, fit(launch.width, 256)) if split.k > 1 else 0",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("bias", "y", "partial"),
                     scalars=(),
                     values=(
-                        "N",
-                        "tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16))",
-                        "tiles(N, fit(launch.width, 128))",
-                        "M",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "fit(launch.height, 4 if launch.height <= 64 else 16)",
-                        "fit(launch.width, 128)",
-                        "act",
-                        "given.bias",
-                        "split.k",
-                        "dtype(T)",
+                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width, 256))", "M", "split.k", "dtype(call.int)",
+                        "config.overlap", "4", "fit(launch.width, 256)", "act", "given.bias", "dtype(T)",
                     ),
                 ),
             ),
+        ),
+        runtime.Variant(
+            name="hopper",
+            digest="f802ca0f1d2c",
+            applies=(
+                "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2) and gpu.tma"
+                " and (1 if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x)"
+                " and (((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x)"
+                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1"
+                " else (1 if K > 1 else 0) if not (aligned.x"
+                " and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1 and folded2.x == 1"
+                " and stride1.x * bytes.x % 16 == 0)) else stride1.x) == 1"
+                " and (M if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1 else K) > 0"
+                " and describable(K if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1"
+                " else M, ((1 if K > 1 else 0) if not"
+                " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x)"
+                " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1"
+                " else (cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x, bytes.x)"
+                " and (1 if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else aligned.w)"
+                " and (((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w)"
+                " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1"
+                " else (1 if K > 1 else 0) if not (aligned.w"
+                " and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1 and stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1"
+                " and (N if ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1 else K) > 0"
+                " and describable(K if ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1"
+                " else N, ((1 if K > 1 else 0) if not"
+                " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w)"
+                " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1"
+                " else (cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w, bytes.w)"
+                " and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                " and describable(M, folded2.y, bytes.y)"
+                " and not (gpu.tma and ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x) == 1)"
+                " and (bytes_of(T) == 2 or not (gpu.tma"
+                " and ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1))"
+            ),
+            preferred="M > 64",
+            knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2) and gpu.tma"
+                        " and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
+                        " and (M if folded2.x == 1 else K) > 0"
+                        " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
+                        " else folded2.x, bytes.x) and aligned.w"
+                        " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                        " and (N if stride2.w == 1 else K) > 0"
+                        " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
+                        " else stride2.w, bytes.w) and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1"
+                        " and N > 0 and describable(M, folded2.y, bytes.y) and not (gpu.tma and folded2.x == 1)"
+                        " and (bytes_of(T) == 2 or not (gpu.tma and stride2.w == 1)) else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.x and"
+                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                            " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                            " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                            " else 'given' if gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                            " and gpu.tma and aligned.x and (folded2.x if folded2.x == 1 else stride1.x) == 1"
+                            " and (M if folded2.x == 1 else K) > 0"
+                            " and describable(K if folded2.x == 1 else M, stride1.x if folded2.x == 1"
+                            " else folded2.x, bytes.x) and aligned.w"
+                            " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                            " and (N if stride2.w == 1 else K) > 0"
+                            " and describable(K if stride2.w == 1 else N, stride1.w if stride2.w == 1"
+                            " else stride2.w, bytes.w) and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1"
+                            " and N > 0 and describable(M, folded2.y, bytes.y)"
+                            " and not (gpu.tma and folded2.x == 1)"
+                            " and (bytes_of(T) == 2 or not (gpu.tma and stride2.w == 1)) else 'aligned'"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m",
+                    (128, 256),
+                    "128",
+                    alternatives=(
+                        "256",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.n",
+                    (64, 80, 96, 128, 144, 160, 192),
+                    "128",
+                    alternatives=(
+                        "96 if tile.m == 128 else 128",
+                        "160 if tile.m == 128 else 128",
+                        "192 if tile.m == 128 else 128",
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4, 5, 6, 7, 8),
+                    "(gpu.shared_bytes - 1024 - 128 * tile.n * bytes_of(T)) // ((tile.m + tile.n) * 128)",
+                ),
+                runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped((fitted.gemm_hopper_start_cycles +"
+                " ceil(float(tiles(M, tile.m) * tiles(N, tile.n)) / float(gpu.sms)) *"
+                " (fitted.gemm_hopper_steps * (0.0 + float(cdiv(K, 128 // bytes_of(T))) *"
+                " overlapped(1.0 * float(tile.m) * float((max(main_tile(tile.n, 16), 32 + main_tile(tile.n, 16) // 2)"
+                " if main_tile(tile.n, 16) > 0 else 0) +"
+                " (max(rest_tile(tile.n, 16), 32 + rest_tile(tile.n, 16) // 2) if rest_tile(tile.n, 16) > 0 else 0)) *"
+                " (float(128 // bytes_of(T) * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma),"
+                " fitted.gemm_load * (float((tile.m * (128 // bytes_of(T)) * 8 * bytes_of(T) + tile.n *"
+                " (128 // bytes_of(T)) * 8 * bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
+                " float(max(tile.m - M, 0) * (128 // bytes_of(T)) * bytes_of(T) if gpu.tma else 0)) /"
+                " (rate.l2 / (rate.clock * float(gpu.sms))))) + fitted.gemm_hopper_tile_cycles +"
+                " float(tile.m * tile.n) * (float((1 if given.bias else 0) + 2 +"
+                " (1 if act != 'identity' and act == 'relu' else 0) + (17 if estimate.part0 and act == 'silu' else 0)"
+                " + (2 if estimate.part0 and act != 'silu' else 0) +"
+                " (28 if estimate.part0 and act != 'silu' and act == 'gelu' else 0) +"
+                " (27 if estimate.part0 and act != 'silu' and act != 'gelu' else 0) + (1 if estimate.part0 else 0) +"
+                " (1 if act != 'identity' else 0)) / rate.lanes +"
+                " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                " (0.0 if gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0"
+                " and describable(M, folded2.y, bytes.y) or aligned.y"
+                " and (stride1.y == 1 and N % 16 == 0 and folded2.y % 16 == 0 or folded2.y == 1 and M % 16 == 0"
+                " and stride1.y % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                " float(min(N, 16) if stride1.y == 1 else 16 if folded2.y == 1 else 1)) / 2.0))))) / rate.clock,"
+                " fitted.gemm_memory * float(M * K * bytes_of(T) + N * K * bytes_of(T) + M * N * bytes_of(T)) /"
+                " rate.memory))"
+            ),
+            terms=(
+                ("aligned.x_aligned", "True"),
+                ("bytes.x_aligned", "bytes_of(T)"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned", "1 if K > 1 else 0"),
+                ("aligned.w_aligned", "True"),
+                ("bytes.w_aligned", "bytes_of(T)"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
+                ("stride1.w_aligned", "1 if K > 1 else 0"),
+                (
+                    "operands.aligned.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
+                    ),
+                ),
+                (
+                    "operands.folded2.x",
+                    (
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x",
+                    (
+                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
+                    ),
+                ),
+                (
+                    "operands.aligned.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else aligned.w"
+                    ),
+                ),
+                (
+                    "operands.span.w",
+                    (
+                        "N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else span.w"
+                    ),
+                ),
+                (
+                    "operands.stride2.w",
+                    (
+                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w"
+                    ),
+                ),
+                (
+                    "operands.stride1.w",
+                    (
+                        "(1 if K > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride1.w"
+                    ),
+                ),
+                ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
+                ("estimate.part0", "act != 'identity' and act != 'relu'"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.4"),
+                ("fitted.gemm_launch_cycles", "3030.0"),
+                ("fitted.gemm_hopper_start_cycles", "974.0"),
+                ("fitted.gemm_hopper_steps", "1.05"),
+                ("fitted.gemm_load", "0.372"),
+                ("fitted.gemm_zero_fill", "1.29"),
+                ("fitted.gemm_hopper_tile_cycles", "415.0"),
+                ("fitted.gemm_store", "0.0351"),
+                ("fitted.gemm_narrow_cycles", "0.198"),
+                ("fitted.gemm_sector_cycles", "0.987"),
+                ("fitted.gemm_memory", "1.17"),
+                ("invariance.batch", "M"),
+                ("invariance.columns", "N"),
+            ),
+            legal=(
+                "config.stages * (tile.m + tile.n) * 128 <= gpu.shared_bytes - 1024 - 128 * tile.n * bytes_of(T)",
+                "tile.m == 128 or rest_tile(tile.n, 16) == 0",
+                (
+                    "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2) and gpu.tma"
+                    " and operands.aligned.x and (operands.folded2.x if operands.folded2.x == 1"
+                    " else operands.stride1.x) == 1 and (M if operands.folded2.x == 1 else K) > 0"
+                    " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                    " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) and operands.aligned.w"
+                    " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                    " and (N if operands.stride2.w == 1 else K) > 0"
+                    " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                    " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) and N * bytes.y % 16 == 0"
+                    " and aligned.y and stride1.y == 1 and N > 0 and describable(M, folded2.y, bytes.y)"
+                    " and not (gpu.tma and operands.folded2.x == 1)"
+                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.stride2.w == 1))"
+                ),
+            ),
+            sensible=(
+                "tile.m < 2 * M",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                    " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                    " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                ),
+            ),
+            scratch=(
+                runtime.Tensor(
+                    "x_aligned",
+                    "T",
+                    ("M", "K"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+                runtime.Tensor(
+                    "w_aligned",
+                    "T",
+                    ("N", "K"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="w",
+                ),
+            ),
+            launches=(
+                runtime.Launch(
+                    "linear_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(K, fit(K, 2048 if stride1.x == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, fit(K, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(K, 2048 if stride1.x == 1 else 64))",
+                        "fit(K, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "gcd(16, K, folded2.x, stride2.x_aligned)"
+                            " if gcd(16, K, folded2.x, stride2.x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(K, 2048 if stride1.x == 1 else 64), K)",
+                        "config.overlap",
+                        "cdiv(fit(K, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_product_align_2",
+                    programs=(
+                        "tiles(N, fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(K, fit(K, 2048 if stride1.w == 1 else 64)) if config.operands == 'aligned'"
+                        " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w", "w_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, fit(K, 2048 if stride1.w == 1 else 64))",
+                        "N",
+                        "K",
+                        "dtype(call.int)",
+                        "fit(N, 2048 // fit(K, 2048 if stride1.w == 1 else 64))",
+                        "fit(K, 2048 if stride1.w == 1 else 64)",
+                        (
+                            "gcd(16, K, stride2.w, stride2.w_aligned)"
+                            " if gcd(16, K, stride2.w, stride2.w_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(K, 2048 if stride1.w == 1 else 64), K)",
+                        "config.overlap",
+                        "cdiv(fit(K, 2048 if stride1.w == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_hopper",
+                    programs="min(launch.tiles, gpu.sms)",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x_aligned", "w_aligned", "bias", "y"),
+                    scalars=(),
+                    values=(
+                        "N",
+                        "K",
+                        "tiles(M, tile.m)",
+                        "tiles(N, tile.n)",
+                        "M",
+                        "rest_tile(tile.n, 16)",
+                        "config.stages",
+                        "tile.m",
+                        "128 // bytes_of(T)",
+                        "gpu.tma and operands.stride2.w == 1 and bytes_of(T) > 1",
+                        "main_tile(tile.n, 16)",
+                        "config.overlap",
+                        "dtype(call.int)",
+                        "gpu.tma and not (gpu.tma and operands.folded2.x == 1)",
+                        "config.group",
+                        "gpu.tma and not (gpu.tma and operands.folded2.x == 1) and N % 8 == 0",
+                        "tile.n",
+                        "8 * bytes_of(T)",
+                        "tile.m // 128 + min(rest_tile(tile.n, 16), 1)",
+                        "tile.m // 128",
+                        "divides(tile.n, N)",
+                        "act",
+                        "given.bias",
+                        "dtype(T)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="True",
+                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
+                            strides=(
+                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
+                            ),
+                            block=(
+                                "128 // bytes_of(T) if operands.folded2.x == 1 else tile.m",
+                                "tile.m if operands.folded2.x == 1 else 128 // bytes_of(T)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="True",
+                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
+                            strides=(
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+                            ),
+                            block=(
+                                "128 // bytes_of(T) if operands.stride2.w == 1 else main_tile(tile.n, 16)",
+                                "main_tile(tile.n, 16) if operands.stride2.w == 1 else 128 // bytes_of(T)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "y",
+                            when="True",
+                            shape=("M", "N"),
+                            strides=("folded2.y", "stride1.y"),
+                            block=("64", "main_tile(tile.n, 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="rest_tile(tile.n, 16) > 0",
+                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
+                            strides=(
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+                            ),
+                            block=(
+                                "128 // bytes_of(T) if operands.stride2.w == 1 else rest_tile(tile.n, 16)",
+                                "rest_tile(tile.n, 16) if operands.stride2.w == 1 else 128 // bytes_of(T)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "y",
+                            when="rest_tile(tile.n, 16) > 0",
+                            shape=("M", "N"),
+                            strides=("folded2.y", "stride1.y"),
+                            block=("64", "rest_tile(tile.n, 16)"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "168"),
+                    ),
+                ),
+            ),
+            is_portable=False,
         ),
     ),
 )

@@ -91,28 +91,29 @@ def linear_weight_gradient_product_align_2(
     tl.store(x_aligned_ptrs, tl.load(x_ptrs, i0_mask & i1_mask, other=0.0), i0_mask & i1_mask)
 
 
-@triton.jit(do_not_specialize=["n_tiles", "m_tiles", "first_m_tile", "M"])
+@triton.jit(do_not_specialize=["splits", "n_tiles", "m_tiles", "first_m_tile", "M"])
 def linear_weight_gradient_product_early(
     dy_ptr, x_ptr, w_ptr, bias_ptr, partial1_ptr, early_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, w_stride_1, bias_stride_0,
     partial1_stride_0, partial1_stride_1, partial1_stride_2, partial1_stride_3,
     early_stride_0, early_stride_1,
-    N, K, n_tiles, m_tiles, first_m_tile, M,
+    N, K, splits, n_tiles, m_tiles, first_m_tile, M,
     INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
     GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_M: tl.constexpr,
-    SWAP: tl.constexpr, BLOCK_C: tl.constexpr, act: tl.constexpr, STAGES: tl.constexpr, EVEN_C: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr,
-    HAS_BIAS: tl.constexpr, T: tl.constexpr, HAS_EARLY: tl.constexpr,
+    SWAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_C: tl.constexpr, act: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_C: tl.constexpr, W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
+    PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr, HAS_EARLY: tl.constexpr,
     w_desc, x_desc, early_desc,
 ):
     """Works out what a later launch needs whole. Writes early."""
     pid = tl.program_id(0).to(INT)
     kl.pdl_wait(OVERLAP)
-    turns = tl.cdiv(SPLIT * n_tiles * m_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    parts = splits if SPLIT else 1
+    turns = tl.cdiv(parts * n_tiles * m_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
     for turn in tl.range(turns, flatten=FLATTEN):
         tile = pid + turn * tl.num_programs(0)
         batch, n_tile, m_tile = kl.grouped_order(tile, n_tiles, m_tiles, GROUP)
-        split = batch % SPLIT
+        split = batch % parts
         n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_UP else n_tile * BLOCK_N
         m_start = (first_m_tile + m_tile) * BLOCK_M
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
@@ -122,27 +123,29 @@ def linear_weight_gradient_product_early(
 
         # let z = sum(c: x[m, c] * w[n, c]) + (bias[n] ?? 0)
         acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32) if SWAP else tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-        c_first, c_end = kl.split_k_range(0, K, split, SPLIT, BLOCK_C)
+        c_first, c_end = kl.split_k_range(0, kl.multiple_of(K, ALIGN), split, splits, BLOCK_C, SPLIT)
         if act != "identity":
             if FLATTEN or c_first < c_end:
                 for c_start in tl.range(c_first, c_end, BLOCK_C, num_stages=STAGES):
                     c = c_start + tl.arange(0, BLOCK_C).to(INT)[None, :]
-                    c_mask = (c < K) | EVEN_C
+                    c_mask = (c < kl.multiple_of(K, ALIGN)) | EVEN_C
+                    w_ptrs = w_ptr + kl.multiple_of(n * w_stride_0, ALIGN) + c * w_stride_1
                     if w_desc is not None:
                         w = kl.tma_load(w_desc, (n_start, c_start), W_TRANSPOSED)
                     else:
-                        w = tl.load(w_ptr + n * w_stride_0 + c * w_stride_1, n_mask & c_mask, other=0.0)
+                        w = tl.load(w_ptrs, n_mask & c_mask, other=0.0)
+                    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + c * x_stride_1
                     if x_desc is not None:
                         x = kl.tma_load(x_desc, (m_start, c_start), X_TRANSPOSED)
                     else:
-                        x = tl.load(x_ptr + kl.unfold(m, x_stride_0) + c * x_stride_1, m_mask & c_mask, other=0.0)
+                        x = tl.load(x_ptrs, m_mask & c_mask, other=0.0)
                     if SWAP:
                         acc = tl.dot(x, w.T, acc, input_precision=PRECISION)
                     else:
                         acc = tl.dot(w, x.T, acc, input_precision=PRECISION)
         if SWAP:
             acc = acc.T
-        if SPLIT > 1:
+        if SPLIT:
             n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
             n_out_mask = n_out < N
             m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[None, :]
@@ -191,15 +194,15 @@ def linear_weight_gradient_product_early(
                     tl.store(early_ptrs, early.to(T), n_out_mask & m_out_mask)
 
 
-@triton.jit(do_not_specialize=["n_tiles", "m_tiles", "M"])
+@triton.jit(do_not_specialize=["n_tiles", "m_tiles", "M", "splits"])
 def linear_weight_gradient_product_merge(
     dy_ptr, bias_ptr, partial1_ptr, early_ptr,
     dy_stride_0, dy_stride_1, bias_stride_0,
     partial1_stride_0, partial1_stride_1, partial1_stride_2, partial1_stride_3,
     early_stride_0, early_stride_1,
-    N, n_tiles, m_tiles, M,
+    N, n_tiles, m_tiles, M, splits,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, act: tl.constexpr,
-    HAS_BIAS: tl.constexpr, SPLIT: tl.constexpr, HAS_EARLY: tl.constexpr, T: tl.constexpr,
+    HAS_BIAS: tl.constexpr, HAS_EARLY: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes early."""
     pid = tl.program_id(0).to(INT)
@@ -216,7 +219,7 @@ def linear_weight_gradient_product_merge(
     dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
     dy = tl.load(dy_ptrs, n_mask & m_mask).to(tl.float32)
     partial1_ptrs = partial1_ptr + n * partial1_stride_2 + m * partial1_stride_3
-    total = kl.sum_partials(partial1_ptrs, partial1_stride_1, n_mask & m_mask, SPLIT, tl.float32)
+    total = kl.sum_partials(partial1_ptrs, partial1_stride_1, n_mask & m_mask, splits, tl.float32)
 
     # let z = sum(c: x[m, c] * w[n, c]) + (bias[n] ?? 0)
     bias = tl.load(bias_ptr + n * bias_stride_0, n_mask).to(tl.float32) if HAS_BIAS else 0.0
@@ -241,42 +244,48 @@ def linear_weight_gradient_product_merge(
         tl.store(early_ptr + n * early_stride_0 + m * early_stride_1, early.to(T), n_mask & m_mask)
 
 
-@triton.jit(do_not_specialize=["n_tiles", "k_tiles", "first_k_tile", "M"])
+@triton.jit(do_not_specialize=["splits", "n_tiles", "k_tiles", "first_k_tile", "M"])
 def linear_weight_gradient_product(
     dy_ptr, x_ptr, dw_ptr, early_ptr, partial_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, dw_stride_0, dw_stride_1, early_stride_0, early_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    N, K, n_tiles, k_tiles, first_k_tile, M,
+    N, K, splits, n_tiles, k_tiles, first_k_tile, M,
     INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_N: tl.constexpr,
-    EVEN_K: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, STAGES: tl.constexpr, EVEN_M: tl.constexpr,
-    act: tl.constexpr, DY_TRANSPOSED: tl.constexpr, HAS_EARLY: tl.constexpr, EARLY_TRANSPOSED: tl.constexpr,
-    X_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, BLOCK_K: tl.constexpr,
+    EVEN_N: tl.constexpr, EVEN_K: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_M: tl.constexpr, act: tl.constexpr, DY_TRANSPOSED: tl.constexpr, HAS_EARLY: tl.constexpr,
+    EARLY_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr,
+    T: tl.constexpr,
     dy_desc, early_desc, x_desc, dw_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes dw."""
     pid = tl.program_id(0).to(INT)
     kl.pdl_wait(OVERLAP)
-    turns = tl.cdiv(SPLIT * n_tiles * k_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    parts = splits if SPLIT else 1
+    turns = tl.cdiv(parts * n_tiles * k_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
     for turn in tl.range(turns, flatten=FLATTEN):
         tile = pid + turn * tl.num_programs(0)
         batch, n_tile, k_tile = kl.grouped_order(tile, n_tiles, k_tiles, GROUP)
-        split = batch % SPLIT
-        n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_UP else n_tile * BLOCK_N
+        split = batch % parts
+        if BACKS_UP:
+            n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, kl.multiple_of(N, ALIGN) - BLOCK_N), 0)
+        else:
+            n_start = n_tile * BLOCK_N
         k_start = (first_k_tile + k_tile) * BLOCK_K
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
-        n_mask = (n < N) | EVEN_N
+        n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
         k = k_start + tl.arange(0, BLOCK_K).to(INT)[:, None]
-        k_mask = (k < K) | EVEN_K
+        k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
 
         # dw[n, k] = sum(m: dz * x[m, k])
         acc = tl.zeros((BLOCK_K, BLOCK_N), tl.float32) if SWAP else tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
-        m_first, m_end = kl.split_k_range(0, M, split, SPLIT, BLOCK_M)
+        m_first, m_end = kl.split_k_range(0, kl.multiple_of(M, ALIGN), split, splits, BLOCK_M, SPLIT)
         if FLATTEN or m_first < m_end:
+            n_multiple_of = kl.multiple_of(n * early_stride_0, ALIGN)
             for m_start in tl.range(m_first, m_end, BLOCK_M, num_stages=STAGES):
                 m = m_start + tl.arange(0, BLOCK_M).to(INT)[None, :]
-                m_mask = (m < M) | EVEN_M
-                dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+                m_mask = (m < kl.multiple_of(M, ALIGN)) | EVEN_M
+                dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
                 dy_ptrs_load = tl.load(dy_ptrs, n_mask & m_mask, other=0.0)
                 if act == "identity":
                     dy = (
@@ -285,34 +294,35 @@ def linear_weight_gradient_product(
                 elif HAS_EARLY:
                     dy = (
                         kl.tma_load(early_desc, (n_start, m_start), EARLY_TRANSPOSED) if early_desc is not None
-                        else tl.load(early_ptr + n * early_stride_0 + m * early_stride_1, n_mask & m_mask, other=0.0)
+                        else tl.load(early_ptr + n_multiple_of + m * early_stride_1, n_mask & m_mask, other=0.0)
                     )
                 else:
                     dy = None
+                x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + k * x_stride_1
                 if x_desc is not None:
                     x = kl.tma_load(x_desc, (k_start, m_start), X_TRANSPOSED)
                 else:
-                    x = tl.load(x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1, k_mask & m_mask, other=0.0)
+                    x = tl.load(x_ptrs, k_mask & m_mask, other=0.0)
                 if SWAP:
                     acc = tl.dot(x, dy.T, acc, input_precision=PRECISION)
                 else:
                     acc = tl.dot(dy, x.T, acc, input_precision=PRECISION)
         if SWAP:
             acc = acc.T
-        if SPLIT > 1:
+        if SPLIT:
             n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
-            n_out_mask = n_out < N
+            n_out_mask = n_out < kl.multiple_of(N, ALIGN)
             k_out = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
-            k_out_mask = (k_out < K) | EVEN_K
+            k_out_mask = (k_out < kl.multiple_of(K, ALIGN)) | EVEN_K
             partial_ptrs = partial_ptr + split * partial_stride_1 + n_out * partial_stride_2 + k_out * partial_stride_3
             tl.store(partial_ptrs, acc, n_out_mask & k_out_mask)
         else:
             for piece in tl.static_range(PIECES):
                 piece_start = k_start + piece * (BLOCK_K // PIECES)
                 n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
-                n_out_mask = n_out < N
+                n_out_mask = n_out < kl.multiple_of(N, ALIGN)
                 k_out = piece_start + tl.arange(0, BLOCK_K // PIECES).to(INT)[None, :]
-                k_out_mask = (k_out < K) | EVEN_K
+                k_out_mask = (k_out < kl.multiple_of(K, ALIGN)) | EVEN_K
                 total = kl.subtile(acc, piece, PIECES)
 
                 # dw[n, k] = sum(m: dz * x[m, k])
@@ -323,14 +333,13 @@ def linear_weight_gradient_product(
                     tl.store(dw_ptrs, total.to(T), n_out_mask & k_out_mask)
 
 
-@triton.jit(do_not_specialize=["n_tiles", "k_tiles"])
+@triton.jit(do_not_specialize=["n_tiles", "k_tiles", "splits"])
 def linear_weight_gradient_product_merge_2(
     dw_ptr, partial_ptr,
     dw_stride_0, dw_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    N, K, n_tiles, k_tiles,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SPLIT: tl.constexpr,
-    T: tl.constexpr,
+    N, K, n_tiles, k_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes dw."""
     pid = tl.program_id(0).to(INT)
@@ -343,7 +352,7 @@ def linear_weight_gradient_product_merge_2(
     k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
     k_mask = k < K
     partial_ptrs = partial_ptr + n * partial_stride_2 + k * partial_stride_3
-    total = kl.sum_partials(partial_ptrs, partial_stride_1, n_mask & k_mask, SPLIT, tl.float32)
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, n_mask & k_mask, splits, tl.float32)
 
     # dw[n, k] = sum(m: dz * x[m, k])
     tl.store(dw_ptr + n * dw_stride_0 + k * dw_stride_1, total.to(T), n_mask & k_mask)
@@ -392,4 +401,4 @@ def linear_weight_gradient_product_2(
         tl.store(dbias_ptr + n * dbias_stride_0, total.to(T), n_mask)
 
 
-KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="3c5ce935d60d")
+KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="d5f574f7188d")

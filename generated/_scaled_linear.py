@@ -93,27 +93,28 @@ def scaled_linear_product_align_2(
     tl.store(w_aligned_ptrs, tl.load(w_ptrs, i0_mask & i1_mask, other=0.0), i0_mask & i1_mask)
 
 
-@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "first_n_tile"])
+@triton.jit(do_not_specialize=["splits", "m_tiles", "n_tiles", "M", "first_n_tile"])
 def scaled_linear_product(
     x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr, partial_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    N, K, m_tiles, n_tiles, M, first_n_tile,
+    N, K, splits, m_tiles, n_tiles, M, first_n_tile,
     INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
     GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    SWAP: tl.constexpr, ACC: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr,
-    X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr, FAST: tl.constexpr, PIECES: tl.constexpr, Q: tl.constexpr,
-    T: tl.constexpr,
+    SWAP: tl.constexpr, ACC: tl.constexpr, ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_K: tl.constexpr, X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr, FAST: tl.constexpr,
+    PIECES: tl.constexpr, Q: tl.constexpr, T: tl.constexpr,
     x_desc, w_desc, y_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes y."""
     pid = tl.program_id(0).to(INT)
     kl.pdl_wait(OVERLAP)
-    turns = tl.cdiv(SPLIT * m_tiles * n_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    parts = splits if SPLIT else 1
+    turns = tl.cdiv(parts * m_tiles * n_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
     for turn in tl.range(turns, flatten=FLATTEN):
         tile = pid + turn * tl.num_programs(0)
         batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
-        split = batch % SPLIT
+        split = batch % parts
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         n_start = (first_n_tile + n_tile) * BLOCK_N
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
@@ -123,19 +124,21 @@ def scaled_linear_product(
 
         # y[m, n] = (fast_sum(k: p) if fast else sum(k: p)) * x_scale[m] * w_scale[n]
         acc = tl.zeros((BLOCK_N, BLOCK_M), ACC) if SWAP else tl.zeros((BLOCK_M, BLOCK_N), ACC)
-        k_first, k_end = kl.split_k_range(0, K, split, SPLIT, BLOCK_K)
+        k_first, k_end = kl.split_k_range(0, kl.multiple_of(K, ALIGN), split, splits, BLOCK_K, SPLIT)
         if FLATTEN or k_first < k_end:
             for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
                 k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
-                k_mask = (k < K) | EVEN_K
+                k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+                x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + k * x_stride_1
                 if x_desc is not None:
                     x = kl.tma_load(x_desc, (m_start, k_start), X_TRANSPOSED)
                 else:
-                    x = tl.load(x_ptr + m * x_stride_0 + k * x_stride_1, m_mask & k_mask, other=0.0)
+                    x = tl.load(x_ptrs, m_mask & k_mask, other=0.0)
+                w_ptrs = w_ptr + kl.multiple_of(n * w_stride_0, ALIGN) + k * w_stride_1
                 if w_desc is not None:
                     w = kl.tma_load(w_desc, (n_start, k_start), W_TRANSPOSED)
                 else:
-                    w = tl.load(w_ptr + n * w_stride_0 + k * w_stride_1, n_mask & k_mask, other=0.0)
+                    w = tl.load(w_ptrs, n_mask & k_mask, other=0.0)
                 if SWAP:
                     acc = tl.dot(
                         w, x.T, acc, max_num_imprecise_acc=None if FAST else BLOCK_K if BLOCK_K < 128 else 128,
@@ -148,7 +151,7 @@ def scaled_linear_product(
                     )
         if SWAP:
             acc = acc.T
-        if SPLIT > 1:
+        if SPLIT:
             m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
             m_out_mask = m_out < M
             n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
@@ -174,14 +177,14 @@ def scaled_linear_product(
                     tl.store(y_ptr + m_out * y_stride_0 + n_out * y_stride_1, y.to(T), m_out_mask & n_out_mask)
 
 
-@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M"])
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "splits"])
 def scaled_linear_product_merge(
     x_scale_ptr, w_scale_ptr, y_ptr, partial_ptr,
     x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    N, m_tiles, n_tiles, M,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
-    ACC: tl.constexpr, Q: tl.constexpr, T: tl.constexpr,
+    N, m_tiles, n_tiles, M, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ACC: tl.constexpr,
+    Q: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes y."""
     pid = tl.program_id(0).to(INT)
@@ -194,7 +197,7 @@ def scaled_linear_product_merge(
     n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = n < N
     partial_ptrs = partial_ptr + m * partial_stride_2 + n * partial_stride_3
-    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, SPLIT, ACC)
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, splits, ACC)
     total = total.to(kl.widest(INT, Q))
 
     # y[m, n] = (fast_sum(k: p) if fast else sum(k: p)) * x_scale[m] * w_scale[n]
@@ -208,35 +211,54 @@ def scaled_linear_product_merge(
 def scaled_linear_hopper(
     x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1,
-    K, N, m_tiles, n_tiles, M,
-    STAGES: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BACKS_UP: tl.constexpr,
-    GROUP: tl.constexpr, BLOCK_N: tl.constexpr, SUBTILES: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr,
-    x_desc, w_desc, y_desc,
+    N, K, m_tiles, n_tiles, M,
+    REST: tl.constexpr, STAGES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, MAIN: tl.constexpr,
+    OVERLAP: tl.constexpr, INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    BLOCK_N: tl.constexpr, BITS: tl.constexpr, SUBTILES: tl.constexpr, STACKED: tl.constexpr, PROMOTES: tl.constexpr,
+    EVEN_N: tl.constexpr, T: tl.constexpr,
+    x_desc, w_desc, y_desc, w_rest_desc, y_rest_desc,
 ):
-    """One warp group loads, and two multiply and add up in turn. Writes y."""
+    """One warp group loads, and two multiply. Writes y."""
     ring = hopper.make_ring(
-        (hopper.allocate(x_desc.dtype, STAGES, BLOCK_M, 128), hopper.allocate(w_desc.dtype, STAGES, 128, 128)), True, 2
+        (
+            hopper.allocate(x_desc.dtype, STAGES, BLOCK_M, BLOCK_K),
+            hopper.allocate(w_desc.dtype, STAGES, MAIN, BLOCK_K), hopper.allocate(w_desc.dtype, STAGES, REST, BLOCK_K)
+        )
+        if REST > 0
+        else (
+            hopper.allocate(x_desc.dtype, STAGES, BLOCK_M, BLOCK_K),
+            hopper.allocate(w_desc.dtype, STAGES, MAIN, BLOCK_K)
+        ),
+        True, 2
     )
-    staging = hopper.allocate(y_desc.dtype, 2, 64, 128)
+    if REST > 0:
+        staging = (hopper.allocate(y_desc.dtype, 2, 64, MAIN), hopper.allocate(y_desc.dtype, 2, 64, REST))
+    else:
+        staging = (hopper.allocate(y_desc.dtype, 2, 64, MAIN),)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 scaled_linear_hopper_producer,
-                (ring, K, m_tiles, n_tiles, M, INT, BACKS_UP, GROUP, BLOCK_M, BLOCK_N, x_desc, w_desc)
-            ),
-            (
-                scaled_linear_hopper_consumer,
                 (
-                    0, ring, staging, x_scale_ptr, w_scale_ptr, x_scale_stride_0, w_scale_stride_0, K, N, m_tiles,
-                    n_tiles, M, INT, BACKS_UP, GROUP, BLOCK_M, BLOCK_N, SUBTILES, EVEN_N, T, y_desc
+                    ring, N, K, m_tiles, n_tiles, M, INT, BACKS_UP, GROUP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, REST,
+                    MAIN, x_desc, w_desc, w_rest_desc
                 )
             ),
             (
                 scaled_linear_hopper_consumer,
                 (
-                    1, ring, staging, x_scale_ptr, w_scale_ptr, x_scale_stride_0, w_scale_stride_0, K, N, m_tiles,
-                    n_tiles, M, INT, BACKS_UP, GROUP, BLOCK_M, BLOCK_N, SUBTILES, EVEN_N, T, y_desc
+                    0, ring, staging, x_scale_ptr, w_scale_ptr, x_scale_stride_0, w_scale_stride_0, N, K, m_tiles,
+                    n_tiles, M, MAIN, REST, BITS, INT, BACKS_UP, GROUP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, SUBTILES,
+                    STACKED, PROMOTES, EVEN_N, T, y_rest_desc, y_desc
+                )
+            ),
+            (
+                scaled_linear_hopper_consumer,
+                (
+                    1, ring, staging, x_scale_ptr, w_scale_ptr, x_scale_stride_0, w_scale_stride_0, N, K, m_tiles,
+                    n_tiles, M, MAIN, REST, BITS, INT, BACKS_UP, GROUP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, SUBTILES,
+                    STACKED, PROMOTES, EVEN_N, T, y_rest_desc, y_desc
                 )
             ),
         ],
@@ -248,18 +270,23 @@ def scaled_linear_hopper(
 @gluon.jit
 def scaled_linear_hopper_producer(
     ring,
-    K, m_tiles, n_tiles, M,
-    INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    x_desc, w_desc,
+    N, K, m_tiles, n_tiles, M,
+    INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, REST: tl.constexpr, MAIN: tl.constexpr,
+    x_desc, w_desc, w_rest_desc,
 ):
     """Keeps the ring full."""
     step = 0
     for tile in range(tl.program_id(0).to(INT), m_tiles * n_tiles, tl.num_programs(0)):
         _, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
-        n_start = n_tile * BLOCK_N
-        for k_tile in range(0, K, 128):
-            hopper.tma_load(ring, step, (x_desc, w_desc), ((m_start, k_tile), (n_start, k_tile)))
+        n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_LEFT else n_tile * BLOCK_N
+        for k_tile in range(0, K, BLOCK_K):
+            hopper.tma_load(
+                ring, step, (x_desc, w_desc, w_rest_desc) if REST > 0 else (x_desc, w_desc),
+                ((m_start, k_tile), (n_start, k_tile), (n_start + MAIN, k_tile)) if REST > 0
+                else ((m_start, k_tile), (n_start, k_tile))
+            )
             step += 1
 
 
@@ -268,45 +295,62 @@ def scaled_linear_hopper_consumer(
     CONSUMER: tl.constexpr, ring, staging,
     x_scale_ptr, w_scale_ptr,
     x_scale_stride_0, w_scale_stride_0,
-    K, N, m_tiles, n_tiles, M,
-    INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    SUBTILES: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr,
-    y_desc,
+    N, K, m_tiles, n_tiles, M,
+    MAIN: tl.constexpr, REST: tl.constexpr, BITS: tl.constexpr, INT: tl.constexpr, BACKS_UP: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    SUBTILES: tl.constexpr, STACKED: tl.constexpr, PROMOTES: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr,
+    y_rest_desc, y_desc,
 ):
     """Works out half of each tile's rows."""
-    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(128, 8)
+    WIDTHS: tl.constexpr = (MAIN, REST if REST > 0 else MAIN)
+    LAYOUTS: tl.constexpr = (hopper.mma_layout(WIDTHS[0], BITS), hopper.mma_layout(WIDTHS[1], BITS))
     step = 0
     for tile in range(tl.program_id(0).to(INT), m_tiles * n_tiles, tl.num_programs(0)):
         _, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
         m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
-        n_start = n_tile * BLOCK_N
-        totals = (gl.zeros((64, BLOCK_N), tl.float32, ACC_LAYOUT), gl.zeros((64, BLOCK_N), tl.float32, ACC_LAYOUT))
-        for k_tile in range(0, K, 128):
+        n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_LEFT else n_tile * BLOCK_N
+        totals = (gl.zeros((64, WIDTHS[0]), tl.float32, LAYOUTS[0]), gl.zeros((64, WIDTHS[1]), tl.float32, LAYOUTS[1]))
+        for k_tile in range(0, K, BLOCK_K):
             for subtile in tl.static_range(SUBTILES):
-                n = n_start + hopper.lanes(BLOCK_N, 1, ACC_LAYOUT, INT)
-                n_mask = (n < N) | EVEN_N
                 if subtile == 0:
                     hopper.wait_full(ring, step, True)
-                a = hopper.slot(ring, step).slice((CONSUMER * SUBTILES + subtile) * 64, 64)
-                pending = hopper.wgmma(a, hopper.slot(ring, step, 1).permute((1, 0)))
-                block = hopper.wait(0, pending)
-                if subtile == SUBTILES - 1:
-                    hopper.release(ring, step)
-                totals = hopper.accumulate(totals, subtile, block)
+                tiles = hopper.tiles(ring, step)
+                a = tiles[0].slice((CONSUMER * STACKED + subtile % STACKED) * 64, 64)
+                b = tiles[subtile // STACKED + 1].permute((1, 0))
+                if PROMOTES:
+                    pending = hopper.wgmma(a, b)
+                    block = hopper.wait(0, pending)
+                    if subtile == SUBTILES - 1:
+                        hopper.release(ring, step)
+                    totals = hopper.accumulate(totals, subtile, block)
+                else:
+                    totals = hopper.multiply_into(totals, subtile, a, b)
+                    if subtile == 0 and k_tile > 0:
+                        hopper.release(ring, step - 1)
             step += 1
         for subtile in tl.static_range(SUBTILES):
-            subtile_start = m_start + (CONSUMER * SUBTILES + subtile) * 64
-            m = subtile_start + hopper.lanes(64, 0, ACC_LAYOUT, INT)
-            m_mask = m < M
-            n = n_start + hopper.lanes(BLOCK_N, 1, ACC_LAYOUT, INT)
-            n_mask = (n < N) | EVEN_N
             total = totals[subtile]
+            if PROMOTES:
+                pass
+            else:
+                total = hopper.wait(0, total)
+                if subtile == 0:
+                    hopper.release(ring, step - 1)
+            first_row = m_start + (CONSUMER * STACKED + subtile % STACKED) * 64
+            m = first_row + hopper.lanes(64, 0, LAYOUTS[subtile], INT)
+            m_mask = m < M
+            first_column = n_start + subtile // STACKED * MAIN
+            n = first_column + hopper.lanes(WIDTHS[subtile], 1, LAYOUTS[subtile], INT)
+            n_mask = (n < N) | EVEN_N
 
             # y[m, n] = (fast_sum(k: p) if fast else sum(k: p)) * x_scale[m] * w_scale[n]
             x_scale = tl.load(x_scale_ptr + m * x_scale_stride_0, m_mask)
             w_scale = tl.load(w_scale_ptr + n * w_scale_stride_0, n_mask)
             y_out = (total.to(tl.float32) * x_scale * w_scale).to(T)
-            hopper.tma_store(y_desc, (subtile_start, n_start), y_out, staging.index(CONSUMER))
+            hopper.tma_store(
+                y_rest_desc if REST > 0 and subtile // STACKED == 1 else y_desc, (first_row, first_column), y_out,
+                staging[subtile // STACKED].index(CONSUMER)
+            )
     hopper.wait_for_stores()
 
 
@@ -365,4 +409,4 @@ def scaled_linear_looped(
     tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(scaled_linear, DESCRIPTION, digest="c751686a43b6")
+KERNEL = runtime.Kernel(scaled_linear, DESCRIPTION, digest="044f86bb2528")

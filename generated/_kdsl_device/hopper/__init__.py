@@ -1,5 +1,6 @@
 """What Hopper's warp-specialised kernels need beyond Triton's Gluon dialect."""
 
+from ..._kdsl_device.hopper.gemm import *
 from ..._kdsl_device.hopper.mma import *
 from ..._kdsl_device.hopper.ring import *
 from ..._kdsl_device.hopper.work_queue import *

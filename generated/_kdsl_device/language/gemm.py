@@ -30,14 +30,14 @@ def find_group(tile: tl.tensor, ends: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def split_k_range(
-    lo: tl.tensor, hi: tl.tensor, part: tl.tensor, SPLITS: tl.constexpr, BLOCK: tl.constexpr
+    lo: tl.tensor, hi: tl.tensor, part: tl.tensor, splits: tl.tensor, BLOCK: tl.constexpr, IS_SPLIT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """One split's part of a range, in whole tiles."""
-    if SPLITS == 1:
-        return lo, hi
-    else:
-        length = (tl.maximum(hi - lo, 0) + (SPLITS * BLOCK - 1)) // (SPLITS * BLOCK) * BLOCK
+    if IS_SPLIT:
+        length = tl.cdiv(tl.maximum(hi - lo, 0), splits * BLOCK) * BLOCK
         return lo + part * length, tl.minimum(lo + (part + 1) * length, hi)
+    else:
+        return lo, hi
 
 
 @triton.jit
@@ -78,10 +78,12 @@ def subtile(tile: tl.tensor, NUMBER: tl.constexpr, COUNT: tl.constexpr) -> tl.te
 
 @triton.jit
 def sum_partials(
-    pointers: tl.tensor, stride: tl.tensor, mask: tl.tensor, SPLITS: tl.constexpr, dtype: tl.constexpr
+    pointers: tl.tensor, stride: tl.tensor, mask: tl.tensor, splits: tl.tensor, dtype: tl.constexpr
 ) -> tl.tensor:
     """In order, so the result is the same on every run. The partials of an integer sum are kept as their bits."""
-    total = tl.load(pointers, mask).to(dtype, bitcast=True)
-    for part in tl.static_range(1, SPLITS):
-        total += tl.load(pointers + part * stride, mask).to(dtype, bitcast=True)
+    total = tl.zeros(pointers.shape, dtype)
+    for first in range(0, splits, 8):
+        for at in tl.static_range(8):  # so that their loads are in flight together
+            partial = tl.load(pointers + (first + at) * stride, mask & (first + at < splits), other=0.0)
+            total += partial.to(dtype, bitcast=True)
     return total
