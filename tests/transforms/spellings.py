@@ -100,6 +100,8 @@ family(
     "B = 16, N = 16384, D = 1024",
     "for b < B, t in cu[b]..cu[b + 1]:; >y[t, d] = x[t, d] + table[t - cu[b], d]",
     "for b < B, t < cu[b + 1] - cu[b], d:; >y[cu[b] + t, d] = table[t, d] + x[t + cu[b], d]",
+    "for b < B if cu[b] <= t < cu[b + 1]:; >y[t, d] += x[t, d] + table[t - cu[b], d]",
+    "for b < B, t if cu[b] <= t < cu[b + 1]:; >y[t, d] = x[t, d] + table[t - cu[b], d]",
     "for d:; >for b < B:; >>for t in cu[b]..cu[b + 1]:; >>>y[t, d] = x[t, d] + table[t - cu[b], d]",
 )
 family(

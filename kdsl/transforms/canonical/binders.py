@@ -2,15 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TypeVar, cast
+from typing import cast
 
 from kdsl.semantics.expr import Expr, Index, Reduce, loads_in, reducers_in, rewrite, walk
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.transforms.canonical.arithmetic import cancelled, without_cancelling_terms
-from kdsl.transforms.rewriter import Equations, Rewriter
+from kdsl.transforms.rewriter import B, Equations, Rewriter, map_equation
 
 Binder = Equation | Reduce
-B = TypeVar("B", Equation, Reduce)
 
 
 def parts_of(binder: Binder) -> tuple[Expr, ...]:
@@ -72,7 +71,5 @@ def substituted(binder: B, changes: Mapping[Index, Expr], rewriter: Rewriter) ->
 
     if isinstance(binder, Reduce):
         return cast(B, binder.map_children(change))
-    subscripts = tuple(cancelled(change(each)) for each in binder.subscripts)
-    indices = cast(tuple[Index, ...], tuple(map(change, binder.indices)))
-    value, predicate = change(binder.value), change(binder.predicate)
-    return replace(binder, subscripts=subscripts, indices=indices, value=value, predicate=predicate)
+    moved = map_equation(cast(Equation, binder), change)
+    return cast(B, replace(moved, subscripts=tuple(map(cancelled, moved.subscripts))))

@@ -28,6 +28,7 @@ from kdsl.transforms.canonical.limits import (
     tightest,
     with_range,
 )
+from kdsl.transforms.canonical.order import with_segments_first
 from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.segments import is_only_store, segments_of
 
@@ -49,7 +50,7 @@ def equation_domains(equations: Equations, rewriter: Rewriter) -> Equations:
                 equation = shifted(equation, equation.indices[at], offset, rewriter)
         return equation
 
-    return tuple(map(canonical, equations))
+    return tuple(canonical(with_segments_first(each)) for each in equations)
 
 
 def _equation_range(equation: Equation, index: Index, is_filled: bool, prover: Prover) -> Range | None:

@@ -12,8 +12,8 @@ from kdsl.semantics.polynomial import Polynomial, polynomial, sort_key
 from kdsl.semantics.primitives import EXTREMES, POSITIONS
 from kdsl.semantics.prover import Prover, facts_of
 from kdsl.semantics.reducers import points_in
-from kdsl.transforms.canonical.binders import B, Binder, parts_of, reindexed, subscripts_in
-from kdsl.transforms.rewriter import Rewriter
+from kdsl.transforms.canonical.binders import Binder, parts_of, reindexed, subscripts_in
+from kdsl.transforms.rewriter import B, Rewriter
 
 Range = tuple[Expr, Expr]
 

@@ -51,9 +51,9 @@ def _mask_of(term: Expr, reducer: Reduce) -> tuple[Expr, Expr] | None:
             return found[0], build.as_float(found[1])
         case Op("*", factors) if reducer.kind in SUMS and term.is_integer:  # 0 times a float may be NaN
             for flag, other in (factors, factors[::-1]):
-                condition = _as_condition(flag)
-                if condition is not None and all(each.axes.isdisjoint(reducer.indices) for each in loads_in(condition)):
-                    return condition, other
+                test = _as_condition(flag)
+                if test is not None and all(each.axes.isdisjoint(reducer.indices) for each in loads_in(test)):
+                    return test, other
     return None
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from kdsl.analysis.contraction import streams_in
 from kdsl.analysis.subscripts import steps_by_one
 from kdsl.semantics.expr import Expr, Index, Load, Reduce, axes_in_order, loads_in, reducers_in, reduces
 from kdsl.semantics.kernel import Equation, expressions_of
@@ -24,6 +25,8 @@ def order_indices(equations: Equations, rewriter: Rewriter) -> Equations:
         loads = sorted(loads_in(*alike), key=lambda load: by_parameter(load, rewriter))
         load = max(loads, key=lambda each: len(each.axes.intersection(reducer.indices)), default=None)
         ordered = _sorted(reducer.indices, _place_in(load))
+        if reducer in streams_in(equations):  # only a stream's first index may have a range that varies
+            ordered = _sorted(ordered, lambda index: (index.is_rectangular,))
         if ordered != reducer.indices:
             orders[reducer] = list(map(reducer.indices.index, ordered))
 
@@ -47,6 +50,13 @@ def order_equations(equations: Equations, rewriter: Rewriter) -> Equations:
         )
 
     return tuple(sorted(map(_with_ordered_indices, equations), key=place))
+
+
+def with_segments_first(equation: Equation) -> Equation:
+    """An index's limits may use only those before it, and a token's are its segment's offsets."""
+    offsets = (each for each in loads_in(equation.predicate) if each.tensor.splits is not None)
+    segments, place = {index for each in offsets for index in each.axes}, _place_in(equation.destination)
+    return replace(equation, indices=_sorted(equation.indices, lambda index: (index not in segments, *place(index))))
 
 
 def _with_ordered_indices(equation: Equation) -> Equation:
