@@ -108,6 +108,11 @@ def query_and_key(total: Reduce, columns: Collection[Index]) -> tuple[list[Expr]
     return (query, key) if query and key and (total.types == F32 or is_i8) else None
 
 
+def scores_in(reducer: Reduce) -> dict[Reduce, tuple[list[Expr], list[Expr]]]:
+    """The sums inside that are a score for each of its points, with their queries and keys."""
+    return {each: found for each in reducers_in(reducer.body) if (found := query_and_key(each, reducer.indices))}
+
+
 def streams_in(equations: Sequence[Equation]) -> list[Reduce]:
     """The reducers over scores that come from a dot, as attention's are."""
     return list(filter(_is_stream, reducers_in(*expressions_of(equations))))
@@ -115,7 +120,7 @@ def streams_in(equations: Sequence[Equation]) -> list[Reduce]:
 
 def _is_stream(reducer: Reduce) -> bool:
     """Without values to weigh, it is worth streaming only if the queries have rows of their own."""
-    dots = {each: found for each in reducers_in(reducer.body) if (found := query_and_key(each, reducer.indices))}
+    dots = scores_in(reducer)
     has_values = bool(dots) and bool(reducer.axes.difference(*(each.reach for each in dots)))
     rows = (each.axes.difference(dot.indices, *(k.axes for k in key)) for dot, (q, key) in dots.items() for each in q)
     return has_values or any(rows)

@@ -8,7 +8,9 @@ from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.reducers import to_primitives
 from kdsl.transforms import simplify
 from kdsl.transforms.accumulation import lower_accumulation
-from kdsl.transforms.canonical import arithmetic, binders, domains, groups, limits, masks, names, order, sums
+from kdsl.transforms.canonical import arithmetic, binders, groups, limits, masks, names, order, sums
+from kdsl.transforms.canonical.equation_domains import equation_domains
+from kdsl.transforms.canonical.reducer_domains import reducer_domains
 from kdsl.transforms.loaded_bounds import end_capped_ranges, guard_loaded_bounds
 from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.segments import cover_tails
@@ -47,13 +49,13 @@ _OF_THE_KERNEL: dict[str, Transform] = {
     "capped_ranges": end_capped_ranges,
     "tags": binders.tag_namesakes,
     "arithmetic": arithmetic.canonical_arithmetic,
-    "equation_domains": domains.equation_domains,
+    "equation_domains": equation_domains,
     "accumulation": lower_accumulation,
     "index_names": names.unify_indices,
     "masks": masks.masks_as_predicates,
     "nested_reducers": sums.canonical_nests,
     "index_order": order.order_indices,
-    "reducer_domains": domains.reducer_domains,
+    "reducer_domains": reducer_domains,
     "groups": groups.canonical_groups,
     "shared_values": names.unify_indices,  # again, since more ranges are now equal
     "softmax": sums.canonical_softmax,

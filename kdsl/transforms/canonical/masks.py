@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
-from kdsl.analysis.contraction import query_and_key
+from kdsl.analysis.contraction import scores_in
 from kdsl.semantics import build
-from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Op, Reduce, Select, loads_in, reducers_in, reduces
+from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Op, Reduce, Select, loads_in, reduces
 from kdsl.semantics.primitives import SUMS
 from kdsl.transforms.canonical.binders import by_domain
 from kdsl.transforms.rewriter import Equations, Rewriter
@@ -28,7 +28,7 @@ def _unmasked(node: Reduce) -> Reduce:
         return node
     condition, body = found
     # A stream cannot leave out keys by a condition on its features, nor any reducer by one on its own results.
-    dots = [each for each in reducers_in(body) if query_and_key(each, node.indices)]
+    dots = scores_in(node)
     if reduces(condition) or (dots and not any(condition.axes <= each.reach for each in dots)):
         return node
     if condition.axes.isdisjoint(node.indices) or body.types != node.types:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kdsl.analysis.contraction import is_matmul, query_and_key
+from kdsl.analysis.contraction import is_matmul, scores_in
 from kdsl.semantics.expr import Expr, Index, Reduce, Scalar, loads_in, reducers_in, substitute, walk
 from kdsl.semantics.kernel import expressions_of
 from kdsl.transforms.canonical.arithmetic import share_equal_values
@@ -59,7 +59,7 @@ def _alike(equations: Equations, binders: list[Binder]) -> Iterator[tuple[Index,
 def _summed_by_dots(reducers: list[Reduce]) -> set[Expr]:
     dots = list(filter(is_matmul, reducers))
     for outer in reducers:
-        scores = [each for each in reducers_in(outer.body) if query_and_key(each, outer.indices)]
+        scores = scores_in(outer)
         dots += [outer, *scores] if any(len(each.axes) > 1 for each in scores) else []
     return {index for each in dots for index in each.indices}
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
-from kdsl.analysis.contraction import Summand, is_matmul, product_of, query_and_key, summand_of, widest
+from kdsl.analysis.contraction import Summand, is_matmul, product_of, query_and_key, scores_in, summand_of, widest
 from kdsl.semantics import build
 from kdsl.semantics.expr import F32, TRUE, ZERO, Const, Expr, Op, Reduce, loads_in, reducers_in, reduces, walk
 from kdsl.semantics.graph import descend
@@ -34,8 +34,7 @@ class _Nests:
         roots = expressions_of(equations)
         reducers = reducers_in(*roots)
         uses = Counter(child for node in walk(*roots) for child in node.children) + Counter(roots)
-        inner = ((outer, each) for outer in reducers for each in reducers_in(outer.body))
-        self._scores = {each for outer, each in inner if query_and_key(each, outer.indices)}
+        self._scores = {each for outer in reducers for each in scores_in(outer)}
         terms = ((outer, _split(outer)[0]) for outer in reducers)
         self._inner = {term for outer, term in terms if _can_merge(outer, term) and _is_used_once(outer, term, uses)}
         self._waiting = set[Expr]()  # the same, with their children rewritten
@@ -52,7 +51,7 @@ class _Nests:
         if term in self._waiting and isinstance(term, Reduce):
             merged = Reduce(node.kind, node.indices + term.indices, node.predicate & term.predicate, term.body)
             total = self._canonical(self._rewriter.moved(node, merged), is_score)
-        elif is_matmul(node) or is_score or _has_scores(node):  # their schedules know best where a scale goes
+        elif is_matmul(node) or is_score or scores_in(node):  # their schedules know best where a scale goes
             return _factored(node, self._rewriter) if is_matmul(node) else node
         else:
             total = replace(node, body=term)
@@ -70,10 +69,6 @@ def _split(reducer: Reduce) -> tuple[Expr, Scales]:
 
 def _bounds(reducer: Reduce) -> list[Expr]:
     return [bound for index in reducer.indices for bound in index.children]
-
-
-def _has_scores(reducer: Reduce) -> bool:
-    return any(query_and_key(each, reducer.indices) for each in reducers_in(reducer.body))
 
 
 def _can_merge(outer: Reduce, inner: Expr) -> bool:

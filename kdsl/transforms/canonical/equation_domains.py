@@ -1,0 +1,100 @@
+"""An equation's canonical domain. It is rectangular, with a predicate, so that any schedule can tile it.
+
+A segment of a ragged batch stays a range, and a window of a fixed length runs from 0.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kdsl.analysis.contraction import is_matmul
+from kdsl.analysis.subscripts import certain_loads, count_blocks, expression_of, linear_in, whole_dimension
+from kdsl.semantics.expr import ZERO, Index, Load, loads_in, reducers_in
+from kdsl.semantics.kernel import Equation
+from kdsl.semantics.polynomial import polynomial
+from kdsl.semantics.prover import Prover
+from kdsl.transforms.canonical.limits import (
+    Limit,
+    Range,
+    conditions_of,
+    limits_of,
+    loosened,
+    shifted,
+    tightest,
+    with_range,
+)
+from kdsl.transforms.canonical.offsets import likely_window, offsets_in, packed_offset, window_offset
+from kdsl.transforms.canonical.order import with_segments_first
+from kdsl.transforms.rewriter import Equations, Rewriter
+from kdsl.transforms.segments import is_only_store, segments_of
+
+
+def equation_domains(equations: Equations, rewriter: Rewriter) -> Equations:
+    def canonical(equation: Equation) -> Equation:
+        is_plain = set(equation.indices) == set(equation.subscripts)
+        is_filled = is_plain and is_only_store(equation, equations)
+        for at in range(len(equation.indices)):
+            if not any(equation.indices[at] in each.reach for each in equation.subscripts):
+                continue  # a `+=` sums over it
+            if (offset := packed_offset([equation], equation.indices[at], rewriter.prover)) is not None:
+                equation = shifted(equation, equation.indices[at], -offset, rewriter)
+            if (bounds := _equation_range(equation, equation.indices[at], is_filled, rewriter.prover)) is not None:
+                equation = with_range(equation, equation.indices[at], bounds, rewriter)
+            if (offset := window_offset(equation.indices[at])) is not None:
+                equation = shifted(equation, equation.indices[at], offset, rewriter)
+        return equation
+
+    return tuple(canonical(with_segments_first(each)) for each in equations)
+
+
+def _equation_range(equation: Equation, index: Index, is_filled: bool, prover: Prover) -> Range | None:
+    """`is_filled` says that the rest of the target is zeroed, so that it costs little to visit."""
+    limits = limits_of(equation, index)
+    moving = [each for each in limits if not each.value.is_static]
+    if segment := _segment_around(index, moving, prover):
+        return segment
+    if is_filled and all(each.value.axes <= equation.destination.axes for each in moving):
+        return ZERO, whole_dimension(index, equation.destination).hi
+    if window := likely_window(limits, prover):
+        return window
+    if len({each.is_low for each in moving}) == 2:  # it may be a small part of its dimension
+        return None if any(map(is_matmul, reducers_in(equation.value))) else tightest(limits, prover)
+    return _static_range(equation, index, limits, prover)
+
+
+def _static_range(equation: Equation, index: Index, limits: list[Limit], prover: Prover) -> Range | None:
+    fixed = [each for each in limits if each.value.is_static]
+    picking = frozenset().union(*(each.value.axes for each in limits))
+    loose = filter(None, (loosened(each, lambda limit: limit.value.is_static) for each in limits))
+    # Every point of the domain makes these accesses, so it lies within their dimensions.
+    certain = (equation.destination, equation.value, *conditions_of(equation.predicate)[:1])
+    loads = (load for part in certain for load in certain_loads(part) if picking <= load.axes)
+    everything = loads_in(*equation.expressions)
+    inside = max((_limits_within(each, index, everything, prover) for each in loads), key=len, default=[])
+    return tightest(fixed, prover) or tightest([*fixed, *inside], prover) or tightest(loose, prover)
+
+
+def _limits_within(access: Load, index: Index, loads: list[Load], prover: Prover) -> list[Limit]:
+    """What keeps the access in range, if the index is a subscript or counts the blocks of one."""
+    if index in access.subscripts:
+        return [Limit(ZERO, True), Limit(whole_dimension(index, access).hi, False)]
+    for subscript, size in zip(access.subscripts, access.tensor.shape, strict=True):
+        linear = linear_in(subscript, index)
+        block = linear and prover.nonnegative(linear[1]) and expression_of(linear[0])
+        if block and block is not ZERO and block.is_static and prover.nonnegative(block):
+            count, is_whole = count_blocks(size, block, loads, prover)
+            if is_whole or prover.less(ZERO, block):
+                return [Limit(count, False)]
+    return []
+
+
+def _segment_around(index: Index, limits: Sequence[Limit], prover: Prover) -> Range | None:
+    """The segment of a ragged batch that the limits keep the index in."""
+    for start in (load for each in limits if each.is_low for load in offsets_in(each.value)):
+        end = Load(start.tensor, (start.subscripts[0] + 1,))
+        ends = (each for limit in limits for each in offsets_in(limit.value) if each.tensor == start.tensor)
+        end = next((each for each in ends if polynomial(each.subscripts[0]) == polynomial(end.subscripts[0])), end)
+        own = Limit(start, True), Limit(end, False)
+        is_inside = all(any(limit.implies(each, prover) for limit in limits) for each in own)
+        if is_inside and segments_of(replace(index, lo=start, hi=end)):
+            return start, end
+    return None
