@@ -100,7 +100,7 @@ def load_either(scope: Scope, condition: Expr, first: Load, second: Load, indice
 
 
 def load(scope: Scope, node: Load) -> Value:
-    value = load_from(scope, node, *access(scope, node))
+    value = load_from(scope, node, *access(scope, node, (), scope.live_rows.get(node, expr.TRUE)))
     return ops.choose(presence(node.tensor), value, {expr.F32: 0.0, expr.BOOL: False}.get(node.types, 0))
 
 

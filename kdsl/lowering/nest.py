@@ -11,6 +11,7 @@ from kdsl.lowering.checks import add_checkers
 from kdsl.lowering.parameters import INT, constant, presence, size
 from kdsl.lowering.scope import Scope
 from kdsl.schedules.nest import alignment, loops
+from kdsl.schedules.nest.padding import live_rows
 from kdsl.schedules.nest.pairs import find_pairs
 from kdsl.schedules.nest.taps import unrolled_steps
 from kdsl.schedules.plan import BoundsCheck, Launch, Strided
@@ -30,6 +31,7 @@ def lower_nest(scope: Scope, _: None) -> None:
         scope.rule = functools.partial(pairs.lower_paired, found)
     program = add_checkers(scope)
     memory.align_rows(scope)
+    scope.live_rows = live_rows(launch.fusion)
     positions = _bind_grid(scope, program)
     for index in (each for each in launch.fusion.indices if each in launch.fusion.held):
         _bind_tile(scope, index, scope(index.lo), scope(index.hi))

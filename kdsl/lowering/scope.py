@@ -29,6 +29,7 @@ class Scope:
         self.tile_starts: dict[Index, Value] = {}  # in a loop nest
         self.reread: frozenset[Index] = frozenset()  # the indices of loops that a later loop goes over again
         self.aligned_rows: Collection[Load] = ()  # the accesses whose rows start at a known multiple
+        self.live_rows: dict[Load, Expr] = {}  # in a loop nest, where a load's rows are not padding
 
     def inner(self) -> Scope:
         """A scope for a loop or branch, whose bindings end with it."""

@@ -353,6 +353,14 @@ family(
     f"{_SCORED}; o[b, h, i, e] = attend(j: s if j < n[b] else -inf, u) if i < n[b] else 0",
 )
 family(
+    "padded_causal_attention",
+    FAMILIES["padded_attention"].signature,
+    "B = 8, H = 32, L = 2048, D = 128",
+    f"{_SCORED}; for b, i < n[b]:; >o[b, h, i, e] = attend(j <= i: s, u)",
+    f"{_SCORED}; for i, b if n[b] > i:; >o[b, h, i, e] = attend(j if j <= i: s, u)",
+    f"{_SCORED}; o[b, h, i, e] = 0 if i >= n[b] else attend(j <= i: s, u)",
+)
+family(
     "key_gradient",
     "(q: bf16[H, L, D], k: bf16[H, L, D], g: bf16[H, L, D]) -> (dv: bf16[H, L, D])",
     "H = 32, L = 4096, D = 128",

@@ -1,14 +1,16 @@
 """An equation's canonical domain. It is rectangular, with a predicate, so that any schedule can tile it.
 
-A segment of a ragged batch stays a range, and a window of a fixed length runs from 0.
+A segment of a ragged batch stays a range, as do the queries of padded causal attention,
+ and a window of a fixed length runs from 0.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kdsl.analysis.contraction import is_matmul
+from kdsl.analysis.contraction import is_matmul, scores_in, streams_in
 from kdsl.analysis.subscripts import certain_loads, count_blocks, expression_of, linear_in, whole_dimension
-from kdsl.semantics.expr import ZERO, Index, Load, loads_in, reducers_in
+from kdsl.semantics.expr import ZERO, Const, Index, Load, Select, loads_in, reducers_in, reduces
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.prover import Prover
@@ -30,8 +32,9 @@ from kdsl.transforms.segments import is_only_store, segments_of
 
 def equation_domains(equations: Equations, rewriter: Rewriter) -> Equations:
     def canonical(equation: Equation) -> Equation:
-        is_plain = set(equation.indices) == set(equation.subscripts)
+        is_plain = Counter(equation.indices) == Counter(equation.subscripts)
         is_filled = is_plain and is_only_store(equation, equations)
+        equation = with_segments_first(_unmasked(equation) if is_filled else equation)
         for at in range(len(equation.indices)):
             if not any(equation.indices[at] in each.reach for each in equation.subscripts):
                 continue  # a `+=` sums over it
@@ -43,7 +46,17 @@ def equation_domains(equations: Equations, rewriter: Rewriter) -> Equations:
                 equation = shifted(equation, equation.indices[at], offset, rewriter)
         return equation
 
-    return tuple(canonical(with_segments_first(each)) for each in equations)
+    return tuple(map(canonical, equations))
+
+
+def _unmasked(equation: Equation) -> Equation:
+    """`y[i] = e if c else 0` as `y[i] = e` where `c`, since an output is 0 where nothing writes it."""
+    match equation.value:
+        case Select(condition, then, otherwise) if condition.axes and not reduces(condition):
+            for live, value, rest in ((condition, then, otherwise), (~condition, otherwise, then)):
+                if rest in (ZERO, Const(0.0)):
+                    return replace(equation, predicate=equation.predicate & live, value=value)
+    return equation
 
 
 def _equation_range(equation: Equation, index: Index, is_filled: bool, prover: Prover) -> Range | None:
@@ -52,6 +65,8 @@ def _equation_range(equation: Equation, index: Index, is_filled: bool, prover: P
     moving = [each for each in limits if not each.value.is_static]
     if segment := _segment_around(index, moving, prover):
         return segment
+    if _are_causal_rows(equation, index, moving):
+        return tightest(limits, prover)
     if is_filled and all(each.value.axes <= equation.destination.axes for each in moving):
         return ZERO, whole_dimension(index, equation.destination).hi
     if window := likely_window(limits, prover):
@@ -59,6 +74,17 @@ def _equation_range(equation: Equation, index: Index, is_filled: bool, prover: P
     if len({each.is_low for each in moving}) == 2:  # it may be a small part of its dimension
         return None if any(map(is_matmul, reducers_in(equation.value))) else tightest(limits, prover)
     return _static_range(equation, index, limits, prover)
+
+
+def _are_causal_rows(equation: Equation, index: Index, moving: list[Limit]) -> bool:
+    """Whether they are a padded sequence's queries, which set how far its keys go. Rows of padding must not."""
+    streams = streams_in([equation])
+    queries = {each for stream in streams for each in stream.predicate.axes.union(*(j.reach for j in stream.indices))}
+    keys = (factor for stream in streams for _, key in scores_in(stream).values() for factor in key)
+    batch = frozenset().union(*(each.axes for each in keys))
+    is_alone = all(each.is_rectangular for each in equation.indices if each is not index)
+    are_lengths = bool(moving) and all(not each.is_low and each.value.axes <= batch for each in moving)
+    return index in queries - batch and is_alone and are_lengths and not any(reduces(each.value) for each in moving)
 
 
 def _static_range(equation: Equation, index: Index, limits: list[Limit], prover: Prover) -> Range | None:
