@@ -132,7 +132,7 @@ def cross_entropy_backward_split(
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
     dlogits_ptrs = dlogits_ptr + kl.multiple_of(kl.unfold(m, dlogits_stride_0), ALIGN) + v * dlogits_stride_1
-    dlogits_out = tl.where(label == ignore, 0.0, dloss * p - own).to(T)
+    dlogits_out = tl.where(label != ignore, dloss * p - own, 0.0).to(T)
     tl.store(dlogits_ptrs, dlogits_out, m_mask & v_mask, eviction_policy=EVICT_STORES)
 
 
@@ -180,7 +180,7 @@ def cross_entropy_backward_row(
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
     dlogits_ptrs = dlogits_ptr + kl.multiple_of(kl.unfold(m, dlogits_stride_0), ALIGN) + v * dlogits_stride_1
-    dlogits_out = tl.where(label == ignore, 0.0, dloss * p - own).to(T)
+    dlogits_out = tl.where(label != ignore, dloss * p - own, 0.0).to(T)
     tl.store(dlogits_ptrs, dlogits_out, m_mask & v_mask, eviction_policy=EVICT_STORES)
 
 
@@ -233,8 +233,8 @@ def cross_entropy_backward_looped(
 
         # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
         dlogits_ptrs = dlogits_ptr + kl.multiple_of(kl.unfold(m, dlogits_stride_0), ALIGN) + v * dlogits_stride_1
-        dlogits_out = tl.where(label == ignore, 0.0, dloss * p - own).to(T)
+        dlogits_out = tl.where(label != ignore, dloss * p - own, 0.0).to(T)
         tl.store(dlogits_ptrs, dlogits_out, m_mask & v_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(cross_entropy_backward, DESCRIPTION, digest="0530d389f5f2")
+KERNEL = runtime.Kernel(cross_entropy_backward, DESCRIPTION, digest="0309f3579a89")

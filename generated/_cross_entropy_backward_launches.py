@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="cross_entropy_backward",
-    digest="0530d389f5f2",
+    digest="0309f3579a89",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="2f649472af1d",
+            digest="d473829ea0db",
             preferred=(
                 "M < 4 * gpu.sms and V > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
             ),
@@ -383,7 +383,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="005700e49d59",
+            digest="7bac24e2f2fb",
             preferred="next_power_of_2(V) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -572,7 +572,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="9da665cc3919",
+            digest="23e50b23d220",
             preferred="True",
             knobs=(
                 runtime.Knob(

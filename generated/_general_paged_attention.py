@@ -1489,7 +1489,7 @@ def general_paged_attention_stream_merge(
         partial_acc_ptr + j_parts * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2
         + e * partial_acc_stride_3
     )
-    partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & t_mask & h_mask & e_mask)
+    partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & t_mask & h_mask & e_mask & (t < cu_q))
 
     # let gain = (sigmoid(total - sink[h]) ?? 1) * (v_scale ?? 1)
     sink = tl.load(sink_ptr + h * sink_stride_0, h_mask) if HAS_SINK else 0.0
@@ -2070,4 +2070,4 @@ def general_paged_attention_looped(
             tl.store(lse_ptrs, tl.where(b < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="50d01b09b3c8")
+KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="b76041b5ad86")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention",
-    digest="50d01b09b3c8",
+    digest="b76041b5ad86",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -68,7 +68,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="6b681380daf4",
+            digest="73678ed01dbd",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_varlen_attention",
-    digest="b8ecba6b92ae",
+    digest="581073425409",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -42,7 +42,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="7a84ad38b7fb",
+            digest="fe2c42f27aae",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(

@@ -915,7 +915,7 @@ def paged_attention_stream_merge(
         partial_acc_ptr + j_parts * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2
         + e * partial_acc_stride_3
     )
-    partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & t_mask & h_mask & e_mask)
+    partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & t_mask & h_mask & e_mask & (t < cu_q))
 
     # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
     sink = tl.load(sink_ptr + h * sink_stride_0, h_mask) if HAS_SINK else 0.0
@@ -1706,4 +1706,4 @@ def paged_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="0da29da29b2c")
+KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="b8021a1f3ee8")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention",
-    digest="0da29da29b2c",
+    digest="b8021a1f3ee8",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -44,7 +44,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="3447ac37bbe5",
+            digest="44f5b9da8c84",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_attention",
-    digest="3d78bdafd0a3",
+    digest="d546b752814f",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -39,7 +39,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="8655e57daa07",
+            digest="cd15ae183958",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
