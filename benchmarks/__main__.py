@@ -1,6 +1,6 @@
 """Runs the benchmarks, stores their results, and writes the manual's figures from them.
 
-With no PART it runs examples, attention, defaults, gemm, rows, decoder, build and calls. The rest run only when named:
+With no PART it runs examples, attention, gemm, rows, defaults, decoder, build and calls. The rest run only when named:
 tuner, helion, study, study-race and study-code. `tables` only writes the manual from stored results, and needs no GPU.
 """
 
@@ -17,13 +17,13 @@ from benchmarks import results, tables, workers
 from benchmarks.study.subjects import read_timed
 from kdsl.tuning.store import default_store
 
-# Modules of cases, with the distributions of their optional peers.
+# Modules of cases, with the distributions of their optional peers. `defaults` searches while the earlier ones run.
 _RACES: dict[str, dict[str, str]] = {
     "examples": {},
     "attention": {"vLLM": "vllm"},
-    "defaults": {},
     "gemm": {},
     "rows": {"Liger-Kernel": "liger-kernel"},
+    "defaults": {},
     "decoder": {},
 }
 # Functions that need the whole machine, and write their own results into a folder.

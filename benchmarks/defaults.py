@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import os
 import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -16,7 +17,8 @@ from kdsl.runtime.configs import Config
 
 _GROUP = "Each stock kernel, on shapes drawn from real models"
 _SHAPES_OF_EACH = 2
-_SECONDS = 120  # after which no further shape is started
+_SECONDS = 270  # after which no further shape is started
+_CORES = max(len(os.sched_getaffinity(0)) * 3 // 4, 1)  # since the other parts are timed meanwhile
 _NEAREST_ENTRIES = 4
 
 
@@ -41,7 +43,7 @@ def search(labels: Collection[str]) -> dict[str, Config]:
     """The race that follows times each winner afresh, so the luck that made it win is not counted."""
     with tempfile.TemporaryDirectory(prefix="kdsl-") as folder:
         (path := Path(folder, "sweep.jsonl")).touch()
-        sweep([_subjects()[each] for each in labels], path, _SECONDS, _EFFORT)
+        sweep([_subjects()[each] for each in labels], path, _SECONDS, _EFFORT, _CORES)
         times = {str(each.subject): each.times for each in subjects.read([path])}
     found = {label: times.get(str(_subjects()[label])) for label in labels}
     return {label: min(timed, key=operator.itemgetter(1))[0] for label, timed in found.items() if timed}

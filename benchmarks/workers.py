@@ -1,6 +1,5 @@
 """Compiles cases in parallel, and times them in turn, each in the process that compiled it."""
 
-import fcntl
 import functools
 import gc
 import importlib
@@ -13,8 +12,8 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -25,6 +24,7 @@ from torch._inductor.runtime.benchmarking import benchmarker
 
 import kdsl
 from benchmarks.contest import OURS, Case, synchronize
+from benchmarks.gpu_lock import gpu_shared, gpu_to_itself
 from benchmarks.results import Results
 from kdsl.runtime import tables
 from kdsl.runtime.configs import Config
@@ -62,15 +62,34 @@ def _tasks_of(module: str, only: str) -> dict[Task, Case]:
 
 def run_parts(modules: Sequence[str], settings: Settings) -> Iterator[list[Results]]:
     """Gives each part's rows as it ends. A case that fails, crashes or hangs costs only its own row."""
-    with tempfile.TemporaryDirectory(prefix="kdsl-") as folder, closing(_Pool(modules, settings, Path(folder))) as pool:
-        for module in modules:
-            started, tasks = time.monotonic(), _tasks_of(module, settings.only)
-            # A part may search for its cases' tuned configurations, which takes the whole machine.
-            search = getattr(importlib.import_module(module), "search", None)
-            found = search([case.label for case in tasks.values()]) if search and tasks else {}
-            pool.compile(tasks)
-            print(f"{module}: compiled after {time.monotonic() - started:.0f} s", flush=True)
-            yield [pool.measure(task, found.get(case.label)) for task, case in tasks.items()]
+    tasks = {module: _tasks_of(module, settings.only) for module in modules}
+    with (
+        ThreadPoolExecutor() as background,  # on the cores that are idle while a case is timed
+        tempfile.TemporaryDirectory(prefix="kdsl-") as folder,
+        closing(_Pool([task for own in tasks.values() for task in own], settings, Path(folder))) as pool,
+    ):
+        searches = {module: background.submit(_search, module, own.values()) for module, own in tasks.items()}
+        started = time.monotonic()
+        for module, own in tasks.items():
+            pool.compile(own)
+            found = searches[module].result()
+            print(f"{module}: compiled at {time.monotonic() - started:.0f} s", flush=True)
+            rows = []
+            for task, case in own.items():
+                if case.on_host:
+                    wait(searches.values())
+                rows.append(pool.measure(task, found.get(case.label)))
+            yield rows
+
+
+def _search(module: str, cases: Collection[Case]) -> dict[str, Config]:
+    """The tuned configurations of a part that searches for them, by label."""
+    search = getattr(importlib.import_module(module), "search", None)
+    try:
+        return dict(search([case.label for case in cases])) if search and cases else {}
+    except Exception:  # the part's cases then have no tuned figures, and the later parts go on
+        traceback.print_exc()
+        return {}
 
 
 def run_alone(function: str, out: Path) -> bool:
@@ -83,9 +102,9 @@ def run_alone(function: str, out: Path) -> bool:
 
 
 class _Pool:
-    def __init__(self, modules: Sequence[str], settings: Settings, folder: Path) -> None:
+    def __init__(self, tasks: Sequence[Task], settings: Settings, folder: Path) -> None:
         self._settings = settings
-        self._waiting = deque(task for module in modules for task in _tasks_of(module, settings.only))
+        self._waiting = deque(tasks)
         self._children = [Child(functools.partial(Worker, settings, folder)) for _ in range(settings.workers)]
         self._compiled: dict[Task, Child | Lost] = {}
 
@@ -140,7 +159,6 @@ class Worker:
 
     def __init__(self, settings: Settings, folder: Path) -> None:
         self._settings, self._checked = settings, set[Task]()
-        self._lock = os.open(folder / "gpu.lock", os.O_CREAT | os.O_RDWR)
         mock.patch.object(tables, "table_paths", return_value=[]).start()  # so every call is an untuned one
         # The user's own caches stay out of the figures, and the workers already fill the cores.
         os.environ |= {"KDSL_HOME": str(folder), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
@@ -149,7 +167,7 @@ class Worker:
         # One function is compiled for many shapes and settings, and each result must stay until its turn.
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = _RECOMPILES
         # Inductor's autotuner would pick worse kernels if others' work disturbed its timings.
-        benchmarker.benchmark_gpu = self._gpu(fcntl.LOCK_EX)(benchmarker.benchmark_gpu)  # type: ignore[method-assign]
+        benchmarker.benchmark_gpu = gpu_to_itself()(benchmarker.benchmark_gpu)  # type: ignore[method-assign]
 
     def compile(self, task: Task) -> None:
         """What fails here is tried again in its turn, since the others may have taken the memory that it needed."""
@@ -158,15 +176,16 @@ class Worker:
 
     def measure(self, task: Task, found: Config | None) -> Results:
         _search_convolutions(True)
-        return self._attempt(functools.partial(self._measure, task, found))
+        with gpu_to_itself():
+            return self._attempt(functools.partial(self._measure, task, found))
 
     def _compile(self, task: Task) -> Results:
         case = cases_of(task[0])[task[1]]
-        with self._gpu(fcntl.LOCK_SH):
+        with gpu_shared():
             contest = (case.stand_in or case.build)(self._settings.device)
         contest.enter_tuned(None)
         contest.warm_up()
-        with self._gpu(fcntl.LOCK_SH):
+        with gpu_shared():
             contest.check()
         if not case.stand_in and not self._settings.tune:
             self._checked.add(task)  # the same seed gives its turn the same inputs
@@ -201,13 +220,3 @@ class Worker:
         synchronize(self._settings.device)  # raises after an illegal access, which gets this process replaced
         torch.cuda.empty_cache()
         return outcome
-
-    @contextmanager
-    def _gpu(self, mode: int) -> Iterator[None]:
-        """A file's lock, since a process that is killed gives that up."""
-        fcntl.flock(self._lock, mode)
-        try:
-            yield
-            synchronize(self._settings.device)
-        finally:
-            fcntl.flock(self._lock, fcntl.LOCK_UN)

@@ -3,11 +3,11 @@
 import functools
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks.kernel_contest import ROOT, STOCK, package_of, stock_program
+from benchmarks.kernel_contest import ROOT, STOCK, package_of, resized, stock_program
 from kdsl import runtime
 from kdsl.runtime.configs import Config
 from kdsl.semantics import Case, Kernel
@@ -30,7 +30,7 @@ class Subject:
     def load(self) -> tuple[Kernel, Case, runtime.Kernel]:
         kernel, built = _kernel(self.spec, self.kernel)
         case = next(each for each in kernel.cases if each.label.startswith(self.workload))
-        return kernel, replace(case, values={**case.values, **self.values}), built
+        return kernel, resized(case, **self.values), built
 
 
 @functools.cache

@@ -1,17 +1,15 @@
 """Times many configurations of many shapes. A pool compiles them, while one process at a time has the GPU."""
 
-import fcntl
 import itertools
 import math
 import operator
 import pkgutil
 import random
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +19,7 @@ import triton
 
 from benchmarks.contest import difference
 from benchmarks.cost.subjects import Subject, Swept
+from benchmarks.gpu_lock import gpu_to_itself
 from kdsl import reference
 from kdsl.runtime import configs
 from kdsl.runtime.configs import Config
@@ -70,15 +69,6 @@ def sweep(subjects: Sequence[Subject], out: Path, seconds: float, effort: Effort
                 print(f"{subject}: {failure!r}", flush=True)
     for child, _ in timers:
         child.close()
-
-
-@contextmanager
-def gpu_to_itself() -> Iterator[None]:
-    """A file's lock, so that sweeps in other processes wait, and so that one that is killed gives it up."""
-    with (Path(tempfile.gettempdir()) / "kdsl-gpu.lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-        torch.cuda.synchronize()
 
 
 class _Sweeper:
