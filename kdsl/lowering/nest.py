@@ -14,7 +14,7 @@ from kdsl.schedules.nest import alignment, loops
 from kdsl.schedules.nest.padding import live_rows
 from kdsl.schedules.nest.pairs import find_pairs
 from kdsl.schedules.nest.taps import unrolled_steps
-from kdsl.schedules.plan import BoundsCheck, Launch, Strided
+from kdsl.schedules.plan import BoundsCheck, Launch, Strided, is_part
 from kdsl.semantics import build, expr
 from kdsl.semantics.expr import Expr, Index, Load, Reduce, reduces
 from kdsl.semantics.formula import cdiv, config, divides, equal, gpu, where
@@ -68,8 +68,9 @@ def _bind_tile(scope: Scope, index: Index, start: Value, hi: Value, suffix: str 
     """Its lanes are in range below `hi`, and from `lo` if that is given."""
     launch, lanes = scope.launch, scope.builder.let(index.name + suffix, start + scope.lanes(index))
     mask = lanes < hi if lo is None else (lanes < hi) & (lanes >= lo)
-    # The length of a row is worth a compile of its own when tiles divide it. A batch size is not.
-    if _has_static_range(index) and (index in launch.tiling.contiguous or index in launch.fusion.held):
+    # The length of a row is worth a compile of its own when tiles divide it. A batch size is not, nor is a split.
+    is_row = index in launch.tiling.contiguous or index in launch.fusion.held
+    if _has_static_range(index) and is_row and not is_part(index):
         mask |= constant(f"EVEN_{index.name.upper()}", divides(launch.tiles[index], build.length(index)))
     scope.bind(index, lanes, scope.builder.let(f"{index.name}{suffix}_mask", mask))
     scope.tile_starts[index] = start

@@ -109,8 +109,7 @@ class _Model:
         longest = cdiv(minimum(most + slide, COLUMNS), columns)
         steps = minimum((seen + (maximum(height, columns) + slide) / 2) / columns, longest)
         self.is_uneven = work.is_uneven(stream)
-        if stream.spans.prepass or stream.spans.blocks:
-            steps = maximum(steps * where(stream.mask_varies, fitted.stream_density, 1.0), 1.0)
+        steps = where(work.is_sparse(stream), steps * fitted.stream_density, steps)
         self.longest = cdiv(longest, self.split)
         self.steps = where(self.is_uneven, maximum(steps / self.split, 1.0), self.longest)
 

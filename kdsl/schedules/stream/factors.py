@@ -82,6 +82,8 @@ def split_scale(score: Expr, varying: frozenset[Index], rewriter: Rewriter) -> t
             case Select(condition, then, otherwise) if condition.is_static:
                 (scale_a, rest_a), (scale_b, rest_b) = visit(then), visit(otherwise)
                 return build.select(condition, scale_a, scale_b), build.select(condition, rest_a, rest_b)
+            case Op("+", (a, b)) if (scale := visit(a)[0]) is visit(b)[0] and reduces(a) and reduces(b):
+                return scale, rewriter.moved(node, Op("+", (visit(a)[1], visit(b)[1])))
             case Op("+" | "-" | "tanh" | "fast_tanh", args):
                 return UNSCALED, rewriter.moved(node, Op(node.op, tuple(product_of(visit(each)) for each in args)))
         return UNSCALED, node

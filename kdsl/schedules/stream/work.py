@@ -46,13 +46,20 @@ def is_uneven(stream: Stream) -> Formula:
     """Whether some tiles of rows are likely to take many more steps than others."""
     seen, most = columns_seen(stream)
     is_ragged = FALSE if stream.segments is None else stream.rows_per_step < ROWS
-    is_sparse = stream.mask_varies if stream.spans.prepass or stream.spans.blocks else FALSE
-    return (seen + _FEW_COLUMNS < most) | is_ragged | is_sparse
+    return (seen + _FEW_COLUMNS < most) | is_ragged | is_sparse(stream)
+
+
+def is_sparse(stream: Stream) -> Formula:
+    """Whether what a tensor holds decides how many of those columns a tile of rows skips."""
+    spans = stream.spans
+    return stream.mask_varies if spans.blocks or (spans.prepass and not spans.certain) else FALSE
 
 
 def _columns_of_row(stream: Stream, position: Formula) -> Formula:
     """Segments are taken to be of equal length, and any other loaded end to be as far as the tensors have room for."""
     spans, rows = stream.spans.looped, stream.rows
+    if stream.spans.prepass and stream.spans.certain:  # the other keys that a prepass finds are taken to be few
+        spans = (stream.spans.certain,)
     ends = set(loads_in(*(span.hi for span in spans))) - set(loads_in(stream.column.lo))
 
     def likely(old: Expr, new: Expr) -> Expr:

@@ -17,7 +17,7 @@ from tests.schedules.stream.support import configuration, made_up
 from tests.schedules.stream.test_variants import TEXT
 
 HOPPER = typical(TARGETS["sm90"])
-LARGE = {"I": 301, "J": 420, "N": 700, "L": 900, "D": 128, "E": 128, "S": 16, "W": 40, "P": 90, "B": 3}
+LARGE = {"I": 301, "J": 420, "N": 700, "L": 900, "D": 128, "E": 128, "F": 48, "S": 16, "W": 40, "P": 90, "B": 3}
 on_hopper = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
 )
@@ -55,6 +55,9 @@ def test_it_compiles_and_fits(name):
         ("attention", 1, {"R": 7, "D": 64, "E": 64}, {"loads": "pointers", "stages": 3}),
         ("attention", 2, {"D": 96, "E": 80, "I": 500}, {"tile.j": 64, "grid": "dynamic"}),
         ("attention", 3, {"D": 256, "E": 256, "B": 9}, {"weights": "after"}),
+        ("attention", 0, {"D": 72, "E": 72}, {}),
+        ("attention", 1, {"D": 192, "E": 128}, {"pingpong": "off"}),
+        ("attention", 2, {"D": 40, "E": 24}, {"tile.i": 192}),
         ("varlen_attention", 0, {"B": 40, "N": 3000, "L": 2500}, {}),
         ("varlen_attention", 1, {}, {"group": 1}),
         ("paged_attention", 0, {"S": 7, "B": 30}, {}),
@@ -74,7 +77,8 @@ def test_it_is_right_every_time(name, case, values, settings):
 @pytest.mark.gpu
 @on_hopper
 @pytest.mark.parametrize(
-    "name", ["sinks_and_window", "prefix", "padded", "biased", "ragged_cross", "linear_weights", "flat_heads"]
+    "name",
+    ["sinks_and_window", "prefix", "padded", "biased", "ragged_cross", "linear_weights", "flat_heads", "two_products"],
 )
 def test_a_new_variant_gets_it_too(build, name):
     trial = trial_of(build(TEXT), name, "cuda")
