@@ -142,7 +142,8 @@ class Pipeline(Statement):
     consumers: int
     registers: Value  # for each thread of each consumer
     running: Value | None = None  # how many of the consumers, if a configuration decides that
-    operands = _derived(lambda self: (*self.rings, self.registers, *filter(None, [self.running])))
+    warps: Value | None = None  # of each consumer, if not one warp group
+    operands = _derived(lambda self: (*self.rings, self.registers, *filter(None, [self.running, self.warps])))
 
 
 class Multiples(Statement):

@@ -18,8 +18,6 @@ from kdsl.semantics.printing import show, show_domain
 from kdsl.transforms.rewriter import Equations
 from kdsl.transforms.segments import Segments
 
-CONSUMER_ROWS = 64  # of a warp group's wgmma
-
 
 @dataclass(frozen=True)
 class FeatureTile:

@@ -11,7 +11,7 @@ from kdsl.analysis.operands import element_in_attention
 from kdsl.cost.model import Estimate, Limit, fitted, in_microseconds, overlapped, rate
 from kdsl.schedules.plan import THREADS
 from kdsl.schedules.stream import geometry, work
-from kdsl.schedules.stream.body import CONSUMER_ROWS, HopperStream, PortableStream, Stream
+from kdsl.schedules.stream.body import HopperStream, PortableStream, Stream
 from kdsl.schedules.stream.geometry import COLUMNS, KEY_BYTES, QUERY_BYTES, ROWS, WIDTH, Tiles
 from kdsl.semantics import build
 from kdsl.semantics.expr import ONE, Const, Expr, Index
@@ -21,6 +21,7 @@ _SCHEDULERS = 4  # of an SM, each with a quarter of its lanes and tensor cores
 _MOST_REGISTERS, _SPARE_REGISTERS = 255, 40  # of a thread; the spare ones hold addresses, bounds and row statistics
 _RESERVED_BYTES = 1024  # of shared memory, for each program
 _SPLIT_F32 = 6  # an f32 dot is three of tf32, at half the rate
+_LEAST_RUN = 128  # of the keys that a sparse mask is taken to keep together
 _SEARCH_LOADS = 3  # one after another, to find a segment and its bounds
 
 _MMA = "its dots keep the tensor cores busy, padding and masked scores included"
@@ -63,7 +64,11 @@ def hopper_estimate(body: HopperStream, tiles: Tiles) -> Estimate:
     widths = {rest.feature: rest.start + rest.width for rest in (body.keys[-1], body.values[-1])}
     model = _Model(body.stream, tiles | widths, ONE, with_rest=False)
     lanes = (model.scores + model.rows * WIDTH) / rate.lanes
-    own = (model.mma * fitted.stream_consumer_mma + lanes * fitted.stream_consumer_lanes) * CONSUMER_ROWS / model.rows
+    own = (
+        (model.mma * fitted.stream_consumer_mma + lanes * fitted.stream_consumer_lanes)
+        * tiles[body.stream.row]
+        / model.rows
+    )
     loads = _from_l2(model.loaded) * where(geometry.uses_tma(body.tma_loads), 1.0, fitted.stream_hopper_pointers)
     step = {
         _SCORES: lanes * fitted.stream_hopper_lanes,
@@ -71,7 +76,9 @@ def hopper_estimate(body: HopperStream, tiles: Tiles) -> Estimate:
         _L2: loads,
         _NARROW: model.rows * model.columns * model.biases.narrow_loads * fitted.stream_narrow / rate.lanes,
     }
-    tile = fitted.stream_hopper_tile + model.rows * WIDTH * fitted.stream_hopper_store / rate.lanes
+    # A tile's first step and its epilogue run once, so each consumer waits for their instructions to be fetched.
+    once = WIDTH * fitted.stream_hopper_store + model.columns * fitted.stream_hopper_first_step
+    tile = fitted.stream_hopper_tile + model.rows * once / rate.lanes
     fixed = fitted.stream_hopper_launch + model.turns(1) * tile + model.search
     beside = {cause: model.steps_of_an_sm * each for cause, each in step.items()}
     return model.combined(fixed, {_MMA: model.mma * fitted.stream_hopper_wgmma}, beside)
@@ -107,9 +114,10 @@ class _Model:
         height = minimum(self.rows, ROWS) // maximum(stream.rows_per_step, 1)
         slide = where(most < COLUMNS, height, 0)
         longest = cdiv(minimum(most + slide, COLUMNS), columns)
-        steps = minimum((seen + (maximum(height, columns) + slide) / 2) / columns, longest)
+        visited = where(work.is_sparse(stream), maximum(seen * fitted.stream_density, minimum(seen, _LEAST_RUN)), seen)
+        steps = minimum((visited + (maximum(height, columns) + slide) / 2) / columns, longest)
+        self.edges = where(most < COLUMNS, 2, 1)  # steps that need a mask
         self.is_uneven = work.is_uneven(stream)
-        steps = where(work.is_sparse(stream), steps * fitted.stream_density, steps)
         self.longest = cdiv(longest, self.split)
         self.steps = where(self.is_uneven, maximum(steps / self.split, 1.0), self.longest)
 
@@ -139,7 +147,11 @@ class _Model:
         stream, spans = self.stream, self.stream.spans
         tile, softmaxes = (stream.row, stream.column), sum(each.row_max is not None for each in stream.weights)
         own = work.instructions_for(tile, *stream.scores, done=[dot.node for dot in stream.dots]) * fitted.stream_score
-        masked = 1.0 if spans.has_left_overs and not (spans.prepass or spans.certain) else 1 / self.steps
+        masked = (
+            1.0
+            if spans.has_left_overs and not (spans.prepass or spans.certain)
+            else minimum(self.edges / self.steps, 1.0)
+        )
         mask = (work.instructions_for(tile, stream.mask) + 1) * fitted.stream_mask * masked
         return self.rows * self.columns * (own + mask + len(stream.weights) + softmaxes * fitted.stream_softmax)
 
@@ -181,10 +193,10 @@ class _Portable(_Model):
         alone = overlapped(busy * fitted.stream_alone + fitted.stream_step_latency, wait) + self.bias_latency
         queries = self.queries.narrow_loads * fitted.stream_narrow + self.queries.instructions
         ends = fitted.stream_program + self.rows * (queries + WIDTH * fitted.stream_store) / rate.lanes + self.search
-        in_turn = maximum(self.turns(self._occupancy()) * (ends + self.steps * alone), ends + self.longest * alone)
+        turns = self.turns(self._occupancy())
+        in_turn = maximum((turns - 1) * ends + turns * self.steps * alone, self.longest * alone)
         beside = {_LATENCY: in_turn, _L2: self.steps_of_an_sm * _from_l2(self.loaded)}
-        shared = {cause: each * fitted.stream_shared for cause, each in step.items()}
-        return self.combined(fitted.stream_launch, shared, beside)
+        return self.combined(fitted.stream_launch + ends, step, beside)  # nothing hides the first start and last end
 
     def _step(self) -> Times:
         narrow = self.columns * (self.keys.narrow_loads + self.rows * self.biases.narrow_loads)

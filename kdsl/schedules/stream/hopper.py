@@ -10,19 +10,19 @@ from kdsl.schedules.nest.knobs import overlap_knob
 from kdsl.schedules.plan import KnobRange, Scratch, Variant
 from kdsl.schedules.stream import geometry, work
 from kdsl.schedules.stream.alignment import is_wide
-from kdsl.schedules.stream.body import CONSUMER_ROWS, HopperStream, Piece, Pieces, Stream
+from kdsl.schedules.stream.body import HopperStream, Piece, Pieces, Stream
 from kdsl.schedules.stream.estimates import hopper_estimate
 from kdsl.schedules.stream.geometry import COLUMNS, KEY_BYTES, QUERY_BYTES, ROWS, WIDTH, WORKS
 from kdsl.schedules.stream.tma import find_tma_loads
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import F32, FALSE, ONE, Const, Expr, Index, Op, Reduce, Tensor, Term, walk
-from kdsl.semantics.formula import Formula, config, equal, gpu, host_call, maximum, minimum, type_name, where
+from kdsl.semantics.formula import Formula, config, equal, gpu, host_call, minimum, type_name, where
 from kdsl.transforms.rewriter import Rewriter
 
 QUERY_SLOTS = Term("stream.query_slots")
 CONSUMERS = Term("stream.consumers")
-VALUE_SLOTS = Term("stream.value_slots")
+_WARP_ROWS = 16  # of a wgmma
 _SPARE_BYTES = 2048  # barriers, and what the warp groups pass to one another
 _LEAST_FEATURES = 16  # of a wgmma
 IS_DYNAMIC = equal(config.grid, "dynamic")
@@ -35,7 +35,7 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
         return None
     rows, columns, (product,) = geometry.row_knob(stream), geometry.column_knob(stream), stream.products
     assert product.value is not None and product.feature is not None
-    tiles = geometry.tile_sizes(stream, rows, with_rest=False) | {stream.row: Const(CONSUMER_ROWS)}
+    tiles = geometry.tile_sizes(stream, rows, with_rest=False) | {stream.row: _WARP_ROWS * config.warps}
     by_tma = find_tma_loads(stream, tiles, with_rest=False)
     queries = _pieces([(dot.main.query, dot.main.feature) for dot in stream.dots], tiles)
     keys = _pieces([(dot.main.key, dot.main.feature) for dot in stream.dots], tiles)
@@ -52,21 +52,16 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     needs_counter = ~is_one_wave & (work.is_uneven(stream) | (stream.segments is not None))
     is_balanced = IS_DYNAMIC | is_one_wave | (stream.segments is None)
     # Beside the queries: the keys and values, and what each group's results pass through.
-    staging = where(equal(config.epilogue, "shared"), rows * minimum(tiles[product.feature], 128), 0)
-    room = gpu.shared_bytes - staging - _SPARE_BYTES
-    left = room - config.stages * columns * KEY_BYTES
-    has_spare_slot = left - 2 * rows * QUERY_BYTES >= 2 * columns * WIDTH
-    most_stages = (room - 2 * rows * QUERY_BYTES) // (columns * KEY_BYTES)
+    left = gpu.shared_bytes - config.stages * columns * KEY_BYTES - rows * minimum(tiles[product.feature], 128)
     terms = geometry.terms(stream, tiles, by_tma, with_rest=False) | {
         WIDTH: _width(values),
         QUERY_BYTES: 2 * _width(queries),
         KEY_BYTES: 2 * (_width(keys) + _width(values)),
-        QUERY_SLOTS: minimum(2, left // (rows * QUERY_BYTES)),
-        VALUE_SLOTS: config.stages + where(has_spare_slot, 1, 0),
-        CONSUMERS: rows // CONSUMER_ROWS,
+        QUERY_SLOTS: minimum(2, (left - _SPARE_BYTES) // (rows * QUERY_BYTES)),
+        CONSUMERS: rows // tiles[stream.row],
         WORKS: works,
     }
-    registers = where(equal(CONSUMERS, 2), 168, 128)
+    registers = where(equal(rows, 128), 168, 128)
     estimate = hopper_estimate(body, tiles)
     return Variant(
         "hopper",
@@ -81,8 +76,8 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
             KnobRange(
                 columns, (32, 64, 128, 256), where((KEY_BYTES <= 640) & (WIDTH <= 128) & (COLUMNS > 64), 128, 64)
             ),
-            KnobRange(config.epilogue, ("shared", "shuffles"), Const("shared")),
-            KnobRange(config.stages, (2, 3, 4), maximum(most_stages, 2)),
+            KnobRange(config.warps, (4, 8), Const(4)),
+            KnobRange(config.stages, (2, 3, 4), where(columns * KEY_BYTES <= 32768, where(columns <= 64, 3, 2), 2)),
             KnobRange(config.weights, ("under", "after"), Const("under")),  # a group's own matmul with the values
             KnobRange(config.pingpong, ("on", "off"), Const("on")),
             KnobRange(config.grid, ("static", "dynamic"), where(needs_counter, "dynamic", "static"), is_fragile=True),
@@ -91,9 +86,14 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
             overlap_knob(),
         ),
         terms,
-        (QUERY_SLOTS >= 1, 2 * WIDTH + 3 * columns <= where(equal(CONSUMERS, 2), 896, 544), loads_are_legal),
+        (
+            QUERY_SLOTS >= 1,
+            2 * WIDTH + 3 * columns <= where(equal(rows, 128), 896, 544),
+            equal(rows % tiles[stream.row], 0),
+            loads_are_legal,
+        ),
         (ROWS >= 32, (columns >= 64) | (WIDTH > 128), distinct_groups, is_balanced),
-        preferred=(ROWS > CONSUMER_ROWS) & (COLUMNS > 32),
+        preferred=(ROWS > 64) & (COLUMNS > 32),
         applies=suits_the_call & geometry.fits_in_a_tile(stream),
         is_portable=False,
     )

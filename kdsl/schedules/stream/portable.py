@@ -18,6 +18,7 @@ from kdsl.semantics.formula import Formula, cdiv, config, equal, fit, gpu, maxim
 from kdsl.transforms.rewriter import Rewriter
 
 _MERGE_WIDTH, _MANY_ROWS = 128, 512
+_MOST_HELD_BYTES = 65536
 _ALL_REGISTERS = 255
 _IS_UNCAPPED = equal(config.registers, _ALL_REGISTERS)
 
@@ -98,7 +99,9 @@ def _tile_knobs(stream: Stream, rows: Knob, columns: Knob) -> list[KnobRange]:
     is_crowded = 4 * geometry.busy_programs(stream, rows) > gpu.sms
 
     def fitting(most: Operand) -> Formula:
-        return maximum(fit(most, room // (2 * column_bytes)), _fewest_columns(stream))
+        """The operands of fewer rows than a wgmma has pass through registers."""
+        tile_bytes = where(rows < 64, minimum(room // 2, _MOST_HELD_BYTES), room // 2)
+        return maximum(fit(most, tile_bytes // column_bytes), _fewest_columns(stream))
 
     usual = fitting(where((rows > 32) | is_crowded | (KEY_BYTES > 256), 64, 128))
     may_vary = (rows > 16) & is_crowded | (not stream.column.is_rectangular)

@@ -32,6 +32,7 @@ from kdsl.semantics.expr import (
 from kdsl.semantics.formula import Formula, equal, maximum, minimum, type_bytes, where
 
 _FEW_COLUMNS = 64
+_FROM_L1 = 0.25  # of the cost of a narrow load from L2
 _UNKNOWN_SCALAR = Const(1024)  # such as a window, whose value the choice of a configuration may not depend on
 
 
@@ -142,9 +143,12 @@ def score_traffic(stream: Stream) -> Traffic:
     """For a bias or a mask that has an element for each score."""
     total = Traffic()
     for load in stream.whole_tiles(*stream.scores, stream.mask):
-        is_dense = steps_by_one(load.subscripts[-1], stream.column)
-        narrow = where(equal(stride(load.tensor, len(load.subscripts) - 1), 1) & is_dense, 0, 1)
-        amounts = type_bytes(load.tensor.element), narrow, ZERO, ONE
+        if any(each.axes >= {stream.row, stream.column} for each in load.subscripts):  # a table, which stays in L1
+            amounts = ZERO, Const(_FROM_L1), ZERO, ONE
+        else:
+            is_dense = equal(stride(load.tensor, len(load.subscripts) - 1), 1)
+            is_dense &= steps_by_one(load.subscripts[-1], stream.column)
+            amounts = type_bytes(load.tensor.element), where(is_dense, 0, 1), ZERO, ONE
         total += Traffic(*(if_present(load.tensor, each) for each in amounts))
     return total
 

@@ -3,7 +3,7 @@
 from kdsl.ir import ops
 from kdsl.ir.printing import name_of
 from kdsl.ir.statements import Store
-from kdsl.ir.values import BOOL, F32, FALSE, I32, ONE, TRUE, ZERO, Operand, Type, Value, Variable, symbol
+from kdsl.ir.values import BOOL, F32, FALSE, I32, ONE, TRUE, ZERO, Operand, Type, Value, Variable
 from kdsl.lowering import stores
 from kdsl.lowering import warp_specialisation as ws
 from kdsl.lowering.attention import rows
@@ -16,10 +16,11 @@ from kdsl.lowering.memory import access
 from kdsl.lowering.parameters import INT, constant, presence
 from kdsl.lowering.scope import Scope
 from kdsl.schedules.stream.body import Pieces
+from kdsl.schedules.stream.hopper import CONSUMERS
 from kdsl.semantics import build
 from kdsl.semantics.formula import config, equal, minimum
 
-_PINGPONG = constant("PINGPONG", equal(config.pingpong, "on"))
+_PINGPONG = constant("PINGPONG", equal(config.pingpong, "on") & (CONSUMERS > 1))
 
 
 class Consumer:
@@ -29,14 +30,14 @@ class Consumer:
         self._score_layout = ws.accumulator_layout("SCORE_LAYOUT", shared.columns)
         self._main, self._rest = map(width_of, shared.body.values)
         self._acc_layout = ws.accumulator_layout("ACC_LAYOUT", self._main)
-        self._rest_layout = ops.constexpr("hopper.mma_layout", self._rest, 16)
+        self._rest_layout = ops.constexpr("hopper.mma_layout", self._rest, 16, ws.WARPS)
         self._result_layout = ws.accumulator_layout("RESULT_LAYOUT", shared.scope.block(shared.feature))
 
     def run(self) -> None:
         shared, builder = self._shared, self._builder
         if shared.scope.launch.checks:
             with builder.only_if(self._number.eq(0)):
-                check_while_idle(shared.scope, symbol("hopper.FLAT_LAYOUT"))
+                check_while_idle(shared.scope, ops.constexpr("hopper.flat_layout", ws.WARPS))
         builder.pin(self._score_layout, self._acc_layout)
         self._tile, self._step = builder.variable("tiles_done", 0), builder.variable("steps_done", 0)
         with builder.only_if(ops.both(_PINGPONG, self._number.eq(shared.consumers - 1))):
@@ -188,10 +189,7 @@ class Consumer:
         """A whole tile changes its layout first, so that each thread stores 16 bytes in a row."""
         self._bind_rows(scope, work, self._result_layout)
         sums.define_results(scope, self._result_layout)
-        width, shuffles = scope.block(self._shared.feature), constant("SHUFFLES", equal(config.epilogue, "shuffles"))
-        stored = ops.named(
-            "STORE_LAYOUT", ops.choose(shuffles, ops.constexpr("hopper.sector_layout", width), copy_layout(width))
-        )
+        stored = ops.named("STORE_LAYOUT", copy_layout(scope.block(self._shared.feature)))
         for equation in self._stream.equations:
             target, inner = equation.target, scope.inner()
             value = scope.spanning(scope.tensor(equation.value), equation.indices)

@@ -10,9 +10,9 @@ from kdsl.ir.values import FALSE, Operand, Value
 from kdsl.lowering.attention.keys import KeyRange
 from kdsl.lowering.parameters import INT, constant, element_type, pointer
 from kdsl.lowering.scope import Scope
-from kdsl.lowering.warp_specialisation import Ring
+from kdsl.lowering.warp_specialisation import WARPS, Ring
 from kdsl.schedules.stream.body import HopperStream, Piece, Pieces, Stream
-from kdsl.schedules.stream.hopper import CONSUMERS, QUERY_SLOTS, VALUE_SLOTS
+from kdsl.schedules.stream.hopper import CONSUMERS, QUERY_SLOTS
 from kdsl.semantics import expr
 from kdsl.semantics.expr import Expr, Load, Reduce, walk
 from kdsl.semantics.formula import config, equal
@@ -62,9 +62,7 @@ class Shared:
         stages, query_slots = constant("STAGES", config.stages), self.consumers * constant("QUERY_SLOTS", QUERY_SLOTS)
         self.q = self._ring("q_ring", query_slots, self.rows, body.queries, 1, FALSE)
         self.k = self._ring("k_ring", stages, self.columns, body.keys, self.consumers, self.tma)
-        self.v = self._ring(
-            "v_ring", constant("VALUE_SLOTS", VALUE_SLOTS), self.columns, body.values, self.consumers, self.tma
-        )
+        self.v = self._ring("v_ring", stages, self.columns, body.values, self.consumers, self.tma)
 
     def _ring(self, name: str, slots: Value, rows: Value, pieces: Pieces, consumers: Operand, by_tma: Value) -> Ring:
         tiles = [(self.dtype, rows, width_of(each)) for each in pieces]
@@ -80,7 +78,7 @@ def width_of(piece: Piece) -> Value:
 
 
 def copy_layout(width: Value) -> Value:
-    return ops.constexpr("hopper.copy_layout", width)
+    return ops.constexpr("hopper.copy_layout", width, WARPS)
 
 
 def _known(scope: Scope, stream: Stream) -> list[Expr]:
