@@ -170,7 +170,7 @@ class _Model:
         size = geometry.element_count(self.stream) * (ROWS * (self.queries.bytes + results) + keys)
         in_turn = {cause: in_microseconds(self.steps_of_an_sm * each) for cause, each in step.items()}
         others = {cause: in_microseconds(each) for cause, each in beside.items()}
-        others[_MEMORY] = size * fitted.stream_memory / rate.memory
+        others[_MEMORY] = size / rate.memory
         total = in_microseconds(fixed) + overlapped(build.total(in_turn.values()), *others.values())
         limits = (Limit(cause, each, self.stream.dots[0].node) for cause, each in (*in_turn.items(), *others.items()))
         return Estimate(total, tuple(limits))
