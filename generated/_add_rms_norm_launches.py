@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="add_rms_norm",
-    digest="8cb3b60b5d49",
+    digest="eced882b3e61",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -24,7 +24,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="26dc3455e84b",
+            digest="5fd2c7715ab0",
             preferred=(
                 "M < 4 * gpu.sms and N > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
             ),
@@ -325,7 +325,6 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(tile.n, N)",
                         "next_power_of_2(split.n)",
-                        "divides(next_power_of_2(split.n), split.n)",
                         "config.overlap",
                         "cdiv(tile.n, 16)",
                         "'' if config.cache == 'default' else 'evict_first'",

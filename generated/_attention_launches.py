@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="attention",
-    digest="2bbc4aa57454",
+    digest="0e704a47c84e",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -38,7 +38,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="37f0e6478bdc",
+            digest="590449703bfb",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -83,26 +83,34 @@ DESCRIPTION = runtime.Description(
                         "max(fit(64 if tile.i > 32 or 4 *"
                         " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
                         " or stream.key_bytes > 256 else 128,"
-                        " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes)), 16)"
+                        " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
+                        " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
+                        " stream.key_bytes), 16)"
                     ),
                     alternatives=(
                         (
-                            "max(fit(32, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (2 * stream.key_bytes)), 16) if tile.i > 16"
+                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
+                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16) if tile.i > 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
                             " else max(fit(64 if tile.i > 32"
                             " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
                             " or stream.key_bytes > 256 else 128,"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes)), 16)"
+                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
+                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16)"
                         ),
                         (
-                            "max(fit(128, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (2 * stream.key_bytes)), 16) if tile.i > 16"
+                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
+                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16) if tile.i > 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
                             " else max(fit(64 if tile.i > 32"
                             " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
                             " or stream.key_bytes > 256 else 128,"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes)), 16)"
+                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
+                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16)"
                         ),
                     ),
                 ),
@@ -180,52 +188,49 @@ DESCRIPTION = runtime.Description(
                 " and estimate.part3 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
                 " * (estimate.part4 * float(E) if abs(estimate.part4 * float(E)) >= 4.611686018427388e+18"
                 " else float(B * G * J * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part5 else 0.0) + (fitted.stream_launch / rate.clock +"
-                " overlapped(0.0 + estimate.part26 * (estimate.part28 * fitted.stream_shared) / rate.clock +"
-                " estimate.part26 * (estimate.part31 * fitted.stream_shared) / rate.clock + estimate.part26 *"
-                " (estimate.part35 * fitted.stream_shared) / rate.clock + estimate.part26 *"
-                " (0.0 * fitted.stream_computed / rate.lanes * fitted.stream_shared) / rate.clock + estimate.part26 *"
-                " (estimate.part39 * fitted.stream_shared) / rate.clock,"
-                " max((max(float(estimate.part21) / estimate.part40, 1.0) if estimate.part19"
-                " else cdiv(float(estimate.part21), estimate.part40)) *"
-                " (estimate.part42 + estimate.part25 * estimate.part44), estimate.part42 +"
-                " float(cdiv(estimate.part24, split.j)) * estimate.part44) / rate.clock, estimate.part26 *"
-                " estimate.part43 / rate.clock, float(estimate.part20 *"
-                " (stream.rows * (estimate.part29 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(max(estimate.part8, estimate.part13, estimate.part17) + stream.rows, stream.columns) *"
-                " estimate.part30)) * fitted.stream_memory / rate.memory)) +"
+                " and estimate.part5 else 0.0) + ((fitted.stream_launch + estimate.part7) / rate.clock +"
+                " overlapped(0.0 + estimate.part28 * estimate.part30 / rate.clock + estimate.part28 * estimate.part33"
+                " / rate.clock + estimate.part28 * estimate.part37 / rate.clock + estimate.part28 *"
+                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part28 * estimate.part41 /"
+                " rate.clock, max((estimate.part43 - 1.0) * estimate.part7 + estimate.part43 * estimate.part27 *"
+                " estimate.part45, float(cdiv(estimate.part26, split.j)) * estimate.part45) / rate.clock,"
+                " estimate.part28 * estimate.part44 / rate.clock,"
+                " float(estimate.part22 * (stream.rows *"
+                " (estimate.part31 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(max(estimate.part10, estimate.part15, estimate.part19) + stream.rows, stream.columns) *"
+                " estimate.part32)) / rate.memory)) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part46)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part48 + estimate.part48 +"
-                " max(float(min(estimate.part2 * E * split.j, estimate.part47 * E) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + (estimate.part49 if abs(estimate.part49) >= 4.611686018427388e+18"
-                " else float(estimate.part2 * E * 2))) / rate.memory, float(cdiv(estimate.part51, gpu.sms)) *"
-                " estimate.part62 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part51, gpu.sms) * estimate.part46 * gpu.warp_size) * estimate.part87 *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part47)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part49 + estimate.part49 +"
+                " max(float(min(estimate.part2 * E * split.j, estimate.part48 * E) * 4) - fitted.nest_l2_share *"
+                " rate.l2_bytes, 0.0) + (estimate.part50 if abs(estimate.part50) >= 4.611686018427388e+18"
+                " else float(estimate.part2 * E * 2))) / rate.memory, float(cdiv(estimate.part52, gpu.sms)) *"
+                " estimate.part63 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part52, gpu.sms) * estimate.part47 * gpu.warp_size) * estimate.part88 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part51, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part61 * float(estimate.part46 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part46 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part52, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part62 * float(estimate.part47 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part47 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part45, estimate.part84))) +"
-                " log2(float(min(estimate.part45, estimate.part84))) + log2(float(estimate.part86)))) +"
-                " estimate.part87 * max(float(estimate.part46) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part62 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part51) *"
+                " (0.0 + log2(float(min(estimate.part46, estimate.part85))) +"
+                " log2(float(min(estimate.part46, estimate.part85))) + log2(float(estimate.part87)))) +"
+                " estimate.part88 * max(float(estimate.part47) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part63 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part52) *"
                 " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part88)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part48 + estimate.part48 +"
-                " (estimate.part89 if abs(estimate.part89) >= 4.611686018427388e+18"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part89)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part49 + estimate.part49 +"
+                " (estimate.part90 if abs(estimate.part90) >= 4.611686018427388e+18"
                 " else float(estimate.part2 * 4 if with_lse else 0))) / rate.memory,"
-                " float(cdiv(estimate.part90, gpu.sms)) * estimate.part98 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part90, gpu.sms) * estimate.part88 * gpu.warp_size) * estimate.part108 *"
+                " float(cdiv(estimate.part91, gpu.sms)) * estimate.part99 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part91, gpu.sms) * estimate.part89 * gpu.warp_size) * estimate.part109 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part90, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part97 * float(estimate.part88 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part88 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part91, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part98 * float(estimate.part89 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part89 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part106)) + log2(float(estimate.part106)))) + estimate.part108 *"
-                " max(float(estimate.part88) / 4.0, fitted.nest_instruction_latency) + estimate.part98 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part90) * fitted.nest_dispatch / rate.clock)"
+                " (0.0 + log2(float(estimate.part107)) + log2(float(estimate.part107)))) + estimate.part109 *"
+                " max(float(estimate.part89) / 4.0, fitted.nest_instruction_latency) + estimate.part99 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part91) * fitted.nest_dispatch / rate.clock)"
                 " if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
@@ -468,155 +473,8 @@ DESCRIPTION = runtime.Description(
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
                     ),
                 ),
-                ("estimate.part6", "min(J, J + 1 - I) if causal else J"),
-                ("estimate.part7", "max(min(estimate.part6, 1024 + J + 1 - I) if given.ahead else estimate.part6, 0)"),
                 (
-                    "estimate.part8",
-                    (
-                        "max(min(estimate.part7 - min(max(0, J + 1 - I - 1024) if given.window"
-                        " else 0, estimate.part7), stream.columns), 1)"
-                    ),
-                ),
-                ("estimate.part9", "max(stream.rows // max(R, 1) - 1, 0)"),
-                ("estimate.part10", "J + estimate.part9 // 2 + 1 - I"),
-                ("estimate.part11", "min(J, estimate.part10) if causal else J"),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(estimate.part11, 1024 + J + estimate.part9 // 2 + 1 - I) if given.ahead"
-                        " else estimate.part11, 0)"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(estimate.part12 - min(max(0, estimate.part10 - 1024) if given.window"
-                        " else 0, estimate.part12), stream.columns), 1)"
-                    ),
-                ),
-                ("estimate.part14", "J + estimate.part9 + 1 - I"),
-                ("estimate.part15", "min(J, estimate.part14) if causal else J"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(estimate.part15, 1024 + J + estimate.part9 + 1 - I) if given.ahead"
-                        " else estimate.part15, 0)"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(estimate.part16 - min(max(0, estimate.part14 - 1024) if given.window"
-                        " else 0, estimate.part16), stream.columns), 1)"
-                    ),
-                ),
-                ("estimate.part18", "(estimate.part8 + 2 * estimate.part13 + estimate.part17) // 4"),
-                ("estimate.part19", "estimate.part18 + 64 < max(estimate.part8, estimate.part13, estimate.part17)"),
-                ("estimate.part20", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part21", "max(estimate.part20 * tiles(stream.rows, tile.i), 1) * split.j"),
-                ("estimate.part22", "min(tile.i, stream.rows) // max(R, 1)"),
-                (
-                    "estimate.part23",
-                    "estimate.part22 if max(estimate.part8, estimate.part13, estimate.part17) < stream.columns else 0",
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "cdiv(min(max(estimate.part8, estimate.part13, estimate.part17) + estimate.part23,"
-                        " stream.columns), tile.j)"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "max(min((float(estimate.part18) + float(max(estimate.part22, tile.j) + estimate.part23) /"
-                        " 2.0) / float(tile.j), float(estimate.part24)) / float(split.j), 1.0) if estimate.part19"
-                        " else float(cdiv(estimate.part24, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "max((max(float(estimate.part21) / float(gpu.sms), 1.0) if estimate.part19"
-                        " else float(cdiv(estimate.part21, gpu.sms))) * estimate.part25,"
-                        " float(cdiv(estimate.part24, split.j)))"
-                    ),
-                ),
-                ("estimate.part27", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part28",
-                    (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
-                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part27 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                ("estimate.part29", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
-                ("estimate.part30", "estimate.part29 + 2 * min(E, max(next_power_of_2(E), 16))"),
-                (
-                    "estimate.part31",
-                    (
-                        "(float(tile.i * tile.j) * (float(7 + (9 if given.cap else 0) if given.slope else 9"
-                        " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
-                        " fitted.stream_mask * (1.0 / estimate.part25) + 1.0 + 1.0 * fitted.stream_softmax) +"
-                        " float(tile.i * stream.width) + float(config.warps * gpu.warp_size) * fitted.stream_step +"
-                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part30) *"
-                        " fitted.stream_pointers)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "0 if operands.aligned.k and operands.stride1.k == 1"
-                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "main_tile(D, 16) * estimate.part32 + rest_tile(D, 16) * estimate.part32 +"
-                        " max(next_power_of_2(E), 16) * (0 if operands.aligned.v and operands.stride1.v == 1"
-                        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
-                        " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
-                    ),
-                ),
-                ("estimate.part34", "estimate.part33 + -(estimate.part33 if config.loads == 'tma' else 0)"),
-                ("estimate.part35", "float(tile.j * estimate.part34) * fitted.stream_narrow / rate.lanes"),
-                ("estimate.part36", "max(16 * config.warps // tile.i, 1)"),
-                (
-                    "estimate.part37",
-                    (
-                        "float((tile.i * ((stream.width + tile.j * 3 // 2) *"
-                        " (estimate.part36 if estimate.part27 else 1) +"
-                        " (0 if estimate.part27 else stream.query_bytes * estimate.part36 // 4)) + tile.j *"
-                        " (2 * estimate.part34 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + 40)"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "max(estimate.part37 - estimate.part38, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part27 else 0)) *"
-                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part37, estimate.part38))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
-                    ),
-                ),
-                (
-                    "estimate.part41",
+                    "estimate.part6",
                     (
                         "0 if operands.aligned.q and operands.stride1.q == 1"
                         " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
@@ -624,305 +482,456 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part42",
+                    "estimate.part7",
                     (
                         "fitted.stream_program + float(tile.i) *"
-                        " (float(main_tile(D, 16) * estimate.part41 + rest_tile(D, 16) * estimate.part41) *"
+                        " (float(main_tile(D, 16) * estimate.part6 + rest_tile(D, 16) * estimate.part6) *"
                         " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
                         " fitted.stream_search"
                     ),
                 ),
+                ("estimate.part8", "min(J, J + 1 - I) if causal else J"),
+                ("estimate.part9", "max(min(estimate.part8, 1024 + J + 1 - I) if given.ahead else estimate.part8, 0)"),
+                (
+                    "estimate.part10",
+                    (
+                        "max(min(estimate.part9 - min(max(0, J + 1 - I - 1024) if given.window"
+                        " else 0, estimate.part9), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part11", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part12", "J + estimate.part11 // 2 + 1 - I"),
+                ("estimate.part13", "min(J, estimate.part12) if causal else J"),
+                (
+                    "estimate.part14",
+                    (
+                        "max(min(estimate.part13, 1024 + J + estimate.part11 // 2 + 1 - I) if given.ahead"
+                        " else estimate.part13, 0)"
+                    ),
+                ),
+                (
+                    "estimate.part15",
+                    (
+                        "max(min(estimate.part14 - min(max(0, estimate.part12 - 1024) if given.window"
+                        " else 0, estimate.part14), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part16", "J + estimate.part11 + 1 - I"),
+                ("estimate.part17", "min(J, estimate.part16) if causal else J"),
+                (
+                    "estimate.part18",
+                    (
+                        "max(min(estimate.part17, 1024 + J + estimate.part11 + 1 - I) if given.ahead"
+                        " else estimate.part17, 0)"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "max(min(estimate.part18 - min(max(0, estimate.part16 - 1024) if given.window"
+                        " else 0, estimate.part18), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part20", "(estimate.part10 + 2 * estimate.part15 + estimate.part19) // 4"),
+                ("estimate.part21", "estimate.part20 + 64 < max(estimate.part10, estimate.part15, estimate.part19)"),
+                ("estimate.part22", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part23", "max(estimate.part22 * tiles(stream.rows, tile.i), 1) * split.j"),
+                ("estimate.part24", "min(tile.i, stream.rows) // max(R, 1)"),
+                ("estimate.part25", "max(estimate.part10, estimate.part15, estimate.part19) < stream.columns"),
+                (
+                    "estimate.part26",
+                    (
+                        "cdiv(min(max(estimate.part10, estimate.part15, estimate.part19) +"
+                        " (estimate.part24 if estimate.part25 else 0), stream.columns), tile.j)"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "max(min((float(estimate.part20) +"
+                        " float(max(estimate.part24, tile.j) + (estimate.part24 if estimate.part25 else 0)) / 2.0) /"
+                        " float(tile.j), float(estimate.part26)) / float(split.j), 1.0) if estimate.part21"
+                        " else float(cdiv(estimate.part26, split.j))"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "max((max(float(estimate.part23) / float(gpu.sms), 1.0) if estimate.part21"
+                        " else float(cdiv(estimate.part23, gpu.sms))) * estimate.part27,"
+                        " float(cdiv(estimate.part26, split.j)))"
+                    ),
+                ),
+                ("estimate.part29", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
+                (
+                    "estimate.part30",
+                    (
+                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
+                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
+                        " (fitted.stream_wgmma if estimate.part29 else fitted.stream_mma_sync)"
+                    ),
+                ),
+                ("estimate.part31", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
+                ("estimate.part32", "estimate.part31 + 2 * min(E, max(next_power_of_2(E), 16))"),
+                (
+                    "estimate.part33",
+                    (
+                        "(float(tile.i * tile.j) * (float(7 + (9 if given.cap else 0) if given.slope else 9"
+                        " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
+                        " fitted.stream_mask * min((2.0 if estimate.part25 else 1.0) / estimate.part27, 1.0) + 1.0 +"
+                        " 1.0 * fitted.stream_softmax) + float(tile.i * stream.width) +"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_step +"
+                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part32) *"
+                        " fitted.stream_pointers)) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    (
+                        "0 if operands.aligned.k and operands.stride1.k == 1"
+                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
+                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part35",
+                    (
+                        "main_tile(D, 16) * estimate.part34 + rest_tile(D, 16) * estimate.part34 +"
+                        " max(next_power_of_2(E), 16) * (0 if operands.aligned.v and operands.stride1.v == 1"
+                        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
+                        " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
+                    ),
+                ),
+                ("estimate.part36", "estimate.part35 + -(estimate.part35 if config.loads == 'tma' else 0)"),
+                ("estimate.part37", "float(tile.j * estimate.part36) * fitted.stream_narrow / rate.lanes"),
+                ("estimate.part38", "max(16 * config.warps // tile.i, 1)"),
+                (
+                    "estimate.part39",
+                    (
+                        "float((tile.i * ((stream.width + tile.j * 3 // 2) *"
+                        " (estimate.part38 if estimate.part29 else 1) +"
+                        " (0 if estimate.part29 else stream.query_bytes * estimate.part38 // 4)) + tile.j *"
+                        " (2 * estimate.part36 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + 40)"
+                    ),
+                ),
+                (
+                    "estimate.part40",
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part41",
+                    (
+                        "max(estimate.part39 - estimate.part40, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part42",
+                    (
+                        "max(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part29 else 0)) *"
+                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part39, estimate.part40))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                    ),
+                ),
                 (
                     "estimate.part43",
-                    "float(tile.j * estimate.part30) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    (
+                        "max(float(estimate.part23) / estimate.part42, 1.0) if estimate.part21"
+                        " else cdiv(float(estimate.part23), estimate.part42)"
+                    ),
                 ),
                 (
                     "estimate.part44",
+                    "float(tile.j * estimate.part32) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                ),
+                (
+                    "estimate.part45",
                     (
-                        "overlapped((0.0 + estimate.part28 + estimate.part31 + estimate.part35 + 0.0 *"
-                        " fitted.stream_computed / rate.lanes + estimate.part39) * 4.0 / float(min(config.warps, 4)) *"
+                        "overlapped((0.0 + estimate.part30 + estimate.part33 + estimate.part37 + 0.0 *"
+                        " fitted.stream_computed / rate.lanes + estimate.part41) * 4.0 / float(min(config.warps, 4)) *"
                         " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part34 > 0 else max(config.stages - 1, 1)) + estimate.part43) + 0.0"
+                        " float(1 if estimate.part36 > 0 else max(config.stages - 1, 1)) + estimate.part44) + 0.0"
                     ),
                 ),
-                ("estimate.part45", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part46", "fit(8, estimate.part45 * fit(E, config.merge) // 1024)"),
-                ("estimate.part47", "split.j * B * G * R * I"),
+                ("estimate.part46", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part47", "fit(8, estimate.part46 * fit(E, config.merge) // 1024)"),
+                ("estimate.part48", "split.j * B * G * R * I"),
                 (
-                    "estimate.part48",
+                    "estimate.part49",
                     (
-                        "max(float(min(estimate.part2 * split.j, estimate.part47) * 4) - fitted.nest_l2_share *"
+                        "max(float(min(estimate.part2 * split.j, estimate.part48) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part49", "estimate.part1 * float(E) * 2.0"),
-                ("estimate.part50", "tiles(B, 1) * tiles(G * R, 1)"),
-                ("estimate.part51", "estimate.part50 * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part52", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part53", "float(max(G * R, 1))"),
+                ("estimate.part50", "estimate.part1 * float(E) * 2.0"),
+                ("estimate.part51", "tiles(B, 1) * tiles(G * R, 1)"),
+                ("estimate.part52", "estimate.part51 * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part53", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part54", "float(max(G * R, 1))"),
                 (
-                    "estimate.part54",
-                    "1.0 * estimate.part52 * (estimate.part53 / estimate.part53) * float(max(split.j, 1)) * 4.0",
+                    "estimate.part55",
+                    "1.0 * estimate.part53 * (estimate.part54 / estimate.part54) * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part55", "float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0"),
-                ("estimate.part56", "float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0"),
-                ("estimate.part57", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part58", "1.0 * estimate.part57 * estimate.part52 * (estimate.part53 / estimate.part53)"),
-                ("estimate.part59", "cdiv(fit(E, config.merge) * estimate.part45, estimate.part46 * gpu.warp_size)"),
-                (
-                    "estimate.part60",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part45, estimate.part46 * gpu.warp_size)"
-                        " + cdiv(estimate.part45, estimate.part46 * gpu.warp_size) + estimate.part59) + 0.0) + 1.0"
-                    ),
-                ),
+                ("estimate.part56", "float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0"),
+                ("estimate.part57", "float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0"),
+                ("estimate.part58", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part59", "1.0 * estimate.part58 * estimate.part53 * (estimate.part54 / estimate.part54)"),
+                ("estimate.part60", "cdiv(fit(E, config.merge) * estimate.part46, estimate.part47 * gpu.warp_size)"),
                 (
                     "estimate.part61",
-                    "min(min(estimate.part60, 255.0), rate.registers / float(estimate.part46 * gpu.warp_size))",
+                    (
+                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part46, estimate.part47 * gpu.warp_size)"
+                        " + cdiv(estimate.part46, estimate.part47 * gpu.warp_size) + estimate.part60) + 0.0) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part62",
+                    "min(min(estimate.part61, 255.0), rate.registers / float(estimate.part47 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part63",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part54 *"
-                        " max(32.0 / (max(max(estimate.part55, estimate.part53 / estimate.part53"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part52 *"
-                        " (estimate.part53 / estimate.part53 if estimate.part52 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part54 *"
-                        " max(32.0 / (max(max(estimate.part56, estimate.part53 / estimate.part53"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part52 *"
-                        " (estimate.part53 / estimate.part53 if estimate.part52 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part58 *"
+                        "0.0 + 1.0 * (0.0 + estimate.part55 *"
+                        " max(32.0 / (max(max(estimate.part56, estimate.part54 / estimate.part54"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part53 *"
+                        " (estimate.part54 / estimate.part54 if estimate.part53 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part55 *"
+                        " max(32.0 / (max(max(estimate.part57, estimate.part54 / estimate.part54"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part53 *"
+                        " (estimate.part54 / estimate.part54 if estimate.part53 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part59 *"
                         " float(max(split.j, 1)) * 4.0 * max(32.0 /"
                         " (max(max(max(float(max(split.j, 1)) if stride5.partial_acc == 1"
-                        " else 1.0, estimate.part53 / estimate.part53 if stride3.partial_acc == 1 else 1.0),"
-                        " estimate.part52 * (estimate.part53 / estimate.part53"
-                        " if estimate.part52 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
-                        " else 1.0), estimate.part57 * (estimate.part52"
-                        " if estimate.part57 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part58 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part53 / estimate.part53 if stride3.o == 1"
-                        " else 1.0, estimate.part52 * (estimate.part53 / estimate.part53"
-                        " if estimate.part52 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part57 * (estimate.part52 if estimate.part57 >= float(stride2.o) else 1.0)"
+                        " else 1.0, estimate.part54 / estimate.part54 if stride3.partial_acc == 1 else 1.0),"
+                        " estimate.part53 * (estimate.part54 / estimate.part54"
+                        " if estimate.part53 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
+                        " else 1.0), estimate.part58 * (estimate.part53"
+                        " if estimate.part58 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part59 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part54 / estimate.part54 if stride3.o == 1"
+                        " else 1.0, estimate.part53 * (estimate.part54 / estimate.part54"
+                        " if estimate.part53 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+                        " estimate.part58 * (estimate.part53 if estimate.part58 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part60 - estimate.part61) * float(estimate.part46 * gpu.warp_size) * 1.0)"
+                        " ((estimate.part61 - estimate.part62) * float(estimate.part47 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part63", "cdiv(fit(E, config.merge), estimate.part46 * gpu.warp_size)"),
-                ("estimate.part64", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
+                ("estimate.part64", "cdiv(fit(E, config.merge), estimate.part47 * gpu.warp_size)"),
+                ("estimate.part65", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
                 (
-                    "estimate.part65",
+                    "estimate.part66",
                     (
-                        "min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part45)"
+                        "min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, estimate.part46)"
                     ),
                 ),
-                ("estimate.part66", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part67", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
-                    "estimate.part67",
+                    "estimate.part68",
                     (
-                        "min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 4)"
+                        "min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1)"
                     ),
                 ),
-                ("estimate.part68", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
+                ("estimate.part69", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
                 (
-                    "estimate.part69",
-                    "min(1 if estimate.part68 < 16 else estimate.part68, 16, 4) if stride1.partial_max == 1 else 1",
+                    "estimate.part70",
+                    "min(1 if estimate.part69 < 16 else estimate.part69, 16, 4) if stride1.partial_max == 1 else 1",
                 ),
-                ("estimate.part70", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part71", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
                 (
-                    "estimate.part71",
+                    "estimate.part72",
                     (
-                        "min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part45)"
+                        "min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part46)"
                     ),
                 ),
-                ("estimate.part72", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part73", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
                 (
-                    "estimate.part73",
+                    "estimate.part74",
                     (
-                        "min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 4)"
+                        "min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1)"
                     ),
                 ),
-                ("estimate.part74", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
-                (
-                    "estimate.part75",
-                    "min(1 if estimate.part74 < 16 else estimate.part74, 16, 4) if stride1.partial_sum == 1 else 1",
-                ),
+                ("estimate.part75", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
                 (
                     "estimate.part76",
+                    "min(1 if estimate.part75 < 16 else estimate.part75, 16, 4) if stride1.partial_sum == 1 else 1",
+                ),
+                (
+                    "estimate.part77",
                     (
                         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part77",
+                    "estimate.part78",
                     (
                         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part78",
+                    "estimate.part79",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
                 ),
                 (
-                    "estimate.part79",
+                    "estimate.part80",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
                 ),
                 (
-                    "estimate.part80",
+                    "estimate.part81",
                     (
-                        "max(min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part45),"
-                        " min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4)"
+                        " if stride5.partial_acc == 1 else 1, estimate.part46),"
                         " min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " if stride3.partial_acc == 1 else 1, 1),"
                         " min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part80 < 16 else estimate.part80, 16, 4)"
                         " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
-                ("estimate.part81", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part82", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part83", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                ("estimate.part82", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part83", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part84", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
-                    "estimate.part84",
+                    "estimate.part85",
                     (
-                        "estimate.part46 * gpu.warp_size *"
-                        " max(min(estimate.part80, cdiv(estimate.part45 * fit(E, config.merge), estimate.part46 *"
+                        "estimate.part47 * gpu.warp_size *"
+                        " max(min(estimate.part81, cdiv(estimate.part46 * fit(E, config.merge), estimate.part47 *"
                         " gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part85",
+                    "estimate.part86",
                     (
-                        "float(cdiv(min(estimate.part45, estimate.part84), estimate.part46 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part45, estimate.part84)))"
+                        "float(cdiv(min(estimate.part46, estimate.part85), estimate.part47 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part46, estimate.part85)))"
                     ),
                 ),
-                ("estimate.part86", "min(estimate.part45, cdiv(estimate.part84, fit(E, config.merge)))"),
+                ("estimate.part87", "min(estimate.part46, cdiv(estimate.part85, fit(E, config.merge)))"),
                 (
-                    "estimate.part87",
+                    "estimate.part88",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part46 * gpu.warp_size) * 2 + estimate.part63 * 9 +"
-                        " cdiv(estimate.part45, estimate.part46 * gpu.warp_size) * 14 + estimate.part59 * 3) +"
-                        " fitted.nest_access * float(cdiv(cdiv(estimate.part45, estimate.part46 * gpu.warp_size),"
-                        " max(estimate.part65, estimate.part67, min(estimate.part69, 1))) +"
-                        " cdiv(cdiv(estimate.part45, estimate.part46 * gpu.warp_size),"
-                        " max(estimate.part71, estimate.part73, min(estimate.part75, 1))) +"
-                        " cdiv(estimate.part59, estimate.part80) +"
-                        " cdiv(estimate.part63, max(min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 8)"
-                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 8)"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 8)"
+                        " (float(cdiv(1, estimate.part47 * gpu.warp_size) * 2 + estimate.part64 * 9 +"
+                        " cdiv(estimate.part46, estimate.part47 * gpu.warp_size) * 14 + estimate.part60 * 3) +"
+                        " fitted.nest_access * float(cdiv(cdiv(estimate.part46, estimate.part47 * gpu.warp_size),"
+                        " max(estimate.part66, estimate.part68, min(estimate.part70, 1))) +"
+                        " cdiv(cdiv(estimate.part46, estimate.part47 * gpu.warp_size),"
+                        " max(estimate.part72, estimate.part74, min(estimate.part76, 1))) +"
+                        " cdiv(estimate.part60, estimate.part81) +"
+                        " cdiv(estimate.part64, max(min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 8)"
+                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 8)"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 8)"
                         " if stride1.o == 1 else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part85 + estimate.part85 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part86, estimate.part46 * gpu.warp_size)) *"
-                        " log2(float(estimate.part86)))))"
+                        " (0.0 + estimate.part86 + estimate.part86 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part87, estimate.part47 * gpu.warp_size)) *"
+                        " log2(float(estimate.part87)))))"
                     ),
                 ),
-                ("estimate.part88", "fit(8, estimate.part45 * fit(I, config.merge) // 1024)"),
-                ("estimate.part89", "estimate.part1 * 4.0 if with_lse else 0.0"),
-                ("estimate.part90", "estimate.part50 * tiles(I, fit(I, config.merge))"),
-                ("estimate.part91", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, config.merge)))"),
-                ("estimate.part92", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part93", "1.0 * estimate.part91 * (estimate.part53 / estimate.part53) * estimate.part92"),
-                ("estimate.part94", "estimate.part93 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part95", "cdiv(fit(I, config.merge) * estimate.part45, estimate.part88 * gpu.warp_size)"),
-                (
-                    "estimate.part96",
-                    "16.0 + (fitted.nest_registers * float(estimate.part95 + estimate.part95) + 0.0) + 1.0",
-                ),
+                ("estimate.part89", "fit(8, estimate.part46 * fit(I, config.merge) // 1024)"),
+                ("estimate.part90", "estimate.part1 * 4.0 if with_lse else 0.0"),
+                ("estimate.part91", "estimate.part51 * tiles(I, fit(I, config.merge))"),
+                ("estimate.part92", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, config.merge)))"),
+                ("estimate.part93", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part94", "1.0 * estimate.part92 * (estimate.part54 / estimate.part54) * estimate.part93"),
+                ("estimate.part95", "estimate.part94 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part96", "cdiv(fit(I, config.merge) * estimate.part46, estimate.part89 * gpu.warp_size)"),
                 (
                     "estimate.part97",
-                    "min(min(estimate.part96, 255.0), rate.registers / float(estimate.part88 * gpu.warp_size))",
+                    "16.0 + (fitted.nest_registers * float(estimate.part96 + estimate.part96) + 0.0) + 1.0",
                 ),
                 (
                     "estimate.part98",
+                    "min(min(estimate.part97, 255.0), rate.registers / float(estimate.part89 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part99",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part94 *"
-                        " max(32.0 / (max(max(max(estimate.part55, estimate.part92 *"
-                        " (float(max(split.j, 1)) if estimate.part92 >= float(stride4.partial_max) else 1.0)"
-                        " if stride3.partial_max == 1 else 1.0), estimate.part53 / estimate.part53 *"
-                        " (estimate.part92 if estimate.part53 / estimate.part53 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part91 *"
-                        " (estimate.part53 / estimate.part53 if estimate.part91 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part94 *"
-                        " max(32.0 / (max(max(max(estimate.part56, estimate.part92 *"
-                        " (float(max(split.j, 1)) if estimate.part92 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part53 / estimate.part53 *"
-                        " (estimate.part92 if estimate.part53 / estimate.part53 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part91 *"
-                        " (estimate.part53 / estimate.part53 if estimate.part91 >= float(stride2.partial_sum)"
+                        "0.0 + 1.0 * (0.0 + estimate.part95 *"
+                        " max(32.0 / (max(max(max(estimate.part56, estimate.part93 *"
+                        " (float(max(split.j, 1)) if estimate.part93 >= float(stride4.partial_max) else 1.0)"
+                        " if stride3.partial_max == 1 else 1.0), estimate.part54 / estimate.part54 *"
+                        " (estimate.part93 if estimate.part54 / estimate.part54 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part92 *"
+                        " (estimate.part54 / estimate.part54 if estimate.part92 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part95 *"
+                        " max(32.0 / (max(max(max(estimate.part57, estimate.part93 *"
+                        " (float(max(split.j, 1)) if estimate.part93 >= float(stride4.partial_sum) else 1.0)"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part54 / estimate.part54 *"
+                        " (estimate.part93 if estimate.part54 / estimate.part54 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part92 *"
+                        " (estimate.part54 / estimate.part54 if estimate.part92 >= float(stride2.partial_sum)"
                         " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
-                        " (estimate.part93 * 4.0 * max(32.0 /"
-                        " (max(max(estimate.part92 if stride3.lse == 1"
-                        " else 1.0, estimate.part53 / estimate.part53 *"
-                        " (estimate.part92 if estimate.part53 / estimate.part53 >= float(stride3.lse) else 1.0)"
-                        " if stride2.lse == 1 else 1.0), estimate.part91 *"
-                        " (estimate.part53 / estimate.part53 if estimate.part91 >= float(stride2.lse) else 1.0)"
+                        " (estimate.part94 * 4.0 * max(32.0 /"
+                        " (max(max(estimate.part93 if stride3.lse == 1"
+                        " else 1.0, estimate.part54 / estimate.part54 *"
+                        " (estimate.part93 if estimate.part54 / estimate.part54 >= float(stride3.lse) else 1.0)"
+                        " if stride2.lse == 1 else 1.0), estimate.part92 *"
+                        " (estimate.part54 / estimate.part54 if estimate.part92 >= float(stride2.lse) else 1.0)"
                         " if stride1.lse == 1 else 1.0) * 4.0), 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes"
-                        " * ((estimate.part96 - estimate.part97) * float(estimate.part88 * gpu.warp_size) * 1.0)"
+                        " * ((estimate.part97 - estimate.part98) * float(estimate.part89 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part99", "cdiv(fit(I, config.merge), estimate.part88 * gpu.warp_size)"),
-                ("estimate.part100", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
+                ("estimate.part100", "cdiv(fit(I, config.merge), estimate.part89 * gpu.warp_size)"),
+                ("estimate.part101", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
                 (
-                    "estimate.part101",
+                    "estimate.part102",
                     (
-                        "max(estimate.part65, min(min(1 if estimate.part100 < 16 else estimate.part100, 16, 4)"
-                        " if stride3.partial_max == 1 else 1, 1), estimate.part67,"
-                        " min(estimate.part69, fit(I, config.merge)))"
+                        "max(estimate.part66, min(min(1 if estimate.part101 < 16 else estimate.part101, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, 1), estimate.part68,"
+                        " min(estimate.part70, fit(I, config.merge)))"
                     ),
                 ),
-                ("estimate.part102", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                ("estimate.part103", "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"),
-                ("estimate.part104", "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part105", "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"),
-                (
-                    "estimate.part106",
-                    (
-                        "min(estimate.part45, cdiv(estimate.part88 * gpu.warp_size *"
-                        " max(min(estimate.part101, cdiv(estimate.part45 * fit(I, config.merge), estimate.part88 *"
-                        " gpu.warp_size)), 1), fit(I, config.merge)))"
-                    ),
-                ),
+                ("estimate.part103", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
+                ("estimate.part104", "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"),
+                ("estimate.part105", "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part106", "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"),
                 (
                     "estimate.part107",
                     (
-                        "float(cdiv(fit(I, config.merge) * estimate.part106, estimate.part88 * gpu.warp_size)) *"
-                        " log2(float(estimate.part106))"
+                        "min(estimate.part46, cdiv(estimate.part89 * gpu.warp_size *"
+                        " max(min(estimate.part102, cdiv(estimate.part46 * fit(I, config.merge), estimate.part89 *"
+                        " gpu.warp_size)), 1), fit(I, config.merge)))"
                     ),
                 ),
                 (
                     "estimate.part108",
                     (
+                        "float(cdiv(fit(I, config.merge) * estimate.part107, estimate.part89 * gpu.warp_size)) *"
+                        " log2(float(estimate.part107))"
+                    ),
+                ),
+                (
+                    "estimate.part109",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(estimate.part99 * (1 + (21 if with_lse else 0)) + estimate.part95 *"
+                        " (float(estimate.part100 * (1 + (21 if with_lse else 0)) + estimate.part96 *"
                         " (4 + (10 if with_lse else 0))) + fitted.nest_access *"
-                        " float(cdiv(estimate.part95, estimate.part101) +"
-                        " cdiv(estimate.part95, max(estimate.part71,"
-                        " min(min(1 if estimate.part102 < 16 else estimate.part102, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1), estimate.part73,"
-                        " min(estimate.part75, fit(I, config.merge)))) +"
-                        " (cdiv(estimate.part99, max(min(min(1 if estimate.part103 < 16 else estimate.part103, 16, 4)"
+                        " float(cdiv(estimate.part96, estimate.part102) +"
+                        " cdiv(estimate.part96, max(estimate.part72,"
+                        " min(min(1 if estimate.part103 < 16 else estimate.part103, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, 1), estimate.part74,"
+                        " min(estimate.part76, fit(I, config.merge)))) +"
+                        " (cdiv(estimate.part100, max(min(min(1 if estimate.part104 < 16 else estimate.part104, 16, 4)"
                         " if stride3.lse == 1 else 1, 1),"
-                        " min(min(1 if estimate.part104 < 16 else estimate.part104, 16, 4) if stride2.lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part105 < 16 else estimate.part105, 16, 4)"
+                        " min(min(1 if estimate.part105 < 16 else estimate.part105, 16, 4) if stride2.lse == 1"
+                        " else 1, 1), min(min(1 if estimate.part106 < 16 else estimate.part106, 16, 4)"
                         " if stride1.lse == 1 else 1, fit(I, config.merge)))) if with_lse else 0)) +"
-                        " fitted.nest_shuffle * (0.0 + estimate.part107 + estimate.part107)))"
+                        " fitted.nest_shuffle * (0.0 + estimate.part108 + estimate.part108)))"
                     ),
                 ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_launch", "972.0"),
-                ("fitted.stream_shared", "1.26"),
-                ("fitted.stream_computed", "6.31"),
-                ("fitted.stream_memory", "1.07"),
+                ("fitted.stream_launch", "1740.0"),
+                ("fitted.stream_computed", "8.93"),
                 ("fitted.nest_launch", "500.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "1.0"),
@@ -933,22 +942,22 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_shuffle_latency", "40.0"),
                 ("fitted.nest_instruction_latency", "2.0"),
                 ("fitted.nest_dispatch", "1.0"),
-                ("fitted.stream_wgmma", "0.869"),
-                ("fitted.stream_mma_sync", "3.37"),
-                ("fitted.stream_score", "0.349"),
-                ("fitted.stream_mask", "0.615"),
-                ("fitted.stream_softmax", "3.73"),
-                ("fitted.stream_step", "58.9"),
-                ("fitted.stream_pointers", "0.228"),
-                ("fitted.stream_narrow", "101.0"),
-                ("fitted.stream_spill", "13.0"),
-                ("fitted.stream_program", "2340.0"),
-                ("fitted.stream_store", "95.0"),
-                ("fitted.stream_search", "219.0"),
-                ("fitted.stream_l2", "0.566"),
-                ("fitted.stream_alone", "1.02"),
-                ("fitted.stream_step_latency", "439.0"),
-                ("fitted.stream_load_latency", "904.0"),
+                ("fitted.stream_program", "1590.0"),
+                ("fitted.stream_narrow", "127.0"),
+                ("fitted.stream_store", "74.0"),
+                ("fitted.stream_search", "296.0"),
+                ("fitted.stream_wgmma", "0.852"),
+                ("fitted.stream_mma_sync", "1.76"),
+                ("fitted.stream_score", "0.844"),
+                ("fitted.stream_mask", "2.06"),
+                ("fitted.stream_softmax", "7.58"),
+                ("fitted.stream_step", "109.0"),
+                ("fitted.stream_pointers", "0.135"),
+                ("fitted.stream_spill", "7.44"),
+                ("fitted.stream_l2", "0.469"),
+                ("fitted.stream_alone", "0.716"),
+                ("fitted.stream_step_latency", "701.0"),
+                ("fitted.stream_load_latency", "1040.0"),
                 ("fitted.nest_registers", "1.0"),
                 ("fitted.nest_spill_bytes", "16.0"),
                 ("fitted.nest_prologue", "30.0"),
@@ -1345,7 +1354,6 @@ DESCRIPTION = runtime.Description(
                         "fit(E, config.merge)",
                         "divides(fit(E, config.merge), E)",
                         "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "divides(8 if split.j <= 8 else 32 if split.j <= 32 else 128, split.j)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(T)",
                     ),
@@ -1363,29 +1371,16 @@ DESCRIPTION = runtime.Description(
                     tensors=("lse", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(I, fit(I, config.merge))",
-                        "tiles(G * R, 1)",
-                        "B",
-                        "G",
-                        "R",
-                        "I",
-                        "split.j",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(I, config.merge)",
-                        "divides(fit(I, config.merge), I)",
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "divides(8 if split.j <= 8 else 32 if split.j <= 32 else 128, split.j)",
-                        "config.overlap",
-                        "with_lse",
+                        "tiles(I, fit(I, config.merge))", "tiles(G * R, 1)", "B", "G", "R", "I", "split.j",
+                        "dtype(call.int)", "1", "1", "fit(I, config.merge)", "divides(fit(I, config.merge), I)",
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128", "config.overlap", "with_lse",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="hopper",
-            digest="15ee19eeb8eb",
+            digest="1bae2cc5e19b",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1593,15 +1588,11 @@ DESCRIPTION = runtime.Description(
                     (32, 64, 128, 256),
                     "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
                 ),
-                runtime.Knob("epilogue", ("shared", "shuffles"), "'shared'"),
+                runtime.Knob("warps", (4, 8), "4"),
                 runtime.Knob(
                     "stages",
                     (2, 3, 4),
-                    (
-                        "max((gpu.shared_bytes - (tile.i * min(max(next_power_of_2(E), 16), 128)"
-                        " if config.epilogue == 'shared' else 0) - 2048 - 2 * tile.i * stream.query_bytes) //"
-                        " (tile.j * stream.key_bytes), 2)"
-                    ),
+                    "(3 if tile.j <= 64 else 2) if tile.j * stream.key_bytes <= 32768 else 2",
                 ),
                 runtime.Knob("weights", ("under", "after"), "'under'"),
                 runtime.Knob("pingpong", ("on", "off"), "'on'"),
@@ -1680,15 +1671,16 @@ DESCRIPTION = runtime.Description(
                 " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
                 " ((fitted.stream_hopper_launch + estimate.part18 *"
-                " (fitted.stream_hopper_tile + float(tile.i * stream.width) * fitted.stream_hopper_store / rate.lanes)"
-                " + 0.0 * fitted.stream_search) / rate.clock +"
+                " (fitted.stream_hopper_tile + float(tile.i) *"
+                " (float(stream.width) * fitted.stream_hopper_store + float(tile.j) * fitted.stream_hopper_first_step)"
+                " / rate.lanes) + 0.0 * fitted.stream_search) / rate.clock +"
                 " overlapped(0.0 + max(estimate.part18 * estimate.part22, estimate.part21) *"
                 " (estimate.part25 * fitted.stream_hopper_wgmma) / rate.clock,"
                 " max(estimate.part18 * estimate.part22, estimate.part21) *"
                 " (estimate.part26 * fitted.stream_hopper_lanes) / rate.clock,"
                 " max(estimate.part18 * estimate.part22, estimate.part21) *"
                 " ((estimate.part25 * fitted.stream_consumer_mma + estimate.part26 * fitted.stream_consumer_lanes) *"
-                " 64.0 / float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock,"
+                " float(16 * config.warps) / float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock,"
                 " max(estimate.part18 * estimate.part22, estimate.part21) *"
                 " (float(tile.j * estimate.part27) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock,"
@@ -1696,7 +1688,7 @@ DESCRIPTION = runtime.Description(
                 " / rate.clock, float(estimate.part16 *"
                 " (stream.rows * (2 * min(D, estimate.part23) + stream.width * 2) +"
                 " min(max(estimate.part4, estimate.part9, estimate.part13) + stream.rows, stream.columns) *"
-                " estimate.part27)) * fitted.stream_memory / rate.memory))"
+                " estimate.part27)) / rate.memory))"
             ),
             terms=(
                 ("aligned.q_aligned", "True"),
@@ -1895,21 +1887,11 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - (tile.i * min(max(next_power_of_2(E), 16), 128)"
-                        " if config.epilogue == 'shared' else 0) - 2048 - config.stages * tile.j * stream.key_bytes)"
-                        " // (tile.i * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - config.stages * tile.j * stream.key_bytes - tile.i *"
+                        " min(max(next_power_of_2(E), 16), 128) - 2048) // (tile.i * stream.query_bytes))"
                     ),
                 ),
-                (
-                    "stream.value_slots",
-                    (
-                        "config.stages + (1 if gpu.shared_bytes -"
-                        " (tile.i * min(max(next_power_of_2(E), 16), 128) if config.epilogue == 'shared' else 0) -"
-                        " 2048 - config.stages * tile.j * stream.key_bytes - 2 * tile.i * stream.query_bytes >= 2 *"
-                        " tile.j * stream.width else 0)"
-                    ),
-                ),
-                ("stream.consumers", "tile.i // 64"),
+                ("stream.consumers", "tile.i // (16 * config.warps)"),
                 ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1)"),
                 ("estimate.part0", "float(B) * float(G * R) * float(I) * float(D)"),
                 ("estimate.part1", "float(B * G) * float(J)"),
@@ -1967,22 +1949,20 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part19", "min(tile.i, stream.rows) // max(R, 1)"),
-                (
-                    "estimate.part20",
-                    "estimate.part19 if max(estimate.part4, estimate.part9, estimate.part13) < stream.columns else 0",
-                ),
+                ("estimate.part20", "max(estimate.part4, estimate.part9, estimate.part13) < stream.columns"),
                 (
                     "estimate.part21",
                     (
-                        "float(cdiv(min(max(estimate.part4, estimate.part9, estimate.part13) + estimate.part20,"
-                        " stream.columns), tile.j))"
+                        "float(cdiv(min(max(estimate.part4, estimate.part9, estimate.part13) +"
+                        " (estimate.part19 if estimate.part20 else 0), stream.columns), tile.j))"
                     ),
                 ),
                 (
                     "estimate.part22",
                     (
-                        "max(min((float(estimate.part14) + float(max(estimate.part19, tile.j) + estimate.part20) /"
-                        " 2.0) / float(tile.j), estimate.part21) / 1.0, 1.0) if estimate.part15 else estimate.part21"
+                        "max(min((float(estimate.part14) +"
+                        " float(max(estimate.part19, tile.j) + (estimate.part19 if estimate.part20 else 0)) / 2.0) /"
+                        " float(tile.j), estimate.part21) / 1.0, 1.0) if estimate.part15 else estimate.part21"
                     ),
                 ),
                 ("estimate.part23", "main_tile(D, 16) + rest_tile(D, 16)"),
@@ -1999,35 +1979,36 @@ DESCRIPTION = runtime.Description(
                     (
                         "(float(tile.i * tile.j) * (float(7 + (9 if given.cap else 0) if given.slope else 9"
                         " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
-                        " fitted.stream_mask * (1.0 / estimate.part22) + 1.0 + 1.0 * fitted.stream_softmax) +"
-                        " float(tile.i * stream.width)) / rate.lanes"
+                        " fitted.stream_mask * min((2.0 if estimate.part20 else 1.0) / estimate.part22, 1.0) + 1.0 +"
+                        " 1.0 * fitted.stream_softmax) + float(tile.i * stream.width)) / rate.lanes"
                     ),
                 ),
                 ("estimate.part27", "2 * min(D, estimate.part23) + 2 * min(E, estimate.part24)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_hopper_launch", "9200.0"),
-                ("fitted.stream_hopper_tile", "252.0"),
-                ("fitted.stream_hopper_store", "22.0"),
-                ("fitted.stream_search", "219.0"),
+                ("fitted.stream_hopper_launch", "12700.0"),
+                ("fitted.stream_hopper_tile", "71.8"),
+                ("fitted.stream_hopper_store", "14.0"),
+                ("fitted.stream_hopper_first_step", "0.865"),
+                ("fitted.stream_search", "296.0"),
                 ("fitted.stream_hopper_wgmma", "1.26"),
-                ("fitted.stream_hopper_lanes", "2.51"),
-                ("fitted.stream_consumer_mma", "0.984"),
-                ("fitted.stream_consumer_lanes", "2.05"),
-                ("fitted.stream_consumer_step", "390.0"),
-                ("fitted.stream_l2", "0.566"),
-                ("fitted.stream_hopper_pointers", "1.77"),
-                ("fitted.stream_narrow", "101.0"),
-                ("fitted.stream_memory", "1.07"),
-                ("fitted.stream_score", "0.349"),
-                ("fitted.stream_mask", "0.615"),
-                ("fitted.stream_softmax", "3.73"),
+                ("fitted.stream_hopper_lanes", "1.46"),
+                ("fitted.stream_consumer_mma", "0.65"),
+                ("fitted.stream_consumer_lanes", "0.691"),
+                ("fitted.stream_consumer_step", "925.0"),
+                ("fitted.stream_l2", "0.469"),
+                ("fitted.stream_hopper_pointers", "2.51"),
+                ("fitted.stream_narrow", "127.0"),
+                ("fitted.stream_score", "0.844"),
+                ("fitted.stream_mask", "2.06"),
+                ("fitted.stream_softmax", "7.58"),
                 ("invariance.batch", "B + G + R + J"),
                 ("invariance.columns", "I"),
             ),
             legal=(
                 "stream.query_slots >= 1",
-                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
+                "2 * stream.width + 3 * tile.j <= (896 if tile.i == 128 else 544)",
+                "tile.i % (16 * config.warps) == 0",
                 "config.loads == 'pointers' or stream.allows_tma",
                 (
                     "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
@@ -2253,16 +2234,17 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "D", "E", "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)",
                         "I", "J", "1 if config.grid == 'dynamic' else 0", "stream.head_multiple", "stream.consumers",
-                        "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots", "64",
+                        "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots", "16 * config.warps",
                         "main_tile(D, 16)", "config.stages", "tile.j", "config.loads == 'tma'", "rest_tile(E, 16)",
-                        "stream.value_slots", "main_tile(E, 16)", "config.overlap",
+                        "main_tile(E, 16)", "config.overlap", "config.warps",
                         "(causal or given.window or given.ahead) and I > 1", "tile.i", "R", "given.window",
                         "given.ahead", "causal", "main_tile(D, 16) <= D", "main_tile(D, 16) + rest_tile(D, 16) <= D",
-                        "main_tile(E, 16) <= E", "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.pingpong == 'on'",
-                        "max(next_power_of_2(E), 16)", "given.slope", "given.cap", "gpu.capability >= 75",
+                        "main_tile(E, 16) <= E", "main_tile(E, 16) + rest_tile(E, 16) <= E",
+                        "config.pingpong == 'on' and stream.consumers > 1", "max(next_power_of_2(E), 16)",
+                        "given.slope", "given.cap", "gpu.capability >= 75",
                         "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)", "config.weights == 'under'",
-                        "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)", "config.epilogue == 'shuffles'",
-                        "max(next_power_of_2(E), 16) <= E", "with_lse",
+                        "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)", "max(next_power_of_2(E), 16) <= E",
+                        "with_lse",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -2307,7 +2289,7 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                     options=(
-                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
+                        ("maxnreg", "168 if tile.i == 128 else 128"),
                     ),
                 ),
             ),

@@ -391,4 +391,4 @@ def batched_product_looped(
     tl.store(y_ptrs, total.to(T), i_mask & m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="f63b8c3a30f0")
+KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="763691abed66")

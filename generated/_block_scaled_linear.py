@@ -314,4 +314,4 @@ def block_scaled_linear_hopper_consumer(
     hopper.wait_for_stores()
 
 
-KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="4cd50d510720")
+KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="566dd10a9ae6")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="block_scaled_linear",
-    digest="4cd50d510720",
+    digest="566dd10a9ae6",
     signature=runtime.Signature(
         sizes=("M", "K", "N"),
         tensors=(
@@ -831,7 +831,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="9da566368fd8",
+            digest="82738bc2f87b",
             applies=(
                 "gpu.capability == 90 and gpu.tma and"
                 " (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x)"

@@ -82,15 +82,14 @@ def cross_entropy_split_merge(
     logits_stride_0, logits_stride_1, label_stride_0, loss_stride_0, partial_max_stride_0, partial_max_stride_1,
     partial_sum_stride_0, partial_sum_stride_1,
     V, M, split_v,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_M: tl.constexpr, BLOCK_V_PARTS: tl.constexpr,
-    EVEN_V_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_M: tl.constexpr, BLOCK_V_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Merges the partial results. Writes loss."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :]
     m_mask = (m < M) | EVEN_M
     v_parts = tl.arange(0, BLOCK_V_PARTS).to(INT)[:, None]
-    v_parts_mask = (v_parts < split_v) | EVEN_V_PARTS
+    v_parts_mask = v_parts < split_v
     if OVERLAP == "prefetch":
         label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
         kl.prefetch(label_ptrs, m_mask)
@@ -218,4 +217,4 @@ def cross_entropy_looped(
     )
 
 
-KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="cdf3e4555838")
+KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="2a87c551f4e1")

@@ -85,8 +85,8 @@ def cross_entropy_backward_split(
     partial_max_stride_0, partial_max_stride_1, partial_sum_stride_0, partial_sum_stride_1,
     v_tiles, V, M, split_v,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr, EVEN_V: tl.constexpr,
-    BLOCK_V_PARTS: tl.constexpr, EVEN_V_PARTS: tl.constexpr, OVERLAP: tl.constexpr, V_SECTORS: tl.constexpr,
-    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    BLOCK_V_PARTS: tl.constexpr, OVERLAP: tl.constexpr, V_SECTORS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes dlogits."""
     pid = tl.program_id(0).to(INT)
@@ -97,7 +97,7 @@ def cross_entropy_backward_split(
     v = pid_v * BLOCK_V + tl.arange(0, BLOCK_V).to(INT)[None, :]
     v_mask = (v < kl.multiple_of(V, ALIGN)) | EVEN_V
     v_parts = tl.arange(0, BLOCK_V_PARTS).to(INT)[None, :]
-    v_parts_mask = (v_parts < split_v) | EVEN_V_PARTS
+    v_parts_mask = v_parts < split_v
     if OVERLAP == "prefetch":
         label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
         kl.prefetch(label_ptrs, m_mask)
@@ -237,4 +237,4 @@ def cross_entropy_backward_looped(
         tl.store(dlogits_ptrs, dlogits_out, m_mask & v_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(cross_entropy_backward, DESCRIPTION, digest="0309f3579a89")
+KERNEL = runtime.Kernel(cross_entropy_backward, DESCRIPTION, digest="4b1368d2a127")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="cross_entropy_backward",
-    digest="0309f3579a89",
+    digest="4b1368d2a127",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="d473829ea0db",
+            digest="a59cb7ade959",
             preferred=(
                 "M < 4 * gpu.sms and V > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
             ),
@@ -371,7 +371,6 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(tile.v, V)",
                         "next_power_of_2(split.v)",
-                        "divides(next_power_of_2(split.v), split.v)",
                         "config.overlap",
                         "cdiv(tile.v, 16)",
                         "'' if config.cache == 'default' else 'evict_first'",

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="cross_entropy",
-    digest="cdf3e4555838",
+    digest="2a87c551f4e1",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="7cadac95a458",
+            digest="3931359052c8",
             preferred="M < 4 * gpu.sms and V > 16384",
             knobs=(
                 runtime.Knob(
@@ -355,7 +355,6 @@ DESCRIPTION = runtime.Description(
                         "fit(M, min(4096 // next_power_of_2(split.v), config.merge))",
                         "divides(fit(M, min(4096 // next_power_of_2(split.v), config.merge)), M)",
                         "next_power_of_2(split.v)",
-                        "divides(next_power_of_2(split.v), split.v)",
                         "config.overlap",
                     ),
                     options=(

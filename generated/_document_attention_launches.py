@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="document_attention",
-    digest="511b2eefc495",
+    digest="fedd9608bcec",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -31,7 +31,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="a922ed911cb3",
+            digest="84550cb5ffff",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -76,26 +76,34 @@ DESCRIPTION = runtime.Description(
                         "max(fit(64 if tile.i > 32 or 4 *"
                         " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
                         " or stream.key_bytes > 256 else 128,"
-                        " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes)), 16)"
+                        " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
+                        " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
+                        " stream.key_bytes), 16)"
                     ),
                     alternatives=(
                         (
-                            "max(fit(32, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (2 * stream.key_bytes)), 16) if tile.i > 16"
+                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
+                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16) if tile.i > 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
                             " else max(fit(64 if tile.i > 32"
                             " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
                             " or stream.key_bytes > 256 else 128,"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes)), 16)"
+                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
+                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16)"
                         ),
                         (
-                            "max(fit(128, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (2 * stream.key_bytes)), 16) if tile.i > 16"
+                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
+                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16) if tile.i > 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
                             " else max(fit(64 if tile.i > 32"
                             " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
                             " or stream.key_bytes > 256 else 128,"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes)), 16)"
+                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
+                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16)"
                         ),
                     ),
                 ),
@@ -173,37 +181,34 @@ DESCRIPTION = runtime.Description(
                 " and estimate.part3 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
                 " * (estimate.part4 * float(E) if abs(estimate.part4 * float(E)) >= 4.611686018427388e+18"
                 " else float(B * G * N * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part5 else 0.0) + (fitted.stream_launch / rate.clock +"
-                " overlapped(0.0 + estimate.part18 * (estimate.part20 * fitted.stream_shared) / rate.clock +"
-                " estimate.part18 * (estimate.part23 * fitted.stream_shared) / rate.clock + estimate.part18 *"
-                " (estimate.part27 * fitted.stream_shared) / rate.clock + estimate.part18 *"
-                " (0.0 * fitted.stream_computed / rate.lanes * fitted.stream_shared) / rate.clock + estimate.part18 *"
-                " (estimate.part31 * fitted.stream_shared) / rate.clock,"
-                " max((max(float(estimate.part13) / estimate.part32, 1.0) if estimate.part11"
-                " else cdiv(float(estimate.part13), estimate.part32)) *"
-                " (estimate.part34 + estimate.part17 * estimate.part36), estimate.part34 +"
-                " float(cdiv(estimate.part16, split.j)) * estimate.part36) / rate.clock, estimate.part18 *"
-                " estimate.part35 / rate.clock, float(estimate.part12 *"
-                " (stream.rows * (estimate.part21 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(max(estimate.part6, estimate.part8, estimate.part9) + stream.rows, stream.columns) *"
-                " estimate.part22)) * fitted.stream_memory / rate.memory)) +"
+                " and estimate.part5 else 0.0) + ((fitted.stream_launch + estimate.part7) / rate.clock +"
+                " overlapped(0.0 + estimate.part20 * estimate.part22 / rate.clock + estimate.part20 * estimate.part25"
+                " / rate.clock + estimate.part20 * estimate.part29 / rate.clock + estimate.part20 *"
+                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part20 * estimate.part33 /"
+                " rate.clock, max((estimate.part35 - 1.0) * estimate.part7 + estimate.part35 * estimate.part19 *"
+                " estimate.part37, float(cdiv(estimate.part18, split.j)) * estimate.part37) / rate.clock,"
+                " estimate.part20 * estimate.part36 / rate.clock,"
+                " float(estimate.part14 * (stream.rows *"
+                " (estimate.part23 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(max(estimate.part8, estimate.part10, estimate.part11) + stream.rows, stream.columns) *"
+                " estimate.part24)) / rate.memory)) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part40 + estimate.part40 +"
-                " max(float(min(estimate.part2 * E * split.j, estimate.part39 * E) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + (estimate.part41 if abs(estimate.part41) >= 4.611686018427388e+18"
-                " else float(estimate.part2 * E * 2))) / rate.memory, float(cdiv(estimate.part42, gpu.sms)) *"
-                " estimate.part51 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part42, gpu.sms) * estimate.part38 * gpu.warp_size) * estimate.part70 *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part39)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part41 + estimate.part41 +"
+                " max(float(min(estimate.part2 * E * split.j, estimate.part40 * E) * 4) - fitted.nest_l2_share *"
+                " rate.l2_bytes, 0.0) + (estimate.part42 if abs(estimate.part42) >= 4.611686018427388e+18"
+                " else float(estimate.part2 * E * 2))) / rate.memory, float(cdiv(estimate.part43, gpu.sms)) *"
+                " estimate.part52 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part43, gpu.sms) * estimate.part39 * gpu.warp_size) * estimate.part71 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part42, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part50 * float(estimate.part38 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part38 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part43, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part51 * float(estimate.part39 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part39 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part37, estimate.part67))) +"
-                " log2(float(min(estimate.part37, estimate.part67))) + log2(float(estimate.part69)))) +"
-                " estimate.part70 * max(float(estimate.part38) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part51 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part42) *"
+                " (0.0 + log2(float(min(estimate.part38, estimate.part68))) +"
+                " log2(float(min(estimate.part38, estimate.part68))) + log2(float(estimate.part70)))) +"
+                " estimate.part71 * max(float(estimate.part39) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part52 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part43) *"
                 " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
             ),
             terms=(
@@ -445,122 +450,8 @@ DESCRIPTION = runtime.Description(
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
                     ),
                 ),
-                ("estimate.part6", "max(min(max(min(N, 1) if causal else N, 0), stream.columns), 1)"),
-                ("estimate.part7", "max(stream.rows // max(R, 1) - 1, 0)"),
                 (
-                    "estimate.part8",
-                    "max(min(max(min(N, estimate.part7 // 2 + 1) if causal else N, 0), stream.columns), 1)",
-                ),
-                ("estimate.part9", "max(min(max(min(N, estimate.part7 + 1) if causal else N, 0), stream.columns), 1)"),
-                ("estimate.part10", "(estimate.part6 + 2 * estimate.part8 + estimate.part9) // 4"),
-                (
-                    "estimate.part11",
-                    "estimate.part10 + 64 < max(estimate.part6, estimate.part8, estimate.part9) or N > 1",
-                ),
-                ("estimate.part12", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part13", "max(estimate.part12 * tiles(stream.rows, tile.i), 1) * split.j"),
-                ("estimate.part14", "min(tile.i, stream.rows) // max(R, 1)"),
-                (
-                    "estimate.part15",
-                    "estimate.part14 if max(estimate.part6, estimate.part8, estimate.part9) < stream.columns else 0",
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "cdiv(min(max(estimate.part6, estimate.part8, estimate.part9) + estimate.part15,"
-                        " stream.columns), tile.j)"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "max(max(min((float(estimate.part10) + float(max(estimate.part14, tile.j) + estimate.part15) /"
-                        " 2.0) / float(tile.j), float(estimate.part16)) * (fitted.stream_density if N > 1 else 1.0),"
-                        " 1.0) / float(split.j), 1.0) if estimate.part11 else float(cdiv(estimate.part16, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "max((max(float(estimate.part13) / float(gpu.sms), 1.0) if estimate.part11"
-                        " else float(cdiv(estimate.part13, gpu.sms))) * estimate.part17,"
-                        " float(cdiv(estimate.part16, split.j)))"
-                    ),
-                ),
-                ("estimate.part19", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part20",
-                    (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
-                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part19 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                ("estimate.part21", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
-                ("estimate.part22", "estimate.part21 + 2 * min(E, max(next_power_of_2(E), 16))"),
-                (
-                    "estimate.part23",
-                    (
-                        "(float(tile.i * tile.j) * (0.0 * fitted.stream_score + 5.0 * fitted.stream_mask *"
-                        " (1.0 / estimate.part17) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.i * stream.width)"
-                        " + float(config.warps * gpu.warp_size) * fitted.stream_step +"
-                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part22) *"
-                        " fitted.stream_pointers)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "0 if operands.aligned.k and operands.stride1.k == 1"
-                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "main_tile(D, 16) * estimate.part24 + rest_tile(D, 16) * estimate.part24 +"
-                        " max(next_power_of_2(E), 16) * (0 if operands.aligned.v and operands.stride1.v == 1"
-                        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
-                        " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
-                    ),
-                ),
-                ("estimate.part26", "estimate.part25 + -(estimate.part25 if config.loads == 'tma' else 0)"),
-                ("estimate.part27", "float(tile.j * estimate.part26) * fitted.stream_narrow / rate.lanes"),
-                ("estimate.part28", "max(16 * config.warps // tile.i, 1)"),
-                (
-                    "estimate.part29",
-                    (
-                        "float((tile.i * ((stream.width + tile.j * 3 // 2) *"
-                        " (estimate.part28 if estimate.part19 else 1) +"
-                        " (0 if estimate.part19 else stream.query_bytes * estimate.part28 // 4)) + tile.j *"
-                        " (2 * estimate.part26 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + 40)"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "max(estimate.part29 - estimate.part30, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) *"
-                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part29, estimate.part30))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
-                    ),
-                ),
-                (
-                    "estimate.part33",
+                    "estimate.part6",
                     (
                         "0 if operands.aligned.q and operands.stride1.q == 1"
                         " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
@@ -568,184 +459,302 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part34",
+                    "estimate.part7",
                     (
                         "fitted.stream_program + float(tile.i) *"
-                        " (float(main_tile(D, 16) * estimate.part33 + rest_tile(D, 16) * estimate.part33) *"
+                        " (float(main_tile(D, 16) * estimate.part6 + rest_tile(D, 16) * estimate.part6) *"
                         " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes +"
                         " float(cdiv(stream.columns, 2048)) * fitted.stream_search"
                     ),
                 ),
+                ("estimate.part8", "max(min(max(min(N, 1) if causal else N, 0), stream.columns), 1)"),
+                ("estimate.part9", "max(stream.rows // max(R, 1) - 1, 0)"),
+                (
+                    "estimate.part10",
+                    "max(min(max(min(N, estimate.part9 // 2 + 1) if causal else N, 0), stream.columns), 1)",
+                ),
+                ("estimate.part11", "max(min(max(min(N, estimate.part9 + 1) if causal else N, 0), stream.columns), 1)"),
+                ("estimate.part12", "(estimate.part8 + 2 * estimate.part10 + estimate.part11) // 4"),
+                (
+                    "estimate.part13",
+                    "estimate.part12 + 64 < max(estimate.part8, estimate.part10, estimate.part11) or N > 1",
+                ),
+                ("estimate.part14", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part15", "max(estimate.part14 * tiles(stream.rows, tile.i), 1) * split.j"),
+                ("estimate.part16", "min(tile.i, stream.rows) // max(R, 1)"),
+                ("estimate.part17", "max(estimate.part8, estimate.part10, estimate.part11) < stream.columns"),
+                (
+                    "estimate.part18",
+                    (
+                        "cdiv(min(max(estimate.part8, estimate.part10, estimate.part11) +"
+                        " (estimate.part16 if estimate.part17 else 0), stream.columns), tile.j)"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "max(min(((max(float(estimate.part12) * fitted.stream_density,"
+                        " float(min(estimate.part12, 128))) if N > 1 else float(estimate.part12)) +"
+                        " float(max(estimate.part16, tile.j) + (estimate.part16 if estimate.part17 else 0)) / 2.0) /"
+                        " float(tile.j), float(estimate.part18)) / float(split.j), 1.0) if estimate.part13"
+                        " else float(cdiv(estimate.part18, split.j))"
+                    ),
+                ),
+                (
+                    "estimate.part20",
+                    (
+                        "max((max(float(estimate.part15) / float(gpu.sms), 1.0) if estimate.part13"
+                        " else float(cdiv(estimate.part15, gpu.sms))) * estimate.part19,"
+                        " float(cdiv(estimate.part18, split.j)))"
+                    ),
+                ),
+                ("estimate.part21", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
+                (
+                    "estimate.part22",
+                    (
+                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
+                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
+                        " (fitted.stream_wgmma if estimate.part21 else fitted.stream_mma_sync)"
+                    ),
+                ),
+                ("estimate.part23", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
+                ("estimate.part24", "estimate.part23 + 2 * min(E, max(next_power_of_2(E), 16))"),
+                (
+                    "estimate.part25",
+                    (
+                        "(float(tile.i * tile.j) * (0.0 * fitted.stream_score + 5.0 * fitted.stream_mask *"
+                        " min((2.0 if estimate.part17 else 1.0) / estimate.part19, 1.0) + 1.0 + 1.0 *"
+                        " fitted.stream_softmax) + float(tile.i * stream.width) + float(config.warps * gpu.warp_size)"
+                        " * fitted.stream_step + (0.0 if config.loads == 'tma'"
+                        " else float(tile.j * estimate.part24) * fitted.stream_pointers)) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "0 if operands.aligned.k and operands.stride1.k == 1"
+                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
+                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "main_tile(D, 16) * estimate.part26 + rest_tile(D, 16) * estimate.part26 +"
+                        " max(next_power_of_2(E), 16) * (0 if operands.aligned.v and operands.stride1.v == 1"
+                        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
+                        " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
+                    ),
+                ),
+                ("estimate.part28", "estimate.part27 + -(estimate.part27 if config.loads == 'tma' else 0)"),
+                ("estimate.part29", "float(tile.j * estimate.part28) * fitted.stream_narrow / rate.lanes"),
+                ("estimate.part30", "max(16 * config.warps // tile.i, 1)"),
+                (
+                    "estimate.part31",
+                    (
+                        "float((tile.i * ((stream.width + tile.j * 3 // 2) *"
+                        " (estimate.part30 if estimate.part21 else 1) +"
+                        " (0 if estimate.part21 else stream.query_bytes * estimate.part30 // 4)) + tile.j *"
+                        " (2 * estimate.part28 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + 40)"
+                    ),
+                ),
+                (
+                    "estimate.part32",
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "max(estimate.part31 - estimate.part32, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    (
+                        "max(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part21 else 0)) *"
+                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part31, estimate.part32))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                    ),
+                ),
                 (
                     "estimate.part35",
-                    "float(tile.j * estimate.part22) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    (
+                        "max(float(estimate.part15) / estimate.part34, 1.0) if estimate.part13"
+                        " else cdiv(float(estimate.part15), estimate.part34)"
+                    ),
                 ),
                 (
                     "estimate.part36",
+                    "float(tile.j * estimate.part24) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                ),
+                (
+                    "estimate.part37",
                     (
-                        "overlapped((0.0 + estimate.part20 + estimate.part23 + estimate.part27 + 0.0 *"
-                        " fitted.stream_computed / rate.lanes + estimate.part31) * 4.0 / float(min(config.warps, 4)) *"
+                        "overlapped((0.0 + estimate.part22 + estimate.part25 + estimate.part29 + 0.0 *"
+                        " fitted.stream_computed / rate.lanes + estimate.part33) * 4.0 / float(min(config.warps, 4)) *"
                         " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part26 > 0 else max(config.stages - 1, 1)) + estimate.part35) + 0.0"
+                        " float(1 if estimate.part28 > 0 else max(config.stages - 1, 1)) + estimate.part36) + 0.0"
                     ),
                 ),
-                ("estimate.part37", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part38", "fit(8, estimate.part37 * fit(E, config.merge) // 1024)"),
-                ("estimate.part39", "split.j * B * G * R * N"),
+                ("estimate.part38", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part39", "fit(8, estimate.part38 * fit(E, config.merge) // 1024)"),
+                ("estimate.part40", "split.j * B * G * R * N"),
                 (
-                    "estimate.part40",
+                    "estimate.part41",
                     (
-                        "max(float(min(estimate.part2 * split.j, estimate.part39) * 4) - fitted.nest_l2_share *"
+                        "max(float(min(estimate.part2 * split.j, estimate.part40) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part41", "estimate.part1 * float(E) * 2.0"),
-                ("estimate.part42", "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part43", "float(max(N, 1)) / float(max(N, 1))"),
-                ("estimate.part44", "float(max(G * R, 1))"),
+                ("estimate.part42", "estimate.part1 * float(E) * 2.0"),
+                ("estimate.part43", "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part44", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part45", "float(max(G * R, 1))"),
                 (
-                    "estimate.part45",
-                    "1.0 * estimate.part43 * (estimate.part44 / estimate.part44) * float(max(split.j, 1)) * 4.0",
+                    "estimate.part46",
+                    "1.0 * estimate.part44 * (estimate.part45 / estimate.part45) * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part46", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part47", "1.0 * estimate.part46 * estimate.part43 * (estimate.part44 / estimate.part44)"),
-                ("estimate.part48", "cdiv(fit(E, config.merge) * estimate.part37, estimate.part38 * gpu.warp_size)"),
-                (
-                    "estimate.part49",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part37, estimate.part38 * gpu.warp_size)"
-                        " + cdiv(estimate.part37, estimate.part38 * gpu.warp_size) + estimate.part48) + 0.0) + 1.0"
-                    ),
-                ),
+                ("estimate.part47", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part48", "1.0 * estimate.part47 * estimate.part44 * (estimate.part45 / estimate.part45)"),
+                ("estimate.part49", "cdiv(fit(E, config.merge) * estimate.part38, estimate.part39 * gpu.warp_size)"),
                 (
                     "estimate.part50",
-                    "min(min(estimate.part49, 255.0), rate.registers / float(estimate.part38 * gpu.warp_size))",
+                    (
+                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part38, estimate.part39 * gpu.warp_size)"
+                        " + cdiv(estimate.part38, estimate.part39 * gpu.warp_size) + estimate.part49) + 0.0) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part51",
+                    "min(min(estimate.part50, 255.0), rate.registers / float(estimate.part39 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part52",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part45 *"
+                        "0.0 + 1.0 * (0.0 + estimate.part46 *"
                         " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_max == 1"
-                        " else 1.0, estimate.part44 / estimate.part44 if stride2.partial_max == 1 else 1.0),"
-                        " estimate.part43 * (estimate.part44 / estimate.part44"
-                        " if estimate.part43 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part45 *"
+                        " else 1.0, estimate.part45 / estimate.part45 if stride2.partial_max == 1 else 1.0),"
+                        " estimate.part44 * (estimate.part45 / estimate.part45"
+                        " if estimate.part44 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part46 *"
                         " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_sum == 1"
-                        " else 1.0, estimate.part44 / estimate.part44 if stride2.partial_sum == 1 else 1.0),"
-                        " estimate.part43 * (estimate.part44 / estimate.part44"
-                        " if estimate.part43 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part47 * float(max(split.j, 1)) * 4.0 *"
+                        " else 1.0, estimate.part45 / estimate.part45 if stride2.partial_sum == 1 else 1.0),"
+                        " estimate.part44 * (estimate.part45 / estimate.part45"
+                        " if estimate.part44 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part48 * float(max(split.j, 1)) * 4.0 *"
                         " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride5.partial_acc == 1"
-                        " else 1.0, estimate.part44 / estimate.part44 if stride3.partial_acc == 1 else 1.0),"
-                        " estimate.part43 * (estimate.part44 / estimate.part44"
-                        " if estimate.part43 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
-                        " else 1.0), estimate.part46 * (estimate.part43"
-                        " if estimate.part46 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part47 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part44 / estimate.part44 if stride3.o == 1"
-                        " else 1.0, estimate.part43 * (estimate.part44 / estimate.part44"
-                        " if estimate.part43 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part46 * (estimate.part43 if estimate.part46 >= float(stride2.o) else 1.0)"
+                        " else 1.0, estimate.part45 / estimate.part45 if stride3.partial_acc == 1 else 1.0),"
+                        " estimate.part44 * (estimate.part45 / estimate.part45"
+                        " if estimate.part44 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
+                        " else 1.0), estimate.part47 * (estimate.part44"
+                        " if estimate.part47 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part48 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part45 / estimate.part45 if stride3.o == 1"
+                        " else 1.0, estimate.part44 * (estimate.part45 / estimate.part45"
+                        " if estimate.part44 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+                        " estimate.part47 * (estimate.part44 if estimate.part47 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part49 - estimate.part50) * float(estimate.part38 * gpu.warp_size) * 1.0)"
+                        " ((estimate.part50 - estimate.part51) * float(estimate.part39 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part52", "cdiv(fit(E, config.merge), estimate.part38 * gpu.warp_size)"),
-                ("estimate.part53", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
-                ("estimate.part54", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
-                ("estimate.part55", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, N)"),
-                ("estimate.part56", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part57", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part58", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, N)"),
+                ("estimate.part53", "cdiv(fit(E, config.merge), estimate.part39 * gpu.warp_size)"),
+                ("estimate.part54", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
+                ("estimate.part55", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part56", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, N)"),
+                ("estimate.part57", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part58", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part59", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, N)"),
                 (
-                    "estimate.part59",
+                    "estimate.part60",
                     (
                         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part60",
+                    "estimate.part61",
                     (
                         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part61",
+                    "estimate.part62",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)",
                 ),
                 (
-                    "estimate.part62",
+                    "estimate.part63",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
                 ),
                 (
-                    "estimate.part63",
+                    "estimate.part64",
                     (
-                        "max(min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part37),"
-                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+                        " if stride5.partial_acc == 1 else 1, estimate.part38),"
                         " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " if stride3.partial_acc == 1 else 1, 1),"
                         " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
                         " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
-                ("estimate.part64", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part65", "gcd(16, stride4.o, stride3.o, stride1.o, N)"),
-                ("estimate.part66", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                ("estimate.part65", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part66", "gcd(16, stride4.o, stride3.o, stride1.o, N)"),
+                ("estimate.part67", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
-                    "estimate.part67",
+                    "estimate.part68",
                     (
-                        "estimate.part38 * gpu.warp_size *"
-                        " max(min(estimate.part63, cdiv(estimate.part37 * fit(E, config.merge), estimate.part38 *"
+                        "estimate.part39 * gpu.warp_size *"
+                        " max(min(estimate.part64, cdiv(estimate.part38 * fit(E, config.merge), estimate.part39 *"
                         " gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part68",
+                    "estimate.part69",
                     (
-                        "float(cdiv(min(estimate.part37, estimate.part67), estimate.part38 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part37, estimate.part67)))"
+                        "float(cdiv(min(estimate.part38, estimate.part68), estimate.part39 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part38, estimate.part68)))"
                     ),
                 ),
-                ("estimate.part69", "min(estimate.part37, cdiv(estimate.part67, fit(E, config.merge)))"),
+                ("estimate.part70", "min(estimate.part38, cdiv(estimate.part68, fit(E, config.merge)))"),
                 (
-                    "estimate.part70",
+                    "estimate.part71",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part38 * gpu.warp_size) * 2 + estimate.part52 * 9 +"
-                        " cdiv(estimate.part37, estimate.part38 * gpu.warp_size) * 14 + estimate.part48 * 3) +"
-                        " fitted.nest_access * float(cdiv(cdiv(estimate.part37, estimate.part38 * gpu.warp_size),"
-                        " max(min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part37),"
-                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride2.partial_max == 1 else 1, 1),"
+                        " (float(cdiv(1, estimate.part39 * gpu.warp_size) * 2 + estimate.part53 * 9 +"
+                        " cdiv(estimate.part38, estimate.part39 * gpu.warp_size) * 14 + estimate.part49 * 3) +"
+                        " fitted.nest_access * float(cdiv(cdiv(estimate.part38, estimate.part39 * gpu.warp_size),"
+                        " max(min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, estimate.part38),"
                         " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+                        " if stride2.partial_max == 1 else 1, 1),"
+                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))) +"
-                        " cdiv(cdiv(estimate.part37, estimate.part38 * gpu.warp_size),"
-                        " max(min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part37),"
-                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " cdiv(cdiv(estimate.part38, estimate.part39 * gpu.warp_size),"
+                        " max(min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part38),"
                         " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part48, estimate.part63) +"
-                        " cdiv(estimate.part52, max(min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 8)"
-                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 8)"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 8)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part49, estimate.part64) +"
+                        " cdiv(estimate.part53, max(min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 8)"
+                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 8)"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 8)"
                         " if stride1.o == 1 else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part68 + estimate.part68 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part69, estimate.part38 * gpu.warp_size)) *"
-                        " log2(float(estimate.part69)))))"
+                        " (0.0 + estimate.part69 + estimate.part69 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part70, estimate.part39 * gpu.warp_size)) *"
+                        " log2(float(estimate.part70)))))"
                     ),
                 ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_launch", "972.0"),
-                ("fitted.stream_shared", "1.26"),
-                ("fitted.stream_computed", "6.31"),
-                ("fitted.stream_memory", "1.07"),
+                ("fitted.stream_launch", "1740.0"),
+                ("fitted.stream_computed", "8.93"),
                 ("fitted.nest_launch", "500.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "1.0"),
@@ -756,23 +765,23 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_shuffle_latency", "40.0"),
                 ("fitted.nest_instruction_latency", "2.0"),
                 ("fitted.nest_dispatch", "1.0"),
-                ("fitted.stream_density", "0.35"),
-                ("fitted.stream_wgmma", "0.869"),
-                ("fitted.stream_mma_sync", "3.37"),
-                ("fitted.stream_score", "0.349"),
-                ("fitted.stream_mask", "0.615"),
-                ("fitted.stream_softmax", "3.73"),
-                ("fitted.stream_step", "58.9"),
-                ("fitted.stream_pointers", "0.228"),
-                ("fitted.stream_narrow", "101.0"),
-                ("fitted.stream_spill", "13.0"),
-                ("fitted.stream_program", "2340.0"),
-                ("fitted.stream_store", "95.0"),
-                ("fitted.stream_search", "219.0"),
-                ("fitted.stream_l2", "0.566"),
-                ("fitted.stream_alone", "1.02"),
-                ("fitted.stream_step_latency", "439.0"),
-                ("fitted.stream_load_latency", "904.0"),
+                ("fitted.stream_program", "1590.0"),
+                ("fitted.stream_narrow", "127.0"),
+                ("fitted.stream_store", "74.0"),
+                ("fitted.stream_search", "296.0"),
+                ("fitted.stream_density", "0.218"),
+                ("fitted.stream_wgmma", "0.852"),
+                ("fitted.stream_mma_sync", "1.76"),
+                ("fitted.stream_score", "0.844"),
+                ("fitted.stream_mask", "2.06"),
+                ("fitted.stream_softmax", "7.58"),
+                ("fitted.stream_step", "109.0"),
+                ("fitted.stream_pointers", "0.135"),
+                ("fitted.stream_spill", "7.44"),
+                ("fitted.stream_l2", "0.469"),
+                ("fitted.stream_alone", "0.716"),
+                ("fitted.stream_step_latency", "701.0"),
+                ("fitted.stream_load_latency", "1040.0"),
                 ("fitted.nest_registers", "1.0"),
                 ("fitted.nest_spill_bytes", "16.0"),
                 ("fitted.nest_prologue", "30.0"),
@@ -1141,30 +1150,17 @@ DESCRIPTION = runtime.Description(
                     tensors=("o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))",
-                        "tiles(N, 1)",
-                        "tiles(G * R, 1)",
-                        "N",
-                        "E",
-                        "G",
-                        "R",
-                        "split.j",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(E, config.merge)",
-                        "divides(fit(E, config.merge), E)",
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "divides(8 if split.j <= 8 else 32 if split.j <= 32 else 128, split.j)",
-                        "config.overlap",
-                        "dtype(T)",
+                        "tiles(E, fit(E, config.merge))", "tiles(N, 1)", "tiles(G * R, 1)", "N", "E", "G", "R",
+                        "split.j", "dtype(call.int)", "1", "1", "fit(E, config.merge)",
+                        "divides(fit(E, config.merge), E)", "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "config.overlap", "dtype(T)",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="hopper",
-            digest="bc011f3303f6",
+            digest="e9fed99bb8de",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1372,15 +1368,11 @@ DESCRIPTION = runtime.Description(
                     (32, 64, 128, 256),
                     "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
                 ),
-                runtime.Knob("epilogue", ("shared", "shuffles"), "'shared'"),
+                runtime.Knob("warps", (4, 8), "4"),
                 runtime.Knob(
                     "stages",
                     (2, 3, 4),
-                    (
-                        "max((gpu.shared_bytes - (tile.i * min(max(next_power_of_2(E), 16), 128)"
-                        " if config.epilogue == 'shared' else 0) - 2048 - 2 * tile.i * stream.query_bytes) //"
-                        " (tile.j * stream.key_bytes), 2)"
-                    ),
+                    "(3 if tile.j <= 64 else 2) if tile.j * stream.key_bytes <= 32768 else 2",
                 ),
                 runtime.Knob("weights", ("under", "after"), "'under'"),
                 runtime.Knob("pingpong", ("on", "off"), "'on'"),
@@ -1425,15 +1417,16 @@ DESCRIPTION = runtime.Description(
                 " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
                 " ((fitted.stream_hopper_launch + estimate.part10 *"
-                " (fitted.stream_hopper_tile + float(tile.i * stream.width) * fitted.stream_hopper_store / rate.lanes)"
-                " + float(cdiv(stream.columns, 2048)) * fitted.stream_search) / rate.clock +"
+                " (fitted.stream_hopper_tile + float(tile.i) *"
+                " (float(stream.width) * fitted.stream_hopper_store + float(tile.j) * fitted.stream_hopper_first_step)"
+                " / rate.lanes) + float(cdiv(stream.columns, 2048)) * fitted.stream_search) / rate.clock +"
                 " overlapped(0.0 + max(estimate.part10 * estimate.part14, estimate.part13) *"
                 " (estimate.part17 * fitted.stream_hopper_wgmma) / rate.clock,"
                 " max(estimate.part10 * estimate.part14, estimate.part13) *"
                 " (estimate.part18 * fitted.stream_hopper_lanes) / rate.clock,"
                 " max(estimate.part10 * estimate.part14, estimate.part13) *"
                 " ((estimate.part17 * fitted.stream_consumer_mma + estimate.part18 * fitted.stream_consumer_lanes) *"
-                " 64.0 / float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock,"
+                " float(16 * config.warps) / float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock,"
                 " max(estimate.part10 * estimate.part14, estimate.part13) *"
                 " (float(tile.j * estimate.part19) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock,"
@@ -1441,7 +1434,7 @@ DESCRIPTION = runtime.Description(
                 " / rate.clock, float(estimate.part8 *"
                 " (stream.rows * (2 * min(D, estimate.part15) + stream.width * 2) +"
                 " min(max(estimate.part2, estimate.part4, estimate.part5) + stream.rows, stream.columns) *"
-                " estimate.part19)) * fitted.stream_memory / rate.memory))"
+                " estimate.part19)) / rate.memory))"
             ),
             terms=(
                 ("aligned.q_aligned", "True"),
@@ -1640,21 +1633,11 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - (tile.i * min(max(next_power_of_2(E), 16), 128)"
-                        " if config.epilogue == 'shared' else 0) - 2048 - config.stages * tile.j * stream.key_bytes)"
-                        " // (tile.i * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - config.stages * tile.j * stream.key_bytes - tile.i *"
+                        " min(max(next_power_of_2(E), 16), 128) - 2048) // (tile.i * stream.query_bytes))"
                     ),
                 ),
-                (
-                    "stream.value_slots",
-                    (
-                        "config.stages + (1 if gpu.shared_bytes -"
-                        " (tile.i * min(max(next_power_of_2(E), 16), 128) if config.epilogue == 'shared' else 0) -"
-                        " 2048 - config.stages * tile.j * stream.key_bytes - 2 * tile.i * stream.query_bytes >= 2 *"
-                        " tile.j * stream.width else 0)"
-                    ),
-                ),
-                ("stream.consumers", "tile.i // 64"),
+                ("stream.consumers", "tile.i // (16 * config.warps)"),
                 ("stream.works", "tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1)"),
                 ("estimate.part0", "float(B) * float(G * R) * float(N) * float(D)"),
                 ("estimate.part1", "float(B * G) * float(N)"),
@@ -1680,23 +1663,21 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part11", "min(tile.i, stream.rows) // max(R, 1)"),
-                (
-                    "estimate.part12",
-                    "estimate.part11 if max(estimate.part2, estimate.part4, estimate.part5) < stream.columns else 0",
-                ),
+                ("estimate.part12", "max(estimate.part2, estimate.part4, estimate.part5) < stream.columns"),
                 (
                     "estimate.part13",
                     (
-                        "float(cdiv(min(max(estimate.part2, estimate.part4, estimate.part5) + estimate.part12,"
-                        " stream.columns), tile.j))"
+                        "float(cdiv(min(max(estimate.part2, estimate.part4, estimate.part5) +"
+                        " (estimate.part11 if estimate.part12 else 0), stream.columns), tile.j))"
                     ),
                 ),
                 (
                     "estimate.part14",
                     (
-                        "max(max(min((float(estimate.part6) + float(max(estimate.part11, tile.j) + estimate.part12) /"
-                        " 2.0) / float(tile.j), estimate.part13) * (fitted.stream_density if N > 1 else 1.0), 1.0) /"
-                        " 1.0, 1.0) if estimate.part7 else estimate.part13"
+                        "max(min(((max(float(estimate.part6) * fitted.stream_density, float(min(estimate.part6, 128)))"
+                        " if N > 1 else float(estimate.part6)) +"
+                        " float(max(estimate.part11, tile.j) + (estimate.part11 if estimate.part12 else 0)) / 2.0) /"
+                        " float(tile.j), estimate.part13) / 1.0, 1.0) if estimate.part7 else estimate.part13"
                     ),
                 ),
                 ("estimate.part15", "main_tile(D, 16) + rest_tile(D, 16)"),
@@ -1712,35 +1693,36 @@ DESCRIPTION = runtime.Description(
                     "estimate.part18",
                     (
                         "(float(tile.i * tile.j) * (0.0 * fitted.stream_score + 5.0 * fitted.stream_mask *"
-                        " (1.0 / estimate.part14) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.i * stream.width))"
-                        " / rate.lanes"
+                        " min((2.0 if estimate.part12 else 1.0) / estimate.part14, 1.0) + 1.0 + 1.0 *"
+                        " fitted.stream_softmax) + float(tile.i * stream.width)) / rate.lanes"
                     ),
                 ),
                 ("estimate.part19", "2 * min(D, estimate.part15) + 2 * min(E, estimate.part16)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_hopper_launch", "9200.0"),
-                ("fitted.stream_hopper_tile", "252.0"),
-                ("fitted.stream_hopper_store", "22.0"),
-                ("fitted.stream_search", "219.0"),
+                ("fitted.stream_hopper_launch", "12700.0"),
+                ("fitted.stream_hopper_tile", "71.8"),
+                ("fitted.stream_hopper_store", "14.0"),
+                ("fitted.stream_hopper_first_step", "0.865"),
+                ("fitted.stream_search", "296.0"),
                 ("fitted.stream_hopper_wgmma", "1.26"),
-                ("fitted.stream_hopper_lanes", "2.51"),
-                ("fitted.stream_consumer_mma", "0.984"),
-                ("fitted.stream_consumer_lanes", "2.05"),
-                ("fitted.stream_consumer_step", "390.0"),
-                ("fitted.stream_l2", "0.566"),
-                ("fitted.stream_hopper_pointers", "1.77"),
-                ("fitted.stream_narrow", "101.0"),
-                ("fitted.stream_memory", "1.07"),
-                ("fitted.stream_density", "0.35"),
-                ("fitted.stream_score", "0.349"),
-                ("fitted.stream_mask", "0.615"),
-                ("fitted.stream_softmax", "3.73"),
+                ("fitted.stream_hopper_lanes", "1.46"),
+                ("fitted.stream_consumer_mma", "0.65"),
+                ("fitted.stream_consumer_lanes", "0.691"),
+                ("fitted.stream_consumer_step", "925.0"),
+                ("fitted.stream_l2", "0.469"),
+                ("fitted.stream_hopper_pointers", "2.51"),
+                ("fitted.stream_narrow", "127.0"),
+                ("fitted.stream_density", "0.218"),
+                ("fitted.stream_score", "0.844"),
+                ("fitted.stream_mask", "2.06"),
+                ("fitted.stream_softmax", "7.58"),
                 ("invariance.batch", "B + G + R + N"),
             ),
             legal=(
                 "stream.query_slots >= 1",
-                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
+                "2 * stream.width + 3 * tile.j <= (896 if tile.i == 128 else 544)",
+                "tile.i % (16 * config.warps) == 0",
                 "config.loads == 'pointers' or stream.allows_tma",
                 (
                     "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
@@ -1961,14 +1943,13 @@ DESCRIPTION = runtime.Description(
                         "N", "D", "E", "tiles(N * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "config.group",
                         "tiles(G, 1)", "1 if config.grid == 'dynamic' else 0", "stream.head_multiple",
                         "stream.consumers", "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots",
-                        "64", "main_tile(D, 16)", "config.stages", "tile.j", "config.loads == 'tma'",
-                        "rest_tile(E, 16)", "stream.value_slots", "main_tile(E, 16)", "config.overlap", "N > 1",
-                        "tile.i", "R", "causal", "2048", "main_tile(D, 16) <= D",
-                        "main_tile(D, 16) + rest_tile(D, 16) <= D", "main_tile(E, 16) <= E",
-                        "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.pingpong == 'on'",
-                        "max(next_power_of_2(E), 16)", "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
-                        "config.weights == 'under'", "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
-                        "config.epilogue == 'shuffles'", "max(next_power_of_2(E), 16) <= E",
+                        "16 * config.warps", "main_tile(D, 16)", "config.stages", "tile.j", "config.loads == 'tma'",
+                        "rest_tile(E, 16)", "main_tile(E, 16)", "config.overlap", "config.warps", "N > 1", "tile.i",
+                        "R", "causal", "2048", "main_tile(D, 16) <= D", "main_tile(D, 16) + rest_tile(D, 16) <= D",
+                        "main_tile(E, 16) <= E", "main_tile(E, 16) + rest_tile(E, 16) <= E",
+                        "config.pingpong == 'on' and stream.consumers > 1", "max(next_power_of_2(E), 16)",
+                        "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)", "config.weights == 'under'",
+                        "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)", "max(next_power_of_2(E), 16) <= E",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -2013,7 +1994,7 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                     options=(
-                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
+                        ("maxnreg", "168 if tile.i == 128 else 128"),
                     ),
                 ),
             ),

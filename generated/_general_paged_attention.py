@@ -1453,8 +1453,8 @@ def general_paged_attention_stream_merge(
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
     e_tiles, h_tiles, G, R, E, N, split_j, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_J_PARTS: tl.constexpr, EVEN_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_SINK: tl.constexpr,
-    HAS_V_SCALE: tl.constexpr, T: tl.constexpr,
+    BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr,
+    T: tl.constexpr,
 ):
     """Merges the partial results. Writes o."""
     pid = tl.program_id(0).to(INT)
@@ -1468,7 +1468,7 @@ def general_paged_attention_stream_merge(
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < E) | EVEN_E
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
-    j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
+    j_parts_mask = j_parts < split_j
     if OVERLAP == "prefetch":
         kl.prefetch(cu_q_ptr + B * cu_q_stride_0, True)
         if HAS_SINK:
@@ -1522,7 +1522,7 @@ def general_paged_attention_stream_merge_2(
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     t_tiles, G, R, N, split_j, B,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_T: tl.constexpr, EVEN_T: tl.constexpr, BLOCK_J_PARTS: tl.constexpr,
-    EVEN_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_LSE: tl.constexpr,
+    OVERLAP: tl.constexpr, HAS_LSE: tl.constexpr,
 ):
     """Merges the partial results. Writes lse."""
     pid = tl.program_id(0).to(INT)
@@ -1533,7 +1533,7 @@ def general_paged_attention_stream_merge_2(
     t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, None, :]
     t_mask = (t < N) | EVEN_T
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None]
-    j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
+    j_parts_mask = j_parts < split_j
     if OVERLAP == "prefetch":
         kl.prefetch(cu_q_ptr + B * cu_q_stride_0, True)
     kl.pdl_wait(OVERLAP)
@@ -2070,4 +2070,4 @@ def general_paged_attention_looped(
             tl.store(lse_ptrs, tl.where(b < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="b76041b5ad86")
+KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="9e4a9d151caa")

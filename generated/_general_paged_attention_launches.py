@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention",
-    digest="b76041b5ad86",
+    digest="9e4a9d151caa",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -68,7 +68,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="73678ed01dbd",
+            digest="53912cefa581",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -108,17 +108,20 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(fit(64 if tile.t > 32 or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) >"
                         " gpu.sms or stream.key_bytes > 256"
-                        " else 128, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                        " (2 * (stream.key_bytes + tile.t * (4 if given.bias else 0)))), 16)"
+                        " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
+                        " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
+                        " (stream.key_bytes + tile.t * (4 if given.bias else 0))), 16)"
                     ),
                     alternatives=(
                         (
-                            "max(fit(32, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                            " (2 * (stream.key_bytes + tile.t * (4 if given.bias else 0)))), 16)"
+                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
+                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
+                            " (stream.key_bytes + tile.t * (4 if given.bias else 0))), 16)"
                         ),
                         (
-                            "max(fit(128, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                            " (2 * (stream.key_bytes + tile.t * (4 if given.bias else 0)))), 16)"
+                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
+                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
+                            " (stream.key_bytes + tile.t * (4 if given.bias else 0))), 16)"
                         ),
                     ),
                 ),
@@ -175,53 +178,49 @@ DESCRIPTION = runtime.Description(
                 "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
                 " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(N * G * R * D)) *"
                 " float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
-                " (fitted.stream_launch / rate.clock +"
-                " overlapped(0.0 + estimate.part51 * (estimate.part55 * fitted.stream_shared) / rate.clock +"
-                " estimate.part51 * (estimate.part60 * fitted.stream_shared) / rate.clock + estimate.part51 *"
-                " (estimate.part63 * fitted.stream_shared) / rate.clock + estimate.part51 *"
-                " (estimate.part65 * fitted.stream_shared) / rate.clock + estimate.part51 *"
-                " (estimate.part70 * fitted.stream_shared) / rate.clock,"
-                " max((max(float(estimate.part46) / estimate.part72, 1.0) if estimate.part45"
-                " else cdiv(float(estimate.part46), estimate.part72)) *"
-                " (estimate.part75 + estimate.part50 * estimate.part77), estimate.part75 +"
-                " float(cdiv(estimate.part49, split.j)) * estimate.part77) / rate.clock, estimate.part51 *"
-                " estimate.part76 / rate.clock, float(tiles(G, 1) * B *"
-                " (stream.rows * (bytes_of(T) * min(D, main_tile(D, estimate.part52)) + bytes_of(T) *"
-                " min(D, rest_tile(D, estimate.part52)) + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(max(estimate.part19, estimate.part32, estimate.part43) + stream.rows, stream.columns) *"
-                " estimate.part58)) * fitted.stream_memory / rate.memory)) +"
+                " ((fitted.stream_launch + estimate.part5) / rate.clock +"
+                " overlapped(0.0 + estimate.part55 * estimate.part58 / rate.clock + estimate.part55 * estimate.part63"
+                " / rate.clock + estimate.part55 * estimate.part66 / rate.clock + estimate.part55 * estimate.part68 /"
+                " rate.clock + estimate.part55 * estimate.part73 / rate.clock,"
+                " max((estimate.part76 - 1.0) * estimate.part5 + estimate.part76 * estimate.part54 * estimate.part78,"
+                " float(cdiv(estimate.part53, split.j)) * estimate.part78) / rate.clock, estimate.part55 *"
+                " estimate.part77 / rate.clock, float(tiles(G, 1) * B *"
+                " (stream.rows * (bytes_of(T) * min(D, main_tile(D, estimate.part2)) + bytes_of(T) *"
+                " min(D, rest_tile(D, estimate.part2)) + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(max(estimate.part23, estimate.part36, estimate.part47) + stream.rows, stream.columns) *"
+                " estimate.part61)) / rate.memory)) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part79)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part82 +"
-                " max(float(min(estimate.part83 * split.j, estimate.part80 * E) * 4) - fitted.nest_l2_share *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part80)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part83 +"
+                " max(float(min(estimate.part84 * split.j, estimate.part81 * E) * 4) - fitted.nest_l2_share *"
                 " rate.l2_bytes, 0.0) + float(G * R * 4 if given.sink else 0) + (4.0 if given.v_scale else 0.0) +"
-                " float(min(estimate.part83, N * G * R * E) * bytes_of(T))) / rate.memory,"
-                " float(cdiv(estimate.part84, gpu.sms)) * estimate.part96 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part84, gpu.sms) * estimate.part79 * gpu.warp_size) * estimate.part113 *"
+                " float(min(estimate.part84, N * G * R * E) * bytes_of(T))) / rate.memory,"
+                " float(cdiv(estimate.part85, gpu.sms)) * estimate.part97 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part85, gpu.sms) * estimate.part80 * gpu.warp_size) * estimate.part114 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part84, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part95 * float(estimate.part79 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part79 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part85, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part96 * float(estimate.part80 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part80 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part78, estimate.part110))) +"
-                " log2(float(min(estimate.part78, estimate.part110))) + log2(float(estimate.part112)))) +"
-                " estimate.part113 * max(float(estimate.part79) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part96 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part84) *"
+                " (0.0 + log2(float(min(estimate.part79, estimate.part111))) +"
+                " log2(float(min(estimate.part79, estimate.part111))) + log2(float(estimate.part113)))) +"
+                " estimate.part114 * max(float(estimate.part80) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part97 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part85) *"
                 " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part114)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part82 +"
-                " (estimate.part115 if abs(estimate.part115) >= 4.611686018427388e+18"
-                " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part116, gpu.sms))"
-                " * estimate.part123 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part116, gpu.sms) * estimate.part114 * gpu.warp_size) * estimate.part130 *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part115)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part83 +"
+                " (estimate.part116 if abs(estimate.part116) >= 4.611686018427388e+18"
+                " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part117, gpu.sms))"
+                " * estimate.part124 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part117, gpu.sms) * estimate.part115 * gpu.warp_size) * estimate.part131 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part116, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part122 * float(estimate.part114 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part114 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part117, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part123 * float(estimate.part115 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part115 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part128)) + log2(float(estimate.part128)))) + estimate.part130 *"
-                " max(float(estimate.part114) / 4.0, fitted.nest_instruction_latency) + estimate.part123 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part116) * fitted.nest_dispatch / rate.clock)"
+                " (0.0 + log2(float(estimate.part129)) + log2(float(estimate.part129)))) + estimate.part131 *"
+                " max(float(estimate.part115) / 4.0, fitted.nest_instruction_latency) + estimate.part124 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part117) * fitted.nest_dispatch / rate.clock)"
                 " if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
@@ -321,280 +320,299 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part1", "float(N) * float(G * R) * float(D)"),
+                ("estimate.part2", "max(32 // bytes_of(T), 16)"),
                 (
-                    "estimate.part2",
+                    "estimate.part3",
+                    (
+                        "0 if operands.aligned.q and operands.stride1.q == 1"
+                        " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
+                        " or stream.head_multiple > 1) else 1"
+                    ),
+                ),
+                ("estimate.part4", "1 if bytes_of(T) < bytes_of(T) else 0"),
+                (
+                    "estimate.part5",
+                    (
+                        "fitted.stream_program + float(tile.t) *"
+                        " (float(main_tile(D, estimate.part2) * estimate.part3 + rest_tile(D, estimate.part2) *"
+                        " estimate.part3) * fitted.stream_narrow +"
+                        " float(main_tile(D, estimate.part2) * estimate.part4 + rest_tile(D, estimate.part2) *"
+                        " estimate.part4) + float(stream.width) * fitted.stream_store) / rate.lanes + 3.0 *"
+                        " fitted.stream_search"
+                    ),
+                ),
+                (
+                    "estimate.part6",
                     (
                         "min(stream.columns, -2147483647) if not (0 < E or with_lse or 0 < E and given.sink)"
                         " else stream.columns"
                     ),
                 ),
-                ("estimate.part3", "stream.columns != 0 if given.is_causal else causal"),
-                ("estimate.part4", "N // max(B + 1 - 1, 1)"),
+                ("estimate.part7", "stream.columns != 0 if given.is_causal else causal"),
+                ("estimate.part8", "N // max(B + 1 - 1, 1)"),
                 (
-                    "estimate.part5",
+                    "estimate.part9",
                     (
-                        "min(estimate.part2, (stream.columns - estimate.part4 if estimate.part3"
-                        " else stream.columns - estimate.part4 + 1024 if given.ahead else stream.columns) + 1)"
+                        "min(estimate.part6, (stream.columns - estimate.part8 if estimate.part7"
+                        " else stream.columns - estimate.part8 + 1024 if given.ahead else stream.columns) + 1)"
                     ),
                 ),
-                ("estimate.part6", "max(min(estimate.part5, -2147483647) if 0 >= B else estimate.part5, 0)"),
+                ("estimate.part10", "max(min(estimate.part9, -2147483647) if 0 >= B else estimate.part9, 0)"),
                 (
-                    "estimate.part7",
-                    "min(estimate.part5, stream.columns) if given.window and given.prefix else estimate.part5",
+                    "estimate.part11",
+                    "min(estimate.part9, stream.columns) if given.window and given.prefix else estimate.part9",
                 ),
                 (
-                    "estimate.part8",
-                    "min(estimate.part7, -2147483647) if given.window and not given.prefix else estimate.part7",
+                    "estimate.part12",
+                    "min(estimate.part11, -2147483647) if given.window and not given.prefix else estimate.part11",
                 ),
-                ("estimate.part9", "max(min(estimate.part8, -2147483647) if 0 >= B else estimate.part8, 0)"),
-                ("estimate.part10", "min(estimate.part2, stream.columns) if given.span else estimate.part2"),
-                ("estimate.part11", "min(estimate.part10, -2147483647) if not given.span else estimate.part10"),
-                ("estimate.part12", "max(min(estimate.part11, -2147483647) if 0 >= B else estimate.part11, 0)"),
+                ("estimate.part13", "max(min(estimate.part12, -2147483647) if 0 >= B else estimate.part12, 0)"),
+                ("estimate.part14", "min(estimate.part6, stream.columns) if given.span else estimate.part6"),
+                ("estimate.part15", "min(estimate.part14, -2147483647) if not given.span else estimate.part14"),
+                ("estimate.part16", "max(min(estimate.part15, -2147483647) if 0 >= B else estimate.part15, 0)"),
                 (
-                    "estimate.part13",
+                    "estimate.part17",
                     (
-                        "max(1 if given.first else 0, stream.columns + 1 - estimate.part4 - 1024) if given.window"
+                        "max(1 if given.first else 0, stream.columns + 1 - estimate.part8 - 1024) if given.window"
                         " else 1 if given.first else 0"
                     ),
                 ),
-                ("estimate.part14", "(stream.columns - (estimate.part4 - 0 // R)) // 1024 * 1024 - 1048576"),
-                (
-                    "estimate.part15",
-                    "min(max(estimate.part13, estimate.part14) if given.chunk else estimate.part13, estimate.part6)",
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "min(max(1 if given.first else 0, estimate.part14) if given.chunk else 1 if given.first"
-                        " else 0, estimate.part9)"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    "min(max(1 if given.first else 0, 1) if given.span else 1 if given.first else 0, estimate.part12)",
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "min(max(estimate.part6, estimate.part9),"
-                        " max(min(estimate.part6, estimate.part9), estimate.part12))"
-                    ),
-                ),
+                ("estimate.part18", "(stream.columns - (estimate.part8 - 0 // R)) // 1024 * 1024 - 1048576"),
                 (
                     "estimate.part19",
+                    "min(max(estimate.part17, estimate.part18) if given.chunk else estimate.part17, estimate.part10)",
+                ),
+                (
+                    "estimate.part20",
                     (
-                        "max(min(min(estimate.part6, estimate.part9, estimate.part12) -"
-                        " min(estimate.part15, estimate.part16, estimate.part17) +"
-                        " (estimate.part18 - max(min(max(estimate.part15, estimate.part16),"
-                        " max(min(estimate.part15, estimate.part16), estimate.part17)),"
-                        " min(estimate.part6, estimate.part9, estimate.part12))) +"
-                        " (max(estimate.part6, estimate.part9, min(estimate.part6, estimate.part9), estimate.part12) -"
-                        " max(estimate.part15, estimate.part16, min(estimate.part15, estimate.part16),"
-                        " estimate.part17, estimate.part18)), stream.columns), 1)"
+                        "min(max(1 if given.first else 0, estimate.part18) if given.chunk else 1 if given.first"
+                        " else 0, estimate.part13)"
                     ),
                 ),
-                ("estimate.part20", "max(stream.rows // max(R, 1) - 1, 0)"),
-                ("estimate.part21", "stream.columns - (estimate.part4 - estimate.part20 // 2)"),
+                (
+                    "estimate.part21",
+                    "min(max(1 if given.first else 0, 1) if given.span else 1 if given.first else 0, estimate.part16)",
+                ),
                 (
                     "estimate.part22",
                     (
-                        "min(estimate.part2, (estimate.part21 if estimate.part3 else estimate.part21 + 1024"
+                        "min(max(estimate.part10, estimate.part13),"
+                        " max(min(estimate.part10, estimate.part13), estimate.part16))"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "max(min(min(estimate.part10, estimate.part13, estimate.part16) -"
+                        " min(estimate.part19, estimate.part20, estimate.part21) +"
+                        " (estimate.part22 - max(min(max(estimate.part19, estimate.part20),"
+                        " max(min(estimate.part19, estimate.part20), estimate.part21)),"
+                        " min(estimate.part10, estimate.part13, estimate.part16))) +"
+                        " (max(estimate.part10, estimate.part13, min(estimate.part10, estimate.part13),"
+                        " estimate.part16) - max(estimate.part19, estimate.part20,"
+                        " min(estimate.part19, estimate.part20), estimate.part21, estimate.part22)), stream.columns),"
+                        " 1)"
+                    ),
+                ),
+                ("estimate.part24", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part25", "stream.columns - (estimate.part8 - estimate.part24 // 2)"),
+                (
+                    "estimate.part26",
+                    (
+                        "min(estimate.part6, (estimate.part25 if estimate.part7 else estimate.part25 + 1024"
                         " if given.ahead else stream.columns) + 1)"
                     ),
                 ),
-                ("estimate.part23", "max(min(estimate.part22, -2147483647) if 0 >= B else estimate.part22, 0)"),
+                ("estimate.part27", "max(min(estimate.part26, -2147483647) if 0 >= B else estimate.part26, 0)"),
                 (
-                    "estimate.part24",
-                    "min(estimate.part22, stream.columns) if given.window and given.prefix else estimate.part22",
+                    "estimate.part28",
+                    "min(estimate.part26, stream.columns) if given.window and given.prefix else estimate.part26",
                 ),
                 (
-                    "estimate.part25",
-                    "min(estimate.part24, -2147483647) if given.window and not given.prefix else estimate.part24",
+                    "estimate.part29",
+                    "min(estimate.part28, -2147483647) if given.window and not given.prefix else estimate.part28",
                 ),
-                ("estimate.part26", "max(min(estimate.part25, -2147483647) if 0 >= B else estimate.part25, 0)"),
+                ("estimate.part30", "max(min(estimate.part29, -2147483647) if 0 >= B else estimate.part29, 0)"),
                 (
-                    "estimate.part27",
+                    "estimate.part31",
                     (
-                        "max(1 if given.first else 0, stream.columns + estimate.part20 // 2 + 1 - estimate.part4 -"
+                        "max(1 if given.first else 0, stream.columns + estimate.part24 // 2 + 1 - estimate.part8 -"
                         " 1024) if given.window else 1 if given.first else 0"
                     ),
                 ),
                 (
-                    "estimate.part28",
-                    "(stream.columns - (estimate.part4 - estimate.part20 // 2 * R // R)) // 1024 * 1024 - 1048576",
-                ),
-                (
-                    "estimate.part29",
-                    "min(max(estimate.part27, estimate.part28) if given.chunk else estimate.part27, estimate.part23)",
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "min(max(1 if given.first else 0, estimate.part28) if given.chunk else 1 if given.first"
-                        " else 0, estimate.part26)"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "min(max(estimate.part23, estimate.part26),"
-                        " max(min(estimate.part23, estimate.part26), estimate.part12))"
-                    ),
-                ),
-                (
                     "estimate.part32",
+                    "(stream.columns - (estimate.part8 - estimate.part24 // 2 * R // R)) // 1024 * 1024 - 1048576",
+                ),
+                (
+                    "estimate.part33",
+                    "min(max(estimate.part31, estimate.part32) if given.chunk else estimate.part31, estimate.part27)",
+                ),
+                (
+                    "estimate.part34",
                     (
-                        "max(min(min(estimate.part23, estimate.part26, estimate.part12) -"
-                        " min(estimate.part29, estimate.part30, estimate.part17) +"
-                        " (estimate.part31 - max(min(max(estimate.part29, estimate.part30),"
-                        " max(min(estimate.part29, estimate.part30), estimate.part17)),"
-                        " min(estimate.part23, estimate.part26, estimate.part12))) +"
-                        " (max(estimate.part23, estimate.part26, min(estimate.part23, estimate.part26),"
-                        " estimate.part12) - max(estimate.part29, estimate.part30,"
-                        " min(estimate.part29, estimate.part30), estimate.part17, estimate.part31)), stream.columns),"
+                        "min(max(1 if given.first else 0, estimate.part32) if given.chunk else 1 if given.first"
+                        " else 0, estimate.part30)"
+                    ),
+                ),
+                (
+                    "estimate.part35",
+                    (
+                        "min(max(estimate.part27, estimate.part30),"
+                        " max(min(estimate.part27, estimate.part30), estimate.part16))"
+                    ),
+                ),
+                (
+                    "estimate.part36",
+                    (
+                        "max(min(min(estimate.part27, estimate.part30, estimate.part16) -"
+                        " min(estimate.part33, estimate.part34, estimate.part21) +"
+                        " (estimate.part35 - max(min(max(estimate.part33, estimate.part34),"
+                        " max(min(estimate.part33, estimate.part34), estimate.part21)),"
+                        " min(estimate.part27, estimate.part30, estimate.part16))) +"
+                        " (max(estimate.part27, estimate.part30, min(estimate.part27, estimate.part30),"
+                        " estimate.part16) - max(estimate.part33, estimate.part34,"
+                        " min(estimate.part33, estimate.part34), estimate.part21, estimate.part35)), stream.columns),"
                         " 1)"
                     ),
                 ),
                 (
-                    "estimate.part33",
+                    "estimate.part37",
                     (
-                        "min(estimate.part2, (stream.columns - (estimate.part4 - estimate.part20)"
-                        " if estimate.part3 else stream.columns - (estimate.part4 - estimate.part20) + 1024"
+                        "min(estimate.part6, (stream.columns - (estimate.part8 - estimate.part24)"
+                        " if estimate.part7 else stream.columns - (estimate.part8 - estimate.part24) + 1024"
                         " if given.ahead else stream.columns) + 1)"
                     ),
                 ),
-                ("estimate.part34", "max(min(estimate.part33, -2147483647) if 0 >= B else estimate.part33, 0)"),
+                ("estimate.part38", "max(min(estimate.part37, -2147483647) if 0 >= B else estimate.part37, 0)"),
                 (
-                    "estimate.part35",
-                    "min(estimate.part33, stream.columns) if given.window and given.prefix else estimate.part33",
+                    "estimate.part39",
+                    "min(estimate.part37, stream.columns) if given.window and given.prefix else estimate.part37",
                 ),
                 (
-                    "estimate.part36",
-                    "min(estimate.part35, -2147483647) if given.window and not given.prefix else estimate.part35",
+                    "estimate.part40",
+                    "min(estimate.part39, -2147483647) if given.window and not given.prefix else estimate.part39",
                 ),
-                ("estimate.part37", "max(min(estimate.part36, -2147483647) if 0 >= B else estimate.part36, 0)"),
+                ("estimate.part41", "max(min(estimate.part40, -2147483647) if 0 >= B else estimate.part40, 0)"),
                 (
-                    "estimate.part38",
+                    "estimate.part42",
                     (
-                        "max(1 if given.first else 0, stream.columns + estimate.part20 + 1 - estimate.part4 - 1024)"
+                        "max(1 if given.first else 0, stream.columns + estimate.part24 + 1 - estimate.part8 - 1024)"
                         " if given.window else 1 if given.first else 0"
                     ),
                 ),
                 (
-                    "estimate.part39",
-                    "(stream.columns - (estimate.part4 - estimate.part20 * R // R)) // 1024 * 1024 - 1048576",
-                ),
-                (
-                    "estimate.part40",
-                    "min(max(estimate.part38, estimate.part39) if given.chunk else estimate.part38, estimate.part34)",
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "min(max(1 if given.first else 0, estimate.part39) if given.chunk else 1 if given.first"
-                        " else 0, estimate.part37)"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "min(max(estimate.part34, estimate.part37),"
-                        " max(min(estimate.part34, estimate.part37), estimate.part12))"
-                    ),
-                ),
-                (
                     "estimate.part43",
+                    "(stream.columns - (estimate.part8 - estimate.part24 * R // R)) // 1024 * 1024 - 1048576",
+                ),
+                (
+                    "estimate.part44",
+                    "min(max(estimate.part42, estimate.part43) if given.chunk else estimate.part42, estimate.part38)",
+                ),
+                (
+                    "estimate.part45",
                     (
-                        "max(min(min(estimate.part34, estimate.part37, estimate.part12) -"
-                        " min(estimate.part40, estimate.part41, estimate.part17) +"
-                        " (estimate.part42 - max(min(max(estimate.part40, estimate.part41),"
-                        " max(min(estimate.part40, estimate.part41), estimate.part17)),"
-                        " min(estimate.part34, estimate.part37, estimate.part12))) +"
-                        " (max(estimate.part34, estimate.part37, min(estimate.part34, estimate.part37),"
-                        " estimate.part12) - max(estimate.part40, estimate.part41,"
-                        " min(estimate.part40, estimate.part41), estimate.part17, estimate.part42)), stream.columns),"
+                        "min(max(1 if given.first else 0, estimate.part43) if given.chunk else 1 if given.first"
+                        " else 0, estimate.part41)"
+                    ),
+                ),
+                (
+                    "estimate.part46",
+                    (
+                        "min(max(estimate.part38, estimate.part41),"
+                        " max(min(estimate.part38, estimate.part41), estimate.part16))"
+                    ),
+                ),
+                (
+                    "estimate.part47",
+                    (
+                        "max(min(min(estimate.part38, estimate.part41, estimate.part16) -"
+                        " min(estimate.part44, estimate.part45, estimate.part21) +"
+                        " (estimate.part46 - max(min(max(estimate.part44, estimate.part45),"
+                        " max(min(estimate.part44, estimate.part45), estimate.part21)),"
+                        " min(estimate.part38, estimate.part41, estimate.part16))) +"
+                        " (max(estimate.part38, estimate.part41, min(estimate.part38, estimate.part41),"
+                        " estimate.part16) - max(estimate.part44, estimate.part45,"
+                        " min(estimate.part44, estimate.part45), estimate.part21, estimate.part46)), stream.columns),"
                         " 1)"
                     ),
                 ),
-                ("estimate.part44", "(estimate.part19 + 2 * estimate.part32 + estimate.part43) // 4"),
-                (
-                    "estimate.part45",
-                    "estimate.part44 + 64 < max(estimate.part19, estimate.part32, estimate.part43) or R < stream.rows",
-                ),
-                ("estimate.part46", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
-                ("estimate.part47", "min(tile.t, stream.rows) // max(R, 1)"),
-                (
-                    "estimate.part48",
-                    "estimate.part47 if max(estimate.part19, estimate.part32, estimate.part43) < stream.columns else 0",
-                ),
+                ("estimate.part48", "(estimate.part23 + 2 * estimate.part36 + estimate.part47) // 4"),
                 (
                     "estimate.part49",
+                    "estimate.part48 + 64 < max(estimate.part23, estimate.part36, estimate.part47) or R < stream.rows",
+                ),
+                ("estimate.part50", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
+                ("estimate.part51", "min(tile.t, stream.rows) // max(R, 1)"),
+                ("estimate.part52", "max(estimate.part23, estimate.part36, estimate.part47) < stream.columns"),
+                (
+                    "estimate.part53",
                     (
-                        "cdiv(min(max(estimate.part19, estimate.part32, estimate.part43) + estimate.part48,"
-                        " stream.columns), tile.j)"
+                        "cdiv(min(max(estimate.part23, estimate.part36, estimate.part47) +"
+                        " (estimate.part51 if estimate.part52 else 0), stream.columns), tile.j)"
                     ),
                 ),
                 (
-                    "estimate.part50",
+                    "estimate.part54",
                     (
-                        "max(min((float(estimate.part44) + float(max(estimate.part47, tile.j) + estimate.part48) /"
-                        " 2.0) / float(tile.j), float(estimate.part49)) / float(split.j), 1.0) if estimate.part45"
-                        " else float(cdiv(estimate.part49, split.j))"
+                        "max(min((float(estimate.part48) +"
+                        " float(max(estimate.part51, tile.j) + (estimate.part51 if estimate.part52 else 0)) / 2.0) /"
+                        " float(tile.j), float(estimate.part53)) / float(split.j), 1.0) if estimate.part49"
+                        " else float(cdiv(estimate.part53, split.j))"
                     ),
                 ),
-                (
-                    "estimate.part51",
-                    (
-                        "max((max(float(estimate.part46) / float(gpu.sms), 1.0) if estimate.part45"
-                        " else float(cdiv(estimate.part46, gpu.sms))) * estimate.part50,"
-                        " float(cdiv(estimate.part49, split.j)))"
-                    ),
-                ),
-                ("estimate.part52", "max(32 // bytes_of(T), 16)"),
-                ("estimate.part53", "6 if bytes_of(T) == 4 else 1"),
-                ("estimate.part54", "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4"),
                 (
                     "estimate.part55",
                     (
-                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) *"
-                        " (main_tile(D, estimate.part52) * estimate.part53 + rest_tile(D, estimate.part52) *"
-                        " estimate.part53) + tile.j * max(next_power_of_2(E), 16) * estimate.part53)) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part54 else fitted.stream_mma_sync)"
+                        "max((max(float(estimate.part50) / float(gpu.sms), 1.0) if estimate.part49"
+                        " else float(cdiv(estimate.part50, gpu.sms))) * estimate.part54,"
+                        " float(cdiv(estimate.part53, split.j)))"
                     ),
                 ),
-                ("estimate.part56", "9 + (1 if given.k_scales else 0) if given.cap else 1 if given.k_scales else 0"),
-                (
-                    "estimate.part57",
-                    (
-                        "3 + (4 if alibi == 'abs' else 3 if alibi == 'signed' else 11) + estimate.part56"
-                        " if given.slope else estimate.part56"
-                    ),
-                ),
+                ("estimate.part56", "6 if bytes_of(T) == 4 else 1"),
+                ("estimate.part57", "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4"),
                 (
                     "estimate.part58",
                     (
-                        "bytes_of(C) * min(D, main_tile(D, estimate.part52)) + bytes_of(C) *"
-                        " min(D, rest_tile(D, estimate.part52)) + bytes_of(C) * min(E, max(next_power_of_2(E), 16))"
+                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) *"
+                        " (main_tile(D, estimate.part2) * estimate.part56 + rest_tile(D, estimate.part2) *"
+                        " estimate.part56) + tile.j * max(next_power_of_2(E), 16) * estimate.part56)) / rate.mma *"
+                        " (fitted.stream_wgmma if estimate.part57 else fitted.stream_mma_sync)"
                     ),
                 ),
-                (
-                    "estimate.part59",
-                    "float(tile.j * (estimate.part58 + min(tile.t, stream.rows) * (4 if given.bias else 0)))",
-                ),
+                ("estimate.part59", "9 + (1 if given.k_scales else 0) if given.cap else 1 if given.k_scales else 0"),
                 (
                     "estimate.part60",
                     (
-                        "(float(tile.t * tile.j) * (float(5 + estimate.part57 if given.bias else estimate.part57) *"
-                        " fitted.stream_score + float(11 + (1 if given.first or given.span else 0) +"
-                        " (1 if given.first or given.chunk else 0) +"
-                        " (1 if given.first or given.window or given.chunk else 0) + 1) * fitted.stream_mask *"
-                        " (1.0 / estimate.part50) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.t * stream.width)"
-                        " + float(config.warps * gpu.warp_size) * fitted.stream_step + estimate.part59 *"
-                        " fitted.stream_pointers) / rate.lanes"
+                        "3 + (4 if alibi == 'abs' else 3 if alibi == 'signed' else 11) + estimate.part59"
+                        " if given.slope else estimate.part59"
                     ),
                 ),
                 (
                     "estimate.part61",
+                    (
+                        "bytes_of(C) * min(D, main_tile(D, estimate.part2)) + bytes_of(C) *"
+                        " min(D, rest_tile(D, estimate.part2)) + bytes_of(C) * min(E, max(next_power_of_2(E), 16))"
+                    ),
+                ),
+                (
+                    "estimate.part62",
+                    "float(tile.j * (estimate.part61 + min(tile.t, stream.rows) * (4 if given.bias else 0)))",
+                ),
+                (
+                    "estimate.part63",
+                    (
+                        "(float(tile.t * tile.j) * (float(5 + estimate.part60 if given.bias else estimate.part60) *"
+                        " fitted.stream_score + float(11 + (1 if given.first or given.span else 0) +"
+                        " (1 if given.first or given.chunk else 0) +"
+                        " (1 if given.first or given.window or given.chunk else 0) + 1) * fitted.stream_mask *"
+                        " min((2.0 if estimate.part52 else 1.0) / estimate.part54, 1.0) + 1.0 + 1.0 *"
+                        " fitted.stream_softmax) + float(tile.t * stream.width) + float(config.warps * gpu.warp_size)"
+                        " * fitted.stream_step + estimate.part62 * fitted.stream_pointers) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part64",
                     (
                         "0 if aligned.kc and stride1.kc == 1"
                         " and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0"
@@ -602,355 +620,340 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part62",
-                    "main_tile(D, estimate.part52) * estimate.part61 + rest_tile(D, estimate.part52) * estimate.part61",
+                    "estimate.part65",
+                    "main_tile(D, estimate.part2) * estimate.part64 + rest_tile(D, estimate.part2) * estimate.part64",
                 ),
                 (
-                    "estimate.part63",
+                    "estimate.part66",
                     (
-                        "float(tile.j * (estimate.part62 + max(next_power_of_2(E), 16) *"
+                        "float(tile.j * (estimate.part65 + max(next_power_of_2(E), 16) *"
                         " (0 if aligned.vc and stride1.vc == 1"
                         " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
                         " and E % 16 == 0 or stream.head_multiple > 1) else 1) + tile.t *"
                         " ((0 if stride1.bias == 1 else 1) if given.bias else 0))) * fitted.stream_narrow / rate.lanes"
                     ),
                 ),
-                ("estimate.part64", "1 if bytes_of(C) < bytes_of(T) else 0"),
-                (
-                    "estimate.part65",
-                    (
-                        "float(tile.j * (main_tile(D, estimate.part52) * estimate.part64 +"
-                        " rest_tile(D, estimate.part52) * estimate.part64 + max(next_power_of_2(E), 16) *"
-                        " (1 + (3 if given.v_scales else 2)))) * fitted.stream_computed / rate.lanes"
-                    ),
-                ),
-                ("estimate.part66", "max(16 * config.warps // tile.t, 1)"),
-                ("estimate.part67", "estimate.part62 + max(next_power_of_2(E), 16)"),
+                ("estimate.part67", "1 if bytes_of(C) < bytes_of(T) else 0"),
                 (
                     "estimate.part68",
                     (
+                        "float(tile.j * (main_tile(D, estimate.part2) * estimate.part67 + rest_tile(D, estimate.part2)"
+                        " * estimate.part67 + max(next_power_of_2(E), 16) * (1 + (3 if given.v_scales else 2)))) *"
+                        " fitted.stream_computed / rate.lanes"
+                    ),
+                ),
+                ("estimate.part69", "max(16 * config.warps // tile.t, 1)"),
+                ("estimate.part70", "estimate.part65 + max(next_power_of_2(E), 16)"),
+                (
+                    "estimate.part71",
+                    (
                         "float((tile.t * ((stream.width + tile.j * 3 // 2) *"
-                        " (estimate.part66 if estimate.part54 else 1) +"
-                        " (0 if estimate.part54 else stream.query_bytes * estimate.part66 // 4)) + tile.j *"
-                        " (2 * estimate.part67 + tile.t * (1 if given.bias else 0) + stream.key_bytes // 8)) //"
+                        " (estimate.part69 if estimate.part57 else 1) +"
+                        " (0 if estimate.part57 else stream.query_bytes * estimate.part69 // 4)) + tile.j *"
+                        " (2 * estimate.part70 + tile.t * (1 if given.bias else 0) + stream.key_bytes // 8)) //"
                         " (config.warps * gpu.warp_size) + 40)"
                     ),
                 ),
                 (
-                    "estimate.part69",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part70",
-                    (
-                        "max(estimate.part68 - estimate.part69, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                ("estimate.part71", "max((config.stages - 1) // 2, 1)"),
-                (
                     "estimate.part72",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t * stream.query_bytes + (estimate.part71 + (1 if estimate.part54 else 0)) * tile.j *"
-                        " (stream.key_bytes + tile.t * (4 if given.bias else 0)) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part68, estimate.part69))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
-                    ),
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part73",
                     (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
+                        "max(estimate.part71 - estimate.part72, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill / rate.lanes"
                     ),
                 ),
-                ("estimate.part74", "1 if bytes_of(T) < bytes_of(T) else 0"),
+                ("estimate.part74", "max((config.stages - 1) // 2, 1)"),
                 (
                     "estimate.part75",
                     (
-                        "fitted.stream_program + float(tile.t) *"
-                        " (float(main_tile(D, estimate.part52) * estimate.part73 + rest_tile(D, estimate.part52) *"
-                        " estimate.part73) * fitted.stream_narrow +"
-                        " float(main_tile(D, estimate.part52) * estimate.part74 + rest_tile(D, estimate.part52) *"
-                        " estimate.part74) + float(stream.width) * fitted.stream_store) / rate.lanes + 3.0 *"
-                        " fitted.stream_search"
+                        "max(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.t * stream.query_bytes + (estimate.part74 + (1 if estimate.part57 else 0)) * tile.j *"
+                        " (stream.key_bytes + tile.t * (4 if given.bias else 0)) + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part71, estimate.part72))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
                     ),
                 ),
-                ("estimate.part76", "estimate.part59 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
                 (
-                    "estimate.part77",
+                    "estimate.part76",
                     (
-                        "overlapped((0.0 + estimate.part55 + estimate.part60 + estimate.part63 + estimate.part65 +"
-                        " estimate.part70) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        "max(float(estimate.part50) / estimate.part75, 1.0) if estimate.part49"
+                        " else cdiv(float(estimate.part50), estimate.part75)"
+                    ),
+                ),
+                ("estimate.part77", "estimate.part62 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
+                (
+                    "estimate.part78",
+                    (
+                        "overlapped((0.0 + estimate.part58 + estimate.part63 + estimate.part66 + estimate.part68 +"
+                        " estimate.part73) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
                         " fitted.stream_step_latency, fitted.stream_load_latency * 2.0 /"
-                        " float(1 if estimate.part67 > 0 else estimate.part71) + estimate.part76) +"
+                        " float(1 if estimate.part70 > 0 else estimate.part74) + estimate.part77) +"
                         " (fitted.stream_bias_latency if (4 if given.bias else 0) > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part78", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part79", "fit(8, estimate.part78 * fit(E, config.merge) // 1024)"),
-                ("estimate.part80", "split.j * G * R * N"),
+                ("estimate.part79", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part80", "fit(8, estimate.part79 * fit(E, config.merge) // 1024)"),
+                ("estimate.part81", "split.j * G * R * N"),
                 (
-                    "estimate.part81",
+                    "estimate.part82",
                     (
-                        "max(float(min(G * R * N * split.j, estimate.part80) * 4) - fitted.nest_l2_share *"
+                        "max(float(min(G * R * N * split.j, estimate.part81) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part82", "float(min(1, B + 1) * 4) + estimate.part81 + estimate.part81"),
-                ("estimate.part83", "G * R * E * N"),
-                ("estimate.part84", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part85", "float(max(G * R, 1))"),
-                ("estimate.part86", "float(max(N, 1)) / float(max(N, 1))"),
-                (
-                    "estimate.part87",
-                    "1.0 * (estimate.part85 / estimate.part85) * estimate.part86 * float(max(split.j, 1)) * 4.0",
-                ),
+                ("estimate.part83", "float(min(1, B + 1) * 4) + estimate.part82 + estimate.part82"),
+                ("estimate.part84", "G * R * E * N"),
+                ("estimate.part85", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part86", "float(max(G * R, 1))"),
+                ("estimate.part87", "float(max(N, 1)) / float(max(N, 1))"),
                 (
                     "estimate.part88",
-                    (
-                        "max(float(max(split.j, 1)) if stride3.partial_max == 1"
-                        " else 1.0, estimate.part85 / estimate.part85 *"
-                        " (float(max(split.j, 1)) if estimate.part85 / estimate.part85 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0)"
-                    ),
+                    "1.0 * (estimate.part86 / estimate.part86) * estimate.part87 * float(max(split.j, 1)) * 4.0",
                 ),
                 (
                     "estimate.part89",
                     (
+                        "max(float(max(split.j, 1)) if stride3.partial_max == 1"
+                        " else 1.0, estimate.part86 / estimate.part86 *"
+                        " (float(max(split.j, 1)) if estimate.part86 / estimate.part86 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part90",
+                    (
                         "max(float(max(split.j, 1)) if stride3.partial_sum == 1"
-                        " else 1.0, estimate.part85 / estimate.part85 *"
-                        " (float(max(split.j, 1)) if estimate.part85 / estimate.part85 >= float(stride3.partial_sum)"
+                        " else 1.0, estimate.part86 / estimate.part86 *"
+                        " (float(max(split.j, 1)) if estimate.part86 / estimate.part86 >= float(stride3.partial_sum)"
                         " else 1.0) if stride2.partial_sum == 1 else 1.0)"
                     ),
                 ),
-                ("estimate.part90", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part91", "1.0 * estimate.part90 * (estimate.part85 / estimate.part85) * estimate.part86"),
-                ("estimate.part92", "cdiv(fit(E, config.merge) * estimate.part78, estimate.part79 * gpu.warp_size)"),
-                ("estimate.part93", "cdiv(1, estimate.part79 * gpu.warp_size) if given.v_scale else 0"),
+                ("estimate.part91", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part92", "1.0 * estimate.part91 * (estimate.part86 / estimate.part86) * estimate.part87"),
+                ("estimate.part93", "cdiv(fit(E, config.merge) * estimate.part79, estimate.part80 * gpu.warp_size)"),
+                ("estimate.part94", "cdiv(1, estimate.part80 * gpu.warp_size) if given.v_scale else 0"),
                 (
-                    "estimate.part94",
+                    "estimate.part95",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part79 * gpu.warp_size) +"
-                        " cdiv(estimate.part78, estimate.part79 * gpu.warp_size) +"
-                        " cdiv(estimate.part78, estimate.part79 * gpu.warp_size) + estimate.part92 +"
-                        " (cdiv(1, estimate.part79 * gpu.warp_size) if given.sink else 0) + estimate.part93) + 0.0) +"
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part80 * gpu.warp_size) +"
+                        " cdiv(estimate.part79, estimate.part80 * gpu.warp_size) +"
+                        " cdiv(estimate.part79, estimate.part80 * gpu.warp_size) + estimate.part93 +"
+                        " (cdiv(1, estimate.part80 * gpu.warp_size) if given.sink else 0) + estimate.part94) + 0.0) +"
                         " 1.0"
                     ),
                 ),
                 (
-                    "estimate.part95",
-                    "min(min(estimate.part94, 255.0), rate.registers / float(estimate.part79 * gpu.warp_size))",
+                    "estimate.part96",
+                    "min(min(estimate.part95, 255.0), rate.registers / float(estimate.part80 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part96",
+                    "estimate.part97",
                     (
-                        "0.0 + 1.0 * (32.0 + estimate.part87 *"
-                        " max(32.0 / (max(estimate.part88, estimate.part86 *"
-                        " (estimate.part85 / estimate.part85 if estimate.part86 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part87 *"
-                        " max(32.0 / (max(estimate.part89, estimate.part86 *"
-                        " (estimate.part85 / estimate.part85 if estimate.part86 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part91 *"
+                        "0.0 + 1.0 * (32.0 + estimate.part88 *"
+                        " max(32.0 / (max(estimate.part89, estimate.part87 *"
+                        " (estimate.part86 / estimate.part86 if estimate.part87 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part88 *"
+                        " max(32.0 / (max(estimate.part90, estimate.part87 *"
+                        " (estimate.part86 / estimate.part86 if estimate.part87 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part92 *"
                         " float(max(split.j, 1)) * 4.0 * max(32.0 /"
                         " (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
-                        " else 1.0, estimate.part85 / estimate.part85 *"
-                        " (float(max(split.j, 1)) if estimate.part85 / estimate.part85 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part86 *"
-                        " (estimate.part85 / estimate.part85 if estimate.part86 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part90 *"
-                        " (estimate.part86 if estimate.part90 >= float(stride2.partial_acc) else 1.0)"
+                        " else 1.0, estimate.part86 / estimate.part86 *"
+                        " (float(max(split.j, 1)) if estimate.part86 / estimate.part86 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part87 *"
+                        " (estimate.part86 / estimate.part86 if estimate.part87 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part91 *"
+                        " (estimate.part87 if estimate.part91 >= float(stride2.partial_acc) else 1.0)"
                         " if stride1.partial_acc == 1 else 1.0) * 4.0), 1.0) +"
-                        " (1.0 * (estimate.part85 / estimate.part85) * 4.0 *"
-                        " max(32.0 / ((estimate.part85 / estimate.part85 if stride1.sink == 1 else 1.0) * 4.0), 1.0)"
-                        " if given.sink else 0.0) + (32.0 if given.v_scale else 0.0) + estimate.part91 *"
+                        " (1.0 * (estimate.part86 / estimate.part86) * 4.0 *"
+                        " max(32.0 / ((estimate.part86 / estimate.part86 if stride1.sink == 1 else 1.0) * 4.0), 1.0)"
+                        " if given.sink else 0.0) + (32.0 if given.v_scale else 0.0) + estimate.part92 *"
                         " float(bytes_of(T)) * max(32.0 /"
-                        " (max(max(estimate.part86 if stride3.o == 1"
-                        " else 1.0, estimate.part85 / estimate.part85 *"
-                        " (estimate.part86 if estimate.part85 / estimate.part85 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part90 *"
-                        " (estimate.part85 / estimate.part85 if estimate.part90 >= float(stride2.o) else 1.0)"
+                        " (max(max(estimate.part87 if stride3.o == 1"
+                        " else 1.0, estimate.part86 / estimate.part86 *"
+                        " (estimate.part87 if estimate.part86 / estimate.part86 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part91 *"
+                        " (estimate.part86 / estimate.part86 if estimate.part91 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part94 - estimate.part95) * float(estimate.part79 * gpu.warp_size) * 1.0)"
+                        " ((estimate.part95 - estimate.part96) * float(estimate.part80 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part97", "cdiv(fit(E, config.merge), estimate.part79 * gpu.warp_size)"),
-                ("estimate.part98", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part98", "cdiv(fit(E, config.merge), estimate.part80 * gpu.warp_size)"),
+                ("estimate.part99", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
-                    "estimate.part99",
+                    "estimate.part100",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part78),"
-                        " min(min(1 if estimate.part98 < 16 else estimate.part98, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, estimate.part79),"
+                        " min(min(1 if estimate.part99 < 16 else estimate.part99, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part100",
+                    "estimate.part101",
                     (
                         "min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
                         " if stride1.partial_max == 1 else 1"
                     ),
                 ),
-                ("estimate.part101", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part102", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
                 (
-                    "estimate.part102",
+                    "estimate.part103",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part78),"
-                        " min(min(1 if estimate.part101 < 16 else estimate.part101, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part79),"
+                        " min(min(1 if estimate.part102 < 16 else estimate.part102, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part103",
+                    "estimate.part104",
                     (
                         "min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
                         " if stride1.partial_sum == 1 else 1"
                     ),
                 ),
-                ("estimate.part104", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part105", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
-                ("estimate.part106", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
-                ("estimate.part107", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
+                ("estimate.part105", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part106", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
+                ("estimate.part107", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
+                ("estimate.part108", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
-                    "estimate.part108",
+                    "estimate.part109",
                     (
-                        "max(min(min(1 if estimate.part104 < 16 else estimate.part104, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part78),"
-                        " min(min(1 if estimate.part105 < 16 else estimate.part105, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part105 < 16 else estimate.part105, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part79),"
                         " min(min(1 if estimate.part106 < 16 else estimate.part106, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " if stride3.partial_acc == 1 else 1, 1),"
                         " min(min(1 if estimate.part107 < 16 else estimate.part107, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part108 < 16 else estimate.part108, 16, 4)"
                         " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
-                ("estimate.part109", "gcd(16, stride3.o, stride1.o, G * R)"),
+                ("estimate.part110", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
-                    "estimate.part110",
+                    "estimate.part111",
                     (
-                        "estimate.part79 * gpu.warp_size *"
-                        " max(min(estimate.part108, cdiv(estimate.part78 * fit(E, config.merge), estimate.part79 *"
+                        "estimate.part80 * gpu.warp_size *"
+                        " max(min(estimate.part109, cdiv(estimate.part79 * fit(E, config.merge), estimate.part80 *"
                         " gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part111",
+                    "estimate.part112",
                     (
-                        "float(cdiv(min(estimate.part78, estimate.part110), estimate.part79 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part78, estimate.part110)))"
+                        "float(cdiv(min(estimate.part79, estimate.part111), estimate.part80 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part79, estimate.part111)))"
                     ),
                 ),
-                ("estimate.part112", "min(estimate.part78, cdiv(estimate.part110, fit(E, config.merge)))"),
+                ("estimate.part113", "min(estimate.part79, cdiv(estimate.part111, fit(E, config.merge)))"),
                 (
-                    "estimate.part113",
+                    "estimate.part114",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part79 * gpu.warp_size) *"
-                        " (9 + (1 if given.v_scale else 0) + (37 if given.sink else 0)) + estimate.part97 * 11 +"
-                        " cdiv(estimate.part78, estimate.part79 * gpu.warp_size) * 14 + estimate.part92 * 3) +"
-                        " fitted.nest_access * float(cdiv(1, estimate.part79 * gpu.warp_size) +"
-                        " cdiv(cdiv(estimate.part78, estimate.part79 * gpu.warp_size),"
-                        " max(estimate.part99, min(estimate.part100, 1))) +"
-                        " cdiv(cdiv(estimate.part78, estimate.part79 * gpu.warp_size),"
-                        " max(estimate.part102, min(estimate.part103, 1))) + cdiv(estimate.part92, estimate.part108) +"
-                        " (cdiv(cdiv(1, estimate.part79 * gpu.warp_size),"
+                        " (float(cdiv(1, estimate.part80 * gpu.warp_size) *"
+                        " (9 + (1 if given.v_scale else 0) + (37 if given.sink else 0)) + estimate.part98 * 11 +"
+                        " cdiv(estimate.part79, estimate.part80 * gpu.warp_size) * 14 + estimate.part93 * 3) +"
+                        " fitted.nest_access * float(cdiv(1, estimate.part80 * gpu.warp_size) +"
+                        " cdiv(cdiv(estimate.part79, estimate.part80 * gpu.warp_size),"
+                        " max(estimate.part100, min(estimate.part101, 1))) +"
+                        " cdiv(cdiv(estimate.part79, estimate.part80 * gpu.warp_size),"
+                        " max(estimate.part103, min(estimate.part104, 1))) + cdiv(estimate.part93, estimate.part109) +"
+                        " (cdiv(cdiv(1, estimate.part80 * gpu.warp_size),"
                         " min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1"
-                        " else 1, 1)) if given.sink else 0) + estimate.part93 +"
-                        " cdiv(estimate.part97, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
+                        " else 1, 1)) if given.sink else 0) + estimate.part94 +"
+                        " cdiv(estimate.part98, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
                         " else gcd(16, stride2.o, stride1.o, N), 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part109 < 16 else estimate.part109, 16, 16 // bytes_of(T))"
+                        " min(min(1 if estimate.part110 < 16 else estimate.part110, 16, 16 // bytes_of(T))"
                         " if stride2.o == 1 else 1, 1), min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1"
                         " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part111 + estimate.part111 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part112, estimate.part79 * gpu.warp_size)) *"
-                        " log2(float(estimate.part112)))))"
+                        " (0.0 + estimate.part112 + estimate.part112 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part113, estimate.part80 * gpu.warp_size)) *"
+                        " log2(float(estimate.part113)))))"
                     ),
                 ),
-                ("estimate.part114", "fit(8, estimate.part78 * fit(N, config.merge) // 1024)"),
-                ("estimate.part115", "float(G * R) * float(N) * 4.0 if with_lse else 0.0"),
-                ("estimate.part116", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
-                ("estimate.part117", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
-                ("estimate.part118", "1.0 * estimate.part117 * (estimate.part85 / estimate.part85)"),
-                ("estimate.part119", "estimate.part118 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part120", "cdiv(fit(N, config.merge) * estimate.part78, estimate.part114 * gpu.warp_size)"),
-                (
-                    "estimate.part121",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part114 * gpu.warp_size) +"
-                        " estimate.part120 + estimate.part120) + 0.0) + 1.0"
-                    ),
-                ),
+                ("estimate.part115", "fit(8, estimate.part79 * fit(N, config.merge) // 1024)"),
+                ("estimate.part116", "float(G * R) * float(N) * 4.0 if with_lse else 0.0"),
+                ("estimate.part117", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
+                ("estimate.part118", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
+                ("estimate.part119", "1.0 * estimate.part118 * (estimate.part86 / estimate.part86)"),
+                ("estimate.part120", "estimate.part119 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part121", "cdiv(fit(N, config.merge) * estimate.part79, estimate.part115 * gpu.warp_size)"),
                 (
                     "estimate.part122",
-                    "min(min(estimate.part121, 255.0), rate.registers / float(estimate.part114 * gpu.warp_size))",
+                    (
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part115 * gpu.warp_size) +"
+                        " estimate.part121 + estimate.part121) + 0.0) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part123",
-                    (
-                        "0.0 + 1.0 * (32.0 + estimate.part119 *"
-                        " max(32.0 / (max(estimate.part88, estimate.part117 *"
-                        " (estimate.part85 / estimate.part85 if estimate.part117 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part119 *"
-                        " max(32.0 / (max(estimate.part89, estimate.part117 *"
-                        " (estimate.part85 / estimate.part85 if estimate.part117 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
-                        " (estimate.part118 * 4.0 * max(32.0 /"
-                        " (max(estimate.part85 / estimate.part85 if stride2.lse == 1"
-                        " else 1.0, estimate.part117 * (estimate.part85 / estimate.part85"
-                        " if estimate.part117 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0),"
-                        " 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part121 - estimate.part122) * float(estimate.part114 * gpu.warp_size) * 1.0)"
-                    ),
+                    "min(min(estimate.part122, 255.0), rate.registers / float(estimate.part115 * gpu.warp_size))",
                 ),
-                ("estimate.part124", "cdiv(fit(N, config.merge), estimate.part114 * gpu.warp_size)"),
-                ("estimate.part125", "max(estimate.part99, min(estimate.part100, fit(N, config.merge)))"),
-                ("estimate.part126", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part127", "gcd(16, stride2.lse if with_lse else 0, N)"),
                 (
-                    "estimate.part128",
+                    "estimate.part124",
                     (
-                        "min(estimate.part78, cdiv(estimate.part114 * gpu.warp_size *"
-                        " max(min(estimate.part125, cdiv(estimate.part78 * fit(N, config.merge), estimate.part114 *"
-                        " gpu.warp_size)), 1), fit(N, config.merge)))"
+                        "0.0 + 1.0 * (32.0 + estimate.part120 *"
+                        " max(32.0 / (max(estimate.part89, estimate.part118 *"
+                        " (estimate.part86 / estimate.part86 if estimate.part118 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part120 *"
+                        " max(32.0 / (max(estimate.part90, estimate.part118 *"
+                        " (estimate.part86 / estimate.part86 if estimate.part118 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
+                        " (estimate.part119 * 4.0 * max(32.0 /"
+                        " (max(estimate.part86 / estimate.part86 if stride2.lse == 1"
+                        " else 1.0, estimate.part118 * (estimate.part86 / estimate.part86"
+                        " if estimate.part118 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0),"
+                        " 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part122 - estimate.part123) * float(estimate.part115 * gpu.warp_size) * 1.0)"
                     ),
                 ),
+                ("estimate.part125", "cdiv(fit(N, config.merge), estimate.part115 * gpu.warp_size)"),
+                ("estimate.part126", "max(estimate.part100, min(estimate.part101, fit(N, config.merge)))"),
+                ("estimate.part127", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part128", "gcd(16, stride2.lse if with_lse else 0, N)"),
                 (
                     "estimate.part129",
                     (
-                        "float(cdiv(fit(N, config.merge) * estimate.part128, estimate.part114 * gpu.warp_size)) *"
-                        " log2(float(estimate.part128))"
+                        "min(estimate.part79, cdiv(estimate.part115 * gpu.warp_size *"
+                        " max(min(estimate.part126, cdiv(estimate.part79 * fit(N, config.merge), estimate.part115 *"
+                        " gpu.warp_size)), 1), fit(N, config.merge)))"
                     ),
                 ),
                 (
                     "estimate.part130",
                     (
+                        "float(cdiv(fit(N, config.merge) * estimate.part129, estimate.part115 * gpu.warp_size)) *"
+                        " log2(float(estimate.part129))"
+                    ),
+                ),
+                (
+                    "estimate.part131",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part114 * gpu.warp_size) + estimate.part124 *"
-                        " (2 + (22 if with_lse else 0)) + estimate.part120 * (4 + (10 if with_lse else 0))) +"
-                        " fitted.nest_access * float(cdiv(1, estimate.part114 * gpu.warp_size) +"
-                        " cdiv(estimate.part120, estimate.part125) +"
-                        " cdiv(estimate.part120, max(estimate.part102, min(estimate.part103, fit(N, config.merge)))) +"
-                        " (cdiv(estimate.part124, max(min(min(1 if estimate.part126 < 16 else estimate.part126, 16, 4)"
+                        " (float(cdiv(1, estimate.part115 * gpu.warp_size) + estimate.part125 *"
+                        " (2 + (22 if with_lse else 0)) + estimate.part121 * (4 + (10 if with_lse else 0))) +"
+                        " fitted.nest_access * float(cdiv(1, estimate.part115 * gpu.warp_size) +"
+                        " cdiv(estimate.part121, estimate.part126) +"
+                        " cdiv(estimate.part121, max(estimate.part103, min(estimate.part104, fit(N, config.merge)))) +"
+                        " (cdiv(estimate.part125, max(min(min(1 if estimate.part127 < 16 else estimate.part127, 16, 4)"
                         " if stride2.lse == 1 else 1, 1),"
-                        " min(min(1 if estimate.part127 < 16 else estimate.part127, 16, 4) if stride1.lse == 1"
+                        " min(min(1 if estimate.part128 < 16 else estimate.part128, 16, 4) if stride1.lse == 1"
                         " else 1, fit(N, config.merge)))) if with_lse else 0)) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part129 + estimate.part129)))"
+                        " (0.0 + estimate.part130 + estimate.part130)))"
                     ),
                 ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_launch", "972.0"),
-                ("fitted.stream_shared", "1.26"),
-                ("fitted.stream_memory", "1.07"),
+                ("fitted.stream_launch", "1740.0"),
                 ("fitted.nest_launch", "500.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "1.0"),
@@ -961,24 +964,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_shuffle_latency", "40.0"),
                 ("fitted.nest_instruction_latency", "2.0"),
                 ("fitted.nest_dispatch", "1.0"),
-                ("fitted.stream_wgmma", "0.869"),
-                ("fitted.stream_mma_sync", "3.37"),
-                ("fitted.stream_score", "0.349"),
-                ("fitted.stream_mask", "0.615"),
-                ("fitted.stream_softmax", "3.73"),
-                ("fitted.stream_step", "58.9"),
-                ("fitted.stream_pointers", "0.228"),
-                ("fitted.stream_narrow", "101.0"),
-                ("fitted.stream_computed", "6.31"),
-                ("fitted.stream_spill", "13.0"),
-                ("fitted.stream_program", "2340.0"),
-                ("fitted.stream_store", "95.0"),
-                ("fitted.stream_search", "219.0"),
-                ("fitted.stream_l2", "0.566"),
-                ("fitted.stream_alone", "1.02"),
-                ("fitted.stream_step_latency", "439.0"),
-                ("fitted.stream_load_latency", "904.0"),
-                ("fitted.stream_bias_latency", "570.0"),
+                ("fitted.stream_program", "1590.0"),
+                ("fitted.stream_narrow", "127.0"),
+                ("fitted.stream_store", "74.0"),
+                ("fitted.stream_search", "296.0"),
+                ("fitted.stream_wgmma", "0.852"),
+                ("fitted.stream_mma_sync", "1.76"),
+                ("fitted.stream_score", "0.844"),
+                ("fitted.stream_mask", "2.06"),
+                ("fitted.stream_softmax", "7.58"),
+                ("fitted.stream_step", "109.0"),
+                ("fitted.stream_pointers", "0.135"),
+                ("fitted.stream_computed", "8.93"),
+                ("fitted.stream_spill", "7.44"),
+                ("fitted.stream_l2", "0.469"),
+                ("fitted.stream_alone", "0.716"),
+                ("fitted.stream_step_latency", "701.0"),
+                ("fitted.stream_load_latency", "1040.0"),
+                ("fitted.stream_bias_latency", "338.0"),
                 ("fitted.nest_registers", "1.0"),
                 ("fitted.nest_spill_bytes", "16.0"),
                 ("fitted.nest_prologue", "30.0"),
@@ -1278,7 +1281,6 @@ DESCRIPTION = runtime.Description(
                         "fit(E, config.merge)",
                         "divides(fit(E, config.merge), E)",
                         "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "divides(8 if split.j <= 8 else 32 if split.j <= 32 else 128, split.j)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "given.sink",
                         "given.v_scale",
@@ -1298,20 +1300,9 @@ DESCRIPTION = runtime.Description(
                     tensors=("cu_q", "lse", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(N, fit(N, config.merge))",
-                        "G",
-                        "R",
-                        "N",
-                        "split.j",
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "fit(N, config.merge)",
-                        "divides(fit(N, config.merge), N)",
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "divides(8 if split.j <= 8 else 32 if split.j <= 32 else 128, split.j)",
-                        "config.overlap",
-                        "with_lse",
+                        "tiles(N, fit(N, config.merge))", "G", "R", "N", "split.j", "B", "dtype(call.int)", "1",
+                        "fit(N, config.merge)", "divides(fit(N, config.merge), N)",
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128", "config.overlap", "with_lse",
                     ),
                 ),
             ),

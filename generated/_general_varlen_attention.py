@@ -888,7 +888,7 @@ def general_varlen_attention_stream_merge(
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
     e_tiles, h_tiles, G, R, E, N, split_j, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_J_PARTS: tl.constexpr, EVEN_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, T: tl.constexpr,
+    BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes o."""
     pid = tl.program_id(0).to(INT)
@@ -902,7 +902,7 @@ def general_varlen_attention_stream_merge(
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < E) | EVEN_E
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
-    j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
+    j_parts_mask = j_parts < split_j
     if OVERLAP == "prefetch":
         kl.prefetch(cu_q_ptr + B * cu_q_stride_0, True)
     kl.pdl_wait(OVERLAP)
@@ -944,7 +944,7 @@ def general_varlen_attention_stream_merge_2(
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     t_tiles, G, R, N, split_j, B,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_T: tl.constexpr, EVEN_T: tl.constexpr, BLOCK_J_PARTS: tl.constexpr,
-    EVEN_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_LSE: tl.constexpr,
+    OVERLAP: tl.constexpr, HAS_LSE: tl.constexpr,
 ):
     """Merges the partial results. Writes lse."""
     pid = tl.program_id(0).to(INT)
@@ -955,7 +955,7 @@ def general_varlen_attention_stream_merge_2(
     t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, None, :]
     t_mask = (t < N) | EVEN_T
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None]
-    j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
+    j_parts_mask = j_parts < split_j
     if OVERLAP == "prefetch":
         kl.prefetch(cu_q_ptr + B * cu_q_stride_0, True)
     kl.pdl_wait(OVERLAP)
@@ -996,12 +996,12 @@ def general_varlen_attention_hopper(
     D, E, row_tiles, batch_count, group, B, N, L, dynamic, checkers, checks_end, points,
     HEAD_MULTIPLE: tl.constexpr, CONSUMERS: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr,
     QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr,
-    BLOCK_J: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, VALUE_SLOTS: tl.constexpr, E_MAIN: tl.constexpr,
-    OVERLAP: tl.constexpr, MAY_LEAK: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    HAS_AHEAD: tl.constexpr, causal: tl.constexpr, EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr,
-    EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr, BLOCK_CHECK: tl.constexpr, PINGPONG: tl.constexpr,
-    BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr,
-    E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, SHUFFLES: tl.constexpr, EVEN_E: tl.constexpr,
+    BLOCK_J: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr,
+    CONSUMER_WARPS: tl.constexpr, MAY_LEAK: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr,
+    HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
+    EVEN_D_REST: tl.constexpr, EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr, BLOCK_CHECK: tl.constexpr,
+    PINGPONG: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
+    HAS_TANH: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, EVEN_E: tl.constexpr,
     HAS_LSE: tl.constexpr,
     k_desc, k_rest_desc, v_desc, v_rest_desc,
 ):
@@ -1029,8 +1029,8 @@ def general_varlen_attention_hopper(
         TMA, CONSUMERS
     )
     v_ring = hopper.make_ring(
-        (hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_MAIN), hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_REST)) if E_REST
-        else (hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_MAIN),),
+        (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN), hopper.allocate(T, STAGES, BLOCK_J, E_REST)) if E_REST
+        else (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN),),
         TMA, CONSUMERS
     )
     kl.pdl_wait(OVERLAP)
@@ -1055,7 +1055,7 @@ def general_varlen_attention_hopper(
                     slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, E, checkers,
                     checks_end, points, N, L, B, INT, BLOCK_CHECK, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
                     BLOCK_E, TMA, HAS_WINDOW, BLOCK_T, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP, E_REST, HAS_TANH, T,
-                    E_PIECES, UNDER, D_PIECES, MAY_LEAK, SHUFFLES, HEAD_MULTIPLE, EVEN_E, HAS_LSE
+                    E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E, HAS_LSE
                 )
             ),
             (
@@ -1066,7 +1066,7 @@ def general_varlen_attention_hopper(
                     slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, E, checkers,
                     checks_end, points, N, L, B, INT, BLOCK_CHECK, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
                     BLOCK_E, TMA, HAS_WINDOW, BLOCK_T, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP, E_REST, HAS_TANH, T,
-                    E_PIECES, UNDER, D_PIECES, MAY_LEAK, SHUFFLES, HEAD_MULTIPLE, EVEN_E, HAS_LSE
+                    E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E, HAS_LSE
                 )
             ),
             (
@@ -1077,11 +1077,11 @@ def general_varlen_attention_hopper(
                     slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, E, checkers,
                     checks_end, points, N, L, B, INT, BLOCK_CHECK, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
                     BLOCK_E, TMA, HAS_WINDOW, BLOCK_T, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP, E_REST, HAS_TANH, T,
-                    E_PIECES, UNDER, D_PIECES, MAY_LEAK, SHUFFLES, HEAD_MULTIPLE, EVEN_E, HAS_LSE
+                    E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E, HAS_LSE
                 )
             ),
         ][: 1 + CONSUMERS],
-        [4, 4, 4][:CONSUMERS],
+        [CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS][:CONSUMERS],
         hopper.consumer_registers(CONSUMERS, TMA),
     )
 
@@ -1164,11 +1164,14 @@ def general_varlen_attention_hopper_producer(
                             query = CONSUMERS * tiles_done + CONSUMER
                             hopper.wait_free(q_ring, query)
                             row_start_plus_consumer = row_start + CONSUMER * BLOCK_ROW
-                            row = row_start_plus_consumer + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_MAIN), INT)
+                            row = (
+                                row_start_plus_consumer
+                                + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
+                            )
                             t = cu_q + row // R
                             h_member = row % R
                             h = h_group * R + h_member
-                            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
+                            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
                             q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
                             row_mask = row < row_count
                             d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
@@ -1176,12 +1179,12 @@ def general_varlen_attention_hopper_producer(
                             if D_REST:
                                 row = (
                                     row_start_plus_consumer
-                                    + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_REST), INT)
+                                    + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_REST, gl.num_warps()), INT)
                                 )
                                 t = cu_q + row // R
                                 h_member = row % R
                                 h = h_group * R + h_member
-                                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST, gl.num_warps()), INT)
                                 q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2)
                                 row_mask = row < row_count
                                 d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
@@ -1220,30 +1223,46 @@ def general_varlen_attention_hopper_producer(
                                 )
                             else:
                                 hopper.wait_free(k_ring, steps_done)
-                                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_MAIN), INT)
-                                d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
+                                j_key = (
+                                    start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
+                                )
+                                d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
                                 k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
                                 j_key_mask = j_key < j_hi
                                 d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
                                 hopper.gather(hopper.slot(k_ring, steps_done), k_ptrs, j_key_mask & d_mask)
                                 if D_REST:
-                                    j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_REST), INT)
-                                    d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                                    j_key = (
+                                        start
+                                        + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_REST, gl.num_warps()), INT)
+                                    )
+                                    d_2 = (
+                                        D_MAIN
+                                        + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST, gl.num_warps()), INT)
+                                    )
                                     k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_2 * k_stride_2)
                                     j_key_mask = j_key < j_hi
                                     d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
                                     hopper.gather(hopper.slot(k_ring, steps_done, 1), k_ptrs, j_key_mask & d_mask_2)
                                 hopper.commit(k_ring, steps_done, False)
                                 hopper.wait_free(v_ring, steps_done)
-                                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_MAIN), INT)
-                                e = hopper.lanes(E_MAIN, 1, hopper.copy_layout(E_MAIN), INT)
+                                j_key = (
+                                    start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_MAIN, gl.num_warps()), INT)
+                                )
+                                e = hopper.lanes(E_MAIN, 1, hopper.copy_layout(E_MAIN, gl.num_warps()), INT)
                                 v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
                                 j_key_mask = j_key < j_hi
                                 e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_MAIN
                                 hopper.gather(hopper.slot(v_ring, steps_done), v_ptrs, j_key_mask & e_mask)
                                 if E_REST:
-                                    j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_REST), INT)
-                                    e = E_MAIN + hopper.lanes(E_REST, 1, hopper.copy_layout(E_REST), INT)
+                                    j_key = (
+                                        start
+                                        + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_REST, gl.num_warps()), INT)
+                                    )
+                                    e = (
+                                        E_MAIN
+                                        + hopper.lanes(E_REST, 1, hopper.copy_layout(E_REST, gl.num_warps()), INT)
+                                    )
                                     v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
                                     j_key_mask = j_key < j_hi
                                     e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_REST
@@ -1270,14 +1289,14 @@ def general_varlen_attention_hopper_consumer(
     CONSUMERS: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_E: tl.constexpr, TMA: tl.constexpr,
     HAS_WINDOW: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr,
     HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, E_REST: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr,
-    E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, MAY_LEAK: tl.constexpr, SHUFFLES: tl.constexpr,
+    E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, MAY_LEAK: tl.constexpr,
     HEAD_MULTIPLE: tl.constexpr, EVEN_E: tl.constexpr, HAS_LSE: tl.constexpr,
 ):
     """Takes its share of each tile's rows through their keys."""
     if CONSUMER == 0:
         for check_tile in range(tl.program_id(0).to(INT), checkers, tl.num_programs(0)):
             if check_tile < checks_end:
-                point = check_tile * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
+                point = check_tile * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.flat_layout(gl.num_warps())).to(INT)
                 point_mask = point < points
                 cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
                 cu_q_previous_index = point - 1
@@ -1290,7 +1309,7 @@ def general_varlen_attention_hopper_consumer(
                 )
             if (check_tile >= checks_end) & (check_tile < checkers):
                 check_tile_term = (check_tile - checks_end) * BLOCK_CHECK
-                point = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
+                point = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.flat_layout(gl.num_warps())).to(INT)
                 point_mask = point < points
                 cu_k = tl.load(cu_k_ptr + point * cu_k_stride_0, point_mask, other=0).to(INT)
                 cu_k_previous_index = point - 1
@@ -1301,8 +1320,8 @@ def general_varlen_attention_hopper_consumer(
                     in_range, "general_varlen_attention: 'cu_k' must start at 0, never decrease and end at or below L",
                     True
                 )
-    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
-    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16)
+    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16, gl.num_warps())
+    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16, gl.num_warps())
     tiles_done = 0
     steps_done = 0
     if PINGPONG and CONSUMER == CONSUMERS - 1:
@@ -1310,7 +1329,7 @@ def general_varlen_attention_hopper_consumer(
     round = 0
     rounds = 1
     while round < rounds:
-        RESULT_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
+        RESULT_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16, gl.num_warps())
         has_nan = gl.zeros((BLOCK_ROW,), tl.int1, gl.SliceLayout(1, RESULT_LAYOUT))
         posted = hopper.read(work_queue, tiles_done + round, 12)
         query_2 = CONSUMERS * tiles_done + CONSUMER
@@ -1342,7 +1361,10 @@ def general_varlen_attention_hopper_consumer(
             row_max = gl.full((BLOCK_ROW,), float("-inf"), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
             row_sum = gl.zeros((BLOCK_ROW,), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
             acc = gl.zeros((BLOCK_ROW, E_MAIN), tl.float32, ACC_LAYOUT)
-            acc_rest = gl.zeros((BLOCK_ROW, E_REST), tl.float32, hopper.mma_layout(E_REST, 16)) if E_REST else None
+            if E_REST:
+                acc_rest = gl.zeros((BLOCK_ROW, E_REST), tl.float32, hopper.mma_layout(E_REST, 16, gl.num_warps()))
+            else:
+                acc_rest = None
             qk_term = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
             first_row = row_start + CONSUMER * BLOCK_ROW
             row = first_row + hopper.lanes(BLOCK_ROW, 0, SCORE_LAYOUT, INT)
@@ -1409,9 +1431,10 @@ def general_varlen_attention_hopper_consumer(
                 hopper.wait_full(v_ring, steps_done, TMA)
                 acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
                 if E_REST:
-                    acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
+                    rescale_as_rows = hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16, gl.num_warps()))
+                    acc_rest *= rescale_as_rows[:, None]
                 pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-                p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
+                p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16, gl.num_warps()))
                 if E_REST:
                     pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
                 else:
@@ -1446,9 +1469,10 @@ def general_varlen_attention_hopper_consumer(
             hopper.wait_full(v_ring, steps_done, TMA)
             acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
             if E_REST:
-                acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
+                rescale_as_rows = hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16, gl.num_warps()))
+                acc_rest *= rescale_as_rows[:, None]
             pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-            p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
+            p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16, gl.num_warps()))
             if E_REST:
                 pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
             else:
@@ -1476,7 +1500,7 @@ def general_varlen_attention_hopper_consumer(
             row_sum_column = hopper.as_rows(row_sum, RESULT_LAYOUT)[:, None]
             o = acc * (1.0 / row_sum_column)
             o = tl.where(b < B, tl.where(row_sum_column == 0.0, 0.0, o), 0.0).to(T)
-            STORE_LAYOUT: tl.constexpr = hopper.sector_layout(BLOCK_E) if SHUFFLES else hopper.copy_layout(BLOCK_E)
+            STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E, gl.num_warps())
             o = gl.convert_layout(o, STORE_LAYOUT)
             row = first_row + hopper.lanes(BLOCK_ROW, 0, STORE_LAYOUT, INT)
             t = cu_q + row // R
@@ -1676,4 +1700,4 @@ def general_varlen_attention_looped(
             tl.store(lse_ptr + h * lse_stride_0 + t * lse_stride_1, lse, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="581073425409")
+KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="45ffe99200af")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_varlen_attention",
-    digest="581073425409",
+    digest="45ffe99200af",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -42,7 +42,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="fe2c42f27aae",
+            digest="227f8e627e94",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -86,17 +86,20 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(fit(64 if tile.t > 32 or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) >"
                         " gpu.sms or stream.key_bytes > 256"
-                        " else 128, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                        " (2 * stream.key_bytes)), 16)"
+                        " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
+                        " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
+                        " stream.key_bytes), 16)"
                     ),
                     alternatives=(
                         (
-                            "max(fit(32, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                            " (2 * stream.key_bytes)), 16)"
+                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
+                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16)"
                         ),
                         (
-                            "max(fit(128, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                            " (2 * stream.key_bytes)), 16)"
+                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
+                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16)"
                         ),
                     ),
                 ),
@@ -171,52 +174,49 @@ DESCRIPTION = runtime.Description(
                 " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
                 " (estimate.part5 if abs(estimate.part5) >= 4.611686018427388e+18 else float(L * G * E)) * 2.0 /"
                 " rate.memory if config.operands == 'aligned' and estimate.part4 else 0.0) +"
-                " (fitted.stream_launch / rate.clock +"
-                " overlapped(0.0 + estimate.part30 * (estimate.part32 * fitted.stream_shared) / rate.clock +"
-                " estimate.part30 * (estimate.part35 * fitted.stream_shared) / rate.clock + estimate.part30 *"
-                " (estimate.part39 * fitted.stream_shared) / rate.clock + estimate.part30 *"
-                " (0.0 * fitted.stream_computed / rate.lanes * fitted.stream_shared) / rate.clock + estimate.part30 *"
-                " (estimate.part43 * fitted.stream_shared) / rate.clock,"
-                " max((max(float(estimate.part25) / estimate.part44, 1.0) if estimate.part24"
-                " else cdiv(float(estimate.part25), estimate.part44)) *"
-                " (estimate.part46 + estimate.part29 * estimate.part48), estimate.part46 +"
-                " float(cdiv(estimate.part28, split.j)) * estimate.part48) / rate.clock, estimate.part30 *"
-                " estimate.part47 / rate.clock, float(tiles(G, 1) * B *"
-                " (stream.rows * (estimate.part33 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(max(estimate.part11, estimate.part17, estimate.part22) + stream.rows, stream.columns) *"
-                " estimate.part34)) * fitted.stream_memory / rate.memory)) +"
+                " ((fitted.stream_launch + estimate.part7) / rate.clock +"
+                " overlapped(0.0 + estimate.part32 * estimate.part34 / rate.clock + estimate.part32 * estimate.part37"
+                " / rate.clock + estimate.part32 * estimate.part41 / rate.clock + estimate.part32 *"
+                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part32 * estimate.part45 /"
+                " rate.clock, max((estimate.part47 - 1.0) * estimate.part7 + estimate.part47 * estimate.part31 *"
+                " estimate.part49, float(cdiv(estimate.part30, split.j)) * estimate.part49) / rate.clock,"
+                " estimate.part32 * estimate.part48 / rate.clock,"
+                " float(tiles(G, 1) * B * (stream.rows *"
+                " (estimate.part35 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(max(estimate.part13, estimate.part19, estimate.part24) + stream.rows, stream.columns) *"
+                " estimate.part36)) / rate.memory)) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part50)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part53 +"
-                " max(float(min(estimate.part54 * split.j, estimate.part51 * E) * 4) - fitted.nest_l2_share *"
-                " rate.l2_bytes, 0.0) + (estimate.part55 if abs(estimate.part55) >= 4.611686018427388e+18"
-                " else float(min(estimate.part54, N * G * R * E) * 2))) / rate.memory,"
-                " float(cdiv(estimate.part56, gpu.sms)) * estimate.part67 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part56, gpu.sms) * estimate.part50 * gpu.warp_size) * estimate.part84 *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part51)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part54 +"
+                " max(float(min(estimate.part55 * split.j, estimate.part52 * E) * 4) - fitted.nest_l2_share *"
+                " rate.l2_bytes, 0.0) + (estimate.part56 if abs(estimate.part56) >= 4.611686018427388e+18"
+                " else float(min(estimate.part55, N * G * R * E) * 2))) / rate.memory,"
+                " float(cdiv(estimate.part57, gpu.sms)) * estimate.part68 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part57, gpu.sms) * estimate.part51 * gpu.warp_size) * estimate.part85 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part56, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part66 * float(estimate.part50 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part50 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part57, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part67 * float(estimate.part51 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part51 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part49, estimate.part81))) +"
-                " log2(float(min(estimate.part49, estimate.part81))) + log2(float(estimate.part83)))) +"
-                " estimate.part84 * max(float(estimate.part50) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part67 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part56) *"
+                " (0.0 + log2(float(min(estimate.part50, estimate.part82))) +"
+                " log2(float(min(estimate.part50, estimate.part82))) + log2(float(estimate.part84)))) +"
+                " estimate.part85 * max(float(estimate.part51) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part68 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part57) *"
                 " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part85)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part53 +"
-                " (estimate.part86 if abs(estimate.part86) >= 4.611686018427388e+18"
-                " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part87, gpu.sms))"
-                " * estimate.part94 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part87, gpu.sms) * estimate.part85 * gpu.warp_size) * estimate.part101 *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part86)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part54 +"
+                " (estimate.part87 if abs(estimate.part87) >= 4.611686018427388e+18"
+                " else float(G * R * N * 4 if with_lse else 0))) / rate.memory, float(cdiv(estimate.part88, gpu.sms))"
+                " * estimate.part95 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part88, gpu.sms) * estimate.part86 * gpu.warp_size) * estimate.part102 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part87, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part93 * float(estimate.part85 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part85 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part88, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part94 * float(estimate.part86 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part86 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part99)) + log2(float(estimate.part99)))) + estimate.part101 *"
-                " max(float(estimate.part85) / 4.0, fitted.nest_instruction_latency) + estimate.part94 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part87) * fitted.nest_dispatch / rate.clock)"
+                " (0.0 + log2(float(estimate.part100)) + log2(float(estimate.part100)))) + estimate.part102 *"
+                " max(float(estimate.part86) / 4.0, fitted.nest_instruction_latency) + estimate.part95 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part88) * fitted.nest_dispatch / rate.clock)"
                 " if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
@@ -428,168 +428,8 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part5", "float(L * G) * float(E)"),
-                ("estimate.part6", "max(B + 1 - 1, 1)"),
-                ("estimate.part7", "L // estimate.part6 + 1 - N // estimate.part6"),
-                ("estimate.part8", "min(L // estimate.part6, estimate.part7) if causal else L // estimate.part6"),
                 (
-                    "estimate.part9",
-                    (
-                        "min(estimate.part8, 1024 + L // estimate.part6 + 1 - N // estimate.part6) if given.ahead"
-                        " else estimate.part8"
-                    ),
-                ),
-                ("estimate.part10", "max(min(estimate.part9, -2147483647) if 0 >= B else estimate.part9, 0)"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(min(estimate.part10 - min(max(0, estimate.part7 - 1024) if given.window"
-                        " else 0, estimate.part10), stream.columns), 1)"
-                    ),
-                ),
-                ("estimate.part12", "max(stream.rows // max(R, 1) - 1, 0)"),
-                ("estimate.part13", "L // estimate.part6 + estimate.part12 // 2 + 1 - N // estimate.part6"),
-                ("estimate.part14", "min(L // estimate.part6, estimate.part13) if causal else L // estimate.part6"),
-                (
-                    "estimate.part15",
-                    (
-                        "min(estimate.part14, 1024 + L // estimate.part6 + estimate.part12 // 2 + 1 - N //"
-                        " estimate.part6) if given.ahead else estimate.part14"
-                    ),
-                ),
-                ("estimate.part16", "max(min(estimate.part15, -2147483647) if 0 >= B else estimate.part15, 0)"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(estimate.part16 - min(max(0, estimate.part13 - 1024) if given.window"
-                        " else 0, estimate.part16), stream.columns), 1)"
-                    ),
-                ),
-                ("estimate.part18", "L // estimate.part6 + estimate.part12 + 1 - N // estimate.part6"),
-                ("estimate.part19", "min(L // estimate.part6, estimate.part18) if causal else L // estimate.part6"),
-                (
-                    "estimate.part20",
-                    (
-                        "min(estimate.part19, 1024 + L // estimate.part6 + estimate.part12 + 1 - N // estimate.part6)"
-                        " if given.ahead else estimate.part19"
-                    ),
-                ),
-                ("estimate.part21", "max(min(estimate.part20, -2147483647) if 0 >= B else estimate.part20, 0)"),
-                (
-                    "estimate.part22",
-                    (
-                        "max(min(estimate.part21 - min(max(0, estimate.part18 - 1024) if given.window"
-                        " else 0, estimate.part21), stream.columns), 1)"
-                    ),
-                ),
-                ("estimate.part23", "(estimate.part11 + 2 * estimate.part17 + estimate.part22) // 4"),
-                (
-                    "estimate.part24",
-                    "estimate.part23 + 64 < max(estimate.part11, estimate.part17, estimate.part22) or R < stream.rows",
-                ),
-                ("estimate.part25", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
-                ("estimate.part26", "min(tile.t, stream.rows) // max(R, 1)"),
-                (
-                    "estimate.part27",
-                    "estimate.part26 if max(estimate.part11, estimate.part17, estimate.part22) < stream.columns else 0",
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "cdiv(min(max(estimate.part11, estimate.part17, estimate.part22) + estimate.part27,"
-                        " stream.columns), tile.j)"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(min((float(estimate.part23) + float(max(estimate.part26, tile.j) + estimate.part27) /"
-                        " 2.0) / float(tile.j), float(estimate.part28)) / float(split.j), 1.0) if estimate.part24"
-                        " else float(cdiv(estimate.part28, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "max((max(float(estimate.part25) / float(gpu.sms), 1.0) if estimate.part24"
-                        " else float(cdiv(estimate.part25, gpu.sms))) * estimate.part29,"
-                        " float(cdiv(estimate.part28, split.j)))"
-                    ),
-                ),
-                ("estimate.part31", "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part32",
-                    (
-                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
-                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part31 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                ("estimate.part33", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
-                ("estimate.part34", "estimate.part33 + 2 * min(E, max(next_power_of_2(E), 16))"),
-                (
-                    "estimate.part35",
-                    (
-                        "(float(tile.t * tile.j) * (float(7 + (9 if given.cap else 0) if given.slope else 9"
-                        " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
-                        " fitted.stream_mask * (1.0 / estimate.part29) + 1.0 + 1.0 * fitted.stream_softmax) +"
-                        " float(tile.t * stream.width) + float(config.warps * gpu.warp_size) * fitted.stream_step +"
-                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part34) *"
-                        " fitted.stream_pointers)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "0 if operands.aligned.k and operands.stride1.k == 1"
-                        " and (operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "main_tile(D, 16) * estimate.part36 + rest_tile(D, 16) * estimate.part36 +"
-                        " max(next_power_of_2(E), 16) * (0 if operands.aligned.v and operands.stride1.v == 1"
-                        " and (operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0 and E % 16 == 0"
-                        " or stream.head_multiple > 1) else 1)"
-                    ),
-                ),
-                ("estimate.part38", "estimate.part37 + -(estimate.part37 if config.loads == 'tma' else 0)"),
-                ("estimate.part39", "float(tile.j * estimate.part38) * fitted.stream_narrow / rate.lanes"),
-                ("estimate.part40", "max(16 * config.warps // tile.t, 1)"),
-                (
-                    "estimate.part41",
-                    (
-                        "float((tile.t * ((stream.width + tile.j * 3 // 2) *"
-                        " (estimate.part40 if estimate.part31 else 1) +"
-                        " (0 if estimate.part31 else stream.query_bytes * estimate.part40 // 4)) + tile.j *"
-                        " (2 * estimate.part38 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + 40)"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "max(estimate.part41 - estimate.part42, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part31 else 0)) *"
-                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part41, estimate.part42))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
-                    ),
-                ),
-                (
-                    "estimate.part45",
+                    "estimate.part6",
                     (
                         "0 if operands.aligned.q and operands.stride1.q == 1"
                         " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
@@ -597,280 +437,444 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part46",
+                    "estimate.part7",
                     (
                         "fitted.stream_program + float(tile.t) *"
-                        " (float(main_tile(D, 16) * estimate.part45 + rest_tile(D, 16) * estimate.part45) *"
+                        " (float(main_tile(D, 16) * estimate.part6 + rest_tile(D, 16) * estimate.part6) *"
                         " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 3.0 *"
                         " fitted.stream_search"
                     ),
                 ),
+                ("estimate.part8", "max(B + 1 - 1, 1)"),
+                ("estimate.part9", "L // estimate.part8 + 1 - N // estimate.part8"),
+                ("estimate.part10", "min(L // estimate.part8, estimate.part9) if causal else L // estimate.part8"),
+                (
+                    "estimate.part11",
+                    (
+                        "min(estimate.part10, 1024 + L // estimate.part8 + 1 - N // estimate.part8)"
+                        " if given.ahead else estimate.part10"
+                    ),
+                ),
+                ("estimate.part12", "max(min(estimate.part11, -2147483647) if 0 >= B else estimate.part11, 0)"),
+                (
+                    "estimate.part13",
+                    (
+                        "max(min(estimate.part12 - min(max(0, estimate.part9 - 1024) if given.window"
+                        " else 0, estimate.part12), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part14", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part15", "L // estimate.part8 + estimate.part14 // 2 + 1 - N // estimate.part8"),
+                ("estimate.part16", "min(L // estimate.part8, estimate.part15) if causal else L // estimate.part8"),
+                (
+                    "estimate.part17",
+                    (
+                        "min(estimate.part16, 1024 + L // estimate.part8 + estimate.part14 // 2 + 1 - N //"
+                        " estimate.part8) if given.ahead else estimate.part16"
+                    ),
+                ),
+                ("estimate.part18", "max(min(estimate.part17, -2147483647) if 0 >= B else estimate.part17, 0)"),
+                (
+                    "estimate.part19",
+                    (
+                        "max(min(estimate.part18 - min(max(0, estimate.part15 - 1024) if given.window"
+                        " else 0, estimate.part18), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part20", "L // estimate.part8 + estimate.part14 + 1 - N // estimate.part8"),
+                ("estimate.part21", "min(L // estimate.part8, estimate.part20) if causal else L // estimate.part8"),
+                (
+                    "estimate.part22",
+                    (
+                        "min(estimate.part21, 1024 + L // estimate.part8 + estimate.part14 + 1 - N // estimate.part8)"
+                        " if given.ahead else estimate.part21"
+                    ),
+                ),
+                ("estimate.part23", "max(min(estimate.part22, -2147483647) if 0 >= B else estimate.part22, 0)"),
+                (
+                    "estimate.part24",
+                    (
+                        "max(min(estimate.part23 - min(max(0, estimate.part20 - 1024) if given.window"
+                        " else 0, estimate.part23), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part25", "(estimate.part13 + 2 * estimate.part19 + estimate.part24) // 4"),
+                (
+                    "estimate.part26",
+                    "estimate.part25 + 64 < max(estimate.part13, estimate.part19, estimate.part24) or R < stream.rows",
+                ),
+                ("estimate.part27", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
+                ("estimate.part28", "min(tile.t, stream.rows) // max(R, 1)"),
+                ("estimate.part29", "max(estimate.part13, estimate.part19, estimate.part24) < stream.columns"),
+                (
+                    "estimate.part30",
+                    (
+                        "cdiv(min(max(estimate.part13, estimate.part19, estimate.part24) +"
+                        " (estimate.part28 if estimate.part29 else 0), stream.columns), tile.j)"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "max(min((float(estimate.part25) +"
+                        " float(max(estimate.part28, tile.j) + (estimate.part28 if estimate.part29 else 0)) / 2.0) /"
+                        " float(tile.j), float(estimate.part30)) / float(split.j), 1.0) if estimate.part26"
+                        " else float(cdiv(estimate.part30, split.j))"
+                    ),
+                ),
+                (
+                    "estimate.part32",
+                    (
+                        "max((max(float(estimate.part27) / float(gpu.sms), 1.0) if estimate.part26"
+                        " else float(cdiv(estimate.part27, gpu.sms))) * estimate.part31,"
+                        " float(cdiv(estimate.part30, split.j)))"
+                    ),
+                ),
+                ("estimate.part33", "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4"),
+                (
+                    "estimate.part34",
+                    (
+                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
+                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
+                        " (fitted.stream_wgmma if estimate.part33 else fitted.stream_mma_sync)"
+                    ),
+                ),
+                ("estimate.part35", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
+                ("estimate.part36", "estimate.part35 + 2 * min(E, max(next_power_of_2(E), 16))"),
+                (
+                    "estimate.part37",
+                    (
+                        "(float(tile.t * tile.j) * (float(7 + (9 if given.cap else 0) if given.slope else 9"
+                        " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
+                        " fitted.stream_mask * min((2.0 if estimate.part29 else 1.0) / estimate.part31, 1.0) + 1.0 +"
+                        " 1.0 * fitted.stream_softmax) + float(tile.t * stream.width) +"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_step +"
+                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part36) *"
+                        " fitted.stream_pointers)) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part38",
+                    (
+                        "0 if operands.aligned.k and operands.stride1.k == 1"
+                        " and (operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0 and D % 16 == 0"
+                        " or stream.head_multiple > 1) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part39",
+                    (
+                        "main_tile(D, 16) * estimate.part38 + rest_tile(D, 16) * estimate.part38 +"
+                        " max(next_power_of_2(E), 16) * (0 if operands.aligned.v and operands.stride1.v == 1"
+                        " and (operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0 and E % 16 == 0"
+                        " or stream.head_multiple > 1) else 1)"
+                    ),
+                ),
+                ("estimate.part40", "estimate.part39 + -(estimate.part39 if config.loads == 'tma' else 0)"),
+                ("estimate.part41", "float(tile.j * estimate.part40) * fitted.stream_narrow / rate.lanes"),
+                ("estimate.part42", "max(16 * config.warps // tile.t, 1)"),
+                (
+                    "estimate.part43",
+                    (
+                        "float((tile.t * ((stream.width + tile.j * 3 // 2) *"
+                        " (estimate.part42 if estimate.part33 else 1) +"
+                        " (0 if estimate.part33 else stream.query_bytes * estimate.part42 // 4)) + tile.j *"
+                        " (2 * estimate.part40 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + 40)"
+                    ),
+                ),
+                (
+                    "estimate.part44",
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part45",
+                    (
+                        "max(estimate.part43 - estimate.part44, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part46",
+                    (
+                        "max(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.t * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part33 else 0)) *"
+                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part43, estimate.part44))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                    ),
+                ),
                 (
                     "estimate.part47",
-                    "float(tile.j * estimate.part34) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    (
+                        "max(float(estimate.part27) / estimate.part46, 1.0) if estimate.part26"
+                        " else cdiv(float(estimate.part27), estimate.part46)"
+                    ),
                 ),
                 (
                     "estimate.part48",
+                    "float(tile.j * estimate.part36) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                ),
+                (
+                    "estimate.part49",
                     (
-                        "overlapped((0.0 + estimate.part32 + estimate.part35 + estimate.part39 + 0.0 *"
-                        " fitted.stream_computed / rate.lanes + estimate.part43) * 4.0 / float(min(config.warps, 4)) *"
+                        "overlapped((0.0 + estimate.part34 + estimate.part37 + estimate.part41 + 0.0 *"
+                        " fitted.stream_computed / rate.lanes + estimate.part45) * 4.0 / float(min(config.warps, 4)) *"
                         " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part38 > 0 else max(config.stages - 1, 1)) + estimate.part47) + 0.0"
+                        " float(1 if estimate.part40 > 0 else max(config.stages - 1, 1)) + estimate.part48) + 0.0"
                     ),
                 ),
-                ("estimate.part49", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part50", "fit(8, estimate.part49 * fit(E, config.merge) // 1024)"),
-                ("estimate.part51", "split.j * G * R * N"),
+                ("estimate.part50", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part51", "fit(8, estimate.part50 * fit(E, config.merge) // 1024)"),
+                ("estimate.part52", "split.j * G * R * N"),
                 (
-                    "estimate.part52",
+                    "estimate.part53",
                     (
-                        "max(float(min(G * R * N * split.j, estimate.part51) * 4) - fitted.nest_l2_share *"
+                        "max(float(min(G * R * N * split.j, estimate.part52) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part53", "float(min(1, B + 1) * 4) + estimate.part52 + estimate.part52"),
-                ("estimate.part54", "G * R * E * N"),
-                ("estimate.part55", "min(float(G * R) * float(E) * float(N), estimate.part1 * float(E)) * 2.0"),
-                ("estimate.part56", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part57", "float(max(G * R, 1))"),
-                ("estimate.part58", "float(max(N, 1)) / float(max(N, 1))"),
-                (
-                    "estimate.part59",
-                    "1.0 * (estimate.part57 / estimate.part57) * estimate.part58 * float(max(split.j, 1)) * 4.0",
-                ),
+                ("estimate.part54", "float(min(1, B + 1) * 4) + estimate.part53 + estimate.part53"),
+                ("estimate.part55", "G * R * E * N"),
+                ("estimate.part56", "min(float(G * R) * float(E) * float(N), estimate.part1 * float(E)) * 2.0"),
+                ("estimate.part57", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part58", "float(max(G * R, 1))"),
+                ("estimate.part59", "float(max(N, 1)) / float(max(N, 1))"),
                 (
                     "estimate.part60",
-                    (
-                        "max(float(max(split.j, 1)) if stride3.partial_max == 1"
-                        " else 1.0, estimate.part57 / estimate.part57 *"
-                        " (float(max(split.j, 1)) if estimate.part57 / estimate.part57 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0)"
-                    ),
+                    "1.0 * (estimate.part58 / estimate.part58) * estimate.part59 * float(max(split.j, 1)) * 4.0",
                 ),
                 (
                     "estimate.part61",
                     (
+                        "max(float(max(split.j, 1)) if stride3.partial_max == 1"
+                        " else 1.0, estimate.part58 / estimate.part58 *"
+                        " (float(max(split.j, 1)) if estimate.part58 / estimate.part58 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part62",
+                    (
                         "max(float(max(split.j, 1)) if stride3.partial_sum == 1"
-                        " else 1.0, estimate.part57 / estimate.part57 *"
-                        " (float(max(split.j, 1)) if estimate.part57 / estimate.part57 >= float(stride3.partial_sum)"
+                        " else 1.0, estimate.part58 / estimate.part58 *"
+                        " (float(max(split.j, 1)) if estimate.part58 / estimate.part58 >= float(stride3.partial_sum)"
                         " else 1.0) if stride2.partial_sum == 1 else 1.0)"
                     ),
                 ),
-                ("estimate.part62", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part63", "1.0 * estimate.part62 * (estimate.part57 / estimate.part57) * estimate.part58"),
-                ("estimate.part64", "cdiv(fit(E, config.merge) * estimate.part49, estimate.part50 * gpu.warp_size)"),
-                (
-                    "estimate.part65",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part50 * gpu.warp_size) +"
-                        " cdiv(estimate.part49, estimate.part50 * gpu.warp_size) +"
-                        " cdiv(estimate.part49, estimate.part50 * gpu.warp_size) + estimate.part64) + 0.0) + 1.0"
-                    ),
-                ),
+                ("estimate.part63", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part64", "1.0 * estimate.part63 * (estimate.part58 / estimate.part58) * estimate.part59"),
+                ("estimate.part65", "cdiv(fit(E, config.merge) * estimate.part50, estimate.part51 * gpu.warp_size)"),
                 (
                     "estimate.part66",
-                    "min(min(estimate.part65, 255.0), rate.registers / float(estimate.part50 * gpu.warp_size))",
+                    (
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part51 * gpu.warp_size) +"
+                        " cdiv(estimate.part50, estimate.part51 * gpu.warp_size) +"
+                        " cdiv(estimate.part50, estimate.part51 * gpu.warp_size) + estimate.part65) + 0.0) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part67",
+                    "min(min(estimate.part66, 255.0), rate.registers / float(estimate.part51 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part68",
                     (
-                        "0.0 + 1.0 * (32.0 + estimate.part59 *"
-                        " max(32.0 / (max(estimate.part60, estimate.part58 *"
-                        " (estimate.part57 / estimate.part57 if estimate.part58 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part59 *"
-                        " max(32.0 / (max(estimate.part61, estimate.part58 *"
-                        " (estimate.part57 / estimate.part57 if estimate.part58 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part63 *"
+                        "0.0 + 1.0 * (32.0 + estimate.part60 *"
+                        " max(32.0 / (max(estimate.part61, estimate.part59 *"
+                        " (estimate.part58 / estimate.part58 if estimate.part59 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part60 *"
+                        " max(32.0 / (max(estimate.part62, estimate.part59 *"
+                        " (estimate.part58 / estimate.part58 if estimate.part59 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part64 *"
                         " float(max(split.j, 1)) * 4.0 * max(32.0 /"
                         " (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
-                        " else 1.0, estimate.part57 / estimate.part57 *"
-                        " (float(max(split.j, 1)) if estimate.part57 / estimate.part57 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part58 *"
-                        " (estimate.part57 / estimate.part57 if estimate.part58 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part62 *"
-                        " (estimate.part58 if estimate.part62 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0), 1.0) + estimate.part63 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part58 if stride3.o == 1"
-                        " else 1.0, estimate.part57 / estimate.part57 *"
-                        " (estimate.part58 if estimate.part57 / estimate.part57 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part62 *"
-                        " (estimate.part57 / estimate.part57 if estimate.part62 >= float(stride2.o) else 1.0)"
+                        " else 1.0, estimate.part58 / estimate.part58 *"
+                        " (float(max(split.j, 1)) if estimate.part58 / estimate.part58 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part59 *"
+                        " (estimate.part58 / estimate.part58 if estimate.part59 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part63 *"
+                        " (estimate.part59 if estimate.part63 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0), 1.0) + estimate.part64 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part59 if stride3.o == 1"
+                        " else 1.0, estimate.part58 / estimate.part58 *"
+                        " (estimate.part59 if estimate.part58 / estimate.part58 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part63 *"
+                        " (estimate.part58 / estimate.part58 if estimate.part63 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part65 - estimate.part66) * float(estimate.part50 * gpu.warp_size) * 1.0)"
+                        " ((estimate.part66 - estimate.part67) * float(estimate.part51 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part68", "cdiv(fit(E, config.merge), estimate.part50 * gpu.warp_size)"),
-                ("estimate.part69", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part69", "cdiv(fit(E, config.merge), estimate.part51 * gpu.warp_size)"),
+                ("estimate.part70", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
-                    "estimate.part70",
+                    "estimate.part71",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part49),"
-                        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, estimate.part50),"
+                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part71",
+                    "estimate.part72",
                     (
                         "min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
                         " if stride1.partial_max == 1 else 1"
                     ),
                 ),
-                ("estimate.part72", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part73", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
                 (
-                    "estimate.part73",
+                    "estimate.part74",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part49),"
-                        " min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part50),"
+                        " min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part74",
+                    "estimate.part75",
                     (
                         "min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
                         " if stride1.partial_sum == 1 else 1"
                     ),
                 ),
-                ("estimate.part75", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part76", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
-                ("estimate.part77", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
-                ("estimate.part78", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
+                ("estimate.part76", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part77", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
+                ("estimate.part78", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
+                ("estimate.part79", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
-                    "estimate.part79",
+                    "estimate.part80",
                     (
-                        "max(min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part49),"
-                        " min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part50),"
                         " min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " if stride3.partial_acc == 1 else 1, 1),"
                         " min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4)"
                         " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
-                ("estimate.part80", "gcd(16, stride3.o, stride1.o, G * R)"),
+                ("estimate.part81", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
-                    "estimate.part81",
+                    "estimate.part82",
                     (
-                        "estimate.part50 * gpu.warp_size *"
-                        " max(min(estimate.part79, cdiv(estimate.part49 * fit(E, config.merge), estimate.part50 *"
+                        "estimate.part51 * gpu.warp_size *"
+                        " max(min(estimate.part80, cdiv(estimate.part50 * fit(E, config.merge), estimate.part51 *"
                         " gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part82",
+                    "estimate.part83",
                     (
-                        "float(cdiv(min(estimate.part49, estimate.part81), estimate.part50 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part49, estimate.part81)))"
+                        "float(cdiv(min(estimate.part50, estimate.part82), estimate.part51 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part50, estimate.part82)))"
                     ),
                 ),
-                ("estimate.part83", "min(estimate.part49, cdiv(estimate.part81, fit(E, config.merge)))"),
+                ("estimate.part84", "min(estimate.part50, cdiv(estimate.part82, fit(E, config.merge)))"),
                 (
-                    "estimate.part84",
+                    "estimate.part85",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part50 * gpu.warp_size) * 4 + estimate.part68 * 10 +"
-                        " cdiv(estimate.part49, estimate.part50 * gpu.warp_size) * 14 + estimate.part64 * 3) +"
-                        " fitted.nest_access * float(cdiv(1, estimate.part50 * gpu.warp_size) +"
-                        " cdiv(cdiv(estimate.part49, estimate.part50 * gpu.warp_size),"
-                        " max(estimate.part70, min(estimate.part71, 1))) +"
-                        " cdiv(cdiv(estimate.part49, estimate.part50 * gpu.warp_size),"
-                        " max(estimate.part73, min(estimate.part74, 1))) + cdiv(estimate.part64, estimate.part79) +"
-                        " cdiv(estimate.part68, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
+                        " (float(cdiv(1, estimate.part51 * gpu.warp_size) * 4 + estimate.part69 * 10 +"
+                        " cdiv(estimate.part50, estimate.part51 * gpu.warp_size) * 14 + estimate.part65 * 3) +"
+                        " fitted.nest_access * float(cdiv(1, estimate.part51 * gpu.warp_size) +"
+                        " cdiv(cdiv(estimate.part50, estimate.part51 * gpu.warp_size),"
+                        " max(estimate.part71, min(estimate.part72, 1))) +"
+                        " cdiv(cdiv(estimate.part50, estimate.part51 * gpu.warp_size),"
+                        " max(estimate.part74, min(estimate.part75, 1))) + cdiv(estimate.part65, estimate.part80) +"
+                        " cdiv(estimate.part69, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
                         " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part80 < 16 else estimate.part80, 16, 8) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 8) if stride2.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
                         " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part82 + estimate.part82 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part83, estimate.part50 * gpu.warp_size)) *"
-                        " log2(float(estimate.part83)))))"
+                        " (0.0 + estimate.part83 + estimate.part83 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part84, estimate.part51 * gpu.warp_size)) *"
+                        " log2(float(estimate.part84)))))"
                     ),
                 ),
-                ("estimate.part85", "fit(8, estimate.part49 * fit(N, config.merge) // 1024)"),
-                ("estimate.part86", "float(G * R) * float(N) * 4.0 if with_lse else 0.0"),
-                ("estimate.part87", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
-                ("estimate.part88", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
-                ("estimate.part89", "1.0 * estimate.part88 * (estimate.part57 / estimate.part57)"),
-                ("estimate.part90", "estimate.part89 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part91", "cdiv(fit(N, config.merge) * estimate.part49, estimate.part85 * gpu.warp_size)"),
-                (
-                    "estimate.part92",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part85 * gpu.warp_size) +"
-                        " estimate.part91 + estimate.part91) + 0.0) + 1.0"
-                    ),
-                ),
+                ("estimate.part86", "fit(8, estimate.part50 * fit(N, config.merge) // 1024)"),
+                ("estimate.part87", "float(G * R) * float(N) * 4.0 if with_lse else 0.0"),
+                ("estimate.part88", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
+                ("estimate.part89", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
+                ("estimate.part90", "1.0 * estimate.part89 * (estimate.part58 / estimate.part58)"),
+                ("estimate.part91", "estimate.part90 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part92", "cdiv(fit(N, config.merge) * estimate.part50, estimate.part86 * gpu.warp_size)"),
                 (
                     "estimate.part93",
-                    "min(min(estimate.part92, 255.0), rate.registers / float(estimate.part85 * gpu.warp_size))",
+                    (
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part86 * gpu.warp_size) +"
+                        " estimate.part92 + estimate.part92) + 0.0) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part94",
-                    (
-                        "0.0 + 1.0 * (32.0 + estimate.part90 *"
-                        " max(32.0 / (max(estimate.part60, estimate.part88 *"
-                        " (estimate.part57 / estimate.part57 if estimate.part88 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part90 *"
-                        " max(32.0 / (max(estimate.part61, estimate.part88 *"
-                        " (estimate.part57 / estimate.part57 if estimate.part88 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
-                        " (estimate.part89 * 4.0 * max(32.0 /"
-                        " (max(estimate.part57 / estimate.part57 if stride2.lse == 1"
-                        " else 1.0, estimate.part88 * (estimate.part57 / estimate.part57"
-                        " if estimate.part88 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0),"
-                        " 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part92 - estimate.part93) * float(estimate.part85 * gpu.warp_size) * 1.0)"
-                    ),
+                    "min(min(estimate.part93, 255.0), rate.registers / float(estimate.part86 * gpu.warp_size))",
                 ),
-                ("estimate.part95", "cdiv(fit(N, config.merge), estimate.part85 * gpu.warp_size)"),
-                ("estimate.part96", "max(estimate.part70, min(estimate.part71, fit(N, config.merge)))"),
-                ("estimate.part97", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part98", "gcd(16, stride2.lse if with_lse else 0, N)"),
                 (
-                    "estimate.part99",
+                    "estimate.part95",
                     (
-                        "min(estimate.part49, cdiv(estimate.part85 * gpu.warp_size *"
-                        " max(min(estimate.part96, cdiv(estimate.part49 * fit(N, config.merge), estimate.part85 *"
-                        " gpu.warp_size)), 1), fit(N, config.merge)))"
+                        "0.0 + 1.0 * (32.0 + estimate.part91 *"
+                        " max(32.0 / (max(estimate.part61, estimate.part89 *"
+                        " (estimate.part58 / estimate.part58 if estimate.part89 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part91 *"
+                        " max(32.0 / (max(estimate.part62, estimate.part89 *"
+                        " (estimate.part58 / estimate.part58 if estimate.part89 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) +"
+                        " (estimate.part90 * 4.0 * max(32.0 /"
+                        " (max(estimate.part58 / estimate.part58 if stride2.lse == 1"
+                        " else 1.0, estimate.part89 * (estimate.part58 / estimate.part58"
+                        " if estimate.part89 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0),"
+                        " 1.0) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part93 - estimate.part94) * float(estimate.part86 * gpu.warp_size) * 1.0)"
                     ),
                 ),
+                ("estimate.part96", "cdiv(fit(N, config.merge), estimate.part86 * gpu.warp_size)"),
+                ("estimate.part97", "max(estimate.part71, min(estimate.part72, fit(N, config.merge)))"),
+                ("estimate.part98", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part99", "gcd(16, stride2.lse if with_lse else 0, N)"),
                 (
                     "estimate.part100",
                     (
-                        "float(cdiv(fit(N, config.merge) * estimate.part99, estimate.part85 * gpu.warp_size)) *"
-                        " log2(float(estimate.part99))"
+                        "min(estimate.part50, cdiv(estimate.part86 * gpu.warp_size *"
+                        " max(min(estimate.part97, cdiv(estimate.part50 * fit(N, config.merge), estimate.part86 *"
+                        " gpu.warp_size)), 1), fit(N, config.merge)))"
                     ),
                 ),
                 (
                     "estimate.part101",
                     (
+                        "float(cdiv(fit(N, config.merge) * estimate.part100, estimate.part86 * gpu.warp_size)) *"
+                        " log2(float(estimate.part100))"
+                    ),
+                ),
+                (
+                    "estimate.part102",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part85 * gpu.warp_size) + estimate.part95 *"
-                        " (2 + (22 if with_lse else 0)) + estimate.part91 * (4 + (10 if with_lse else 0))) +"
-                        " fitted.nest_access * float(cdiv(1, estimate.part85 * gpu.warp_size) +"
-                        " cdiv(estimate.part91, estimate.part96) +"
-                        " cdiv(estimate.part91, max(estimate.part73, min(estimate.part74, fit(N, config.merge)))) +"
-                        " (cdiv(estimate.part95, max(min(min(1 if estimate.part97 < 16 else estimate.part97, 16, 4)"
+                        " (float(cdiv(1, estimate.part86 * gpu.warp_size) + estimate.part96 *"
+                        " (2 + (22 if with_lse else 0)) + estimate.part92 * (4 + (10 if with_lse else 0))) +"
+                        " fitted.nest_access * float(cdiv(1, estimate.part86 * gpu.warp_size) +"
+                        " cdiv(estimate.part92, estimate.part97) +"
+                        " cdiv(estimate.part92, max(estimate.part74, min(estimate.part75, fit(N, config.merge)))) +"
+                        " (cdiv(estimate.part96, max(min(min(1 if estimate.part98 < 16 else estimate.part98, 16, 4)"
                         " if stride2.lse == 1 else 1, 1),"
-                        " min(min(1 if estimate.part98 < 16 else estimate.part98, 16, 4) if stride1.lse == 1"
+                        " min(min(1 if estimate.part99 < 16 else estimate.part99, 16, 4) if stride1.lse == 1"
                         " else 1, fit(N, config.merge)))) if with_lse else 0)) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part100 + estimate.part100)))"
+                        " (0.0 + estimate.part101 + estimate.part101)))"
                     ),
                 ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_launch", "972.0"),
-                ("fitted.stream_shared", "1.26"),
-                ("fitted.stream_computed", "6.31"),
-                ("fitted.stream_memory", "1.07"),
+                ("fitted.stream_launch", "1740.0"),
+                ("fitted.stream_computed", "8.93"),
                 ("fitted.nest_launch", "500.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "1.0"),
@@ -881,22 +885,22 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_shuffle_latency", "40.0"),
                 ("fitted.nest_instruction_latency", "2.0"),
                 ("fitted.nest_dispatch", "1.0"),
-                ("fitted.stream_wgmma", "0.869"),
-                ("fitted.stream_mma_sync", "3.37"),
-                ("fitted.stream_score", "0.349"),
-                ("fitted.stream_mask", "0.615"),
-                ("fitted.stream_softmax", "3.73"),
-                ("fitted.stream_step", "58.9"),
-                ("fitted.stream_pointers", "0.228"),
-                ("fitted.stream_narrow", "101.0"),
-                ("fitted.stream_spill", "13.0"),
-                ("fitted.stream_program", "2340.0"),
-                ("fitted.stream_store", "95.0"),
-                ("fitted.stream_search", "219.0"),
-                ("fitted.stream_l2", "0.566"),
-                ("fitted.stream_alone", "1.02"),
-                ("fitted.stream_step_latency", "439.0"),
-                ("fitted.stream_load_latency", "904.0"),
+                ("fitted.stream_program", "1590.0"),
+                ("fitted.stream_narrow", "127.0"),
+                ("fitted.stream_store", "74.0"),
+                ("fitted.stream_search", "296.0"),
+                ("fitted.stream_wgmma", "0.852"),
+                ("fitted.stream_mma_sync", "1.76"),
+                ("fitted.stream_score", "0.844"),
+                ("fitted.stream_mask", "2.06"),
+                ("fitted.stream_softmax", "7.58"),
+                ("fitted.stream_step", "109.0"),
+                ("fitted.stream_pointers", "0.135"),
+                ("fitted.stream_spill", "7.44"),
+                ("fitted.stream_l2", "0.469"),
+                ("fitted.stream_alone", "0.716"),
+                ("fitted.stream_step_latency", "701.0"),
+                ("fitted.stream_load_latency", "1040.0"),
                 ("fitted.nest_registers", "1.0"),
                 ("fitted.nest_spill_bytes", "16.0"),
                 ("fitted.nest_prologue", "30.0"),
@@ -1274,7 +1278,6 @@ DESCRIPTION = runtime.Description(
                         "fit(E, config.merge)",
                         "divides(fit(E, config.merge), E)",
                         "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "divides(8 if split.j <= 8 else 32 if split.j <= 32 else 128, split.j)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(T)",
                     ),
@@ -1289,27 +1292,16 @@ DESCRIPTION = runtime.Description(
                     tensors=("cu_q", "lse", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(N, fit(N, config.merge))",
-                        "G",
-                        "R",
-                        "N",
-                        "split.j",
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "fit(N, config.merge)",
-                        "divides(fit(N, config.merge), N)",
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "divides(8 if split.j <= 8 else 32 if split.j <= 32 else 128, split.j)",
-                        "config.overlap",
-                        "with_lse",
+                        "tiles(N, fit(N, config.merge))", "G", "R", "N", "split.j", "B", "dtype(call.int)", "1",
+                        "fit(N, config.merge)", "divides(fit(N, config.merge), N)",
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128", "config.overlap", "with_lse",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="hopper",
-            digest="106f0cfc91cf",
+            digest="8a5ba8d34b86",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1470,15 +1462,11 @@ DESCRIPTION = runtime.Description(
                     (32, 64, 128, 256),
                     "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
                 ),
-                runtime.Knob("epilogue", ("shared", "shuffles"), "'shared'"),
+                runtime.Knob("warps", (4, 8), "4"),
                 runtime.Knob(
                     "stages",
                     (2, 3, 4),
-                    (
-                        "max((gpu.shared_bytes - (tile.t * min(max(next_power_of_2(E), 16), 128)"
-                        " if config.epilogue == 'shared' else 0) - 2048 - 2 * tile.t * stream.query_bytes) //"
-                        " (tile.j * stream.key_bytes), 2)"
-                    ),
+                    "(3 if tile.j <= 64 else 2) if tile.j * stream.key_bytes <= 32768 else 2",
                 ),
                 runtime.Knob("weights", ("under", "after"), "'under'"),
                 runtime.Knob("pingpong", ("on", "off"), "'on'"),
@@ -1513,15 +1501,16 @@ DESCRIPTION = runtime.Description(
                 " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride3.v * bytes.v % 16 == 0) else 0.0) +"
                 " ((fitted.stream_hopper_launch + estimate.part23 *"
-                " (fitted.stream_hopper_tile + float(tile.t * stream.width) * fitted.stream_hopper_store / rate.lanes)"
-                " + 3.0 * fitted.stream_search) / rate.clock +"
+                " (fitted.stream_hopper_tile + float(tile.t) *"
+                " (float(stream.width) * fitted.stream_hopper_store + float(tile.j) * fitted.stream_hopper_first_step)"
+                " / rate.lanes) + 3.0 * fitted.stream_search) / rate.clock +"
                 " overlapped(0.0 + max(estimate.part23 * estimate.part27, estimate.part26) *"
                 " (estimate.part30 * fitted.stream_hopper_wgmma) / rate.clock,"
                 " max(estimate.part23 * estimate.part27, estimate.part26) *"
                 " (estimate.part31 * fitted.stream_hopper_lanes) / rate.clock,"
                 " max(estimate.part23 * estimate.part27, estimate.part26) *"
                 " ((estimate.part30 * fitted.stream_consumer_mma + estimate.part31 * fitted.stream_consumer_lanes) *"
-                " 64.0 / float(tile.t) + fitted.stream_consumer_step + 0.0) / rate.clock,"
+                " float(16 * config.warps) / float(tile.t) + fitted.stream_consumer_step + 0.0) / rate.clock,"
                 " max(estimate.part23 * estimate.part27, estimate.part26) *"
                 " (float(tile.j * estimate.part32) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock,"
@@ -1529,7 +1518,7 @@ DESCRIPTION = runtime.Description(
                 " / rate.clock, float(tiles(G, 1) * B *"
                 " (stream.rows * (2 * min(D, estimate.part28) + stream.width * 2) +"
                 " min(max(estimate.part8, estimate.part14, estimate.part19) + stream.rows, stream.columns) *"
-                " estimate.part32)) * fitted.stream_memory / rate.memory))"
+                " estimate.part32)) / rate.memory))"
             ),
             terms=(
                 ("aligned.q_aligned", "True"),
@@ -1699,21 +1688,11 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - (tile.t * min(max(next_power_of_2(E), 16), 128)"
-                        " if config.epilogue == 'shared' else 0) - 2048 - config.stages * tile.j * stream.key_bytes)"
-                        " // (tile.t * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - config.stages * tile.j * stream.key_bytes - tile.t *"
+                        " min(max(next_power_of_2(E), 16), 128) - 2048) // (tile.t * stream.query_bytes))"
                     ),
                 ),
-                (
-                    "stream.value_slots",
-                    (
-                        "config.stages + (1 if gpu.shared_bytes -"
-                        " (tile.t * min(max(next_power_of_2(E), 16), 128) if config.epilogue == 'shared' else 0) -"
-                        " 2048 - config.stages * tile.j * stream.key_bytes - 2 * tile.t * stream.query_bytes >= 2 *"
-                        " tile.j * stream.width else 0)"
-                    ),
-                ),
-                ("stream.consumers", "tile.t // 64"),
+                ("stream.consumers", "tile.t // (16 * config.warps)"),
                 ("stream.works", "(N * R // tile.t + B + 1) * tiles(G, 1)"),
                 ("estimate.part0", "float(N) * float(G * R) * float(D)"),
                 ("estimate.part1", "float(L * G) * float(D)"),
@@ -1785,22 +1764,20 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part24", "min(tile.t, stream.rows) // max(R, 1)"),
-                (
-                    "estimate.part25",
-                    "estimate.part24 if max(estimate.part8, estimate.part14, estimate.part19) < stream.columns else 0",
-                ),
+                ("estimate.part25", "max(estimate.part8, estimate.part14, estimate.part19) < stream.columns"),
                 (
                     "estimate.part26",
                     (
-                        "float(cdiv(min(max(estimate.part8, estimate.part14, estimate.part19) + estimate.part25,"
-                        " stream.columns), tile.j))"
+                        "float(cdiv(min(max(estimate.part8, estimate.part14, estimate.part19) +"
+                        " (estimate.part24 if estimate.part25 else 0), stream.columns), tile.j))"
                     ),
                 ),
                 (
                     "estimate.part27",
                     (
-                        "max(min((float(estimate.part20) + float(max(estimate.part24, tile.j) + estimate.part25) /"
-                        " 2.0) / float(tile.j), estimate.part26) / 1.0, 1.0) if estimate.part21 else estimate.part26"
+                        "max(min((float(estimate.part20) +"
+                        " float(max(estimate.part24, tile.j) + (estimate.part24 if estimate.part25 else 0)) / 2.0) /"
+                        " float(tile.j), estimate.part26) / 1.0, 1.0) if estimate.part21 else estimate.part26"
                     ),
                 ),
                 ("estimate.part28", "main_tile(D, 16) + rest_tile(D, 16)"),
@@ -1817,35 +1794,36 @@ DESCRIPTION = runtime.Description(
                     (
                         "(float(tile.t * tile.j) * (float(7 + (9 if given.cap else 0) if given.slope else 9"
                         " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
-                        " fitted.stream_mask * (1.0 / estimate.part27) + 1.0 + 1.0 * fitted.stream_softmax) +"
-                        " float(tile.t * stream.width)) / rate.lanes"
+                        " fitted.stream_mask * min((2.0 if estimate.part25 else 1.0) / estimate.part27, 1.0) + 1.0 +"
+                        " 1.0 * fitted.stream_softmax) + float(tile.t * stream.width)) / rate.lanes"
                     ),
                 ),
                 ("estimate.part32", "2 * min(D, estimate.part28) + 2 * min(E, estimate.part29)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_hopper_launch", "9200.0"),
-                ("fitted.stream_hopper_tile", "252.0"),
-                ("fitted.stream_hopper_store", "22.0"),
-                ("fitted.stream_search", "219.0"),
+                ("fitted.stream_hopper_launch", "12700.0"),
+                ("fitted.stream_hopper_tile", "71.8"),
+                ("fitted.stream_hopper_store", "14.0"),
+                ("fitted.stream_hopper_first_step", "0.865"),
+                ("fitted.stream_search", "296.0"),
                 ("fitted.stream_hopper_wgmma", "1.26"),
-                ("fitted.stream_hopper_lanes", "2.51"),
-                ("fitted.stream_consumer_mma", "0.984"),
-                ("fitted.stream_consumer_lanes", "2.05"),
-                ("fitted.stream_consumer_step", "390.0"),
-                ("fitted.stream_l2", "0.566"),
-                ("fitted.stream_hopper_pointers", "1.77"),
-                ("fitted.stream_narrow", "101.0"),
-                ("fitted.stream_memory", "1.07"),
-                ("fitted.stream_score", "0.349"),
-                ("fitted.stream_mask", "0.615"),
-                ("fitted.stream_softmax", "3.73"),
+                ("fitted.stream_hopper_lanes", "1.46"),
+                ("fitted.stream_consumer_mma", "0.65"),
+                ("fitted.stream_consumer_lanes", "0.691"),
+                ("fitted.stream_consumer_step", "925.0"),
+                ("fitted.stream_l2", "0.469"),
+                ("fitted.stream_hopper_pointers", "2.51"),
+                ("fitted.stream_narrow", "127.0"),
+                ("fitted.stream_score", "0.844"),
+                ("fitted.stream_mask", "2.06"),
+                ("fitted.stream_softmax", "7.58"),
                 ("invariance.batch", "G + R + L + B"),
                 ("invariance.columns", "N"),
             ),
             legal=(
                 "stream.query_slots >= 1",
-                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
+                "2 * stream.width + 3 * tile.j <= (896 if tile.t == 128 else 544)",
+                "tile.t % (16 * config.warps) == 0",
                 "config.loads == 'pointers' or stream.allows_tma",
                 (
                     "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
@@ -2069,15 +2047,15 @@ DESCRIPTION = runtime.Description(
                         "rest_tile(D, 16)",
                         "dtype(T)",
                         "stream.query_slots",
-                        "64",
+                        "16 * config.warps",
                         "main_tile(D, 16)",
                         "config.stages",
                         "tile.j",
                         "config.loads == 'tma'",
                         "rest_tile(E, 16)",
-                        "stream.value_slots",
                         "main_tile(E, 16)",
                         "config.overlap",
+                        "config.warps",
                         "causal or given.window or given.ahead",
                         "R",
                         "tile.t",
@@ -2089,7 +2067,7 @@ DESCRIPTION = runtime.Description(
                         "main_tile(E, 16) <= E",
                         "main_tile(E, 16) + rest_tile(E, 16) <= E",
                         "8 * gpu.warp_size",
-                        "config.pingpong == 'on'",
+                        "config.pingpong == 'on' and stream.consumers > 1",
                         "max(next_power_of_2(E), 16)",
                         "given.slope",
                         "given.cap",
@@ -2097,7 +2075,6 @@ DESCRIPTION = runtime.Description(
                         "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
                         "config.weights == 'under'",
                         "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
-                        "config.epilogue == 'shuffles'",
                         "max(next_power_of_2(E), 16) <= E",
                         "with_lse",
                     ),
@@ -2144,7 +2121,7 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                     options=(
-                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
+                        ("maxnreg", "168 if tile.t == 128 else 128"),
                         ("debug", "True"),
                         ("sanitize_overflow", "False"),
                     ),

@@ -87,8 +87,8 @@ def group_quant_split(
     partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
     i_tiles, g_tiles, N, M, split_i,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, BLOCK_I: tl.constexpr,
-    EVEN_I: tl.constexpr, BLOCK_I_PARTS: tl.constexpr, EVEN_I_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
-    ALIGN: tl.constexpr, I_SECTORS: tl.constexpr, EVICT: tl.constexpr, Q: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_I: tl.constexpr, BLOCK_I_PARTS: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
+    I_SECTORS: tl.constexpr, EVICT: tl.constexpr, Q: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes y."""
     pid = tl.program_id(0).to(INT)
@@ -102,7 +102,7 @@ def group_quant_split(
     i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
     i_mask = (i < group) | EVEN_I
     i_parts = tl.arange(0, BLOCK_I_PARTS).to(INT)[None, None, :]
-    i_parts_mask = (i_parts < split_i) | EVEN_I_PARTS
+    i_parts_mask = i_parts < split_i
     if OVERLAP == "prefetch":
         i_sector = pid_i * BLOCK_I + tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
         x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + (g * group + i_sector) * x_stride_1
@@ -133,7 +133,7 @@ def group_quant_split_merge(
     partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
     g_tiles, N, M, split_i,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, EVEN_G: tl.constexpr,
-    BLOCK_I_PARTS: tl.constexpr, EVEN_I_PARTS: tl.constexpr, OVERLAP: tl.constexpr, Q: tl.constexpr,
+    BLOCK_I_PARTS: tl.constexpr, OVERLAP: tl.constexpr, Q: tl.constexpr,
 ):
     """Merges the partial results. Writes scale."""
     pid = tl.program_id(0).to(INT)
@@ -144,7 +144,7 @@ def group_quant_split_merge(
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, None, :]
     g_mask = (g < N // group) | EVEN_G
     i_parts = tl.arange(0, BLOCK_I_PARTS).to(INT)[:, None, None]
-    i_parts_mask = (i_parts < split_i) | EVEN_I_PARTS
+    i_parts_mask = i_parts < split_i
     kl.pdl_wait(OVERLAP)
     partial_max_ptrs = (
         partial_max_ptr + i_parts * partial_max_stride_0 + m * partial_max_stride_1 + g * partial_max_stride_2
@@ -253,4 +253,4 @@ def group_quant_looped(
     tl.store(scale_ptr + m * scale_stride_0 + g * scale_stride_1, s, m_mask & g_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(group_quant, DESCRIPTION, digest="78cca9be088d")
+KERNEL = runtime.Kernel(group_quant, DESCRIPTION, digest="10d2b3ec9a18")

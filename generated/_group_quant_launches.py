@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="group_quant",
-    digest="78cca9be088d",
+    digest="10d2b3ec9a18",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="777ce36d5d1a",
+            digest="ba653b81bb35",
             preferred=(
                 "M * (N / group) < 4 * gpu.sms and group > 16384"
                 " and (not launch.l2_tile or 10 * M * (N / group) < 7 * gpu.sms * cdiv(M * (N / group), gpu.sms))"
@@ -442,7 +442,6 @@ DESCRIPTION = runtime.Description(
                         "tile.i",
                         "divides(tile.i, group)",
                         "next_power_of_2(split.i)",
-                        "divides(next_power_of_2(split.i), split.i)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "gcd(16, group, stride2.x, stride2.y) if gcd(16, group, stride2.x, stride2.y) < 16 else 1",
                         "cdiv(tile.i, 16)",
@@ -481,7 +480,6 @@ DESCRIPTION = runtime.Description(
                         "group",
                         "divides(fit(N / group, min(4096 // next_power_of_2(split.i), config.merge)), N / group)",
                         "next_power_of_2(split.i)",
-                        "divides(next_power_of_2(split.i), split.i)",
                         "config.overlap",
                         "dtype(Q)",
                     ),

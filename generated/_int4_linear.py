@@ -472,4 +472,4 @@ def int4_linear_staged_operands_hopper_consumer(
     hopper.wait_for_stores()
 
 
-KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="04e99a6d8f4c")
+KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="bb59cab6b922")

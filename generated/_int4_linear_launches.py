@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="int4_linear",
-    digest="04e99a6d8f4c",
+    digest="bb59cab6b922",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -1627,7 +1627,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_hopper",
-            digest="9cf67f304022",
+            digest="7a97cf1f06ad",
             applies=(
                 "N * K <= 16 * max(M * K + N * (K / 2) + K / Z * N + M * N, 262144) and gpu.capability == 90"
                 " and gpu.tma and (1 if not (aligned.x"

@@ -247,8 +247,7 @@ def latent_decode_stream_merge(
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
     e_tiles, h_tiles, B, H, split_j,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr,
-    EVEN_E: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, EVEN_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
-    T: tl.constexpr,
+    EVEN_E: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes o."""
     pid = tl.program_id(0).to(INT)
@@ -262,7 +261,7 @@ def latent_decode_stream_merge(
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < E) | EVEN_E
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
-    j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
+    j_parts_mask = j_parts < split_j
     kl.pdl_wait(OVERLAP)
     partial_max_ptrs = (
         partial_max_ptr + j_parts * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2
@@ -304,11 +303,10 @@ def latent_decode_hopper(
     D, row_tiles, batch_count, group, H, W, P, dynamic, checkers, checks_end, points, points_2, b_count,
     HEAD_MULTIPLE: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr, CONSUMERS: tl.constexpr,
     QUERY_SLOTS: tl.constexpr, BLOCK_H: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr, BLOCK_J: tl.constexpr,
-    E_REST: tl.constexpr, VALUE_SLOTS: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr,
+    E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr, CONSUMER_WARPS: tl.constexpr,
     BLOCK_H_2: tl.constexpr, EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, S: tl.constexpr, E: tl.constexpr,
     EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr, BLOCK_CHECK: tl.constexpr, PINGPONG: tl.constexpr,
-    E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, BLOCK_E: tl.constexpr, SHUFFLES: tl.constexpr,
-    EVEN_E: tl.constexpr,
+    E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
 ):
     """One warp group loads, and the others compute, working out weights while their products run. Writes o."""
     if HEAD_MULTIPLE > 1:
@@ -330,8 +328,8 @@ def latent_decode_hopper(
         False, CONSUMERS
     )
     v_ring = hopper.make_ring(
-        (hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_MAIN), hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_REST)) if E_REST
-        else (hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_MAIN),),
+        (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN), hopper.allocate(T, STAGES, BLOCK_J, E_REST)) if E_REST
+        else (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN),),
         False, CONSUMERS
     )
     kl.pdl_wait(OVERLAP)
@@ -353,7 +351,7 @@ def latent_decode_hopper(
                     0, work_queue, q_ring, k_ring, v_ring, lens_ptr, table_ptr, o_ptr, scale, lens_stride_0,
                     table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, checkers, checks_end, points, W,
                     points_2, b_count, P, INT, BLOCK_CHECK, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_H, E_REST, T,
-                    E_PIECES, UNDER, D_PIECES, BLOCK_E, SHUFFLES, E, EVEN_E
+                    E_PIECES, UNDER, D_PIECES, BLOCK_E, E, EVEN_E
                 )
             ),
             (
@@ -362,7 +360,7 @@ def latent_decode_hopper(
                     1, work_queue, q_ring, k_ring, v_ring, lens_ptr, table_ptr, o_ptr, scale, lens_stride_0,
                     table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, checkers, checks_end, points, W,
                     points_2, b_count, P, INT, BLOCK_CHECK, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_H, E_REST, T,
-                    E_PIECES, UNDER, D_PIECES, BLOCK_E, SHUFFLES, E, EVEN_E
+                    E_PIECES, UNDER, D_PIECES, BLOCK_E, E, EVEN_E
                 )
             ),
             (
@@ -371,11 +369,11 @@ def latent_decode_hopper(
                     2, work_queue, q_ring, k_ring, v_ring, lens_ptr, table_ptr, o_ptr, scale, lens_stride_0,
                     table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, checkers, checks_end, points, W,
                     points_2, b_count, P, INT, BLOCK_CHECK, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_H, E_REST, T,
-                    E_PIECES, UNDER, D_PIECES, BLOCK_E, SHUFFLES, E, EVEN_E
+                    E_PIECES, UNDER, D_PIECES, BLOCK_E, E, EVEN_E
                 )
             ),
         ][: 1 + CONSUMERS],
-        [4, 4, 4][:CONSUMERS],
+        [CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS][:CONSUMERS],
         hopper.consumer_registers(CONSUMERS, False),
     )
 
@@ -416,15 +414,18 @@ def latent_decode_hopper_producer(
             query = CONSUMERS * tiles_done + CONSUMER
             hopper.wait_free(q_ring, query)
             row_start_plus_consumer = row_start + CONSUMER * BLOCK_H_2
-            h = row_start_plus_consumer + hopper.lanes(BLOCK_H_2, 0, hopper.copy_layout(D_MAIN), INT)
-            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
+            h = row_start_plus_consumer + hopper.lanes(BLOCK_H_2, 0, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
+            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
             q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d * q_stride_2)
             h_mask = h < row_count
             d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
             hopper.gather(hopper.slot(q_ring, query), q_ptrs, h_mask & d_mask)
             if D_REST:
-                h = row_start_plus_consumer + hopper.lanes(BLOCK_H_2, 0, hopper.copy_layout(D_REST), INT)
-                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                h = (
+                    row_start_plus_consumer
+                    + hopper.lanes(BLOCK_H_2, 0, hopper.copy_layout(D_REST, gl.num_warps()), INT)
+                )
+                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST, gl.num_warps()), INT)
                 q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2)
                 h_mask = h < row_count
                 d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
@@ -433,52 +434,52 @@ def latent_decode_hopper_producer(
         for step in range(steps):
             start = tl.maximum(j_lo + step * BLOCK_J, 0)
             hopper.wait_free(k_ring, steps_done)
-            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_MAIN), INT)
+            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
             table_index = j_key // S
             table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
             j_key_mask = j_key < j_hi
 
             # let page = table[b, j // S]
             page = tl.load(table_ptrs, j_key_mask & (table_index < W) & (S != 0), other=0).to(INT)
-            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
+            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
             cache_ptrs = cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + d * cache_stride_2)
             d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
             cache_mask = j_key_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
             hopper.gather(hopper.slot(k_ring, steps_done), cache_ptrs, cache_mask)
             if D_REST:
-                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_REST), INT)
+                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_REST, gl.num_warps()), INT)
                 table_index = j_key // S
                 table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
                 j_key_mask = j_key < j_hi
 
                 # let page = table[b, j // S]
                 page = tl.load(table_ptrs, j_key_mask & (table_index < W) & (S != 0), other=0).to(INT)
-                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST, gl.num_warps()), INT)
                 cache_ptrs = cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + d_2 * cache_stride_2)
                 d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
                 cache_mask = j_key_mask & d_mask_2 & (page >= 0) & (page < P) & (S != 0)
                 hopper.gather(hopper.slot(k_ring, steps_done, 1), cache_ptrs, cache_mask)
             hopper.commit(k_ring, steps_done, False)
             hopper.wait_free(v_ring, steps_done)
-            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_MAIN), INT)
+            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_MAIN, gl.num_warps()), INT)
             table_index = j_key // S
             table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
             j_key_mask = j_key < j_hi
             page = tl.load(table_ptrs, j_key_mask & (table_index < W) & (S != 0), other=0).to(INT)
-            e = hopper.lanes(E_MAIN, 1, hopper.copy_layout(E_MAIN), INT)
+            e = hopper.lanes(E_MAIN, 1, hopper.copy_layout(E_MAIN, gl.num_warps()), INT)
             cache_e_ptrs = cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + e * cache_stride_2)
             e_mask = (e < E) | EVEN_E_MAIN
             cache_e_mask = j_key_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
             hopper.gather(hopper.slot(v_ring, steps_done), cache_e_ptrs, cache_e_mask)
             if E_REST:
-                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_REST), INT)
+                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_REST, gl.num_warps()), INT)
                 table_index = j_key // S
                 table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
                 j_key_mask = j_key < j_hi
 
                 # let page = table[b, j // S]
                 page = tl.load(table_ptrs, j_key_mask & (table_index < W) & (S != 0), other=0).to(INT)
-                e = E_MAIN + hopper.lanes(E_REST, 1, hopper.copy_layout(E_REST), INT)
+                e = E_MAIN + hopper.lanes(E_REST, 1, hopper.copy_layout(E_REST, gl.num_warps()), INT)
                 cache_e_ptrs = cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + e * cache_stride_2)
                 e_mask = (e < E) | EVEN_E_REST
                 cache_e_mask = j_key_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
@@ -502,14 +503,14 @@ def latent_decode_hopper_consumer(
     checkers, checks_end, points, W, points_2, b_count, P,
     INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, BLOCK_J: tl.constexpr, E_MAIN: tl.constexpr,
     PINGPONG: tl.constexpr, CONSUMERS: tl.constexpr, BLOCK_H: tl.constexpr, E_REST: tl.constexpr, T: tl.constexpr,
-    E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, BLOCK_E: tl.constexpr, SHUFFLES: tl.constexpr,
-    E: tl.constexpr, EVEN_E: tl.constexpr,
+    E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr,
+    EVEN_E: tl.constexpr,
 ):
     """Takes its share of each tile's rows through their keys."""
     if CONSUMER == 0:
         for check_tile in range(tl.program_id(0).to(INT), checkers, tl.num_programs(0)):
             if check_tile < checks_end:
-                point = check_tile * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
+                point = check_tile * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.flat_layout(gl.num_warps())).to(INT)
                 point_mask = point < points
 
                 # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
@@ -521,7 +522,7 @@ def latent_decode_hopper_consumer(
                 )
             if (check_tile >= checks_end) & (check_tile < checkers):
                 check_tile_term = (check_tile - checks_end) * BLOCK_CHECK
-                point = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
+                point = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.flat_layout(gl.num_warps())).to(INT)
                 point_mask = point < points_2
                 j_block = point // b_count
                 b = point % b_count
@@ -538,8 +539,8 @@ def latent_decode_hopper_consumer(
                     " of 'table'",
                     True
                 )
-    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
-    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16)
+    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16, gl.num_warps())
+    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16, gl.num_warps())
     tiles_done = 0
     steps_done = 0
     if PINGPONG and CONSUMER == CONSUMERS - 1:
@@ -559,7 +560,10 @@ def latent_decode_hopper_consumer(
         row_max = gl.full((BLOCK_H,), float("-inf"), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
         row_sum = gl.zeros((BLOCK_H,), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
         acc = gl.zeros((BLOCK_H, E_MAIN), tl.float32, ACC_LAYOUT)
-        acc_rest = gl.zeros((BLOCK_H, E_REST), tl.float32, hopper.mma_layout(E_REST, 16)) if E_REST else None
+        if E_REST:
+            acc_rest = gl.zeros((BLOCK_H, E_REST), tl.float32, hopper.mma_layout(E_REST, 16, gl.num_warps()))
+        else:
+            acc_rest = None
 
         # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
         score_2 = qk
@@ -587,9 +591,10 @@ def latent_decode_hopper_consumer(
             hopper.wait_full(v_ring, steps_done, False)
             acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
             if E_REST:
-                acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
+                rescale_as_rows = hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16, gl.num_warps()))
+                acc_rest *= rescale_as_rows[:, None]
             pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-            p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
+            p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16, gl.num_warps()))
             if E_REST:
                 pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
             else:
@@ -623,9 +628,10 @@ def latent_decode_hopper_consumer(
         hopper.wait_full(v_ring, steps_done, False)
         acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
         if E_REST:
-            acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
+            rescale_as_rows = hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16, gl.num_warps()))
+            acc_rest *= rescale_as_rows[:, None]
         pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-        p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
+        p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16, gl.num_warps()))
         pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest) if E_REST else None
         tiles_done += 1
         posted = hopper.read(work_queue, tiles_done, 7)
@@ -641,12 +647,12 @@ def latent_decode_hopper_consumer(
         hopper.release(v_ring, steps_done)
         steps_done += 1
         acc = (hopper.side_by_side(acc, acc_rest) if E_REST else acc)
-        RESULT_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
+        RESULT_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16, gl.num_warps())
 
         # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
         row_sum_column = hopper.as_rows(row_sum, RESULT_LAYOUT)[:, None]
         o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column)).to(T)
-        STORE_LAYOUT: tl.constexpr = hopper.sector_layout(BLOCK_E) if SHUFFLES else hopper.copy_layout(BLOCK_E)
+        STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E, gl.num_warps())
         o = gl.convert_layout(o, STORE_LAYOUT)
         h = row_start + CONSUMER * BLOCK_H + hopper.lanes(BLOCK_H, 0, STORE_LAYOUT, INT)
         e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
@@ -762,4 +768,4 @@ def latent_decode_looped(
     tl.store(o_ptrs, o_out, h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="f223b92bf4cb")
+KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="f7a69a288897")

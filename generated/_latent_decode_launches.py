@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode",
-    digest="f223b92bf4cb",
+    digest="f7a69a288897",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -36,7 +36,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="c70e6ddebe6b",
+            digest="2f89ccbc2b05",
             applies="D <= 1024 and E <= 512",
             preferred="True",
             knobs=(
@@ -75,16 +75,20 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(fit(64 if tile.h > 32 or 4 * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
                         " or stream.key_bytes > 256 else 128,"
-                        " (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // (2 * stream.key_bytes)), 16)"
+                        " (min((gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2, 65536)"
+                        " if tile.h < 64 else (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2) //"
+                        " stream.key_bytes), 16)"
                     ),
                     alternatives=(
                         (
-                            "max(fit(32, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) //"
-                            " (2 * stream.key_bytes)), 16)"
+                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2, 65536)"
+                            " if tile.h < 64 else (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16)"
                         ),
                         (
-                            "max(fit(128, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) //"
-                            " (2 * stream.key_bytes)), 16)"
+                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2, 65536)"
+                            " if tile.h < 64 else (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16)"
                         ),
                     ),
                 ),
@@ -150,34 +154,31 @@ DESCRIPTION = runtime.Description(
                 " rate.memory if config.operands == 'aligned'"
                 " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else 0.0) +"
-                " (fitted.stream_launch / rate.clock +"
-                " overlapped(0.0 + estimate.part6 * (estimate.part8 * fitted.stream_shared) / rate.clock +"
-                " estimate.part6 * (estimate.part10 * fitted.stream_shared) / rate.clock + estimate.part6 *"
-                " (estimate.part13 * fitted.stream_shared) / rate.clock + estimate.part6 *"
-                " (0.0 * fitted.stream_computed / rate.lanes * fitted.stream_shared) / rate.clock + estimate.part6 *"
-                " (estimate.part17 * fitted.stream_shared) / rate.clock,"
-                " max((max(float(estimate.part2) / estimate.part19, 1.0) if estimate.part1 + 64 < estimate.part1"
-                " else cdiv(float(estimate.part2), estimate.part19)) *"
-                " (estimate.part21 + estimate.part5 * estimate.part23), estimate.part21 +"
-                " float(cdiv(estimate.part4, split.j)) * estimate.part23) / rate.clock, estimate.part6 *"
-                " estimate.part22 / rate.clock, float(tiles(B, 1) *"
-                " (stream.rows * (estimate.part9 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(estimate.part1 + stream.rows, stream.columns) * estimate.part9)) * fitted.stream_memory /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part25)) / rate.clock"
-                " + overlapped(fitted.nest_dram * (0.0 + estimate.part26 + estimate.part26 +"
+                " ((fitted.stream_launch + estimate.part2) / rate.clock +"
+                " overlapped(0.0 + estimate.part8 * estimate.part10 / rate.clock + estimate.part8 * estimate.part12 /"
+                " rate.clock + estimate.part8 * estimate.part15 / rate.clock + estimate.part8 *"
+                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part8 * estimate.part19 /"
+                " rate.clock, max((estimate.part22 - 1.0) * estimate.part2 + estimate.part22 * estimate.part7 *"
+                " estimate.part24, float(cdiv(estimate.part6, split.j)) * estimate.part24) / rate.clock,"
+                " estimate.part8 * estimate.part23 / rate.clock,"
+                " float(tiles(B, 1) * (stream.rows *"
+                " (estimate.part11 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(estimate.part3 + stream.rows, stream.columns) * estimate.part11)) / rate.memory)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part26)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part27 + estimate.part27 +"
                 " max(float(min(B * H * E * split.j, split.j * B * H * E) * 4) - fitted.nest_l2_share * rate.l2_bytes,"
-                " 0.0) + float(B * H * E * 2)) / rate.memory, float(cdiv(estimate.part27, gpu.sms)) * estimate.part36"
+                " 0.0) + float(B * H * E * 2)) / rate.memory, float(cdiv(estimate.part28, gpu.sms)) * estimate.part37"
                 " / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part27, gpu.sms) * estimate.part25 * gpu.warp_size) * estimate.part46 *"
+                " float(cdiv(estimate.part28, gpu.sms) * estimate.part26 * gpu.warp_size) * estimate.part47 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part27, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part35 * float(estimate.part25 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part25 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part28, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part36 * float(estimate.part26 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part26 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part24, estimate.part43))) +"
-                " log2(float(min(estimate.part24, estimate.part43))) + log2(float(estimate.part45)))) +"
-                " estimate.part46 * max(float(estimate.part25) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part36 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part27) *"
+                " (0.0 + log2(float(min(estimate.part25, estimate.part44))) +"
+                " log2(float(min(estimate.part25, estimate.part44))) + log2(float(estimate.part46)))) +"
+                " estimate.part47 * max(float(estimate.part26) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part37 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part28) *"
                 " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
             ),
             terms=(
@@ -258,90 +259,8 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part0", "float(B * H) * float(D)"),
-                ("estimate.part1", "max(min(max(stream.columns, 0), stream.columns), 1)"),
-                ("estimate.part2", "max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) * split.j"),
-                ("estimate.part3", "min(tile.h, stream.rows) if estimate.part1 < stream.columns else 0"),
-                ("estimate.part4", "cdiv(min(estimate.part1 + estimate.part3, stream.columns), tile.j)"),
                 (
-                    "estimate.part5",
-                    (
-                        "max(min((float(estimate.part1) +"
-                        " float(max(min(tile.h, stream.rows), tile.j) + estimate.part3) / 2.0) / float(tile.j),"
-                        " float(estimate.part4)) / float(split.j), 1.0) if estimate.part1 + 64 < estimate.part1"
-                        " else float(cdiv(estimate.part4, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part6",
-                    (
-                        "max((max(float(estimate.part2) / float(gpu.sms), 1.0)"
-                        " if estimate.part1 + 64 < estimate.part1 else float(cdiv(estimate.part2, gpu.sms))) *"
-                        " estimate.part5, float(cdiv(estimate.part4, split.j)))"
-                    ),
-                ),
-                ("estimate.part7", "gpu.capability >= 90 and tile.h >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part8",
-                    (
-                        "float(2 * tile.h * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
-                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part7 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                ("estimate.part9", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
-                (
-                    "estimate.part10",
-                    (
-                        "(float(tile.h * tile.j) * (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
-                        " (1.0 / estimate.part5) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.h * stream.width) +"
-                        " float(config.warps * gpu.warp_size) * fitted.stream_step + float(tile.j * estimate.part9) *"
-                        " fitted.stream_pointers) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "0 if aligned.cache and stride1.cache == 1"
-                        " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
-                        " or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                ("estimate.part12", "main_tile(D, 16) * estimate.part11 + rest_tile(D, 16) * estimate.part11"),
-                ("estimate.part13", "float(tile.j * estimate.part12) * fitted.stream_narrow / rate.lanes"),
-                ("estimate.part14", "max(16 * config.warps // tile.h, 1)"),
-                (
-                    "estimate.part15",
-                    (
-                        "float((tile.h * ((stream.width + tile.j * 3 // 2) *"
-                        " (estimate.part14 if estimate.part7 else 1) +"
-                        " (0 if estimate.part7 else stream.query_bytes * estimate.part14 // 4)) + tile.j *"
-                        " (2 * estimate.part12 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) + 40)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "max(estimate.part15 - estimate.part16, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                ("estimate.part18", "max((config.stages - 1) // 2, 1)"),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.h * stream.query_bytes + (estimate.part18 + (1 if estimate.part7 else 0)) * tile.j *"
-                        " stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part15, estimate.part16))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
-                    ),
-                ),
-                (
-                    "estimate.part20",
+                    "estimate.part1",
                     (
                         "0 if operands.aligned.q and operands.stride1.q == 1"
                         " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
@@ -349,161 +268,248 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part21",
+                    "estimate.part2",
                     (
                         "fitted.stream_program + float(tile.h) *"
-                        " (float(main_tile(D, 16) * estimate.part20 + rest_tile(D, 16) * estimate.part20) *"
+                        " (float(main_tile(D, 16) * estimate.part1 + rest_tile(D, 16) * estimate.part1) *"
                         " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
                         " fitted.stream_search"
                     ),
                 ),
+                ("estimate.part3", "max(min(max(stream.columns, 0), stream.columns), 1)"),
+                ("estimate.part4", "max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) * split.j"),
+                ("estimate.part5", "min(tile.h, stream.rows) if estimate.part3 < stream.columns else 0"),
+                ("estimate.part6", "cdiv(min(estimate.part3 + estimate.part5, stream.columns), tile.j)"),
+                (
+                    "estimate.part7",
+                    (
+                        "max(min((float(estimate.part3) +"
+                        " float(max(min(tile.h, stream.rows), tile.j) + estimate.part5) / 2.0) / float(tile.j),"
+                        " float(estimate.part6)) / float(split.j), 1.0) if estimate.part3 + 64 < estimate.part3"
+                        " else float(cdiv(estimate.part6, split.j))"
+                    ),
+                ),
+                (
+                    "estimate.part8",
+                    (
+                        "max((max(float(estimate.part4) / float(gpu.sms), 1.0)"
+                        " if estimate.part3 + 64 < estimate.part3 else float(cdiv(estimate.part4, gpu.sms))) *"
+                        " estimate.part7, float(cdiv(estimate.part6, split.j)))"
+                    ),
+                ),
+                ("estimate.part9", "gpu.capability >= 90 and tile.h >= 64 and config.warps >= 4"),
+                (
+                    "estimate.part10",
+                    (
+                        "float(2 * tile.h * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
+                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
+                        " (fitted.stream_wgmma if estimate.part9 else fitted.stream_mma_sync)"
+                    ),
+                ),
+                ("estimate.part11", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
+                (
+                    "estimate.part12",
+                    (
+                        "(float(tile.h * tile.j) * (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
+                        " min((2.0 if estimate.part3 < stream.columns else 1.0) / estimate.part7, 1.0) + 1.0 + 1.0 *"
+                        " fitted.stream_softmax) + float(tile.h * stream.width) + float(config.warps * gpu.warp_size)"
+                        " * fitted.stream_step + float(tile.j * estimate.part11) * fitted.stream_pointers) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "0 if aligned.cache and stride1.cache == 1"
+                        " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
+                        " or stream.head_multiple > 1) else 1"
+                    ),
+                ),
+                ("estimate.part14", "main_tile(D, 16) * estimate.part13 + rest_tile(D, 16) * estimate.part13"),
+                ("estimate.part15", "float(tile.j * estimate.part14) * fitted.stream_narrow / rate.lanes"),
+                ("estimate.part16", "max(16 * config.warps // tile.h, 1)"),
+                (
+                    "estimate.part17",
+                    (
+                        "float((tile.h * ((stream.width + tile.j * 3 // 2) *"
+                        " (estimate.part16 if estimate.part9 else 1) +"
+                        " (0 if estimate.part9 else stream.query_bytes * estimate.part16 // 4)) + tile.j *"
+                        " (2 * estimate.part14 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) + 40)"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "max(estimate.part17 - estimate.part18, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill / rate.lanes"
+                    ),
+                ),
+                ("estimate.part20", "max((config.stages - 1) // 2, 1)"),
+                (
+                    "estimate.part21",
+                    (
+                        "max(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.h * stream.query_bytes + (estimate.part20 + (1 if estimate.part9 else 0)) * tile.j *"
+                        " stream.key_bytes + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part17, estimate.part18))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                    ),
+                ),
                 (
                     "estimate.part22",
-                    "float(tile.j * estimate.part9) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    (
+                        "max(float(estimate.part4) / estimate.part21, 1.0)"
+                        " if estimate.part3 + 64 < estimate.part3 else cdiv(float(estimate.part4), estimate.part21)"
+                    ),
                 ),
                 (
                     "estimate.part23",
+                    "float(tile.j * estimate.part11) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                ),
+                (
+                    "estimate.part24",
                     (
-                        "overlapped((0.0 + estimate.part8 + estimate.part10 + estimate.part13 + 0.0 *"
-                        " fitted.stream_computed / rate.lanes + estimate.part17) * 4.0 / float(min(config.warps, 4)) *"
+                        "overlapped((0.0 + estimate.part10 + estimate.part12 + estimate.part15 + 0.0 *"
+                        " fitted.stream_computed / rate.lanes + estimate.part19) * 4.0 / float(min(config.warps, 4)) *"
                         " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 2.0 /"
-                        " float(1 if estimate.part12 > 0 else estimate.part18) + estimate.part22) + 0.0"
+                        " float(1 if estimate.part14 > 0 else estimate.part20) + estimate.part23) + 0.0"
                     ),
                 ),
-                ("estimate.part24", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part25", "fit(8, estimate.part24 * fit(E, config.merge) // 1024)"),
+                ("estimate.part25", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part26", "fit(8, estimate.part25 * fit(E, config.merge) // 1024)"),
                 (
-                    "estimate.part26",
+                    "estimate.part27",
                     "max(float(min(B * H * split.j, split.j * B * H) * 4) - fitted.nest_l2_share * rate.l2_bytes, 0.0)",
                 ),
-                ("estimate.part27", "tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part28", "float(max(H, 1)) / float(max(H, 1))"),
-                ("estimate.part29", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part30", "1.0 * estimate.part28 * estimate.part29 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part31", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part32", "1.0 * estimate.part31 * estimate.part28 * estimate.part29"),
-                ("estimate.part33", "cdiv(fit(E, config.merge) * estimate.part24, estimate.part25 * gpu.warp_size)"),
-                (
-                    "estimate.part34",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part24, estimate.part25 * gpu.warp_size)"
-                        " + cdiv(estimate.part24, estimate.part25 * gpu.warp_size) + estimate.part33) + 0.0) + 1.0"
-                    ),
-                ),
+                ("estimate.part28", "tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part29", "float(max(H, 1)) / float(max(H, 1))"),
+                ("estimate.part30", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part31", "1.0 * estimate.part29 * estimate.part30 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part32", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part33", "1.0 * estimate.part32 * estimate.part29 * estimate.part30"),
+                ("estimate.part34", "cdiv(fit(E, config.merge) * estimate.part25, estimate.part26 * gpu.warp_size)"),
                 (
                     "estimate.part35",
-                    "min(min(estimate.part34, 255.0), rate.registers / float(estimate.part25 * gpu.warp_size))",
+                    (
+                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part25, estimate.part26 * gpu.warp_size)"
+                        " + cdiv(estimate.part25, estimate.part26 * gpu.warp_size) + estimate.part34) + 0.0) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part36",
-                    (
-                        "0.0 + 1.0 * (0.0 + estimate.part30 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_max == 1"
-                        " else 1.0, estimate.part29 * (float(max(split.j, 1))"
-                        " if estimate.part29 >= float(stride3.partial_max) else 1.0) if stride2.partial_max == 1"
-                        " else 1.0), estimate.part28 * (estimate.part29"
-                        " if estimate.part28 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part30 *"
-                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_sum == 1"
-                        " else 1.0, estimate.part29 * (float(max(split.j, 1))"
-                        " if estimate.part29 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part28 * (estimate.part29"
-                        " if estimate.part28 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part32 * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
-                        " else 1.0, estimate.part29 * (float(max(split.j, 1))"
-                        " if estimate.part29 >= float(stride4.partial_acc) else 1.0) if stride3.partial_acc == 1"
-                        " else 1.0), estimate.part28 * (estimate.part29"
-                        " if estimate.part28 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
-                        " else 1.0), estimate.part31 * (estimate.part28"
-                        " if estimate.part31 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part32 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part29 if stride3.o == 1"
-                        " else 1.0, estimate.part28 * (estimate.part29 if estimate.part28 >= float(stride3.o)"
-                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part31 *"
-                        " (estimate.part28 if estimate.part31 >= float(stride2.o) else 1.0) if stride1.o == 1"
-                        " else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part34 - estimate.part35) * float(estimate.part25 * gpu.warp_size) * 1.0)"
-                    ),
+                    "min(min(estimate.part35, 255.0), rate.registers / float(estimate.part26 * gpu.warp_size))",
                 ),
-                ("estimate.part37", "cdiv(fit(E, config.merge), estimate.part25 * gpu.warp_size)"),
-                ("estimate.part38", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part39", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"),
-                ("estimate.part40", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"),
-                ("estimate.part41", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
-                    "estimate.part42",
+                    "estimate.part37",
                     (
-                        "max(min(min(1 if estimate.part38 < 16 else estimate.part38, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part24),"
-                        " min(min(1 if estimate.part39 < 16 else estimate.part39, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                        "0.0 + 1.0 * (0.0 + estimate.part31 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_max == 1"
+                        " else 1.0, estimate.part30 * (float(max(split.j, 1))"
+                        " if estimate.part30 >= float(stride3.partial_max) else 1.0) if stride2.partial_max == 1"
+                        " else 1.0), estimate.part29 * (estimate.part30"
+                        " if estimate.part29 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part31 *"
+                        " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_sum == 1"
+                        " else 1.0, estimate.part30 * (float(max(split.j, 1))"
+                        " if estimate.part30 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part29 * (estimate.part30"
+                        " if estimate.part29 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part33 * float(max(split.j, 1)) * 4.0 *"
+                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
+                        " else 1.0, estimate.part30 * (float(max(split.j, 1))"
+                        " if estimate.part30 >= float(stride4.partial_acc) else 1.0) if stride3.partial_acc == 1"
+                        " else 1.0), estimate.part29 * (estimate.part30"
+                        " if estimate.part29 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
+                        " else 1.0), estimate.part32 * (estimate.part29"
+                        " if estimate.part32 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part33 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part30 if stride3.o == 1"
+                        " else 1.0, estimate.part29 * (estimate.part30 if estimate.part29 >= float(stride3.o)"
+                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part32 *"
+                        " (estimate.part29 if estimate.part32 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part35 - estimate.part36) * float(estimate.part26 * gpu.warp_size) * 1.0)"
                     ),
                 ),
+                ("estimate.part38", "cdiv(fit(E, config.merge), estimate.part26 * gpu.warp_size)"),
+                ("estimate.part39", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part40", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"),
+                ("estimate.part41", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"),
+                ("estimate.part42", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
                     "estimate.part43",
                     (
-                        "estimate.part25 * gpu.warp_size *"
-                        " max(min(estimate.part42, cdiv(estimate.part24 * fit(E, config.merge), estimate.part25 *"
-                        " gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part39 < 16 else estimate.part39, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part25),"
+                        " min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
                 (
                     "estimate.part44",
                     (
-                        "float(cdiv(min(estimate.part24, estimate.part43), estimate.part25 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part24, estimate.part43)))"
+                        "estimate.part26 * gpu.warp_size *"
+                        " max(min(estimate.part43, cdiv(estimate.part25 * fit(E, config.merge), estimate.part26 *"
+                        " gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part45", "min(estimate.part24, cdiv(estimate.part43, fit(E, config.merge)))"),
                 (
-                    "estimate.part46",
+                    "estimate.part45",
+                    (
+                        "float(cdiv(min(estimate.part25, estimate.part44), estimate.part26 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part25, estimate.part44)))"
+                    ),
+                ),
+                ("estimate.part46", "min(estimate.part25, cdiv(estimate.part44, fit(E, config.merge)))"),
+                (
+                    "estimate.part47",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part25 * gpu.warp_size) * 2 + estimate.part37 * 9 +"
-                        " cdiv(estimate.part24, estimate.part25 * gpu.warp_size) * 14 + estimate.part33 * 3) +"
-                        " fitted.nest_access * float(cdiv(cdiv(estimate.part24, estimate.part25 * gpu.warp_size),"
+                        " (float(cdiv(1, estimate.part26 * gpu.warp_size) * 2 + estimate.part38 * 9 +"
+                        " cdiv(estimate.part25, estimate.part26 * gpu.warp_size) * 14 + estimate.part34 * 3) +"
+                        " fitted.nest_access * float(cdiv(cdiv(estimate.part25, estimate.part26 * gpu.warp_size),"
                         " max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part24),"
+                        " if stride3.partial_max == 1 else 1, estimate.part25),"
                         " min(min(1 if gcd(16, stride3.partial_max, stride1.partial_max, B) < 16"
                         " else gcd(16, stride3.partial_max, stride1.partial_max, B), 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_max, stride2.partial_max, H) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, H), 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))) +"
-                        " cdiv(cdiv(estimate.part24, estimate.part25 * gpu.warp_size),"
+                        " cdiv(cdiv(estimate.part25, estimate.part26 * gpu.warp_size),"
                         " max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part24),"
+                        " if stride3.partial_sum == 1 else 1, estimate.part25),"
                         " min(min(1 if gcd(16, stride3.partial_sum, stride1.partial_sum, B) < 16"
                         " else gcd(16, stride3.partial_sum, stride1.partial_sum, B), 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, H) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, H), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part33, estimate.part42) +"
-                        " cdiv(estimate.part37, max(min(min(1 if gcd(16, stride2.o, stride1.o, B) < 16"
+                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part34, estimate.part43) +"
+                        " cdiv(estimate.part38, max(min(min(1 if gcd(16, stride2.o, stride1.o, B) < 16"
                         " else gcd(16, stride2.o, stride1.o, B), 16, 8) if stride3.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride1.o, H) < 16"
                         " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
                         " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part44 + estimate.part44 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part45, estimate.part25 * gpu.warp_size)) *"
-                        " log2(float(estimate.part45)))))"
+                        " (0.0 + estimate.part45 + estimate.part45 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part46, estimate.part26 * gpu.warp_size)) *"
+                        " log2(float(estimate.part46)))))"
                     ),
                 ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_launch", "972.0"),
-                ("fitted.stream_shared", "1.26"),
-                ("fitted.stream_computed", "6.31"),
-                ("fitted.stream_memory", "1.07"),
+                ("fitted.stream_launch", "1740.0"),
+                ("fitted.stream_computed", "8.93"),
                 ("fitted.nest_launch", "500.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "1.0"),
@@ -514,22 +520,22 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_shuffle_latency", "40.0"),
                 ("fitted.nest_instruction_latency", "2.0"),
                 ("fitted.nest_dispatch", "1.0"),
-                ("fitted.stream_wgmma", "0.869"),
-                ("fitted.stream_mma_sync", "3.37"),
-                ("fitted.stream_score", "0.349"),
-                ("fitted.stream_mask", "0.615"),
-                ("fitted.stream_softmax", "3.73"),
-                ("fitted.stream_step", "58.9"),
-                ("fitted.stream_pointers", "0.228"),
-                ("fitted.stream_narrow", "101.0"),
-                ("fitted.stream_spill", "13.0"),
-                ("fitted.stream_program", "2340.0"),
-                ("fitted.stream_store", "95.0"),
-                ("fitted.stream_search", "219.0"),
-                ("fitted.stream_l2", "0.566"),
-                ("fitted.stream_alone", "1.02"),
-                ("fitted.stream_step_latency", "439.0"),
-                ("fitted.stream_load_latency", "904.0"),
+                ("fitted.stream_program", "1590.0"),
+                ("fitted.stream_narrow", "127.0"),
+                ("fitted.stream_store", "74.0"),
+                ("fitted.stream_search", "296.0"),
+                ("fitted.stream_wgmma", "0.852"),
+                ("fitted.stream_mma_sync", "1.76"),
+                ("fitted.stream_score", "0.844"),
+                ("fitted.stream_mask", "2.06"),
+                ("fitted.stream_softmax", "7.58"),
+                ("fitted.stream_step", "109.0"),
+                ("fitted.stream_pointers", "0.135"),
+                ("fitted.stream_spill", "7.44"),
+                ("fitted.stream_l2", "0.469"),
+                ("fitted.stream_alone", "0.716"),
+                ("fitted.stream_step_latency", "701.0"),
+                ("fitted.stream_load_latency", "1040.0"),
                 ("fitted.nest_registers", "1.0"),
                 ("fitted.nest_spill_bytes", "16.0"),
                 ("fitted.nest_prologue", "30.0"),
@@ -697,28 +703,16 @@ DESCRIPTION = runtime.Description(
                     tensors=("o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))",
-                        "tiles(H, 1)",
-                        "B",
-                        "H",
-                        "split.j",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(E, config.merge)",
-                        "E",
-                        "divides(fit(E, config.merge), E)",
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "divides(8 if split.j <= 8 else 32 if split.j <= 32 else 128, split.j)",
-                        "config.overlap",
-                        "dtype(T)",
+                        "tiles(E, fit(E, config.merge))", "tiles(H, 1)", "B", "H", "split.j", "dtype(call.int)", "1",
+                        "1", "fit(E, config.merge)", "E", "divides(fit(E, config.merge), E)",
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128", "config.overlap", "dtype(T)",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="hopper",
-            digest="0aaee863ba30",
+            digest="320bef434ef8",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -819,15 +813,11 @@ DESCRIPTION = runtime.Description(
                     (32, 64, 128, 256),
                     "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
                 ),
-                runtime.Knob("epilogue", ("shared", "shuffles"), "'shared'"),
+                runtime.Knob("warps", (4, 8), "4"),
                 runtime.Knob(
                     "stages",
                     (2, 3, 4),
-                    (
-                        "max((gpu.shared_bytes - (tile.h * min(max(next_power_of_2(E), 16), 128)"
-                        " if config.epilogue == 'shared' else 0) - 2048 - 2 * tile.h * stream.query_bytes) //"
-                        " (tile.j * stream.key_bytes), 2)"
-                    ),
+                    "(3 if tile.j <= 64 else 2) if tile.j * stream.key_bytes <= 32768 else 2",
                 ),
                 runtime.Knob("weights", ("under", "after"), "'under'"),
                 runtime.Knob("pingpong", ("on", "off"), "'on'"),
@@ -851,22 +841,22 @@ DESCRIPTION = runtime.Description(
                 " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else 0.0) +"
                 " ((fitted.stream_hopper_launch + estimate.part3 *"
-                " (fitted.stream_hopper_tile + float(tile.h * stream.width) * fitted.stream_hopper_store / rate.lanes)"
-                " + 0.0 * fitted.stream_search) / rate.clock +"
+                " (fitted.stream_hopper_tile + float(tile.h) *"
+                " (float(stream.width) * fitted.stream_hopper_store + float(tile.j) * fitted.stream_hopper_first_step)"
+                " / rate.lanes) + 0.0 * fitted.stream_search) / rate.clock +"
                 " overlapped(0.0 + max(estimate.part3 * estimate.part6, estimate.part5) *"
                 " (estimate.part9 * fitted.stream_hopper_wgmma) / rate.clock,"
                 " max(estimate.part3 * estimate.part6, estimate.part5) *"
                 " (estimate.part10 * fitted.stream_hopper_lanes) / rate.clock,"
                 " max(estimate.part3 * estimate.part6, estimate.part5) *"
                 " ((estimate.part9 * fitted.stream_consumer_mma + estimate.part10 * fitted.stream_consumer_lanes) *"
-                " 64.0 / float(tile.h) + fitted.stream_consumer_step + 0.0) / rate.clock,"
+                " float(16 * config.warps) / float(tile.h) + fitted.stream_consumer_step + 0.0) / rate.clock,"
                 " max(estimate.part3 * estimate.part6, estimate.part5) *"
                 " (float(tile.j * estimate.part11) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " fitted.stream_hopper_pointers) / rate.clock, max(estimate.part3 * estimate.part6, estimate.part5) *"
                 " (0.0 * fitted.stream_narrow / rate.lanes) / rate.clock,"
                 " float(tiles(B, 1) * (stream.rows * (2 * min(D, estimate.part7) + stream.width * 2) +"
-                " min(estimate.part1 + stream.rows, stream.columns) * estimate.part11)) * fitted.stream_memory /"
-                " rate.memory))"
+                " min(estimate.part1 + stream.rows, stream.columns) * estimate.part11)) / rate.memory))"
             ),
             terms=(
                 ("aligned.q_aligned", "True"),
@@ -931,21 +921,11 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - (tile.h * min(max(next_power_of_2(E), 16), 128)"
-                        " if config.epilogue == 'shared' else 0) - 2048 - config.stages * tile.j * stream.key_bytes)"
-                        " // (tile.h * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - config.stages * tile.j * stream.key_bytes - tile.h *"
+                        " min(max(next_power_of_2(E), 16), 128) - 2048) // (tile.h * stream.query_bytes))"
                     ),
                 ),
-                (
-                    "stream.value_slots",
-                    (
-                        "config.stages + (1 if gpu.shared_bytes -"
-                        " (tile.h * min(max(next_power_of_2(E), 16), 128) if config.epilogue == 'shared' else 0) -"
-                        " 2048 - config.stages * tile.j * stream.key_bytes - 2 * tile.h * stream.query_bytes >= 2 *"
-                        " tile.j * stream.width else 0)"
-                    ),
-                ),
-                ("stream.consumers", "tile.h // 64"),
+                ("stream.consumers", "tile.h // (16 * config.warps)"),
                 ("stream.works", "tiles(H, tile.h) * tiles(B, 1)"),
                 ("estimate.part0", "float(B * H) * float(D)"),
                 ("estimate.part1", "max(min(max(stream.columns, 0), stream.columns), 1)"),
@@ -980,34 +960,35 @@ DESCRIPTION = runtime.Description(
                     "estimate.part10",
                     (
                         "(float(tile.h * tile.j) * (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
-                        " (1.0 / estimate.part6) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.h * stream.width))"
-                        " / rate.lanes"
+                        " min((2.0 if estimate.part1 < stream.columns else 1.0) / estimate.part6, 1.0) + 1.0 + 1.0 *"
+                        " fitted.stream_softmax) + float(tile.h * stream.width)) / rate.lanes"
                     ),
                 ),
                 ("estimate.part11", "2 * min(D, estimate.part7) + 2 * min(E, estimate.part8)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_hopper_launch", "9200.0"),
-                ("fitted.stream_hopper_tile", "252.0"),
-                ("fitted.stream_hopper_store", "22.0"),
-                ("fitted.stream_search", "219.0"),
+                ("fitted.stream_hopper_launch", "12700.0"),
+                ("fitted.stream_hopper_tile", "71.8"),
+                ("fitted.stream_hopper_store", "14.0"),
+                ("fitted.stream_hopper_first_step", "0.865"),
+                ("fitted.stream_search", "296.0"),
                 ("fitted.stream_hopper_wgmma", "1.26"),
-                ("fitted.stream_hopper_lanes", "2.51"),
-                ("fitted.stream_consumer_mma", "0.984"),
-                ("fitted.stream_consumer_lanes", "2.05"),
-                ("fitted.stream_consumer_step", "390.0"),
-                ("fitted.stream_l2", "0.566"),
-                ("fitted.stream_hopper_pointers", "1.77"),
-                ("fitted.stream_narrow", "101.0"),
-                ("fitted.stream_memory", "1.07"),
-                ("fitted.stream_score", "0.349"),
-                ("fitted.stream_mask", "0.615"),
-                ("fitted.stream_softmax", "3.73"),
+                ("fitted.stream_hopper_lanes", "1.46"),
+                ("fitted.stream_consumer_mma", "0.65"),
+                ("fitted.stream_consumer_lanes", "0.691"),
+                ("fitted.stream_consumer_step", "925.0"),
+                ("fitted.stream_l2", "0.469"),
+                ("fitted.stream_hopper_pointers", "2.51"),
+                ("fitted.stream_narrow", "127.0"),
+                ("fitted.stream_score", "0.844"),
+                ("fitted.stream_mask", "2.06"),
+                ("fitted.stream_softmax", "7.58"),
                 ("invariance.batch", "B + H + P + S + W"),
             ),
             legal=(
                 "stream.query_slots >= 1",
-                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
+                "2 * stream.width + 3 * tile.j <= (896 if tile.h == 128 else 544)",
+                "tile.h % (16 * config.warps) == 0",
                 (
                     "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                     " and E <= 256 and operands.aligned.q and operands.stride1.q == 1"
@@ -1121,14 +1102,14 @@ DESCRIPTION = runtime.Description(
                         "dtype(T)",
                         "stream.consumers",
                         "stream.query_slots",
-                        "64",
+                        "16 * config.warps",
                         "main_tile(D, 16)",
                         "config.stages",
                         "tile.j",
                         "rest_tile(E, 16)",
-                        "stream.value_slots",
                         "main_tile(E, 16)",
                         "config.overlap",
+                        "config.warps",
                         "tile.h",
                         "main_tile(D, 16) <= D",
                         "main_tile(D, 16) + rest_tile(D, 16) <= D",
@@ -1137,16 +1118,15 @@ DESCRIPTION = runtime.Description(
                         "main_tile(E, 16) <= E",
                         "main_tile(E, 16) + rest_tile(E, 16) <= E",
                         "8 * gpu.warp_size",
-                        "config.pingpong == 'on'",
+                        "config.pingpong == 'on' and stream.consumers > 1",
                         "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
                         "config.weights == 'under'",
                         "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
                         "max(next_power_of_2(E), 16)",
-                        "config.epilogue == 'shuffles'",
                         "max(next_power_of_2(E), 16) <= E",
                     ),
                     options=(
-                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
+                        ("maxnreg", "168 if tile.h == 128 else 128"),
                         ("debug", "True"),
                         ("sanitize_overflow", "False"),
                     ),

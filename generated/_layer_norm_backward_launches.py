@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="layer_norm_backward",
-    digest="72d27b476543",
+    digest="dd6c60d4b8e5",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -28,7 +28,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="columns",
-            digest="be5489865010",
+            digest="b1227b3f81ce",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -379,7 +379,6 @@ DESCRIPTION = runtime.Description(
                         "fit(N, min(4096 // next_power_of_2(split.m), config.merge))",
                         "divides(fit(N, min(4096 // next_power_of_2(split.m), config.merge)), N)",
                         "next_power_of_2(split.m)",
-                        "divides(next_power_of_2(split.m), split.m)",
                         "config.overlap",
                         "given.w",
                         "dtype(W)",
@@ -390,7 +389,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="cb164b7b9a12",
+            digest="7866376e52cb",
             preferred="M < 4 * gpu.sms and N > 16384",
             knobs=(
                 runtime.Knob(
@@ -1210,7 +1209,6 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.m",
                         "next_power_of_2(split.n)",
-                        "divides(next_power_of_2(split.n), split.n)",
                         "config.overlap",
                         "gcd(16, N, folded2.dy, folded2.x) if gcd(16, N, folded2.dy, folded2.x) < 16 else 1",
                         "tile.n",
@@ -1243,7 +1241,6 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(tile.n, N)",
                         "next_power_of_2(split.n)",
-                        "divides(next_power_of_2(split.n), split.n)",
                         "config.overlap",
                         "tile.m",
                         "cdiv(tile.n, 16)",
@@ -1276,7 +1273,6 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(tile.n, N)",
                         "next_power_of_2(split.n)",
-                        "divides(next_power_of_2(split.n), split.n)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "cdiv(tile.n, 16)",
                         "given.w",
@@ -1305,7 +1301,6 @@ DESCRIPTION = runtime.Description(
                         "fit(N, min(4096 // next_power_of_2(split.m), config.merge))",
                         "divides(fit(N, min(4096 // next_power_of_2(split.m), config.merge)), N)",
                         "next_power_of_2(split.m)",
-                        "divides(next_power_of_2(split.m), split.m)",
                         "config.overlap",
                         "given.w",
                         "dtype(W)",

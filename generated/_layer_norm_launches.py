@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="layer_norm",
-    digest="a324a7fe7b4f",
+    digest="bace17d0293a",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -33,7 +33,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="fd49c6f1d6d2",
+            digest="c94453ed6427",
             preferred=(
                 "M < 4 * gpu.sms and N > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
             ),
@@ -381,7 +381,6 @@ DESCRIPTION = runtime.Description(
                         "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1",
                         "divides(tile.n, N)",
                         "next_power_of_2(split.n)",
-                        "divides(next_power_of_2(split.n), split.n)",
                         "config.overlap",
                         "cdiv(tile.n, 16)",
                         "given.w",

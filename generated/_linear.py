@@ -351,4 +351,4 @@ def linear_hopper_consumer(
     hopper.wait_for_stores()
 
 
-KERNEL = runtime.Kernel(linear, DESCRIPTION, digest="8954468a9376")
+KERNEL = runtime.Kernel(linear, DESCRIPTION, digest="41da2a36c101")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="masked_attention",
-    digest="193bde5ed591",
+    digest="a29c34fd2d97",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="05f96dcfe88d",
+            digest="00d87069cbea",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -77,29 +77,34 @@ DESCRIPTION = runtime.Description(
                         "max(fit(64 if tile.i > 32 or 4 *"
                         " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
                         " or stream.key_bytes > 256 else 128,"
-                        " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                        " (2 * (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))), 16)"
+                        " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
+                        " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
+                        " (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
                     ),
                     alternatives=(
                         (
-                            "max(fit(32, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (2 * (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))), 16)"
+                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
+                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
+                            " (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
                             " if tile.i > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) >"
                             " gpu.sms else max(fit(64 if tile.i > 32"
                             " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
                             " or stream.key_bytes > 256 else 128,"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (2 * (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))), 16)"
+                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
+                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
+                            " (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
                         ),
                         (
-                            "max(fit(128, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (2 * (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))), 16)"
+                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
+                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
+                            " (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
                             " if tile.i > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) >"
                             " gpu.sms else max(fit(64 if tile.i > 32"
                             " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
                             " or stream.key_bytes > 256 else 128,"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (2 * (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))), 16)"
+                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
+                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
+                            " (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
                         ),
                     ),
                 ),
@@ -178,35 +183,31 @@ DESCRIPTION = runtime.Description(
                 " and estimate.part3 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
                 " * (estimate.part4 * float(E) if abs(estimate.part4 * float(E)) >= 4.611686018427388e+18"
                 " else float(B * G * J * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and estimate.part5 else 0.0) + (fitted.stream_launch / rate.clock +"
-                " overlapped(0.0 + estimate.part13 * (estimate.part17 * fitted.stream_shared) / rate.clock +"
-                " estimate.part13 * (estimate.part22 * fitted.stream_shared) / rate.clock + estimate.part13 *"
-                " (estimate.part26 * fitted.stream_shared) / rate.clock + estimate.part13 *"
-                " (estimate.part29 * fitted.stream_shared) / rate.clock + estimate.part13 *"
-                " (estimate.part33 * fitted.stream_shared) / rate.clock,"
-                " max((max(float(estimate.part8) / estimate.part34, 1.0) if estimate.part6 + 64 < estimate.part6"
-                " else cdiv(float(estimate.part8), estimate.part34)) *"
-                " (estimate.part36 + estimate.part12 * estimate.part38), estimate.part36 +"
-                " float(cdiv(estimate.part11, split.j)) * estimate.part38) / rate.clock, estimate.part13 *"
-                " estimate.part37 / rate.clock, float(estimate.part7 *"
-                " (stream.rows * (estimate.part18 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(estimate.part6 + stream.rows, stream.columns) * estimate.part19)) * fitted.stream_memory /"
-                " rate.memory)) + (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part40)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part42 + estimate.part42 +"
-                " max(float(min(estimate.part2 * E * split.j, estimate.part41 * E) * 4) - fitted.nest_l2_share *"
+                " and estimate.part5 else 0.0) + ((fitted.stream_launch + estimate.part10) / rate.clock +"
+                " overlapped(0.0 + estimate.part18 * estimate.part21 / rate.clock + estimate.part18 * estimate.part26"
+                " / rate.clock + estimate.part18 * estimate.part30 / rate.clock + estimate.part18 * estimate.part31 /"
+                " rate.clock + estimate.part18 * estimate.part35 / rate.clock,"
+                " max((estimate.part37 - 1.0) * estimate.part10 + estimate.part37 * estimate.part17 * estimate.part39,"
+                " float(cdiv(estimate.part16, split.j)) * estimate.part39) / rate.clock, estimate.part18 *"
+                " estimate.part38 / rate.clock, float(estimate.part12 *"
+                " (stream.rows * (estimate.part22 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(estimate.part11 + stream.rows, stream.columns) * estimate.part23)) / rate.memory)) +"
+                " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part41)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part43 + estimate.part43 +"
+                " max(float(min(estimate.part2 * E * split.j, estimate.part42 * E) * 4) - fitted.nest_l2_share *"
                 " rate.l2_bytes, 0.0) + float(estimate.part2 * E * bytes_of(T))) / rate.memory,"
-                " float(cdiv(estimate.part43, gpu.sms)) * estimate.part52 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part43, gpu.sms) * estimate.part40 * gpu.warp_size) * estimate.part71 *"
+                " float(cdiv(estimate.part44, gpu.sms)) * estimate.part53 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part44, gpu.sms) * estimate.part41 * gpu.warp_size) * estimate.part72 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part43, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part51 * float(estimate.part40 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part40 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part44, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part52 * float(estimate.part41 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part41 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part39, estimate.part68))) +"
-                " log2(float(min(estimate.part39, estimate.part68))) + log2(float(estimate.part70)))) +"
-                " estimate.part71 * max(float(estimate.part40) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part52 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part43) *"
+                " (0.0 + log2(float(min(estimate.part40, estimate.part69))) +"
+                " log2(float(min(estimate.part40, estimate.part69))) + log2(float(estimate.part71)))) +"
+                " estimate.part72 * max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part53 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part44) *"
                 " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
             ),
             terms=(
@@ -461,62 +462,84 @@ DESCRIPTION = runtime.Description(
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
                     ),
                 ),
-                ("estimate.part6", "max(min(max(J, 0), stream.columns), 1)"),
-                ("estimate.part7", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part8", "max(estimate.part7 * tiles(stream.rows, tile.i), 1) * split.j"),
-                ("estimate.part9", "min(tile.i, stream.rows) // max(R, 1)"),
-                ("estimate.part10", "estimate.part9 if estimate.part6 < stream.columns else 0"),
-                ("estimate.part11", "cdiv(min(estimate.part6 + estimate.part10, stream.columns), tile.j)"),
+                ("estimate.part6", "max(32 // bytes_of(T), 16)"),
                 (
-                    "estimate.part12",
+                    "estimate.part7",
                     (
-                        "max(min((float(estimate.part6) + float(max(estimate.part9, tile.j) + estimate.part10) / 2.0)"
-                        " / float(tile.j), float(estimate.part11)) / float(split.j), 1.0)"
-                        " if estimate.part6 + 64 < estimate.part6 else float(cdiv(estimate.part11, split.j))"
+                        "0 if operands.aligned.q and operands.stride1.q == 1"
+                        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
+                        " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
                     ),
                 ),
+                ("estimate.part8", "1 if bytes_of(T) < bytes_of(T) else 0"),
                 (
-                    "estimate.part13",
+                    "estimate.part9",
+                    "main_tile(D, estimate.part6) * estimate.part8 + rest_tile(D, estimate.part6) * estimate.part8",
+                ),
+                (
+                    "estimate.part10",
                     (
-                        "max((max(float(estimate.part8) / float(gpu.sms), 1.0)"
-                        " if estimate.part6 + 64 < estimate.part6 else float(cdiv(estimate.part8, gpu.sms))) *"
-                        " estimate.part12, float(cdiv(estimate.part11, split.j)))"
+                        "fitted.stream_program + float(tile.i) *"
+                        " (float(main_tile(D, estimate.part6) * estimate.part7 + rest_tile(D, estimate.part6) *"
+                        " estimate.part7) * fitted.stream_narrow + float(estimate.part9) + float(stream.width) *"
+                        " fitted.stream_store) / rate.lanes + 0.0 * fitted.stream_search"
                     ),
                 ),
-                ("estimate.part14", "max(32 // bytes_of(T), 16)"),
-                ("estimate.part15", "6 if bytes_of(T) == 4 else 1"),
-                ("estimate.part16", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
+                ("estimate.part11", "max(min(max(J, 0), stream.columns), 1)"),
+                ("estimate.part12", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part13", "max(estimate.part12 * tiles(stream.rows, tile.i), 1) * split.j"),
+                ("estimate.part14", "min(tile.i, stream.rows) // max(R, 1)"),
+                ("estimate.part15", "estimate.part14 if estimate.part11 < stream.columns else 0"),
+                ("estimate.part16", "cdiv(min(estimate.part11 + estimate.part15, stream.columns), tile.j)"),
                 (
                     "estimate.part17",
                     (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) *"
-                        " (main_tile(D, estimate.part14) * estimate.part15 + rest_tile(D, estimate.part14) *"
-                        " estimate.part15) + tile.j * max(next_power_of_2(E), 16) * estimate.part15)) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part16 else fitted.stream_mma_sync)"
+                        "max(min((float(estimate.part11) + float(max(estimate.part14, tile.j) + estimate.part15) /"
+                        " 2.0) / float(tile.j), float(estimate.part16)) / float(split.j), 1.0)"
+                        " if estimate.part11 + 64 < estimate.part11 else float(cdiv(estimate.part16, split.j))"
                     ),
                 ),
                 (
                     "estimate.part18",
                     (
-                        "bytes_of(T) * min(D, main_tile(D, estimate.part14)) + bytes_of(T) *"
-                        " min(D, rest_tile(D, estimate.part14))"
+                        "max((max(float(estimate.part13) / float(gpu.sms), 1.0)"
+                        " if estimate.part11 + 64 < estimate.part11 else float(cdiv(estimate.part13, gpu.sms))) *"
+                        " estimate.part17, float(cdiv(estimate.part16, split.j)))"
                     ),
                 ),
-                ("estimate.part19", "estimate.part18 + bytes_of(T) * min(E, max(next_power_of_2(E), 16))"),
-                ("estimate.part20", "(bytes_of(T) if given.bias else 0) + 1"),
-                ("estimate.part21", "float(tile.j * (estimate.part19 + min(tile.i, stream.rows) * estimate.part20))"),
+                ("estimate.part19", "6 if bytes_of(T) == 4 else 1"),
+                ("estimate.part20", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
+                (
+                    "estimate.part21",
+                    (
+                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) *"
+                        " (main_tile(D, estimate.part6) * estimate.part19 + rest_tile(D, estimate.part6) *"
+                        " estimate.part19) + tile.j * max(next_power_of_2(E), 16) * estimate.part19)) / rate.mma *"
+                        " (fitted.stream_wgmma if estimate.part20 else fitted.stream_mma_sync)"
+                    ),
+                ),
                 (
                     "estimate.part22",
+                    (
+                        "bytes_of(T) * min(D, main_tile(D, estimate.part6)) + bytes_of(T) *"
+                        " min(D, rest_tile(D, estimate.part6))"
+                    ),
+                ),
+                ("estimate.part23", "estimate.part22 + bytes_of(T) * min(E, max(next_power_of_2(E), 16))"),
+                ("estimate.part24", "(bytes_of(T) if given.bias else 0) + 1"),
+                ("estimate.part25", "float(tile.j * (estimate.part23 + min(tile.i, stream.rows) * estimate.part24))"),
+                (
+                    "estimate.part26",
                     (
                         "(float(tile.i * tile.j) * (float(4 + (18 if given.cap else 1) if given.bias else 9"
                         " if given.cap else 0) * fitted.stream_score + 3.0 * fitted.stream_mask * 1.0 + 1.0 + 1.0 *"
                         " fitted.stream_softmax) + float(tile.i * stream.width) + float(config.warps * gpu.warp_size)"
                         " * fitted.stream_step + (0.0 if config.loads == 'tma'"
-                        " else estimate.part21 * fitted.stream_pointers)) / rate.lanes"
+                        " else estimate.part25 * fitted.stream_pointers)) / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part23",
+                    "estimate.part27",
                     (
                         "0 if operands.aligned.k and operands.stride1.k == 1"
                         " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
@@ -524,254 +547,237 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part24",
+                    "estimate.part28",
                     (
-                        "main_tile(D, estimate.part14) * estimate.part23 + rest_tile(D, estimate.part14) *"
-                        " estimate.part23 + max(next_power_of_2(E), 16) *"
+                        "main_tile(D, estimate.part6) * estimate.part27 + rest_tile(D, estimate.part6) *"
+                        " estimate.part27 + max(next_power_of_2(E), 16) *"
                         " (0 if operands.aligned.v and operands.stride1.v == 1"
                         " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
                         " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
                     ),
                 ),
-                ("estimate.part25", "estimate.part24 + -(estimate.part24 if config.loads == 'tma' else 0)"),
+                ("estimate.part29", "estimate.part28 + -(estimate.part28 if config.loads == 'tma' else 0)"),
                 (
-                    "estimate.part26",
+                    "estimate.part30",
                     (
-                        "float(tile.j * (estimate.part25 + tile.i *"
+                        "float(tile.j * (estimate.part29 + tile.i *"
                         " (((0 if stride1.bias == 1 else 1) if given.bias else 0) + (0 if stride1.mask == 1 else 1))))"
                         " * fitted.stream_narrow / rate.lanes"
                     ),
                 ),
-                ("estimate.part27", "1 if bytes_of(T) < bytes_of(T) else 0"),
-                (
-                    "estimate.part28",
-                    "main_tile(D, estimate.part14) * estimate.part27 + rest_tile(D, estimate.part14) * estimate.part27",
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "float(tile.j * (estimate.part28 + max(next_power_of_2(E), 16) * estimate.part27)) *"
-                        " fitted.stream_computed / rate.lanes"
-                    ),
-                ),
-                ("estimate.part30", "max(16 * config.warps // tile.i, 1)"),
                 (
                     "estimate.part31",
                     (
+                        "float(tile.j * (estimate.part9 + max(next_power_of_2(E), 16) * estimate.part8)) *"
+                        " fitted.stream_computed / rate.lanes"
+                    ),
+                ),
+                ("estimate.part32", "max(16 * config.warps // tile.i, 1)"),
+                (
+                    "estimate.part33",
+                    (
                         "float((tile.i * ((stream.width + tile.j * 3 // 2) *"
-                        " (estimate.part30 if estimate.part16 else 1) +"
-                        " (0 if estimate.part16 else stream.query_bytes * estimate.part30 // 4)) + tile.j *"
-                        " (2 * estimate.part25 + tile.i * ((1 if given.bias else 0) + 1) +"
+                        " (estimate.part32 if estimate.part20 else 1) +"
+                        " (0 if estimate.part20 else stream.query_bytes * estimate.part32 // 4)) + tile.j *"
+                        " (2 * estimate.part29 + tile.i * ((1 if given.bias else 0) + 1) +"
                         " (0 if config.loads == 'tma' else stream.key_bytes // 8))) // (config.warps * gpu.warp_size)"
                         " + 40)"
                     ),
                 ),
                 (
-                    "estimate.part32",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "max(estimate.part31 - estimate.part32, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
                     "estimate.part34",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part16 else 0)) *"
-                        " tile.j * (stream.key_bytes + tile.i * estimate.part20) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part31, estimate.part32))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
-                    ),
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part35",
                     (
-                        "0 if operands.aligned.q and operands.stride1.q == 1"
-                        " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                        " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
+                        "max(estimate.part33 - estimate.part34, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part36",
                     (
-                        "fitted.stream_program + float(tile.i) *"
-                        " (float(main_tile(D, estimate.part14) * estimate.part35 + rest_tile(D, estimate.part14) *"
-                        " estimate.part35) * fitted.stream_narrow + float(estimate.part28) + float(stream.width) *"
-                        " fitted.stream_store) / rate.lanes + 0.0 * fitted.stream_search"
+                        "max(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part20 else 0)) *"
+                        " tile.j * (stream.key_bytes + tile.i * estimate.part24) + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part33, estimate.part34))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
                     ),
                 ),
-                ("estimate.part37", "estimate.part21 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
                 (
-                    "estimate.part38",
+                    "estimate.part37",
                     (
-                        "overlapped((0.0 + estimate.part17 + estimate.part22 + estimate.part26 + estimate.part29 +"
-                        " estimate.part33) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        "max(float(estimate.part13) / estimate.part36, 1.0)"
+                        " if estimate.part11 + 64 < estimate.part11 else cdiv(float(estimate.part13), estimate.part36)"
+                    ),
+                ),
+                ("estimate.part38", "estimate.part25 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
+                (
+                    "estimate.part39",
+                    (
+                        "overlapped((0.0 + estimate.part21 + estimate.part26 + estimate.part30 + estimate.part31 +"
+                        " estimate.part35) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
                         " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part25 > 0 else max(config.stages - 1, 1)) + estimate.part37) +"
-                        " (fitted.stream_bias_latency if estimate.part20 > 0 else 0.0)"
+                        " float(1 if estimate.part29 > 0 else max(config.stages - 1, 1)) + estimate.part38) +"
+                        " (fitted.stream_bias_latency if estimate.part24 > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part39", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part40", "fit(8, estimate.part39 * fit(E, config.merge) // 1024)"),
-                ("estimate.part41", "split.j * B * G * R * I"),
+                ("estimate.part40", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part41", "fit(8, estimate.part40 * fit(E, config.merge) // 1024)"),
+                ("estimate.part42", "split.j * B * G * R * I"),
                 (
-                    "estimate.part42",
+                    "estimate.part43",
                     (
-                        "max(float(min(estimate.part2 * split.j, estimate.part41) * 4) - fitted.nest_l2_share *"
+                        "max(float(min(estimate.part2 * split.j, estimate.part42) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part43", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part44", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part45", "float(max(G * R, 1))"),
+                ("estimate.part44", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part45", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part46", "float(max(G * R, 1))"),
                 (
-                    "estimate.part46",
-                    "1.0 * estimate.part44 * (estimate.part45 / estimate.part45) * float(max(split.j, 1)) * 4.0",
+                    "estimate.part47",
+                    "1.0 * estimate.part45 * (estimate.part46 / estimate.part46) * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part47", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part48", "1.0 * estimate.part47 * estimate.part44 * (estimate.part45 / estimate.part45)"),
-                ("estimate.part49", "cdiv(fit(E, config.merge) * estimate.part39, estimate.part40 * gpu.warp_size)"),
-                (
-                    "estimate.part50",
-                    (
-                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part39, estimate.part40 * gpu.warp_size)"
-                        " + cdiv(estimate.part39, estimate.part40 * gpu.warp_size) + estimate.part49) + 0.0) + 1.0"
-                    ),
-                ),
+                ("estimate.part48", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part49", "1.0 * estimate.part48 * estimate.part45 * (estimate.part46 / estimate.part46)"),
+                ("estimate.part50", "cdiv(fit(E, config.merge) * estimate.part40, estimate.part41 * gpu.warp_size)"),
                 (
                     "estimate.part51",
-                    "min(min(estimate.part50, 255.0), rate.registers / float(estimate.part40 * gpu.warp_size))",
+                    (
+                        "16.0 + (fitted.nest_registers * float(cdiv(estimate.part40, estimate.part41 * gpu.warp_size)"
+                        " + cdiv(estimate.part40, estimate.part41 * gpu.warp_size) + estimate.part50) + 0.0) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part52",
+                    "min(min(estimate.part51, 255.0), rate.registers / float(estimate.part41 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part53",
                     (
-                        "0.0 + 1.0 * (0.0 + estimate.part46 *"
+                        "0.0 + 1.0 * (0.0 + estimate.part47 *"
                         " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_max == 1"
-                        " else 1.0, estimate.part45 / estimate.part45 if stride2.partial_max == 1 else 1.0),"
-                        " estimate.part44 * (estimate.part45 / estimate.part45"
-                        " if estimate.part44 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part46 *"
+                        " else 1.0, estimate.part46 / estimate.part46 if stride2.partial_max == 1 else 1.0),"
+                        " estimate.part45 * (estimate.part46 / estimate.part46"
+                        " if estimate.part45 >= float(stride2.partial_max) else 1.0) if stride1.partial_max == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part47 *"
                         " max(32.0 / (max(max(float(max(split.j, 1)) if stride4.partial_sum == 1"
-                        " else 1.0, estimate.part45 / estimate.part45 if stride2.partial_sum == 1 else 1.0),"
-                        " estimate.part44 * (estimate.part45 / estimate.part45"
-                        " if estimate.part44 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part48 * float(max(split.j, 1)) * 4.0 *"
+                        " else 1.0, estimate.part46 / estimate.part46 if stride2.partial_sum == 1 else 1.0),"
+                        " estimate.part45 * (estimate.part46 / estimate.part46"
+                        " if estimate.part45 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part49 * float(max(split.j, 1)) * 4.0 *"
                         " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride5.partial_acc == 1"
-                        " else 1.0, estimate.part45 / estimate.part45 if stride3.partial_acc == 1 else 1.0),"
-                        " estimate.part44 * (estimate.part45 / estimate.part45"
-                        " if estimate.part44 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
-                        " else 1.0), estimate.part47 * (estimate.part44"
-                        " if estimate.part47 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part48 * float(bytes_of(T)) *"
-                        " max(32.0 / (max(max(estimate.part45 / estimate.part45 if stride3.o == 1"
-                        " else 1.0, estimate.part44 * (estimate.part45 / estimate.part45"
-                        " if estimate.part44 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part47 * (estimate.part44 if estimate.part47 >= float(stride2.o) else 1.0)"
+                        " else 1.0, estimate.part46 / estimate.part46 if stride3.partial_acc == 1 else 1.0),"
+                        " estimate.part45 * (estimate.part46 / estimate.part46"
+                        " if estimate.part45 >= float(stride3.partial_acc) else 1.0) if stride2.partial_acc == 1"
+                        " else 1.0), estimate.part48 * (estimate.part45"
+                        " if estimate.part48 >= float(stride2.partial_acc) else 1.0) if stride1.partial_acc == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part49 * float(bytes_of(T)) *"
+                        " max(32.0 / (max(max(estimate.part46 / estimate.part46 if stride3.o == 1"
+                        " else 1.0, estimate.part45 * (estimate.part46 / estimate.part46"
+                        " if estimate.part45 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+                        " estimate.part48 * (estimate.part45 if estimate.part48 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * float(bytes_of(T))), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50 - estimate.part51) * float(estimate.part40 * gpu.warp_size) * 1.0)"
+                        " ((estimate.part51 - estimate.part52) * float(estimate.part41 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part53", "cdiv(fit(E, config.merge), estimate.part40 * gpu.warp_size)"),
-                ("estimate.part54", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
-                ("estimate.part55", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
-                ("estimate.part56", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
-                ("estimate.part57", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part58", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part59", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
+                ("estimate.part54", "cdiv(fit(E, config.merge), estimate.part41 * gpu.warp_size)"),
+                ("estimate.part55", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
+                ("estimate.part56", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part57", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
+                ("estimate.part58", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part59", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part60", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
                 (
-                    "estimate.part60",
+                    "estimate.part61",
                     (
                         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part61",
+                    "estimate.part62",
                     (
                         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part62",
+                    "estimate.part63",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
                 ),
                 (
-                    "estimate.part63",
+                    "estimate.part64",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
                 ),
                 (
-                    "estimate.part64",
+                    "estimate.part65",
                     (
-                        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part39),"
-                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+                        " if stride5.partial_acc == 1 else 1, estimate.part40),"
                         " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " if stride3.partial_acc == 1 else 1, 1),"
                         " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
                         " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
-                ("estimate.part65", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part66", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part67", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                ("estimate.part66", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part67", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part68", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
-                    "estimate.part68",
+                    "estimate.part69",
                     (
-                        "estimate.part40 * gpu.warp_size *"
-                        " max(min(estimate.part64, cdiv(estimate.part39 * fit(E, config.merge), estimate.part40 *"
+                        "estimate.part41 * gpu.warp_size *"
+                        " max(min(estimate.part65, cdiv(estimate.part40 * fit(E, config.merge), estimate.part41 *"
                         " gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part69",
+                    "estimate.part70",
                     (
-                        "float(cdiv(min(estimate.part39, estimate.part68), estimate.part40 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part39, estimate.part68)))"
+                        "float(cdiv(min(estimate.part40, estimate.part69), estimate.part41 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part40, estimate.part69)))"
                     ),
                 ),
-                ("estimate.part70", "min(estimate.part39, cdiv(estimate.part68, fit(E, config.merge)))"),
+                ("estimate.part71", "min(estimate.part40, cdiv(estimate.part69, fit(E, config.merge)))"),
                 (
-                    "estimate.part71",
+                    "estimate.part72",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part40 * gpu.warp_size) * 2 + estimate.part53 * 9 +"
-                        " cdiv(estimate.part39, estimate.part40 * gpu.warp_size) * 14 + estimate.part49 * 3) +"
-                        " fitted.nest_access * float(cdiv(cdiv(estimate.part39, estimate.part40 * gpu.warp_size),"
-                        " max(min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part39),"
-                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
-                        " if stride2.partial_max == 1 else 1, 1),"
+                        " (float(cdiv(1, estimate.part41 * gpu.warp_size) * 2 + estimate.part54 * 9 +"
+                        " cdiv(estimate.part40, estimate.part41 * gpu.warp_size) * 14 + estimate.part50 * 3) +"
+                        " fitted.nest_access * float(cdiv(cdiv(estimate.part40, estimate.part41 * gpu.warp_size),"
+                        " max(min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, estimate.part40),"
                         " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
+                        " if stride2.partial_max == 1 else 1, 1),"
+                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))) +"
-                        " cdiv(cdiv(estimate.part39, estimate.part40 * gpu.warp_size),"
-                        " max(min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part39),"
-                        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " cdiv(cdiv(estimate.part40, estimate.part41 * gpu.warp_size),"
+                        " max(min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part40),"
                         " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part49, estimate.part64) +"
-                        " cdiv(estimate.part53, max(min(min(1 if estimate.part65 < 16"
-                        " else estimate.part65, 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 16 // bytes_of(T))"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part67 < 16"
-                        " else estimate.part67, 16, 16 // bytes_of(T)) if stride1.o == 1"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part50, estimate.part65) +"
+                        " cdiv(estimate.part54, max(min(min(1 if estimate.part66 < 16"
+                        " else estimate.part66, 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 16 // bytes_of(T))"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part68 < 16"
+                        " else estimate.part68, 16, 16 // bytes_of(T)) if stride1.o == 1"
                         " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part69 + estimate.part69 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part70, estimate.part40 * gpu.warp_size)) *"
-                        " log2(float(estimate.part70)))))"
+                        " (0.0 + estimate.part70 + estimate.part70 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part71, estimate.part41 * gpu.warp_size)) *"
+                        " log2(float(estimate.part71)))))"
                     ),
                 ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_launch", "972.0"),
-                ("fitted.stream_shared", "1.26"),
-                ("fitted.stream_memory", "1.07"),
+                ("fitted.stream_launch", "1740.0"),
                 ("fitted.nest_launch", "500.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "1.0"),
@@ -782,24 +788,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_shuffle_latency", "40.0"),
                 ("fitted.nest_instruction_latency", "2.0"),
                 ("fitted.nest_dispatch", "1.0"),
-                ("fitted.stream_wgmma", "0.869"),
-                ("fitted.stream_mma_sync", "3.37"),
-                ("fitted.stream_score", "0.349"),
-                ("fitted.stream_mask", "0.615"),
-                ("fitted.stream_softmax", "3.73"),
-                ("fitted.stream_step", "58.9"),
-                ("fitted.stream_pointers", "0.228"),
-                ("fitted.stream_narrow", "101.0"),
-                ("fitted.stream_computed", "6.31"),
-                ("fitted.stream_spill", "13.0"),
-                ("fitted.stream_program", "2340.0"),
-                ("fitted.stream_store", "95.0"),
-                ("fitted.stream_search", "219.0"),
-                ("fitted.stream_l2", "0.566"),
-                ("fitted.stream_alone", "1.02"),
-                ("fitted.stream_step_latency", "439.0"),
-                ("fitted.stream_load_latency", "904.0"),
-                ("fitted.stream_bias_latency", "570.0"),
+                ("fitted.stream_program", "1590.0"),
+                ("fitted.stream_narrow", "127.0"),
+                ("fitted.stream_store", "74.0"),
+                ("fitted.stream_search", "296.0"),
+                ("fitted.stream_wgmma", "0.852"),
+                ("fitted.stream_mma_sync", "1.76"),
+                ("fitted.stream_score", "0.844"),
+                ("fitted.stream_mask", "2.06"),
+                ("fitted.stream_softmax", "7.58"),
+                ("fitted.stream_step", "109.0"),
+                ("fitted.stream_pointers", "0.135"),
+                ("fitted.stream_computed", "8.93"),
+                ("fitted.stream_spill", "7.44"),
+                ("fitted.stream_l2", "0.469"),
+                ("fitted.stream_alone", "0.716"),
+                ("fitted.stream_step_latency", "701.0"),
+                ("fitted.stream_load_latency", "1040.0"),
+                ("fitted.stream_bias_latency", "338.0"),
                 ("fitted.nest_registers", "1.0"),
                 ("fitted.nest_spill_bytes", "16.0"),
                 ("fitted.nest_prologue", "30.0"),
@@ -1175,23 +1181,10 @@ DESCRIPTION = runtime.Description(
                     tensors=("o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))",
-                        "tiles(I, 1)",
-                        "tiles(G * R, 1)",
-                        "E",
-                        "G",
-                        "R",
-                        "I",
-                        "split.j",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(E, config.merge)",
-                        "divides(fit(E, config.merge), E)",
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "divides(8 if split.j <= 8 else 32 if split.j <= 32 else 128, split.j)",
-                        "config.overlap",
-                        "dtype(T)",
+                        "tiles(E, fit(E, config.merge))", "tiles(I, 1)", "tiles(G * R, 1)", "E", "G", "R", "I",
+                        "split.j", "dtype(call.int)", "1", "1", "fit(E, config.merge)",
+                        "divides(fit(E, config.merge), E)", "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "config.overlap", "dtype(T)",
                     ),
                 ),
             ),

@@ -879,8 +879,8 @@ def paged_attention_stream_merge(
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
     e_tiles, h_tiles, E, N, G, R, split_j, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_J_PARTS: tl.constexpr, EVEN_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_SINK: tl.constexpr,
-    HAS_V_SCALE: tl.constexpr, T: tl.constexpr,
+    BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr,
+    T: tl.constexpr,
 ):
     """Merges the partial results. Writes o."""
     pid = tl.program_id(0).to(INT)
@@ -894,7 +894,7 @@ def paged_attention_stream_merge(
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < E) | EVEN_E
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
-    j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
+    j_parts_mask = j_parts < split_j
     if OVERLAP == "prefetch":
         kl.prefetch(cu_q_ptr + B * cu_q_stride_0, True)
         if HAS_SINK:
@@ -958,13 +958,13 @@ def paged_attention_hopper(
     points_3, b_count,
     HEAD_MULTIPLE: tl.constexpr, CONSUMERS: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr,
     QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr,
-    BLOCK_J: tl.constexpr, E_REST: tl.constexpr, VALUE_SLOTS: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr,
-    MAY_LEAK: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, HAS_WINDOW: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
-    EVEN_D_REST: tl.constexpr, S: tl.constexpr, EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr,
-    BLOCK_CHECK: tl.constexpr, PINGPONG: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr,
-    HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, E_PIECES: tl.constexpr,
-    UNDER: tl.constexpr, D_PIECES: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
-    SHUFFLES: tl.constexpr, EVEN_E: tl.constexpr,
+    BLOCK_J: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr,
+    CONSUMER_WARPS: tl.constexpr, MAY_LEAK: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr,
+    HAS_WINDOW: tl.constexpr, EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, S: tl.constexpr,
+    EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr, BLOCK_CHECK: tl.constexpr, PINGPONG: tl.constexpr,
+    BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
+    HAS_TANH: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr,
+    HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr, EVEN_E: tl.constexpr,
 ):
     """One warp group loads, and the others compute, working out weights while their products run. Writes o."""
     if HEAD_MULTIPLE > 1:
@@ -994,8 +994,8 @@ def paged_attention_hopper(
         False, CONSUMERS
     )
     v_ring = hopper.make_ring(
-        (hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_MAIN), hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_REST)) if E_REST
-        else (hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_MAIN),),
+        (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN), hopper.allocate(T, STAGES, BLOCK_J, E_REST)) if E_REST
+        else (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN),),
         False, CONSUMERS
     )
     kl.pdl_wait(OVERLAP)
@@ -1021,7 +1021,7 @@ def paged_attention_hopper(
                     o_stride_1, o_stride_2, E, checkers, checks_end, points, N, checks_end_2, points_2, W, points_3,
                     b_count, P, B, INT, BLOCK_CHECK, HAS_WINDOW, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
                     BLOCK_E, BLOCK_T, R, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, E_REST, HAS_TANH, T, E_PIECES, UNDER,
-                    D_PIECES, MAY_LEAK, HAS_V_SCALE, HAS_SINK, SHUFFLES, HEAD_MULTIPLE, EVEN_E
+                    D_PIECES, MAY_LEAK, HAS_V_SCALE, HAS_SINK, HEAD_MULTIPLE, EVEN_E
                 )
             ),
             (
@@ -1033,7 +1033,7 @@ def paged_attention_hopper(
                     o_stride_1, o_stride_2, E, checkers, checks_end, points, N, checks_end_2, points_2, W, points_3,
                     b_count, P, B, INT, BLOCK_CHECK, HAS_WINDOW, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
                     BLOCK_E, BLOCK_T, R, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, E_REST, HAS_TANH, T, E_PIECES, UNDER,
-                    D_PIECES, MAY_LEAK, HAS_V_SCALE, HAS_SINK, SHUFFLES, HEAD_MULTIPLE, EVEN_E
+                    D_PIECES, MAY_LEAK, HAS_V_SCALE, HAS_SINK, HEAD_MULTIPLE, EVEN_E
                 )
             ),
             (
@@ -1045,11 +1045,11 @@ def paged_attention_hopper(
                     o_stride_1, o_stride_2, E, checkers, checks_end, points, N, checks_end_2, points_2, W, points_3,
                     b_count, P, B, INT, BLOCK_CHECK, HAS_WINDOW, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
                     BLOCK_E, BLOCK_T, R, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, E_REST, HAS_TANH, T, E_PIECES, UNDER,
-                    D_PIECES, MAY_LEAK, HAS_V_SCALE, HAS_SINK, SHUFFLES, HEAD_MULTIPLE, EVEN_E
+                    D_PIECES, MAY_LEAK, HAS_V_SCALE, HAS_SINK, HEAD_MULTIPLE, EVEN_E
                 )
             ),
         ][: 1 + CONSUMERS],
-        [4, 4, 4][:CONSUMERS],
+        [CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS][:CONSUMERS],
         hopper.consumer_registers(CONSUMERS, False),
     )
 
@@ -1119,11 +1119,14 @@ def paged_attention_hopper_producer(
                             query = CONSUMERS * tiles_done + CONSUMER
                             hopper.wait_free(q_ring, query)
                             row_start_plus_consumer = row_start + CONSUMER * BLOCK_ROW
-                            row = row_start_plus_consumer + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_MAIN), INT)
+                            row = (
+                                row_start_plus_consumer
+                                + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
+                            )
                             t = cu_q + row // R
                             h_member = row % R
                             h = h_group * R + h_member
-                            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
+                            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
                             q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
                             row_mask = row < row_count
                             d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
@@ -1131,12 +1134,12 @@ def paged_attention_hopper_producer(
                             if D_REST:
                                 row = (
                                     row_start_plus_consumer
-                                    + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_REST), INT)
+                                    + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_REST, gl.num_warps()), INT)
                                 )
                                 t = cu_q + row // R
                                 h_member = row % R
                                 h = h_group * R + h_member
-                                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST, gl.num_warps()), INT)
                                 q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2)
                                 row_mask = row < row_count
                                 d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
@@ -1145,7 +1148,7 @@ def paged_attention_hopper_producer(
                         for step in range(steps):
                             start = tl.maximum(j_lo + step * BLOCK_J, 0)
                             hopper.wait_free(k_ring, steps_done)
-                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_MAIN), INT)
+                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
                             table_index = j_key // S
                             table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
                             j_key_mask = j_key < j_hi
@@ -1153,7 +1156,7 @@ def paged_attention_hopper_producer(
                             # let page = table[b, j // S]
                             table_mask = j_key_mask & (b < B) & (table_index < W) & (S != 0)
                             page = tl.load(table_ptrs, table_mask, other=0).to(INT)
-                            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
+                            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
                             kc_ptrs = (
                                 kc_ptr
                                 + (
@@ -1165,7 +1168,9 @@ def paged_attention_hopper_producer(
                             kc_mask = j_key_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
                             hopper.gather(hopper.slot(k_ring, steps_done), kc_ptrs, kc_mask)
                             if D_REST:
-                                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_REST), INT)
+                                j_key = (
+                                    start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_REST, gl.num_warps()), INT)
+                                )
                                 table_index = j_key // S
                                 table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
                                 j_key_mask = j_key < j_hi
@@ -1173,7 +1178,7 @@ def paged_attention_hopper_producer(
                                 # let page = table[b, j // S]
                                 table_mask = j_key_mask & (b < B) & (table_index < W) & (S != 0)
                                 page = tl.load(table_ptrs, table_mask, other=0).to(INT)
-                                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST, gl.num_warps()), INT)
                                 kc_ptrs = (
                                     kc_ptr
                                     + (
@@ -1186,13 +1191,13 @@ def paged_attention_hopper_producer(
                                 hopper.gather(hopper.slot(k_ring, steps_done, 1), kc_ptrs, kc_mask)
                             hopper.commit(k_ring, steps_done, False)
                             hopper.wait_free(v_ring, steps_done)
-                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_MAIN), INT)
+                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_MAIN, gl.num_warps()), INT)
                             table_index = j_key // S
                             table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
                             j_key_mask = j_key < j_hi
                             table_mask = j_key_mask & (b < B) & (table_index < W) & (S != 0)
                             page = tl.load(table_ptrs, table_mask, other=0).to(INT)
-                            e = hopper.lanes(E_MAIN, 1, hopper.copy_layout(E_MAIN), INT)
+                            e = hopper.lanes(E_MAIN, 1, hopper.copy_layout(E_MAIN, gl.num_warps()), INT)
                             vc_ptrs = (
                                 vc_ptr
                                 + (
@@ -1204,7 +1209,9 @@ def paged_attention_hopper_producer(
                             vc_mask = j_key_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
                             hopper.gather(hopper.slot(v_ring, steps_done), vc_ptrs, vc_mask)
                             if E_REST:
-                                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_REST), INT)
+                                j_key = (
+                                    start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_REST, gl.num_warps()), INT)
+                                )
                                 table_index = j_key // S
                                 table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
                                 j_key_mask = j_key < j_hi
@@ -1212,7 +1219,7 @@ def paged_attention_hopper_producer(
                                 # let page = table[b, j // S]
                                 table_mask = j_key_mask & (b < B) & (table_index < W) & (S != 0)
                                 page = tl.load(table_ptrs, table_mask, other=0).to(INT)
-                                e = E_MAIN + hopper.lanes(E_REST, 1, hopper.copy_layout(E_REST), INT)
+                                e = E_MAIN + hopper.lanes(E_REST, 1, hopper.copy_layout(E_REST, gl.num_warps()), INT)
                                 vc_ptrs = (
                                     vc_ptr
                                     + (
@@ -1246,13 +1253,13 @@ def paged_attention_hopper_consumer(
     BLOCK_E: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
     HAS_K_SCALE: tl.constexpr, E_REST: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr, E_PIECES: tl.constexpr,
     UNDER: tl.constexpr, D_PIECES: tl.constexpr, MAY_LEAK: tl.constexpr, HAS_V_SCALE: tl.constexpr,
-    HAS_SINK: tl.constexpr, SHUFFLES: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_E: tl.constexpr,
+    HAS_SINK: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_E: tl.constexpr,
 ):
     """Takes its share of each tile's rows through their keys."""
     if CONSUMER == 0:
         for check_tile in range(tl.program_id(0).to(INT), checkers, tl.num_programs(0)):
             if check_tile < checks_end:
-                point = check_tile * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
+                point = check_tile * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.flat_layout(gl.num_warps())).to(INT)
                 point_mask = point < points
                 cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
                 cu_q_previous_index = point - 1
@@ -1264,7 +1271,7 @@ def paged_attention_hopper_consumer(
                 )
             if (check_tile >= checks_end) & (check_tile < checks_end_2):
                 check_tile_term = (check_tile - checks_end) * BLOCK_CHECK
-                point = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
+                point = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.flat_layout(gl.num_warps())).to(INT)
                 point_mask = point < points_2
 
                 # for b < B, t in cu_q[b]..cu_q[b + 1]:
@@ -1287,7 +1294,7 @@ def paged_attention_hopper_consumer(
                 )
             if (check_tile >= checks_end_2) & (check_tile < checkers):
                 check_tile_term = (check_tile - checks_end_2) * BLOCK_CHECK
-                point = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
+                point = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.flat_layout(gl.num_warps())).to(INT)
                 point_mask = point < points_3
                 j_block = point // b_count
                 b = point % b_count
@@ -1317,8 +1324,8 @@ def paged_attention_hopper_consumer(
                     " values of 'table'",
                     True
                 )
-    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
-    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16)
+    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16, gl.num_warps())
+    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16, gl.num_warps())
     tiles_done = 0
     steps_done = 0
     if PINGPONG and CONSUMER == CONSUMERS - 1:
@@ -1326,7 +1333,7 @@ def paged_attention_hopper_consumer(
     round = 0
     rounds = 1
     while round < rounds:
-        RESULT_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
+        RESULT_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16, gl.num_warps())
         has_nan = gl.zeros((BLOCK_ROW,), tl.int1, gl.SliceLayout(1, RESULT_LAYOUT))
         posted = hopper.read(work_queue, tiles_done + round, 11)
         query_2 = CONSUMERS * tiles_done + CONSUMER
@@ -1359,7 +1366,10 @@ def paged_attention_hopper_consumer(
             row_max = gl.full((BLOCK_ROW,), float("-inf"), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
             row_sum = gl.zeros((BLOCK_ROW,), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
             acc = gl.zeros((BLOCK_ROW, E_MAIN), tl.float32, ACC_LAYOUT)
-            acc_rest = gl.zeros((BLOCK_ROW, E_REST), tl.float32, hopper.mma_layout(E_REST, 16)) if E_REST else None
+            if E_REST:
+                acc_rest = gl.zeros((BLOCK_ROW, E_REST), tl.float32, hopper.mma_layout(E_REST, 16, gl.num_warps()))
+            else:
+                acc_rest = None
             qk_term = kl.fast_tanh(k_scale_or_scale / cap * qk, HAS_TANH) if HAS_CAP else qk
             first_row = row_start + CONSUMER * BLOCK_ROW
             row = first_row + hopper.lanes(BLOCK_ROW, 0, SCORE_LAYOUT, INT)
@@ -1416,9 +1426,10 @@ def paged_attention_hopper_consumer(
                 hopper.wait_full(v_ring, steps_done, False)
                 acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
                 if E_REST:
-                    acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
+                    rescale_as_rows = hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16, gl.num_warps()))
+                    acc_rest *= rescale_as_rows[:, None]
                 pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-                p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
+                p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16, gl.num_warps()))
                 if E_REST:
                     pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
                 else:
@@ -1452,9 +1463,10 @@ def paged_attention_hopper_consumer(
             hopper.wait_full(v_ring, steps_done, False)
             acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
             if E_REST:
-                acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
+                rescale_as_rows = hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16, gl.num_warps()))
+                acc_rest *= rescale_as_rows[:, None]
             pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-            p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
+            p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16, gl.num_warps()))
             if E_REST:
                 pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
             else:
@@ -1498,7 +1510,7 @@ def paged_attention_hopper_consumer(
                 o = mixed
             v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
             o = tl.where(b < B, o * v_scale if HAS_V_SCALE else o, 0.0).to(T)
-            STORE_LAYOUT: tl.constexpr = hopper.sector_layout(BLOCK_E) if SHUFFLES else hopper.copy_layout(BLOCK_E)
+            STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E, gl.num_warps())
             o = gl.convert_layout(o, STORE_LAYOUT)
             row = first_row + hopper.lanes(BLOCK_ROW, 0, STORE_LAYOUT, INT)
             t = cu_q + row // R
@@ -1706,4 +1718,4 @@ def paged_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="b8021a1f3ee8")
+KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="2e89570a8e73")

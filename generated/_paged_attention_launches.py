@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention",
-    digest="b8021a1f3ee8",
+    digest="2e89570a8e73",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -44,7 +44,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="44f5b9da8c84",
+            digest="e06534376eef",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -84,17 +84,20 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(fit(64 if tile.t > 32 or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) >"
                         " gpu.sms or stream.key_bytes > 256"
-                        " else 128, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                        " (2 * stream.key_bytes)), 16)"
+                        " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
+                        " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
+                        " stream.key_bytes), 16)"
                     ),
                     alternatives=(
                         (
-                            "max(fit(32, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                            " (2 * stream.key_bytes)), 16)"
+                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
+                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16)"
                         ),
                         (
-                            "max(fit(128, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) //"
-                            " (2 * stream.key_bytes)), 16)"
+                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
+                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16)"
                         ),
                     ),
                 ),
@@ -158,39 +161,35 @@ DESCRIPTION = runtime.Description(
                 "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
                 " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
                 " else float(N * G * R * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part0 else 0.0) + (fitted.stream_launch / rate.clock +"
-                " overlapped(0.0 + estimate.part20 * (estimate.part22 * fitted.stream_shared) / rate.clock +"
-                " estimate.part20 * (estimate.part24 * fitted.stream_shared) / rate.clock + estimate.part20 *"
-                " (estimate.part27 * fitted.stream_shared) / rate.clock + estimate.part20 *"
-                " (estimate.part29 * fitted.stream_shared) / rate.clock + estimate.part20 *"
-                " (estimate.part33 * fitted.stream_shared) / rate.clock,"
-                " max((max(float(estimate.part15) / estimate.part35, 1.0) if estimate.part14"
-                " else cdiv(float(estimate.part15), estimate.part35)) *"
-                " (estimate.part37 + estimate.part19 * estimate.part39), estimate.part37 +"
-                " float(cdiv(estimate.part18, split.j)) * estimate.part39) / rate.clock, estimate.part20 *"
-                " estimate.part38 / rate.clock, float(tiles(G, 1) * B *"
+                " and estimate.part0 else 0.0) + ((fitted.stream_launch + estimate.part3) / rate.clock +"
+                " overlapped(0.0 + estimate.part22 * estimate.part24 / rate.clock + estimate.part22 * estimate.part26"
+                " / rate.clock + estimate.part22 * estimate.part29 / rate.clock + estimate.part22 * estimate.part31 /"
+                " rate.clock + estimate.part22 * estimate.part35 / rate.clock,"
+                " max((estimate.part38 - 1.0) * estimate.part3 + estimate.part38 * estimate.part21 * estimate.part40,"
+                " float(cdiv(estimate.part20, split.j)) * estimate.part40) / rate.clock, estimate.part22 *"
+                " estimate.part39 / rate.clock, float(tiles(G, 1) * B *"
                 " (stream.rows * (2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16)) + stream.width *"
                 " (4 * split.j if split.j > 1 else 2)) +"
-                " min(max(estimate.part5, estimate.part9, estimate.part12) + stream.rows, stream.columns) *"
-                " estimate.part23)) * fitted.stream_memory / rate.memory)) +"
+                " min(max(estimate.part7, estimate.part11, estimate.part14) + stream.rows, stream.columns) *"
+                " estimate.part25)) / rate.memory)) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part41)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (float(min(1, B + 1) * 4) + estimate.part43 + estimate.part43 +"
-                " max(float(min(estimate.part44 * split.j, estimate.part42 * E) * 4) - fitted.nest_l2_share *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part42)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (float(min(1, B + 1) * 4) + estimate.part44 + estimate.part44 +"
+                " max(float(min(estimate.part45 * split.j, estimate.part43 * E) * 4) - fitted.nest_l2_share *"
                 " rate.l2_bytes, 0.0) + float(G * R * 4 if given.sink else 0) + (4.0 if given.v_scale else 0.0) +"
-                " (estimate.part45 if abs(estimate.part45) >= 4.611686018427388e+18"
-                " else float(min(estimate.part44, N * G * R * E) * 2))) / rate.memory,"
-                " float(cdiv(estimate.part46, gpu.sms)) * estimate.part56 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part46, gpu.sms) * estimate.part41 * gpu.warp_size) * estimate.part69 *"
+                " (estimate.part46 if abs(estimate.part46) >= 4.611686018427388e+18"
+                " else float(min(estimate.part45, N * G * R * E) * 2))) / rate.memory,"
+                " float(cdiv(estimate.part47, gpu.sms)) * estimate.part57 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part47, gpu.sms) * estimate.part42 * gpu.warp_size) * estimate.part70 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part46, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part55 * float(estimate.part41 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part41 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part47, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part56 * float(estimate.part42 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part42 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(min(estimate.part40, estimate.part66))) +"
-                " log2(float(min(estimate.part40, estimate.part66))) + log2(float(estimate.part68)))) +"
-                " estimate.part69 * max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part56 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part46) *"
+                " (0.0 + log2(float(min(estimate.part41, estimate.part67))) +"
+                " log2(float(min(estimate.part41, estimate.part67))) + log2(float(estimate.part69)))) +"
+                " estimate.part70 * max(float(estimate.part42) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part57 / fitted.nest_cache_bytes) / rate.clock, float(estimate.part47) *"
                 " fitted.nest_dispatch / rate.clock) if split.j > 1 else 0.0)"
             ),
             terms=(
@@ -281,167 +280,8 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part1", "float(N) * float(G * R)"),
-                ("estimate.part2", "N // max(B + 1 - 1, 1)"),
-                ("estimate.part3", "min(stream.columns, stream.columns + 1 - estimate.part2)"),
-                ("estimate.part4", "max(min(estimate.part3, -2147483647) if 0 >= B else estimate.part3, 0)"),
                 (
-                    "estimate.part5",
-                    (
-                        "max(min(estimate.part4 - min(max(0, stream.columns + 1 - estimate.part2 - 1024)"
-                        " if given.window else 0, estimate.part4), stream.columns), 1)"
-                    ),
-                ),
-                ("estimate.part6", "max(stream.rows // max(R, 1) - 1, 0)"),
-                ("estimate.part7", "stream.columns + estimate.part6 // 2 + 1 - estimate.part2"),
-                (
-                    "estimate.part8",
-                    (
-                        "max(min(stream.columns, estimate.part7, -2147483647) if 0 >= B"
-                        " else min(stream.columns, estimate.part7), 0)"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(estimate.part8 - min(max(0, estimate.part7 - 1024) if given.window"
-                        " else 0, estimate.part8), stream.columns), 1)"
-                    ),
-                ),
-                ("estimate.part10", "stream.columns + estimate.part6 + 1 - estimate.part2"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(min(stream.columns, estimate.part10, -2147483647) if 0 >= B"
-                        " else min(stream.columns, estimate.part10), 0)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(estimate.part11 - min(max(0, estimate.part10 - 1024) if given.window"
-                        " else 0, estimate.part11), stream.columns), 1)"
-                    ),
-                ),
-                ("estimate.part13", "(estimate.part5 + 2 * estimate.part9 + estimate.part12) // 4"),
-                (
-                    "estimate.part14",
-                    "estimate.part13 + 64 < max(estimate.part5, estimate.part9, estimate.part12) or R < stream.rows",
-                ),
-                ("estimate.part15", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
-                ("estimate.part16", "min(tile.t, stream.rows) // max(R, 1)"),
-                (
-                    "estimate.part17",
-                    "estimate.part16 if max(estimate.part5, estimate.part9, estimate.part12) < stream.columns else 0",
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "cdiv(min(max(estimate.part5, estimate.part9, estimate.part12) + estimate.part17,"
-                        " stream.columns), tile.j)"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min((float(estimate.part13) + float(max(estimate.part16, tile.j) + estimate.part17) /"
-                        " 2.0) / float(tile.j), float(estimate.part18)) / float(split.j), 1.0) if estimate.part14"
-                        " else float(cdiv(estimate.part18, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "max((max(float(estimate.part15) / float(gpu.sms), 1.0) if estimate.part14"
-                        " else float(cdiv(estimate.part15, gpu.sms))) * estimate.part19,"
-                        " float(cdiv(estimate.part18, split.j)))"
-                    ),
-                ),
-                ("estimate.part21", "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part22",
-                    (
-                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
-                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part21 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "bytes_of(C) * min(D, main_tile(D, 16)) + bytes_of(C) * min(D, rest_tile(D, 16)) + bytes_of(C)"
-                        " * min(E, max(next_power_of_2(E), 16))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "(float(tile.t * tile.j) * (float(6 + (9 if given.cap else 0) if given.slope else 9"
-                        " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
-                        " fitted.stream_mask * (1.0 / estimate.part19) + 1.0 + 1.0 * fitted.stream_softmax) +"
-                        " float(tile.t * stream.width) + float(config.warps * gpu.warp_size) * fitted.stream_step +"
-                        " float(tile.j * estimate.part23) * fitted.stream_pointers) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "0 if aligned.kc and stride1.kc == 1"
-                        " and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0"
-                        " and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "main_tile(D, 16) * estimate.part25 + rest_tile(D, 16) * estimate.part25 +"
-                        " max(next_power_of_2(E), 16) * (0 if aligned.vc and stride1.vc == 1"
-                        " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
-                        " and E % 16 == 0 or stream.head_multiple > 1) else 1)"
-                    ),
-                ),
-                ("estimate.part27", "float(tile.j * estimate.part26) * fitted.stream_narrow / rate.lanes"),
-                ("estimate.part28", "1 if bytes_of(C) < 2 else 0"),
-                (
-                    "estimate.part29",
-                    (
-                        "float(tile.j * (main_tile(D, 16) * estimate.part28 + rest_tile(D, 16) * estimate.part28 +"
-                        " max(next_power_of_2(E), 16) * estimate.part28)) * fitted.stream_computed / rate.lanes"
-                    ),
-                ),
-                ("estimate.part30", "max(16 * config.warps // tile.t, 1)"),
-                (
-                    "estimate.part31",
-                    (
-                        "float((tile.t * ((stream.width + tile.j * 3 // 2) *"
-                        " (estimate.part30 if estimate.part21 else 1) +"
-                        " (0 if estimate.part21 else stream.query_bytes * estimate.part30 // 4)) + tile.j *"
-                        " (2 * estimate.part26 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) + 40)"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "max(estimate.part31 - estimate.part32, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                ("estimate.part34", "max((config.stages - 1) // 2, 1)"),
-                (
-                    "estimate.part35",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t * stream.query_bytes + (estimate.part34 + (1 if estimate.part21 else 0)) * tile.j *"
-                        " stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part31, estimate.part32))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
-                    ),
-                ),
-                (
-                    "estimate.part36",
+                    "estimate.part2",
                     (
                         "0 if operands.aligned.q and operands.stride1.q == 1"
                         " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
@@ -449,183 +289,346 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part37",
+                    "estimate.part3",
                     (
                         "fitted.stream_program + float(tile.t) *"
-                        " (float(main_tile(D, 16) * estimate.part36 + rest_tile(D, 16) * estimate.part36) *"
+                        " (float(main_tile(D, 16) * estimate.part2 + rest_tile(D, 16) * estimate.part2) *"
                         " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 3.0 *"
                         " fitted.stream_search"
                     ),
                 ),
+                ("estimate.part4", "N // max(B + 1 - 1, 1)"),
+                ("estimate.part5", "min(stream.columns, stream.columns + 1 - estimate.part4)"),
+                ("estimate.part6", "max(min(estimate.part5, -2147483647) if 0 >= B else estimate.part5, 0)"),
+                (
+                    "estimate.part7",
+                    (
+                        "max(min(estimate.part6 - min(max(0, stream.columns + 1 - estimate.part4 - 1024)"
+                        " if given.window else 0, estimate.part6), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part8", "max(stream.rows // max(R, 1) - 1, 0)"),
+                ("estimate.part9", "stream.columns + estimate.part8 // 2 + 1 - estimate.part4"),
+                (
+                    "estimate.part10",
+                    (
+                        "max(min(stream.columns, estimate.part9, -2147483647) if 0 >= B"
+                        " else min(stream.columns, estimate.part9), 0)"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "max(min(estimate.part10 - min(max(0, estimate.part9 - 1024) if given.window"
+                        " else 0, estimate.part10), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part12", "stream.columns + estimate.part8 + 1 - estimate.part4"),
+                (
+                    "estimate.part13",
+                    (
+                        "max(min(stream.columns, estimate.part12, -2147483647) if 0 >= B"
+                        " else min(stream.columns, estimate.part12), 0)"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "max(min(estimate.part13 - min(max(0, estimate.part12 - 1024) if given.window"
+                        " else 0, estimate.part13), stream.columns), 1)"
+                    ),
+                ),
+                ("estimate.part15", "(estimate.part7 + 2 * estimate.part11 + estimate.part14) // 4"),
+                (
+                    "estimate.part16",
+                    "estimate.part15 + 64 < max(estimate.part7, estimate.part11, estimate.part14) or R < stream.rows",
+                ),
+                ("estimate.part17", "max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) * split.j"),
+                ("estimate.part18", "min(tile.t, stream.rows) // max(R, 1)"),
+                ("estimate.part19", "max(estimate.part7, estimate.part11, estimate.part14) < stream.columns"),
+                (
+                    "estimate.part20",
+                    (
+                        "cdiv(min(max(estimate.part7, estimate.part11, estimate.part14) +"
+                        " (estimate.part18 if estimate.part19 else 0), stream.columns), tile.j)"
+                    ),
+                ),
+                (
+                    "estimate.part21",
+                    (
+                        "max(min((float(estimate.part15) +"
+                        " float(max(estimate.part18, tile.j) + (estimate.part18 if estimate.part19 else 0)) / 2.0) /"
+                        " float(tile.j), float(estimate.part20)) / float(split.j), 1.0) if estimate.part16"
+                        " else float(cdiv(estimate.part20, split.j))"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "max((max(float(estimate.part17) / float(gpu.sms), 1.0) if estimate.part16"
+                        " else float(cdiv(estimate.part17, gpu.sms))) * estimate.part21,"
+                        " float(cdiv(estimate.part20, split.j)))"
+                    ),
+                ),
+                ("estimate.part23", "gpu.capability >= 90 and tile.t >= 64 and config.warps >= 4"),
+                (
+                    "estimate.part24",
+                    (
+                        "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
+                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
+                        " (fitted.stream_wgmma if estimate.part23 else fitted.stream_mma_sync)"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "bytes_of(C) * min(D, main_tile(D, 16)) + bytes_of(C) * min(D, rest_tile(D, 16)) + bytes_of(C)"
+                        " * min(E, max(next_power_of_2(E), 16))"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "(float(tile.t * tile.j) * (float(6 + (9 if given.cap else 0) if given.slope else 9"
+                        " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
+                        " fitted.stream_mask * min((2.0 if estimate.part19 else 1.0) / estimate.part21, 1.0) + 1.0 +"
+                        " 1.0 * fitted.stream_softmax) + float(tile.t * stream.width) +"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_step + float(tile.j * estimate.part25) *"
+                        " fitted.stream_pointers) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "0 if aligned.kc and stride1.kc == 1"
+                        " and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0"
+                        " and D % 16 == 0 or stream.head_multiple > 1) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "main_tile(D, 16) * estimate.part27 + rest_tile(D, 16) * estimate.part27 +"
+                        " max(next_power_of_2(E), 16) * (0 if aligned.vc and stride1.vc == 1"
+                        " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
+                        " and E % 16 == 0 or stream.head_multiple > 1) else 1)"
+                    ),
+                ),
+                ("estimate.part29", "float(tile.j * estimate.part28) * fitted.stream_narrow / rate.lanes"),
+                ("estimate.part30", "1 if bytes_of(C) < 2 else 0"),
+                (
+                    "estimate.part31",
+                    (
+                        "float(tile.j * (main_tile(D, 16) * estimate.part30 + rest_tile(D, 16) * estimate.part30 +"
+                        " max(next_power_of_2(E), 16) * estimate.part30)) * fitted.stream_computed / rate.lanes"
+                    ),
+                ),
+                ("estimate.part32", "max(16 * config.warps // tile.t, 1)"),
+                (
+                    "estimate.part33",
+                    (
+                        "float((tile.t * ((stream.width + tile.j * 3 // 2) *"
+                        " (estimate.part32 if estimate.part23 else 1) +"
+                        " (0 if estimate.part23 else stream.query_bytes * estimate.part32 // 4)) + tile.j *"
+                        " (2 * estimate.part28 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) + 40)"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part35",
+                    (
+                        "max(estimate.part33 - estimate.part34, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill / rate.lanes"
+                    ),
+                ),
+                ("estimate.part36", "max((config.stages - 1) // 2, 1)"),
+                (
+                    "estimate.part37",
+                    (
+                        "max(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.t * stream.query_bytes + (estimate.part36 + (1 if estimate.part23 else 0)) * tile.j *"
+                        " stream.key_bytes + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part33, estimate.part34))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                    ),
+                ),
                 (
                     "estimate.part38",
-                    "float(tile.j * estimate.part23) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    (
+                        "max(float(estimate.part17) / estimate.part37, 1.0) if estimate.part16"
+                        " else cdiv(float(estimate.part17), estimate.part37)"
+                    ),
                 ),
                 (
                     "estimate.part39",
+                    "float(tile.j * estimate.part25) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                ),
+                (
+                    "estimate.part40",
                     (
-                        "overlapped((0.0 + estimate.part22 + estimate.part24 + estimate.part27 + estimate.part29 +"
-                        " estimate.part33) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        "overlapped((0.0 + estimate.part24 + estimate.part26 + estimate.part29 + estimate.part31 +"
+                        " estimate.part35) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
                         " fitted.stream_step_latency, fitted.stream_load_latency * 2.0 /"
-                        " float(1 if estimate.part26 > 0 else estimate.part34) + estimate.part38) + 0.0"
+                        " float(1 if estimate.part28 > 0 else estimate.part36) + estimate.part39) + 0.0"
                     ),
                 ),
-                ("estimate.part40", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part41", "fit(8, estimate.part40 * fit(E, config.merge) // 1024)"),
-                ("estimate.part42", "split.j * G * R * N"),
+                ("estimate.part41", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part42", "fit(8, estimate.part41 * fit(E, config.merge) // 1024)"),
+                ("estimate.part43", "split.j * G * R * N"),
                 (
-                    "estimate.part43",
+                    "estimate.part44",
                     (
-                        "max(float(min(G * R * N * split.j, estimate.part42) * 4) - fitted.nest_l2_share *"
+                        "max(float(min(G * R * N * split.j, estimate.part43) * 4) - fitted.nest_l2_share *"
                         " rate.l2_bytes, 0.0)"
                     ),
                 ),
-                ("estimate.part44", "G * R * E * N"),
-                ("estimate.part45", "min(float(G * R) * float(E) * float(N), estimate.part1 * float(E)) * 2.0"),
-                ("estimate.part46", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part47", "float(max(G * R, 1))"),
-                ("estimate.part48", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part45", "G * R * E * N"),
+                ("estimate.part46", "min(float(G * R) * float(E) * float(N), estimate.part1 * float(E)) * 2.0"),
+                ("estimate.part47", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part48", "float(max(G * R, 1))"),
+                ("estimate.part49", "float(max(N, 1)) / float(max(N, 1))"),
                 (
-                    "estimate.part49",
-                    "1.0 * (estimate.part47 / estimate.part47) * estimate.part48 * float(max(split.j, 1)) * 4.0",
+                    "estimate.part50",
+                    "1.0 * (estimate.part48 / estimate.part48) * estimate.part49 * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part50", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part51", "1.0 * estimate.part50 * (estimate.part47 / estimate.part47) * estimate.part48"),
-                ("estimate.part52", "cdiv(fit(E, config.merge) * estimate.part40, estimate.part41 * gpu.warp_size)"),
-                ("estimate.part53", "cdiv(1, estimate.part41 * gpu.warp_size) if given.v_scale else 0"),
+                ("estimate.part51", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part52", "1.0 * estimate.part51 * (estimate.part48 / estimate.part48) * estimate.part49"),
+                ("estimate.part53", "cdiv(fit(E, config.merge) * estimate.part41, estimate.part42 * gpu.warp_size)"),
+                ("estimate.part54", "cdiv(1, estimate.part42 * gpu.warp_size) if given.v_scale else 0"),
                 (
-                    "estimate.part54",
+                    "estimate.part55",
                     (
-                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part41 * gpu.warp_size) +"
-                        " cdiv(estimate.part40, estimate.part41 * gpu.warp_size) +"
-                        " cdiv(estimate.part40, estimate.part41 * gpu.warp_size) + estimate.part52 +"
-                        " (cdiv(1, estimate.part41 * gpu.warp_size) if given.sink else 0) + estimate.part53) + 0.0) +"
+                        "16.0 + (fitted.nest_registers * float(cdiv(1, estimate.part42 * gpu.warp_size) +"
+                        " cdiv(estimate.part41, estimate.part42 * gpu.warp_size) +"
+                        " cdiv(estimate.part41, estimate.part42 * gpu.warp_size) + estimate.part53 +"
+                        " (cdiv(1, estimate.part42 * gpu.warp_size) if given.sink else 0) + estimate.part54) + 0.0) +"
                         " 1.0"
                     ),
                 ),
                 (
-                    "estimate.part55",
-                    "min(min(estimate.part54, 255.0), rate.registers / float(estimate.part41 * gpu.warp_size))",
+                    "estimate.part56",
+                    "min(min(estimate.part55, 255.0), rate.registers / float(estimate.part42 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part56",
+                    "estimate.part57",
                     (
-                        "0.0 + 1.0 * (32.0 + estimate.part49 *"
+                        "0.0 + 1.0 * (32.0 + estimate.part50 *"
                         " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_max == 1"
-                        " else 1.0, estimate.part47 / estimate.part47 *"
-                        " (float(max(split.j, 1)) if estimate.part47 / estimate.part47 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part48 *"
-                        " (estimate.part47 / estimate.part47 if estimate.part48 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part49 *"
+                        " else 1.0, estimate.part48 / estimate.part48 *"
+                        " (float(max(split.j, 1)) if estimate.part48 / estimate.part48 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part49 *"
+                        " (estimate.part48 / estimate.part48 if estimate.part49 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0), 1.0) + estimate.part50 *"
                         " max(32.0 / (max(max(float(max(split.j, 1)) if stride3.partial_sum == 1"
-                        " else 1.0, estimate.part47 / estimate.part47 *"
-                        " (float(max(split.j, 1)) if estimate.part47 / estimate.part47 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part48 *"
-                        " (estimate.part47 / estimate.part47 if estimate.part48 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part51 *"
+                        " else 1.0, estimate.part48 / estimate.part48 *"
+                        " (float(max(split.j, 1)) if estimate.part48 / estimate.part48 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part49 *"
+                        " (estimate.part48 / estimate.part48 if estimate.part49 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0), 1.0) + estimate.part52 *"
                         " float(max(split.j, 1)) * 4.0 * max(32.0 /"
                         " (max(max(max(float(max(split.j, 1)) if stride4.partial_acc == 1"
-                        " else 1.0, estimate.part47 / estimate.part47 *"
-                        " (float(max(split.j, 1)) if estimate.part47 / estimate.part47 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part48 *"
-                        " (estimate.part47 / estimate.part47 if estimate.part48 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part50 *"
-                        " (estimate.part48 if estimate.part50 >= float(stride2.partial_acc) else 1.0)"
+                        " else 1.0, estimate.part48 / estimate.part48 *"
+                        " (float(max(split.j, 1)) if estimate.part48 / estimate.part48 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part49 *"
+                        " (estimate.part48 / estimate.part48 if estimate.part49 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part51 *"
+                        " (estimate.part49 if estimate.part51 >= float(stride2.partial_acc) else 1.0)"
                         " if stride1.partial_acc == 1 else 1.0) * 4.0), 1.0) +"
-                        " (1.0 * (estimate.part47 / estimate.part47) * 4.0 *"
-                        " max(32.0 / ((estimate.part47 / estimate.part47 if stride1.sink == 1 else 1.0) * 4.0), 1.0)"
-                        " if given.sink else 0.0) + (32.0 if given.v_scale else 0.0) + estimate.part51 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part48 if stride3.o == 1"
-                        " else 1.0, estimate.part47 / estimate.part47 *"
-                        " (estimate.part48 if estimate.part47 / estimate.part47 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part50 *"
-                        " (estimate.part47 / estimate.part47 if estimate.part50 >= float(stride2.o) else 1.0)"
+                        " (1.0 * (estimate.part48 / estimate.part48) * 4.0 *"
+                        " max(32.0 / ((estimate.part48 / estimate.part48 if stride1.sink == 1 else 1.0) * 4.0), 1.0)"
+                        " if given.sink else 0.0) + (32.0 if given.v_scale else 0.0) + estimate.part52 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part49 if stride3.o == 1"
+                        " else 1.0, estimate.part48 / estimate.part48 *"
+                        " (estimate.part49 if estimate.part48 / estimate.part48 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part51 *"
+                        " (estimate.part48 / estimate.part48 if estimate.part51 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part54 - estimate.part55) * float(estimate.part41 * gpu.warp_size) * 1.0)"
+                        " ((estimate.part55 - estimate.part56) * float(estimate.part42 * gpu.warp_size) * 1.0)"
                     ),
                 ),
-                ("estimate.part57", "cdiv(fit(E, config.merge), estimate.part41 * gpu.warp_size)"),
-                ("estimate.part58", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
-                ("estimate.part59", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part60", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part61", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
-                ("estimate.part62", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
-                ("estimate.part63", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
+                ("estimate.part58", "cdiv(fit(E, config.merge), estimate.part42 * gpu.warp_size)"),
+                ("estimate.part59", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part60", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part61", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part62", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
+                ("estimate.part63", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
+                ("estimate.part64", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
-                    "estimate.part64",
+                    "estimate.part65",
                     (
-                        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part40),"
-                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part41),"
                         " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " if stride3.partial_acc == 1 else 1, 1),"
                         " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
                         " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
-                ("estimate.part65", "gcd(16, stride3.o, stride1.o, G * R)"),
+                ("estimate.part66", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
-                    "estimate.part66",
+                    "estimate.part67",
                     (
-                        "estimate.part41 * gpu.warp_size *"
-                        " max(min(estimate.part64, cdiv(estimate.part40 * fit(E, config.merge), estimate.part41 *"
+                        "estimate.part42 * gpu.warp_size *"
+                        " max(min(estimate.part65, cdiv(estimate.part41 * fit(E, config.merge), estimate.part42 *"
                         " gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part67",
+                    "estimate.part68",
                     (
-                        "float(cdiv(min(estimate.part40, estimate.part66), estimate.part41 * gpu.warp_size)) *"
-                        " log2(float(min(estimate.part40, estimate.part66)))"
+                        "float(cdiv(min(estimate.part41, estimate.part67), estimate.part42 * gpu.warp_size)) *"
+                        " log2(float(min(estimate.part41, estimate.part67)))"
                     ),
                 ),
-                ("estimate.part68", "min(estimate.part40, cdiv(estimate.part66, fit(E, config.merge)))"),
+                ("estimate.part69", "min(estimate.part41, cdiv(estimate.part67, fit(E, config.merge)))"),
                 (
-                    "estimate.part69",
+                    "estimate.part70",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(cdiv(1, estimate.part41 * gpu.warp_size) * (7 + (37 if given.sink else 0)) +"
-                        " estimate.part57 * (12 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) +"
-                        " cdiv(estimate.part40, estimate.part41 * gpu.warp_size) * 14 + estimate.part52 * 3) +"
-                        " fitted.nest_access * float(cdiv(1, estimate.part41 * gpu.warp_size) +"
-                        " cdiv(cdiv(estimate.part40, estimate.part41 * gpu.warp_size),"
+                        " (float(cdiv(1, estimate.part42 * gpu.warp_size) * (7 + (37 if given.sink else 0)) +"
+                        " estimate.part58 * (12 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) +"
+                        " cdiv(estimate.part41, estimate.part42 * gpu.warp_size) * 14 + estimate.part53 * 3) +"
+                        " fitted.nest_access * float(cdiv(1, estimate.part42 * gpu.warp_size) +"
+                        " cdiv(cdiv(estimate.part41, estimate.part42 * gpu.warp_size),"
                         " max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part40),"
-                        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, estimate.part41),"
+                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))) +"
-                        " cdiv(cdiv(estimate.part40, estimate.part41 * gpu.warp_size),"
+                        " cdiv(cdiv(estimate.part41, estimate.part42 * gpu.warp_size),"
                         " max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part40),"
-                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part41),"
+                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part52, estimate.part64) +"
-                        " (cdiv(cdiv(1, estimate.part41 * gpu.warp_size),"
+                        " if stride1.partial_sum == 1 else 1, 1))) + cdiv(estimate.part53, estimate.part65) +"
+                        " (cdiv(cdiv(1, estimate.part42 * gpu.warp_size),"
                         " min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1"
-                        " else 1, 1)) if given.sink else 0) + estimate.part53 +"
-                        " cdiv(estimate.part57, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
+                        " else 1, 1)) if given.sink else 0) + estimate.part54 +"
+                        " cdiv(estimate.part58, max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
                         " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 8) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 8) if stride2.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
                         " else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + estimate.part67 + estimate.part67 +"
-                        " float(cdiv(fit(E, config.merge) * estimate.part68, estimate.part41 * gpu.warp_size)) *"
-                        " log2(float(estimate.part68)))))"
+                        " (0.0 + estimate.part68 + estimate.part68 +"
+                        " float(cdiv(fit(E, config.merge) * estimate.part69, estimate.part42 * gpu.warp_size)) *"
+                        " log2(float(estimate.part69)))))"
                     ),
                 ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_launch", "972.0"),
-                ("fitted.stream_shared", "1.26"),
-                ("fitted.stream_memory", "1.07"),
+                ("fitted.stream_launch", "1740.0"),
                 ("fitted.nest_launch", "500.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "1.0"),
@@ -636,23 +639,23 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_shuffle_latency", "40.0"),
                 ("fitted.nest_instruction_latency", "2.0"),
                 ("fitted.nest_dispatch", "1.0"),
-                ("fitted.stream_wgmma", "0.869"),
-                ("fitted.stream_mma_sync", "3.37"),
-                ("fitted.stream_score", "0.349"),
-                ("fitted.stream_mask", "0.615"),
-                ("fitted.stream_softmax", "3.73"),
-                ("fitted.stream_step", "58.9"),
-                ("fitted.stream_pointers", "0.228"),
-                ("fitted.stream_narrow", "101.0"),
-                ("fitted.stream_computed", "6.31"),
-                ("fitted.stream_spill", "13.0"),
-                ("fitted.stream_program", "2340.0"),
-                ("fitted.stream_store", "95.0"),
-                ("fitted.stream_search", "219.0"),
-                ("fitted.stream_l2", "0.566"),
-                ("fitted.stream_alone", "1.02"),
-                ("fitted.stream_step_latency", "439.0"),
-                ("fitted.stream_load_latency", "904.0"),
+                ("fitted.stream_program", "1590.0"),
+                ("fitted.stream_narrow", "127.0"),
+                ("fitted.stream_store", "74.0"),
+                ("fitted.stream_search", "296.0"),
+                ("fitted.stream_wgmma", "0.852"),
+                ("fitted.stream_mma_sync", "1.76"),
+                ("fitted.stream_score", "0.844"),
+                ("fitted.stream_mask", "2.06"),
+                ("fitted.stream_softmax", "7.58"),
+                ("fitted.stream_step", "109.0"),
+                ("fitted.stream_pointers", "0.135"),
+                ("fitted.stream_computed", "8.93"),
+                ("fitted.stream_spill", "7.44"),
+                ("fitted.stream_l2", "0.469"),
+                ("fitted.stream_alone", "0.716"),
+                ("fitted.stream_step_latency", "701.0"),
+                ("fitted.stream_load_latency", "1040.0"),
                 ("fitted.nest_registers", "1.0"),
                 ("fitted.nest_spill_bytes", "16.0"),
                 ("fitted.nest_prologue", "30.0"),
@@ -901,32 +904,17 @@ DESCRIPTION = runtime.Description(
                     tensors=("cu_q", "v_scale", "sink", "o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))",
-                        "tiles(G * R, 1)",
-                        "E",
-                        "N",
-                        "G",
-                        "R",
-                        "split.j",
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(E, config.merge)",
-                        "divides(fit(E, config.merge), E)",
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "divides(8 if split.j <= 8 else 32 if split.j <= 32 else 128, split.j)",
-                        "config.overlap",
-                        "given.sink",
-                        "given.v_scale",
-                        "dtype(T)",
+                        "tiles(E, fit(E, config.merge))", "tiles(G * R, 1)", "E", "N", "G", "R", "split.j", "B",
+                        "dtype(call.int)", "1", "1", "fit(E, config.merge)", "divides(fit(E, config.merge), E)",
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128", "config.overlap", "given.sink",
+                        "given.v_scale", "dtype(T)",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="hopper",
-            digest="ac53907e3f2e",
+            digest="a944b05712e9",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and D >= 16 and D <= 256"
                 " and E >= 16 and E <= 256 and (1 if not"
@@ -1040,15 +1028,11 @@ DESCRIPTION = runtime.Description(
                     (32, 64, 128, 256),
                     "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
                 ),
-                runtime.Knob("epilogue", ("shared", "shuffles"), "'shared'"),
+                runtime.Knob("warps", (4, 8), "4"),
                 runtime.Knob(
                     "stages",
                     (2, 3, 4),
-                    (
-                        "max((gpu.shared_bytes - (tile.t * min(max(next_power_of_2(E), 16), 128)"
-                        " if config.epilogue == 'shared' else 0) - 2048 - 2 * tile.t * stream.query_bytes) //"
-                        " (tile.j * stream.key_bytes), 2)"
-                    ),
+                    "(3 if tile.j <= 64 else 2) if tile.j * stream.key_bytes <= 32768 else 2",
                 ),
                 runtime.Knob("weights", ("under", "after"), "'under'"),
                 runtime.Knob("pingpong", ("on", "off"), "'on'"),
@@ -1068,22 +1052,23 @@ DESCRIPTION = runtime.Description(
                 " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else 0.0) +"
                 " ((fitted.stream_hopper_launch + estimate.part15 *"
-                " (fitted.stream_hopper_tile + float(tile.t * stream.width) * fitted.stream_hopper_store / rate.lanes)"
-                " + 3.0 * fitted.stream_search) / rate.clock +"
+                " (fitted.stream_hopper_tile + float(tile.t) *"
+                " (float(stream.width) * fitted.stream_hopper_store + float(tile.j) * fitted.stream_hopper_first_step)"
+                " / rate.lanes) + 3.0 * fitted.stream_search) / rate.clock +"
                 " overlapped(0.0 + max(estimate.part15 * estimate.part19, estimate.part18) *"
                 " (estimate.part22 * fitted.stream_hopper_wgmma) / rate.clock,"
                 " max(estimate.part15 * estimate.part19, estimate.part18) *"
                 " (estimate.part23 * fitted.stream_hopper_lanes) / rate.clock,"
                 " max(estimate.part15 * estimate.part19, estimate.part18) *"
                 " ((estimate.part22 * fitted.stream_consumer_mma + estimate.part23 * fitted.stream_consumer_lanes) *"
-                " 64.0 / float(tile.t) + fitted.stream_consumer_step + 0.0) / rate.clock,"
+                " float(16 * config.warps) / float(tile.t) + fitted.stream_consumer_step + 0.0) / rate.clock,"
                 " max(estimate.part15 * estimate.part19, estimate.part18) *"
                 " (float(tile.j * estimate.part24) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " fitted.stream_hopper_pointers) / rate.clock, max(estimate.part15 * estimate.part19, estimate.part18)"
                 " * (0.0 * fitted.stream_narrow / rate.lanes) / rate.clock,"
                 " float(tiles(G, 1) * B * (stream.rows * (2 * min(D, estimate.part20) + stream.width * 2) +"
                 " min(max(estimate.part4, estimate.part8, estimate.part11) + stream.rows, stream.columns) *"
-                " estimate.part24)) * fitted.stream_memory / rate.memory))"
+                " estimate.part24)) / rate.memory))"
             ),
             terms=(
                 ("aligned.q_aligned", "True"),
@@ -1149,21 +1134,11 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - (tile.t * min(max(next_power_of_2(E), 16), 128)"
-                        " if config.epilogue == 'shared' else 0) - 2048 - config.stages * tile.j * stream.key_bytes)"
-                        " // (tile.t * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - config.stages * tile.j * stream.key_bytes - tile.t *"
+                        " min(max(next_power_of_2(E), 16), 128) - 2048) // (tile.t * stream.query_bytes))"
                     ),
                 ),
-                (
-                    "stream.value_slots",
-                    (
-                        "config.stages + (1 if gpu.shared_bytes -"
-                        " (tile.t * min(max(next_power_of_2(E), 16), 128) if config.epilogue == 'shared' else 0) -"
-                        " 2048 - config.stages * tile.j * stream.key_bytes - 2 * tile.t * stream.query_bytes >= 2 *"
-                        " tile.j * stream.width else 0)"
-                    ),
-                ),
-                ("stream.consumers", "tile.t // 64"),
+                ("stream.consumers", "tile.t // (16 * config.warps)"),
                 ("stream.works", "(N * R // tile.t + B + 1) * tiles(G, 1)"),
                 ("estimate.part0", "float(N) * float(G * R) * float(D)"),
                 ("estimate.part1", "N // max(B + 1 - 1, 1)"),
@@ -1221,22 +1196,20 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part16", "min(tile.t, stream.rows) // max(R, 1)"),
-                (
-                    "estimate.part17",
-                    "estimate.part16 if max(estimate.part4, estimate.part8, estimate.part11) < stream.columns else 0",
-                ),
+                ("estimate.part17", "max(estimate.part4, estimate.part8, estimate.part11) < stream.columns"),
                 (
                     "estimate.part18",
                     (
-                        "float(cdiv(min(max(estimate.part4, estimate.part8, estimate.part11) + estimate.part17,"
-                        " stream.columns), tile.j))"
+                        "float(cdiv(min(max(estimate.part4, estimate.part8, estimate.part11) +"
+                        " (estimate.part16 if estimate.part17 else 0), stream.columns), tile.j))"
                     ),
                 ),
                 (
                     "estimate.part19",
                     (
-                        "max(min((float(estimate.part12) + float(max(estimate.part16, tile.j) + estimate.part17) /"
-                        " 2.0) / float(tile.j), estimate.part18) / 1.0, 1.0) if estimate.part13 else estimate.part18"
+                        "max(min((float(estimate.part12) +"
+                        " float(max(estimate.part16, tile.j) + (estimate.part16 if estimate.part17 else 0)) / 2.0) /"
+                        " float(tile.j), estimate.part18) / 1.0, 1.0) if estimate.part13 else estimate.part18"
                     ),
                 ),
                 ("estimate.part20", "main_tile(D, 16) + rest_tile(D, 16)"),
@@ -1253,34 +1226,35 @@ DESCRIPTION = runtime.Description(
                     (
                         "(float(tile.t * tile.j) * (float(6 + (9 if given.cap else 0) if given.slope else 9"
                         " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
-                        " fitted.stream_mask * (1.0 / estimate.part19) + 1.0 + 1.0 * fitted.stream_softmax) +"
-                        " float(tile.t * stream.width)) / rate.lanes"
+                        " fitted.stream_mask * min((2.0 if estimate.part17 else 1.0) / estimate.part19, 1.0) + 1.0 +"
+                        " 1.0 * fitted.stream_softmax) + float(tile.t * stream.width)) / rate.lanes"
                     ),
                 ),
                 ("estimate.part24", "bytes_of(C) * min(D, estimate.part20) + bytes_of(C) * min(E, estimate.part21)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_hopper_launch", "9200.0"),
-                ("fitted.stream_hopper_tile", "252.0"),
-                ("fitted.stream_hopper_store", "22.0"),
-                ("fitted.stream_search", "219.0"),
+                ("fitted.stream_hopper_launch", "12700.0"),
+                ("fitted.stream_hopper_tile", "71.8"),
+                ("fitted.stream_hopper_store", "14.0"),
+                ("fitted.stream_hopper_first_step", "0.865"),
+                ("fitted.stream_search", "296.0"),
                 ("fitted.stream_hopper_wgmma", "1.26"),
-                ("fitted.stream_hopper_lanes", "2.51"),
-                ("fitted.stream_consumer_mma", "0.984"),
-                ("fitted.stream_consumer_lanes", "2.05"),
-                ("fitted.stream_consumer_step", "390.0"),
-                ("fitted.stream_l2", "0.566"),
-                ("fitted.stream_hopper_pointers", "1.77"),
-                ("fitted.stream_narrow", "101.0"),
-                ("fitted.stream_memory", "1.07"),
-                ("fitted.stream_score", "0.349"),
-                ("fitted.stream_mask", "0.615"),
-                ("fitted.stream_softmax", "3.73"),
+                ("fitted.stream_hopper_lanes", "1.46"),
+                ("fitted.stream_consumer_mma", "0.65"),
+                ("fitted.stream_consumer_lanes", "0.691"),
+                ("fitted.stream_consumer_step", "925.0"),
+                ("fitted.stream_l2", "0.469"),
+                ("fitted.stream_hopper_pointers", "2.51"),
+                ("fitted.stream_narrow", "127.0"),
+                ("fitted.stream_score", "0.844"),
+                ("fitted.stream_mask", "2.06"),
+                ("fitted.stream_softmax", "7.58"),
                 ("invariance.batch", "N + G + R + P + S + B + W"),
             ),
             legal=(
                 "stream.query_slots >= 1",
-                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
+                "2 * stream.width + 3 * tile.j <= (896 if tile.t == 128 else 544)",
+                "tile.t % (16 * config.warps) == 0",
                 (
                     "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and D >= 16 and D <= 256"
                     " and E >= 16 and E <= 256 and operands.aligned.q and operands.stride1.q == 1"
@@ -1406,14 +1380,14 @@ DESCRIPTION = runtime.Description(
                         "rest_tile(D, 16)",
                         "dtype(T)",
                         "stream.query_slots",
-                        "64",
+                        "16 * config.warps",
                         "main_tile(D, 16)",
                         "config.stages",
                         "tile.j",
                         "rest_tile(E, 16)",
-                        "stream.value_slots",
                         "main_tile(E, 16)",
                         "config.overlap",
+                        "config.warps",
                         "True",
                         "R",
                         "tile.t",
@@ -1424,7 +1398,7 @@ DESCRIPTION = runtime.Description(
                         "main_tile(E, 16) <= E",
                         "main_tile(E, 16) + rest_tile(E, 16) <= E",
                         "8 * gpu.warp_size",
-                        "config.pingpong == 'on'",
+                        "config.pingpong == 'on' and stream.consumers > 1",
                         "max(next_power_of_2(E), 16)",
                         "given.slope",
                         "given.cap",
@@ -1435,11 +1409,10 @@ DESCRIPTION = runtime.Description(
                         "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
                         "given.v_scale",
                         "given.sink",
-                        "config.epilogue == 'shuffles'",
                         "max(next_power_of_2(E), 16) <= E",
                     ),
                     options=(
-                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
+                        ("maxnreg", "168 if tile.t == 128 else 128"),
                         ("debug", "True"),
                         ("sanitize_overflow", "False"),
                     ),

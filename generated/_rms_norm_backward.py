@@ -113,15 +113,15 @@ def rms_norm_backward_columns_merge(
     dw_ptr, partial_sum_ptr,
     dw_stride_0, partial_sum_stride_0, partial_sum_stride_1,
     N, split_m,
-    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_M_PARTS: tl.constexpr,
-    EVEN_M_PARTS: tl.constexpr, OVERLAP: tl.constexpr, W: tl.constexpr,
+    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_M_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+    W: tl.constexpr,
 ):
     """Merges the partial results. Writes dw."""
     pid_n = tl.program_id(0).to(INT)
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
     m_parts = tl.arange(0, BLOCK_M_PARTS).to(INT)[:, None]
-    m_parts_mask = (m_parts < split_m) | EVEN_M_PARTS
+    m_parts_mask = m_parts < split_m
     kl.pdl_wait(OVERLAP)
     partial_sum_ptrs = partial_sum_ptr + m_parts * partial_sum_stride_0 + n * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_parts_mask & n_mask)
@@ -192,8 +192,8 @@ def rms_norm_backward_split_partials_2(
     partial_sum_3_stride_0, partial_sum_3_stride_1,
     m_part_tiles, N, split_n, M, split_m,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
-    EVEN_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, N_SECTORS: tl.constexpr,
-    ONE_M_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, N_SECTORS: tl.constexpr, ONE_M_TILE: tl.constexpr,
+    STAGES: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum_3."""
     pid = tl.program_id(0).to(INT)
@@ -202,7 +202,7 @@ def rms_norm_backward_split_partials_2(
     n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     m_part = pid % m_part_tiles
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
-    n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
+    n_parts_mask = n_parts < split_n
     if OVERLAP == "prefetch":
         m_ahead = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_ahead_mask = m_ahead < M
@@ -252,8 +252,8 @@ def rms_norm_backward_split(
     partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1,
     n_tiles, N, M, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
-    BLOCK_N_PARTS: tl.constexpr, EVEN_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
-    EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr,
+    gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes dx."""
     pid = tl.program_id(0).to(INT)
@@ -264,7 +264,7 @@ def rms_norm_backward_split(
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
-    n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
+    n_parts_mask = n_parts < split_n
     if OVERLAP == "prefetch":
         n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
         dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
@@ -311,15 +311,15 @@ def rms_norm_backward_split_merge(
     dw_ptr, partial_sum_3_ptr,
     dw_stride_0, partial_sum_3_stride_0, partial_sum_3_stride_1,
     N, split_m,
-    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_M_PARTS: tl.constexpr,
-    EVEN_M_PARTS: tl.constexpr, OVERLAP: tl.constexpr, W: tl.constexpr,
+    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_M_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+    W: tl.constexpr,
 ):
     """Merges the partial results. Writes dw."""
     pid_n = tl.program_id(0).to(INT)
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
     m_parts = tl.arange(0, BLOCK_M_PARTS).to(INT)[:, None]
-    m_parts_mask = (m_parts < split_m) | EVEN_M_PARTS
+    m_parts_mask = m_parts < split_m
     kl.pdl_wait(OVERLAP)
     partial_sum_3_ptrs = partial_sum_3_ptr + m_parts * partial_sum_3_stride_0 + n * partial_sum_3_stride_1
     partial_sum_3 = tl.load(partial_sum_3_ptrs, m_parts_mask & n_mask)
@@ -458,4 +458,4 @@ def rms_norm_backward_looped_2(
     tl.store(dw_ptr + n_2 * dw_stride_0, total.to(W), n_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rms_norm_backward, DESCRIPTION, digest="d7eb14364da6")
+KERNEL = runtime.Kernel(rms_norm_backward, DESCRIPTION, digest="4ced1a6c47b4")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rms_norm_backward",
-    digest="d7eb14364da6",
+    digest="4ced1a6c47b4",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -29,7 +29,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="columns",
-            digest="7ee58de544a6",
+            digest="cae88eac1046",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -326,7 +326,6 @@ DESCRIPTION = runtime.Description(
                         "fit(N, min(4096 // next_power_of_2(split.m), config.merge))",
                         "divides(fit(N, min(4096 // next_power_of_2(split.m), config.merge)), N)",
                         "next_power_of_2(split.m)",
-                        "divides(next_power_of_2(split.m), split.m)",
                         "config.overlap",
                         "dtype(W)",
                     ),
@@ -335,7 +334,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="a118bad78d78",
+            digest="620388513363",
             preferred="M < 4 * gpu.sms and N > 16384",
             knobs=(
                 runtime.Knob(
@@ -865,7 +864,6 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(tile.n, N)",
                         "next_power_of_2(split.n)",
-                        "divides(next_power_of_2(split.n), split.n)",
                         "config.overlap",
                         "tile.m",
                         "cdiv(tile.n, 16)",
@@ -895,7 +893,6 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(tile.n, N)",
                         "next_power_of_2(split.n)",
-                        "divides(next_power_of_2(split.n), split.n)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "cdiv(tile.n, 16)",
                         "'' if config.cache == 'default' else 'evict_first'",
@@ -921,7 +918,6 @@ DESCRIPTION = runtime.Description(
                         "fit(N, min(4096 // next_power_of_2(split.m), config.merge))",
                         "divides(fit(N, min(4096 // next_power_of_2(split.m), config.merge)), N)",
                         "next_power_of_2(split.m)",
-                        "divides(next_power_of_2(split.m), split.m)",
                         "config.overlap",
                         "dtype(W)",
                     ),

@@ -409,4 +409,4 @@ def scaled_linear_looped(
     tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(scaled_linear, DESCRIPTION, digest="044f86bb2528")
+KERNEL = runtime.Kernel(scaled_linear, DESCRIPTION, digest="0e152ff2b386")

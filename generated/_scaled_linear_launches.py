@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="scaled_linear",
-    digest="044f86bb2528",
+    digest="0e152ff2b386",
     signature=runtime.Signature(
         types=(
             ("Q", ("e4m3", "e5m2", "i8")),
@@ -852,7 +852,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="6e65282d3a5d",
+            digest="084fb8dd46e9",
             applies=(
                 "gpu.capability == 90 and Q != 'i8' and gpu.tma"
                 " and (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x)"

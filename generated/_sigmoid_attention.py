@@ -396,7 +396,7 @@ def sigmoid_attention_stream_merge(
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_sum_stride_4,
     e_tiles, i_tiles, h_tiles, E, G, R, I, split_j,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_J_PARTS: tl.constexpr, EVEN_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, T: tl.constexpr,
+    BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes o."""
     pid = tl.program_id(0).to(INT)
@@ -411,7 +411,7 @@ def sigmoid_attention_stream_merge(
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < E) | EVEN_E
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
-    j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
+    j_parts_mask = j_parts < split_j
     kl.pdl_wait(OVERLAP)
     partial_sum_ptrs = (
         partial_sum_ptr + j_parts * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2
@@ -437,11 +437,11 @@ def sigmoid_attention_hopper(
     D, E, row_tiles, batch_count, group, h_group_count, I, J, dynamic,
     HEAD_MULTIPLE: tl.constexpr, CONSUMERS: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr,
     QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr,
-    BLOCK_J: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, VALUE_SLOTS: tl.constexpr, E_MAIN: tl.constexpr,
-    OVERLAP: tl.constexpr, MAY_LEAK: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, causal: tl.constexpr,
+    BLOCK_J: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr,
+    CONSUMER_WARPS: tl.constexpr, MAY_LEAK: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, causal: tl.constexpr,
     EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr,
     PINGPONG: tl.constexpr, BLOCK_E: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr,
-    SHUFFLES: tl.constexpr, EVEN_E: tl.constexpr,
+    EVEN_E: tl.constexpr,
     k_desc, k_rest_desc, v_desc, v_rest_desc,
 ):
     """One warp group loads, and the others compute, working out weights while their products run. Writes o."""
@@ -472,8 +472,8 @@ def sigmoid_attention_hopper(
         TMA, CONSUMERS
     )
     v_ring = hopper.make_ring(
-        (hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_MAIN), hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_REST)) if E_REST
-        else (hopper.allocate(T, VALUE_SLOTS, BLOCK_J, E_MAIN),),
+        (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN), hopper.allocate(T, STAGES, BLOCK_J, E_REST)) if E_REST
+        else (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN),),
         TMA, CONSUMERS
     )
     kl.pdl_wait(OVERLAP)
@@ -495,8 +495,7 @@ def sigmoid_attention_hopper(
                 (
                     0, work_queue, q_ring, k_ring, v_ring, flags, o_ptr, redo_flags_ptr, scale, bias, o_stride_0,
                     o_stride_1, o_stride_2, o_stride_3, E, J, I, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
-                    BLOCK_E, TMA, causal, R, E_REST, INT, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, SHUFFLES,
-                    HEAD_MULTIPLE, EVEN_E
+                    BLOCK_E, TMA, causal, R, E_REST, INT, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E
                 )
             ),
             (
@@ -504,8 +503,7 @@ def sigmoid_attention_hopper(
                 (
                     1, work_queue, q_ring, k_ring, v_ring, flags, o_ptr, redo_flags_ptr, scale, bias, o_stride_0,
                     o_stride_1, o_stride_2, o_stride_3, E, J, I, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
-                    BLOCK_E, TMA, causal, R, E_REST, INT, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, SHUFFLES,
-                    HEAD_MULTIPLE, EVEN_E
+                    BLOCK_E, TMA, causal, R, E_REST, INT, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E
                 )
             ),
             (
@@ -513,12 +511,11 @@ def sigmoid_attention_hopper(
                 (
                     2, work_queue, q_ring, k_ring, v_ring, flags, o_ptr, redo_flags_ptr, scale, bias, o_stride_0,
                     o_stride_1, o_stride_2, o_stride_3, E, J, I, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
-                    BLOCK_E, TMA, causal, R, E_REST, INT, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, SHUFFLES,
-                    HEAD_MULTIPLE, EVEN_E
+                    BLOCK_E, TMA, causal, R, E_REST, INT, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E
                 )
             ),
         ][: 1 + CONSUMERS],
-        [4, 4, 4][:CONSUMERS],
+        [CONSUMER_WARPS, CONSUMER_WARPS, CONSUMER_WARPS][:CONSUMERS],
         hopper.consumer_registers(CONSUMERS, TMA),
     )
 
@@ -568,21 +565,27 @@ def sigmoid_attention_hopper_producer(
                         query = CONSUMERS * tiles_done + CONSUMER
                         hopper.wait_free(q_ring, query)
                         row_start_plus_consumer = row_start + CONSUMER * BLOCK_ROW
-                        row = row_start_plus_consumer + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_MAIN), INT)
+                        row = (
+                            row_start_plus_consumer
+                            + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
+                        )
                         h_member = row % R
                         h = h_group * R + h_member
                         i = row // R
-                        d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
+                        d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
                         q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
                         row_mask = row < row_count
                         d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
                         hopper.gather(hopper.slot(q_ring, query), q_ptrs, row_mask & d_mask)
                         if D_REST:
-                            row = row_start_plus_consumer + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_REST), INT)
+                            row = (
+                                row_start_plus_consumer
+                                + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_REST, gl.num_warps()), INT)
+                            )
                             h_member = row % R
                             h = h_group * R + h_member
                             i = row // R
-                            d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                            d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST, gl.num_warps()), INT)
                             q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_2 * q_stride_3)
                             row_mask = row < row_count
                             d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
@@ -617,8 +620,8 @@ def sigmoid_attention_hopper_producer(
                             )
                         else:
                             hopper.wait_free(k_ring, steps_done)
-                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_MAIN), INT)
-                            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
+                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
+                            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN, gl.num_warps()), INT)
                             k_ptrs = (
                                 k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
                             )
@@ -626,8 +629,10 @@ def sigmoid_attention_hopper_producer(
                             d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
                             hopper.gather(hopper.slot(k_ring, steps_done), k_ptrs, j_key_mask & d_mask)
                             if D_REST:
-                                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_REST), INT)
-                                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                                j_key = (
+                                    start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_REST, gl.num_warps()), INT)
+                                )
+                                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST, gl.num_warps()), INT)
                                 k_ptrs = (
                                     k_ptr
                                     + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_2 * k_stride_3)
@@ -637,8 +642,8 @@ def sigmoid_attention_hopper_producer(
                                 hopper.gather(hopper.slot(k_ring, steps_done, 1), k_ptrs, j_key_mask & d_mask_2)
                             hopper.commit(k_ring, steps_done, False)
                             hopper.wait_free(v_ring, steps_done)
-                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_MAIN), INT)
-                            e = hopper.lanes(E_MAIN, 1, hopper.copy_layout(E_MAIN), INT)
+                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_MAIN, gl.num_warps()), INT)
+                            e = hopper.lanes(E_MAIN, 1, hopper.copy_layout(E_MAIN, gl.num_warps()), INT)
                             v_ptrs = (
                                 v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
                             )
@@ -646,8 +651,10 @@ def sigmoid_attention_hopper_producer(
                             e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_MAIN
                             hopper.gather(hopper.slot(v_ring, steps_done), v_ptrs, j_key_mask & e_mask)
                             if E_REST:
-                                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_REST), INT)
-                                e = E_MAIN + hopper.lanes(E_REST, 1, hopper.copy_layout(E_REST), INT)
+                                j_key = (
+                                    start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_REST, gl.num_warps()), INT)
+                                )
+                                e = E_MAIN + hopper.lanes(E_REST, 1, hopper.copy_layout(E_REST, gl.num_warps()), INT)
                                 v_ptrs = (
                                     v_ptr
                                     + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
@@ -675,12 +682,11 @@ def sigmoid_attention_hopper_consumer(
     BLOCK_J: tl.constexpr, E_MAIN: tl.constexpr, PINGPONG: tl.constexpr, CONSUMERS: tl.constexpr,
     BLOCK_ROW: tl.constexpr, BLOCK_E: tl.constexpr, TMA: tl.constexpr, causal: tl.constexpr, R: tl.constexpr,
     E_REST: tl.constexpr, INT: tl.constexpr, T: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr,
-    D_PIECES: tl.constexpr, MAY_LEAK: tl.constexpr, SHUFFLES: tl.constexpr, HEAD_MULTIPLE: tl.constexpr,
-    EVEN_E: tl.constexpr,
+    D_PIECES: tl.constexpr, MAY_LEAK: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_E: tl.constexpr,
 ):
     """Takes its share of each tile's rows through their keys."""
-    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
-    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16)
+    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16, gl.num_warps())
+    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16, gl.num_warps())
     tiles_done = 0
     steps_done = 0
     if PINGPONG and CONSUMER == CONSUMERS - 1:
@@ -688,7 +694,7 @@ def sigmoid_attention_hopper_consumer(
     round = 0
     rounds = 1
     while round < rounds:
-        RESULT_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
+        RESULT_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16, gl.num_warps())
         has_nan = gl.zeros((BLOCK_ROW,), tl.int1, gl.SliceLayout(1, RESULT_LAYOUT))
         posted = hopper.read(work_queue, tiles_done + round, 8)
         query_2 = CONSUMERS * tiles_done + CONSUMER
@@ -704,7 +710,10 @@ def sigmoid_attention_hopper_consumer(
             i_first = row_start // R
             unmasked_hi = tl.minimum(J, J + i_first + 1 - I) if causal else J
             acc = gl.zeros((BLOCK_ROW, E_MAIN), tl.float32, ACC_LAYOUT)
-            acc_rest = gl.zeros((BLOCK_ROW, E_REST), tl.float32, hopper.mma_layout(E_REST, 16)) if E_REST else None
+            if E_REST:
+                acc_rest = gl.zeros((BLOCK_ROW, E_REST), tl.float32, hopper.mma_layout(E_REST, 16, gl.num_warps()))
+            else:
+                acc_rest = None
 
             # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
             s_2 = scale * qk + bias
@@ -735,7 +744,7 @@ def sigmoid_attention_hopper_consumer(
                 next_qk = hopper.queries_by_keys(q, k)
                 hopper.wait_full(v_ring, steps_done, TMA)
                 pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-                p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
+                p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16, gl.num_warps()))
                 if E_REST:
                     pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
                 else:
@@ -767,7 +776,7 @@ def sigmoid_attention_hopper_consumer(
             hopper.release(q_ring, query)
             hopper.wait_full(v_ring, steps_done, TMA)
             pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-            p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
+            p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16, gl.num_warps()))
             if E_REST:
                 pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
             else:
@@ -789,7 +798,7 @@ def sigmoid_attention_hopper_consumer(
             if MAY_LEAK:
                 has_nan |= hopper.flag_nan(acc, round == 0, redo_flags_ptr + work)
             o = acc.to(T)
-            STORE_LAYOUT: tl.constexpr = hopper.sector_layout(BLOCK_E) if SHUFFLES else hopper.copy_layout(BLOCK_E)
+            STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E, gl.num_warps())
             o = gl.convert_layout(o, STORE_LAYOUT)
             row = first_row + hopper.lanes(BLOCK_ROW, 0, STORE_LAYOUT, INT)
             h_member = row % R
@@ -879,4 +888,4 @@ def sigmoid_attention_looped(
     tl.store(o_ptrs, total.to(T), h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="8709b21fbe3f")
+KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="f601876b178d")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sigmoid_attention",
-    digest="8709b21fbe3f",
+    digest="f601876b178d",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="4e5e91c55b31",
+            digest="20c4fce615e5",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -77,26 +77,34 @@ DESCRIPTION = runtime.Description(
                         "max(fit(64 if tile.i > 32 or 4 *"
                         " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
                         " or stream.key_bytes > 256 else 128,"
-                        " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes)), 16)"
+                        " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
+                        " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
+                        " stream.key_bytes), 16)"
                     ),
                     alternatives=(
                         (
-                            "max(fit(32, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (2 * stream.key_bytes)), 16) if tile.i > 16"
+                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
+                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16) if tile.i > 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
                             " else max(fit(64 if tile.i > 32"
                             " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
                             " or stream.key_bytes > 256 else 128,"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes)), 16)"
+                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
+                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16)"
                         ),
                         (
-                            "max(fit(128, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) //"
-                            " (2 * stream.key_bytes)), 16) if tile.i > 16"
+                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
+                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16) if tile.i > 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
                             " else max(fit(64 if tile.i > 32"
                             " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
                             " or stream.key_bytes > 256 else 128,"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes)), 16)"
+                            " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"
+                            " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
+                            " stream.key_bytes), 16)"
                         ),
                     ),
                 ),
@@ -180,35 +188,32 @@ DESCRIPTION = runtime.Description(
                 " else float(B * G * J * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
                 " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
-                " (fitted.stream_launch / rate.clock +"
-                " overlapped(0.0 + estimate.part15 * (estimate.part17 * fitted.stream_shared) / rate.clock +"
-                " estimate.part15 * (estimate.part20 * fitted.stream_shared) / rate.clock + estimate.part15 *"
-                " (estimate.part24 * fitted.stream_shared) / rate.clock + estimate.part15 *"
-                " (0.0 * fitted.stream_computed / rate.lanes * fitted.stream_shared) / rate.clock + estimate.part15 *"
-                " (estimate.part28 * fitted.stream_shared) / rate.clock,"
-                " max((max(float(estimate.part10) / estimate.part29, 1.0) if estimate.part8"
-                " else cdiv(float(estimate.part10), estimate.part29)) *"
-                " (estimate.part31 + estimate.part14 * estimate.part33), estimate.part31 +"
-                " float(cdiv(estimate.part13, split.j)) * estimate.part33) / rate.clock, estimate.part15 *"
-                " estimate.part32 / rate.clock, float(estimate.part9 *"
-                " (stream.rows * (estimate.part18 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(max(estimate.part3, estimate.part5, estimate.part6) + stream.rows, stream.columns) *"
-                " estimate.part19)) * fitted.stream_memory / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part35)) / rate.clock +"
+                " ((fitted.stream_launch + estimate.part4) / rate.clock +"
+                " overlapped(0.0 + estimate.part17 * estimate.part19 / rate.clock + estimate.part17 * estimate.part22"
+                " / rate.clock + estimate.part17 * estimate.part26 / rate.clock + estimate.part17 *"
+                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part17 * estimate.part30 /"
+                " rate.clock, max((estimate.part32 - 1.0) * estimate.part4 + estimate.part32 * estimate.part16 *"
+                " estimate.part34, float(cdiv(estimate.part15, split.j)) * estimate.part34) / rate.clock,"
+                " estimate.part17 * estimate.part33 / rate.clock,"
+                " float(estimate.part11 * (stream.rows *"
+                " (estimate.part20 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                " min(max(estimate.part5, estimate.part7, estimate.part8) + stream.rows, stream.columns) *"
+                " estimate.part21)) / rate.memory)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
                 " max(float(min(estimate.part1 * E * split.j, split.j * B * G * R * I * E) * 4) - fitted.nest_l2_share"
-                " * rate.l2_bytes, 0.0) + (estimate.part36 if abs(estimate.part36) >= 4.611686018427388e+18"
-                " else float(estimate.part1 * E * 2))) / rate.memory, float(cdiv(estimate.part37, gpu.sms)) *"
-                " estimate.part45 / fitted.nest_cache_bytes / rate.clock,"
-                " float(cdiv(estimate.part37, gpu.sms) * estimate.part35 * gpu.warp_size) * estimate.part55 *"
+                " * rate.l2_bytes, 0.0) + (estimate.part37 if abs(estimate.part37) >= 4.611686018427388e+18"
+                " else float(estimate.part1 * E * 2))) / rate.memory, float(cdiv(estimate.part38, gpu.sms)) *"
+                " estimate.part46 / fitted.nest_cache_bytes / rate.clock,"
+                " float(cdiv(estimate.part38, gpu.sms) * estimate.part36 * gpu.warp_size) * estimate.part56 *"
                 " fitted.nest_issue / rate.lanes / rate.clock,"
-                " max(float(cdiv(estimate.part37, gpu.sms)) /"
-                " max(min(min(rate.registers // (estimate.part44 * float(estimate.part35 * gpu.warp_size)),"
-                " rate.threads // float(estimate.part35 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " max(float(cdiv(estimate.part38, gpu.sms)) /"
+                " max(min(min(rate.registers // (estimate.part45 * float(estimate.part36 * gpu.warp_size)),"
+                " rate.threads // float(estimate.part36 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
                 " (0.0 + 1.0 * (1.0 * fitted.nest_memory_latency + fitted.nest_shuffle_latency *"
-                " (0.0 + log2(float(estimate.part54)))) + estimate.part55 *"
-                " max(float(estimate.part35) / 4.0, fitted.nest_instruction_latency) + estimate.part45 /"
-                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part37) * fitted.nest_dispatch / rate.clock)"
+                " (0.0 + log2(float(estimate.part55)))) + estimate.part56 *"
+                " max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part46 /"
+                " fitted.nest_cache_bytes) / rate.clock, float(estimate.part38) * fitted.nest_dispatch / rate.clock)"
                 " if split.j > 1 else 0.0)"
             ),
             terms=(
@@ -413,122 +418,8 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part0", "float(B) * float(G * R) * float(I)"),
                 ("estimate.part1", "B * G * R * I"),
                 ("estimate.part2", "float(B * G) * float(J)"),
-                ("estimate.part3", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
-                ("estimate.part4", "max(stream.rows // max(R, 1) - 1, 0)"),
                 (
-                    "estimate.part5",
-                    "max(min(max(min(J, J + estimate.part4 // 2 + 1 - I) if causal else J, 0), stream.columns), 1)",
-                ),
-                (
-                    "estimate.part6",
-                    "max(min(max(min(J, J + estimate.part4 + 1 - I) if causal else J, 0), stream.columns), 1)",
-                ),
-                ("estimate.part7", "(estimate.part3 + 2 * estimate.part5 + estimate.part6) // 4"),
-                ("estimate.part8", "estimate.part7 + 64 < max(estimate.part3, estimate.part5, estimate.part6)"),
-                ("estimate.part9", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part10", "max(estimate.part9 * tiles(stream.rows, tile.i), 1) * split.j"),
-                ("estimate.part11", "min(tile.i, stream.rows) // max(R, 1)"),
-                (
-                    "estimate.part12",
-                    "estimate.part11 if max(estimate.part3, estimate.part5, estimate.part6) < stream.columns else 0",
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "cdiv(min(max(estimate.part3, estimate.part5, estimate.part6) + estimate.part12,"
-                        " stream.columns), tile.j)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min((float(estimate.part7) + float(max(estimate.part11, tile.j) + estimate.part12) / 2.0)"
-                        " / float(tile.j), float(estimate.part13)) / float(split.j), 1.0) if estimate.part8"
-                        " else float(cdiv(estimate.part13, split.j))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "max((max(float(estimate.part10) / float(gpu.sms), 1.0) if estimate.part8"
-                        " else float(cdiv(estimate.part10, gpu.sms))) * estimate.part14,"
-                        " float(cdiv(estimate.part13, split.j)))"
-                    ),
-                ),
-                ("estimate.part16", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
-                (
-                    "estimate.part17",
-                    (
-                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
-                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part16 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                ("estimate.part18", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
-                ("estimate.part19", "estimate.part18 + 2 * min(E, max(next_power_of_2(E), 16))"),
-                (
-                    "estimate.part20",
-                    (
-                        "(float(tile.i * tile.j) * (19.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
-                        " (1.0 / estimate.part14) + 1.0 + 0.0 * fitted.stream_softmax) + float(tile.i * stream.width)"
-                        " + float(config.warps * gpu.warp_size) * fitted.stream_step +"
-                        " (0.0 if config.loads == 'tma' else float(tile.j * estimate.part19) *"
-                        " fitted.stream_pointers)) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "0 if operands.aligned.k and operands.stride1.k == 1"
-                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
-                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "main_tile(D, 16) * estimate.part21 + rest_tile(D, 16) * estimate.part21 +"
-                        " max(next_power_of_2(E), 16) * (0 if operands.aligned.v and operands.stride1.v == 1"
-                        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
-                        " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
-                    ),
-                ),
-                ("estimate.part23", "estimate.part22 + -(estimate.part22 if config.loads == 'tma' else 0)"),
-                ("estimate.part24", "float(tile.j * estimate.part23) * fitted.stream_narrow / rate.lanes"),
-                ("estimate.part25", "max(16 * config.warps // tile.i, 1)"),
-                (
-                    "estimate.part26",
-                    (
-                        "float((tile.i * ((stream.width + tile.j * 3 // 2) *"
-                        " (estimate.part25 if estimate.part16 else 1) +"
-                        " (0 if estimate.part16 else stream.query_bytes * estimate.part25 // 4)) + tile.j *"
-                        " (2 * estimate.part23 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + 40)"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "max(estimate.part26 - estimate.part27, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part16 else 0)) *"
-                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part26, estimate.part27))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
-                    ),
-                ),
-                (
-                    "estimate.part30",
+                    "estimate.part3",
                     (
                         "0 if operands.aligned.q and operands.stride1.q == 1"
                         " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
@@ -536,127 +427,244 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part31",
+                    "estimate.part4",
                     (
                         "fitted.stream_program + float(tile.i) *"
-                        " (float(main_tile(D, 16) * estimate.part30 + rest_tile(D, 16) * estimate.part30) *"
+                        " (float(main_tile(D, 16) * estimate.part3 + rest_tile(D, 16) * estimate.part3) *"
                         " fitted.stream_narrow + 0.0 + float(stream.width) * fitted.stream_store) / rate.lanes + 0.0 *"
                         " fitted.stream_search"
                     ),
                 ),
+                ("estimate.part5", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
+                ("estimate.part6", "max(stream.rows // max(R, 1) - 1, 0)"),
+                (
+                    "estimate.part7",
+                    "max(min(max(min(J, J + estimate.part6 // 2 + 1 - I) if causal else J, 0), stream.columns), 1)",
+                ),
+                (
+                    "estimate.part8",
+                    "max(min(max(min(J, J + estimate.part6 + 1 - I) if causal else J, 0), stream.columns), 1)",
+                ),
+                ("estimate.part9", "(estimate.part5 + 2 * estimate.part7 + estimate.part8) // 4"),
+                ("estimate.part10", "estimate.part9 + 64 < max(estimate.part5, estimate.part7, estimate.part8)"),
+                ("estimate.part11", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part12", "max(estimate.part11 * tiles(stream.rows, tile.i), 1) * split.j"),
+                ("estimate.part13", "min(tile.i, stream.rows) // max(R, 1)"),
+                ("estimate.part14", "max(estimate.part5, estimate.part7, estimate.part8) < stream.columns"),
+                (
+                    "estimate.part15",
+                    (
+                        "cdiv(min(max(estimate.part5, estimate.part7, estimate.part8) +"
+                        " (estimate.part13 if estimate.part14 else 0), stream.columns), tile.j)"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "max(min((float(estimate.part9) +"
+                        " float(max(estimate.part13, tile.j) + (estimate.part13 if estimate.part14 else 0)) / 2.0) /"
+                        " float(tile.j), float(estimate.part15)) / float(split.j), 1.0) if estimate.part10"
+                        " else float(cdiv(estimate.part15, split.j))"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "max((max(float(estimate.part12) / float(gpu.sms), 1.0) if estimate.part10"
+                        " else float(cdiv(estimate.part12, gpu.sms))) * estimate.part16,"
+                        " float(cdiv(estimate.part15, split.j)))"
+                    ),
+                ),
+                ("estimate.part18", "gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4"),
+                (
+                    "estimate.part19",
+                    (
+                        "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * (main_tile(D, 16) + rest_tile(D, 16)) +"
+                        " tile.j * max(next_power_of_2(E), 16))) / rate.mma *"
+                        " (fitted.stream_wgmma if estimate.part18 else fitted.stream_mma_sync)"
+                    ),
+                ),
+                ("estimate.part20", "2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16))"),
+                ("estimate.part21", "estimate.part20 + 2 * min(E, max(next_power_of_2(E), 16))"),
+                (
+                    "estimate.part22",
+                    (
+                        "(float(tile.i * tile.j) * (19.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
+                        " min((2.0 if estimate.part14 else 1.0) / estimate.part16, 1.0) + 1.0 + 0.0 *"
+                        " fitted.stream_softmax) + float(tile.i * stream.width) + float(config.warps * gpu.warp_size)"
+                        " * fitted.stream_step + (0.0 if config.loads == 'tma'"
+                        " else float(tile.j * estimate.part21) * fitted.stream_pointers)) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "0 if operands.aligned.k and operands.stride1.k == 1"
+                        " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
+                        " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "main_tile(D, 16) * estimate.part23 + rest_tile(D, 16) * estimate.part23 +"
+                        " max(next_power_of_2(E), 16) * (0 if operands.aligned.v and operands.stride1.v == 1"
+                        " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
+                        " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) else 1)"
+                    ),
+                ),
+                ("estimate.part25", "estimate.part24 + -(estimate.part24 if config.loads == 'tma' else 0)"),
+                ("estimate.part26", "float(tile.j * estimate.part25) * fitted.stream_narrow / rate.lanes"),
+                ("estimate.part27", "max(16 * config.warps // tile.i, 1)"),
+                (
+                    "estimate.part28",
+                    (
+                        "float((tile.i * ((stream.width + tile.j * 3 // 2) *"
+                        " (estimate.part27 if estimate.part18 else 1) +"
+                        " (0 if estimate.part18 else stream.query_bytes * estimate.part27 // 4)) + tile.j *"
+                        " (2 * estimate.part25 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + 40)"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "max(estimate.part28 - estimate.part29, 0.0) * float(config.warps * gpu.warp_size) *"
+                        " fitted.stream_spill / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "max(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part18 else 0)) *"
+                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
+                        " (float(config.warps * gpu.warp_size) * min(estimate.part28, estimate.part29))), rate.threads"
+                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                    ),
+                ),
                 (
                     "estimate.part32",
-                    "float(tile.j * estimate.part19) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    (
+                        "max(float(estimate.part12) / estimate.part31, 1.0) if estimate.part10"
+                        " else cdiv(float(estimate.part12), estimate.part31)"
+                    ),
                 ),
                 (
                     "estimate.part33",
+                    "float(tile.j * estimate.part21) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                ),
+                (
+                    "estimate.part34",
                     (
-                        "overlapped((0.0 + estimate.part17 + estimate.part20 + estimate.part24 + 0.0 *"
-                        " fitted.stream_computed / rate.lanes + estimate.part28) * 4.0 / float(min(config.warps, 4)) *"
+                        "overlapped((0.0 + estimate.part19 + estimate.part22 + estimate.part26 + 0.0 *"
+                        " fitted.stream_computed / rate.lanes + estimate.part30) * 4.0 / float(min(config.warps, 4)) *"
                         " fitted.stream_alone + fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part23 > 0 else max(config.stages - 1, 1)) + estimate.part32) + 0.0"
+                        " float(1 if estimate.part25 > 0 else max(config.stages - 1, 1)) + estimate.part33) + 0.0"
                     ),
                 ),
-                ("estimate.part34", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part35", "fit(8, estimate.part34 * fit(E, config.merge) // 1024)"),
-                ("estimate.part36", "estimate.part0 * float(E) * 2.0"),
-                ("estimate.part37", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part38", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part39", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part40", "float(max(G * R, 1))"),
-                ("estimate.part41", "1.0 * estimate.part38 * estimate.part39 * (estimate.part40 / estimate.part40)"),
-                ("estimate.part42", "cdiv(fit(E, config.merge) * estimate.part34, estimate.part35 * gpu.warp_size)"),
-                ("estimate.part43", "16.0 + (fitted.nest_registers * float(estimate.part42) + 0.0) + 1.0"),
-                (
-                    "estimate.part44",
-                    "min(min(estimate.part43, 255.0), rate.registers / float(estimate.part35 * gpu.warp_size))",
-                ),
+                ("estimate.part35", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part36", "fit(8, estimate.part35 * fit(E, config.merge) // 1024)"),
+                ("estimate.part37", "estimate.part0 * float(E) * 2.0"),
+                ("estimate.part38", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
+                ("estimate.part39", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
+                ("estimate.part40", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part41", "float(max(G * R, 1))"),
+                ("estimate.part42", "1.0 * estimate.part39 * estimate.part40 * (estimate.part41 / estimate.part41)"),
+                ("estimate.part43", "cdiv(fit(E, config.merge) * estimate.part35, estimate.part36 * gpu.warp_size)"),
+                ("estimate.part44", "16.0 + (fitted.nest_registers * float(estimate.part43) + 0.0) + 1.0"),
                 (
                     "estimate.part45",
-                    (
-                        "0.0 + 1.0 * (0.0 + estimate.part41 * float(max(split.j, 1)) * 4.0 *"
-                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride5.partial_sum == 1"
-                        " else 1.0, estimate.part40 / estimate.part40 if stride3.partial_sum == 1 else 1.0),"
-                        " estimate.part39 * (estimate.part40 / estimate.part40"
-                        " if estimate.part39 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part38 * (estimate.part39"
-                        " if estimate.part38 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0), 1.0) + estimate.part41 * 2.0 *"
-                        " max(32.0 / (max(max(estimate.part40 / estimate.part40 if stride3.o == 1"
-                        " else 1.0, estimate.part39 * (estimate.part40 / estimate.part40"
-                        " if estimate.part39 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part38 * (estimate.part39 if estimate.part38 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part43 - estimate.part44) * float(estimate.part35 * gpu.warp_size) * 1.0)"
-                    ),
+                    "min(min(estimate.part44, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part46",
+                    (
+                        "0.0 + 1.0 * (0.0 + estimate.part42 * float(max(split.j, 1)) * 4.0 *"
+                        " max(32.0 / (max(max(max(float(max(split.j, 1)) if stride5.partial_sum == 1"
+                        " else 1.0, estimate.part41 / estimate.part41 if stride3.partial_sum == 1 else 1.0),"
+                        " estimate.part40 * (estimate.part41 / estimate.part41"
+                        " if estimate.part40 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part39 * (estimate.part40"
+                        " if estimate.part39 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0), 1.0) + estimate.part42 * 2.0 *"
+                        " max(32.0 / (max(max(estimate.part41 / estimate.part41 if stride3.o == 1"
+                        " else 1.0, estimate.part40 * (estimate.part41 / estimate.part41"
+                        " if estimate.part40 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+                        " estimate.part39 * (estimate.part40 if estimate.part39 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * 2.0), 1.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part44 - estimate.part45) * float(estimate.part36 * gpu.warp_size) * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part47",
                     (
                         "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part47",
+                    "estimate.part48",
                     (
                         "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part48",
+                    "estimate.part49",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, I)",
                 ),
                 (
-                    "estimate.part49",
+                    "estimate.part50",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, E)",
                 ),
                 (
-                    "estimate.part50",
+                    "estimate.part51",
                     (
-                        "max(min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, estimate.part34),"
-                        " min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
+                        " if stride5.partial_sum == 1 else 1, estimate.part35),"
                         " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " if stride3.partial_sum == 1 else 1, 1),"
                         " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
                         " if stride1.partial_sum == 1 else 1, fit(E, config.merge)))"
                     ),
                 ),
-                ("estimate.part51", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part52", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part53", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                ("estimate.part52", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part53", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part54", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
-                    "estimate.part54",
+                    "estimate.part55",
                     (
-                        "min(estimate.part34, cdiv(estimate.part35 * gpu.warp_size *"
-                        " max(min(estimate.part50, cdiv(estimate.part34 * fit(E, config.merge), estimate.part35 *"
+                        "min(estimate.part35, cdiv(estimate.part36 * gpu.warp_size *"
+                        " max(min(estimate.part51, cdiv(estimate.part35 * fit(E, config.merge), estimate.part36 *"
                         " gpu.warp_size)), 1), fit(E, config.merge)))"
                     ),
                 ),
                 (
-                    "estimate.part55",
+                    "estimate.part56",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (float(estimate.part42 * 2) + fitted.nest_access *"
-                        " float(cdiv(estimate.part42, estimate.part50) +"
-                        " cdiv(cdiv(fit(E, config.merge), estimate.part35 * gpu.warp_size),"
-                        " max(min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 8) if stride3.o == 1"
-                        " else 1, 1), min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 8)"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 8)"
+                        " (float(estimate.part43 * 2) + fitted.nest_access *"
+                        " float(cdiv(estimate.part43, estimate.part51) +"
+                        " cdiv(cdiv(fit(E, config.merge), estimate.part36 * gpu.warp_size),"
+                        " max(min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 8) if stride3.o == 1"
+                        " else 1, 1), min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 8)"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 8)"
                         " if stride1.o == 1 else 1, fit(E, config.merge))))) + fitted.nest_shuffle *"
-                        " (0.0 + float(cdiv(fit(E, config.merge) * estimate.part54, estimate.part35 * gpu.warp_size))"
-                        " * log2(float(estimate.part54)))))"
+                        " (0.0 + float(cdiv(fit(E, config.merge) * estimate.part55, estimate.part36 * gpu.warp_size))"
+                        " * log2(float(estimate.part55)))))"
                     ),
                 ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_launch", "972.0"),
-                ("fitted.stream_shared", "1.26"),
-                ("fitted.stream_computed", "6.31"),
-                ("fitted.stream_memory", "1.07"),
+                ("fitted.stream_launch", "1740.0"),
+                ("fitted.stream_computed", "8.93"),
                 ("fitted.nest_launch", "500.0"),
                 ("fitted.nest_warp_start", "4.0"),
                 ("fitted.nest_dram", "1.0"),
@@ -667,22 +675,22 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_shuffle_latency", "40.0"),
                 ("fitted.nest_instruction_latency", "2.0"),
                 ("fitted.nest_dispatch", "1.0"),
-                ("fitted.stream_wgmma", "0.869"),
-                ("fitted.stream_mma_sync", "3.37"),
-                ("fitted.stream_score", "0.349"),
-                ("fitted.stream_mask", "0.615"),
-                ("fitted.stream_softmax", "3.73"),
-                ("fitted.stream_step", "58.9"),
-                ("fitted.stream_pointers", "0.228"),
-                ("fitted.stream_narrow", "101.0"),
-                ("fitted.stream_spill", "13.0"),
-                ("fitted.stream_program", "2340.0"),
-                ("fitted.stream_store", "95.0"),
-                ("fitted.stream_search", "219.0"),
-                ("fitted.stream_l2", "0.566"),
-                ("fitted.stream_alone", "1.02"),
-                ("fitted.stream_step_latency", "439.0"),
-                ("fitted.stream_load_latency", "904.0"),
+                ("fitted.stream_program", "1590.0"),
+                ("fitted.stream_narrow", "127.0"),
+                ("fitted.stream_store", "74.0"),
+                ("fitted.stream_search", "296.0"),
+                ("fitted.stream_wgmma", "0.852"),
+                ("fitted.stream_mma_sync", "1.76"),
+                ("fitted.stream_score", "0.844"),
+                ("fitted.stream_mask", "2.06"),
+                ("fitted.stream_softmax", "7.58"),
+                ("fitted.stream_step", "109.0"),
+                ("fitted.stream_pointers", "0.135"),
+                ("fitted.stream_spill", "7.44"),
+                ("fitted.stream_l2", "0.469"),
+                ("fitted.stream_alone", "0.716"),
+                ("fitted.stream_step_latency", "701.0"),
+                ("fitted.stream_load_latency", "1040.0"),
                 ("fitted.nest_registers", "1.0"),
                 ("fitted.nest_spill_bytes", "16.0"),
                 ("fitted.nest_prologue", "30.0"),
@@ -994,30 +1002,17 @@ DESCRIPTION = runtime.Description(
                     tensors=("o", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))",
-                        "tiles(I, 1)",
-                        "tiles(G * R, 1)",
-                        "E",
-                        "G",
-                        "R",
-                        "I",
-                        "split.j",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "fit(E, config.merge)",
-                        "divides(fit(E, config.merge), E)",
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "divides(8 if split.j <= 8 else 32 if split.j <= 32 else 128, split.j)",
-                        "config.overlap",
-                        "dtype(T)",
+                        "tiles(E, fit(E, config.merge))", "tiles(I, 1)", "tiles(G * R, 1)", "E", "G", "R", "I",
+                        "split.j", "dtype(call.int)", "1", "1", "fit(E, config.merge)",
+                        "divides(fit(E, config.merge), E)", "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "config.overlap", "dtype(T)",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="hopper",
-            digest="69a99e363cfc",
+            digest="4d951393838b",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
                 " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1225,15 +1220,11 @@ DESCRIPTION = runtime.Description(
                     (32, 64, 128, 256),
                     "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
                 ),
-                runtime.Knob("epilogue", ("shared", "shuffles"), "'shared'"),
+                runtime.Knob("warps", (4, 8), "4"),
                 runtime.Knob(
                     "stages",
                     (2, 3, 4),
-                    (
-                        "max((gpu.shared_bytes - (tile.i * min(max(next_power_of_2(E), 16), 128)"
-                        " if config.epilogue == 'shared' else 0) - 2048 - 2 * tile.i * stream.query_bytes) //"
-                        " (tile.j * stream.key_bytes), 2)"
-                    ),
+                    "(3 if tile.j <= 64 else 2) if tile.j * stream.key_bytes <= 32768 else 2",
                 ),
                 runtime.Knob("weights", ("under", "after"), "'under'"),
                 runtime.Knob("pingpong", ("on", "off"), "'on'"),
@@ -1279,15 +1270,16 @@ DESCRIPTION = runtime.Description(
                 " and not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
                 " ((fitted.stream_hopper_launch + estimate.part10 *"
-                " (fitted.stream_hopper_tile + float(tile.i * stream.width) * fitted.stream_hopper_store / rate.lanes)"
-                " + 0.0 * fitted.stream_search) / rate.clock +"
+                " (fitted.stream_hopper_tile + float(tile.i) *"
+                " (float(stream.width) * fitted.stream_hopper_store + float(tile.j) * fitted.stream_hopper_first_step)"
+                " / rate.lanes) + 0.0 * fitted.stream_search) / rate.clock +"
                 " overlapped(0.0 + max(estimate.part10 * estimate.part14, estimate.part13) *"
                 " (estimate.part17 * fitted.stream_hopper_wgmma) / rate.clock,"
                 " max(estimate.part10 * estimate.part14, estimate.part13) *"
                 " (estimate.part18 * fitted.stream_hopper_lanes) / rate.clock,"
                 " max(estimate.part10 * estimate.part14, estimate.part13) *"
                 " ((estimate.part17 * fitted.stream_consumer_mma + estimate.part18 * fitted.stream_consumer_lanes) *"
-                " 64.0 / float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock,"
+                " float(16 * config.warps) / float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock,"
                 " max(estimate.part10 * estimate.part14, estimate.part13) *"
                 " (float(tile.j * estimate.part19) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
                 " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock,"
@@ -1295,7 +1287,7 @@ DESCRIPTION = runtime.Description(
                 " / rate.clock, float(estimate.part8 *"
                 " (stream.rows * (2 * min(D, estimate.part15) + stream.width * 2) +"
                 " min(max(estimate.part2, estimate.part4, estimate.part5) + stream.rows, stream.columns) *"
-                " estimate.part19)) * fitted.stream_memory / rate.memory))"
+                " estimate.part19)) / rate.memory))"
             ),
             terms=(
                 ("aligned.q_aligned", "True"),
@@ -1494,21 +1486,11 @@ DESCRIPTION = runtime.Description(
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - (tile.i * min(max(next_power_of_2(E), 16), 128)"
-                        " if config.epilogue == 'shared' else 0) - 2048 - config.stages * tile.j * stream.key_bytes)"
-                        " // (tile.i * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - config.stages * tile.j * stream.key_bytes - tile.i *"
+                        " min(max(next_power_of_2(E), 16), 128) - 2048) // (tile.i * stream.query_bytes))"
                     ),
                 ),
-                (
-                    "stream.value_slots",
-                    (
-                        "config.stages + (1 if gpu.shared_bytes -"
-                        " (tile.i * min(max(next_power_of_2(E), 16), 128) if config.epilogue == 'shared' else 0) -"
-                        " 2048 - config.stages * tile.j * stream.key_bytes - 2 * tile.i * stream.query_bytes >= 2 *"
-                        " tile.j * stream.width else 0)"
-                    ),
-                ),
-                ("stream.consumers", "tile.i // 64"),
+                ("stream.consumers", "tile.i // (16 * config.warps)"),
                 ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1)"),
                 ("estimate.part0", "float(B) * float(G * R) * float(I) * float(D)"),
                 ("estimate.part1", "float(B * G) * float(J)"),
@@ -1534,22 +1516,20 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part11", "min(tile.i, stream.rows) // max(R, 1)"),
-                (
-                    "estimate.part12",
-                    "estimate.part11 if max(estimate.part2, estimate.part4, estimate.part5) < stream.columns else 0",
-                ),
+                ("estimate.part12", "max(estimate.part2, estimate.part4, estimate.part5) < stream.columns"),
                 (
                     "estimate.part13",
                     (
-                        "float(cdiv(min(max(estimate.part2, estimate.part4, estimate.part5) + estimate.part12,"
-                        " stream.columns), tile.j))"
+                        "float(cdiv(min(max(estimate.part2, estimate.part4, estimate.part5) +"
+                        " (estimate.part11 if estimate.part12 else 0), stream.columns), tile.j))"
                     ),
                 ),
                 (
                     "estimate.part14",
                     (
-                        "max(min((float(estimate.part6) + float(max(estimate.part11, tile.j) + estimate.part12) / 2.0)"
-                        " / float(tile.j), estimate.part13) / 1.0, 1.0) if estimate.part7 else estimate.part13"
+                        "max(min((float(estimate.part6) +"
+                        " float(max(estimate.part11, tile.j) + (estimate.part11 if estimate.part12 else 0)) / 2.0) /"
+                        " float(tile.j), estimate.part13) / 1.0, 1.0) if estimate.part7 else estimate.part13"
                     ),
                 ),
                 ("estimate.part15", "main_tile(D, 16) + rest_tile(D, 16)"),
@@ -1565,34 +1545,35 @@ DESCRIPTION = runtime.Description(
                     "estimate.part18",
                     (
                         "(float(tile.i * tile.j) * (19.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
-                        " (1.0 / estimate.part14) + 1.0 + 0.0 * fitted.stream_softmax) + float(tile.i * stream.width))"
-                        " / rate.lanes"
+                        " min((2.0 if estimate.part12 else 1.0) / estimate.part14, 1.0) + 1.0 + 0.0 *"
+                        " fitted.stream_softmax) + float(tile.i * stream.width)) / rate.lanes"
                     ),
                 ),
                 ("estimate.part19", "2 * min(D, estimate.part15) + 2 * min(E, estimate.part16)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.4"),
-                ("fitted.stream_hopper_launch", "9200.0"),
-                ("fitted.stream_hopper_tile", "252.0"),
-                ("fitted.stream_hopper_store", "22.0"),
-                ("fitted.stream_search", "219.0"),
+                ("fitted.stream_hopper_launch", "12700.0"),
+                ("fitted.stream_hopper_tile", "71.8"),
+                ("fitted.stream_hopper_store", "14.0"),
+                ("fitted.stream_hopper_first_step", "0.865"),
+                ("fitted.stream_search", "296.0"),
                 ("fitted.stream_hopper_wgmma", "1.26"),
-                ("fitted.stream_hopper_lanes", "2.51"),
-                ("fitted.stream_consumer_mma", "0.984"),
-                ("fitted.stream_consumer_lanes", "2.05"),
-                ("fitted.stream_consumer_step", "390.0"),
-                ("fitted.stream_l2", "0.566"),
-                ("fitted.stream_hopper_pointers", "1.77"),
-                ("fitted.stream_narrow", "101.0"),
-                ("fitted.stream_memory", "1.07"),
-                ("fitted.stream_score", "0.349"),
-                ("fitted.stream_mask", "0.615"),
-                ("fitted.stream_softmax", "3.73"),
+                ("fitted.stream_hopper_lanes", "1.46"),
+                ("fitted.stream_consumer_mma", "0.65"),
+                ("fitted.stream_consumer_lanes", "0.691"),
+                ("fitted.stream_consumer_step", "925.0"),
+                ("fitted.stream_l2", "0.469"),
+                ("fitted.stream_hopper_pointers", "2.51"),
+                ("fitted.stream_narrow", "127.0"),
+                ("fitted.stream_score", "0.844"),
+                ("fitted.stream_mask", "2.06"),
+                ("fitted.stream_softmax", "7.58"),
                 ("invariance.batch", "B + G + R + I + J"),
             ),
             legal=(
                 "stream.query_slots >= 1",
-                "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
+                "2 * stream.width + 3 * tile.j <= (896 if tile.i == 128 else 544)",
+                "tile.i % (16 * config.warps) == 0",
                 "config.loads == 'pointers' or stream.allows_tma",
                 (
                     "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
@@ -1812,14 +1793,14 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "D", "E", "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)",
                         "I", "J", "1 if config.grid == 'dynamic' else 0", "stream.head_multiple", "stream.consumers",
-                        "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots", "64",
+                        "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots", "16 * config.warps",
                         "main_tile(D, 16)", "config.stages", "tile.j", "config.loads == 'tma'", "rest_tile(E, 16)",
-                        "stream.value_slots", "main_tile(E, 16)", "config.overlap", "causal and I > 1", "tile.i", "R",
+                        "main_tile(E, 16)", "config.overlap", "config.warps", "causal and I > 1", "tile.i", "R",
                         "causal", "main_tile(D, 16) <= D", "main_tile(D, 16) + rest_tile(D, 16) <= D",
-                        "main_tile(E, 16) <= E", "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.pingpong == 'on'",
-                        "max(next_power_of_2(E), 16)", "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
-                        "config.weights == 'under'", "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
-                        "config.epilogue == 'shuffles'", "max(next_power_of_2(E), 16) <= E",
+                        "main_tile(E, 16) <= E", "main_tile(E, 16) + rest_tile(E, 16) <= E",
+                        "config.pingpong == 'on' and stream.consumers > 1", "max(next_power_of_2(E), 16)",
+                        "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)", "config.weights == 'under'",
+                        "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)", "max(next_power_of_2(E), 16) <= E",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -1864,7 +1845,7 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                     options=(
-                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
+                        ("maxnreg", "168 if tile.i == 128 else 128"),
                     ),
                 ),
             ),

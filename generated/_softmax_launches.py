@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="softmax",
-    digest="b1b7733a21d8",
+    digest="b450e9608676",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -23,7 +23,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="f2aa6d5ad173",
+            digest="5fa13e7396e6",
             preferred=(
                 "M < 4 * gpu.sms and N > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
             ),
@@ -349,7 +349,6 @@ DESCRIPTION = runtime.Description(
                         "gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1",
                         "divides(tile.n, N)",
                         "next_power_of_2(split.n)",
-                        "divides(next_power_of_2(split.n), split.n)",
                         "config.overlap",
                         "cdiv(tile.n, 16)",
                         "'' if config.cache == 'default' else 'evict_first'",
