@@ -29,11 +29,11 @@ class Defaults:
 
     def options(self) -> dict[Formula, tuple[Formula, ...]]:
         """Each setting's default, and then the others that the estimate picks among. Each may use those before it."""
-        body, (s, t) = self._body, self._variables
+        body, (s, _) = self._body, self._variables
         return {
             s.rows: self._rows(),
             s.columns: self._columns(),
-            s.depth: (maximum(fit(t.length, self._most_depth()), footprint.least_depth(body)),),
+            s.depth: (self._depth(),),
             s.split: self._splits() if body.partials else (ONE,),
             s.warps: (self._warps(),),
             s.tma: (gpu.tma & (self._is_tma_quicker() | ~self._has_vectors()) & body.has_tma,),
@@ -62,23 +62,31 @@ class Defaults:
         (s, t), matmuls = self._variables, self._matmuls_in_a_dot
         if self._body.has_whole_rows:
             return (maximum(fit(t.width, TILES[-1]), 16),)
-        widest = fit(t.width, minimum(self._most_elements() // s.rows, where(s.rows > 32, 256, 128) // matmuls))
+        most = where(s.rows > 32, 256, 128 if self._is_packed else 64) // matmuls
+        widest = fit(t.width, minimum(self._most_elements() // s.rows, most))
+        # A tile that is taller than it is wide gains nothing on its transpose, unless its weights need work.
+        narrowest = minimum(widest, where((s.rows > 64) & ~t.needs_work & ~t.is_narrow, 128, 64) // matmuls)
         filling = 3 * t.batches * formula.cdiv(t.height, s.rows) * t.width // (2 * gpu.sms)
-        narrowest = minimum(widest, where(s.rows > 32, 32, 64 // matmuls))  # with few rows, wgmma needs 64 columns
-        limits = (maximum(filling, 64), widest, widest // 2, widest // 4)
-        return tuple(maximum(fit(widest, limit), narrowest, 16) for limit in limits)
+        return tuple(maximum(fit(widest, each), narrowest, 16) for each in (filling, widest, widest // 2, widest // 4))
+
+    def _depth(self) -> Formula:
+        """It leaves room for two stages."""
+        s, t = self._variables
+        fitting = (gpu.shared_bytes - _HEADROOM) // (2 * (s.rows + self._matmuls_in_a_dot * s.columns) * t.bytes)
+        return maximum(fit(t.length, minimum(self._most_depth(), fitting)), footprint.least_depth(self._body))
 
     def _most_depth(self) -> Formula:
-        (s, t), matmuls = self._variables, self._matmuls_in_a_dot
-        elements = matmuls * s.rows * s.columns
+        (s, t), dot = self._variables, self._body.dots[0]
+        elements = self._matmuls_in_a_dot * s.rows * s.columns
         if self._is_packed:
             # Lanes past the end of the sum are cleared one by one, so tiles had better divide it.
-            is_direct = footprint.unpacks_in_registers(self._body.dots[0])
-            deepest = 256 if is_direct else where(equal(t.length % 128, 64), 64, 128)
+            deepest = 256 if footprint.unpacks_in_registers(dot) else where(equal(t.length % 128, 64), 64, 128)
             return where(s.rows <= 32, where(_IS_ROOMY, deepest, 128), 64)
         # Triton loads a computed operand's scales ahead only if they give each thread 4 bytes.
-        deep = where(s.rows > 32, 256, 512 if self._body.dots[0].left.is_computed else 256)
-        depth = where((elements * maximum(t.bytes // 2, 1) >= 8192) | ~_IS_ROOMY, 128, deep) // t.bytes
+        deep = where(s.rows > 32, 256, 512 if dot.left.is_computed else 256)
+        is_transposed = formula.replaced(dot.left.transposed, {s.tma: gpu.tma})  # so that its boxes have few rows
+        is_large = elements * maximum(t.bytes // 2, 1) >= where(is_transposed, 16384, 8192)
+        depth = where(is_large | ~_IS_ROOMY, 128, deep) // t.bytes
         return where(t.is_narrow, minimum(depth, where(elements >= 8192, 32, 64)), depth)
 
     def _splits(self) -> tuple[Formula, ...]:

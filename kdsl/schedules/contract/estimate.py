@@ -84,7 +84,7 @@ class GemmCost:
         return Estimate(time, (Limit("its split-K partials go through memory", time),))
 
     def on_hopper(self, promotes: Formula, widths: Iterable[Formula]) -> Estimate:
-        """Warp specialisation hides the waits within a tile, and the pipeline never drains. `widths` are its wgmmas'."""
+        """With wgmmas of these widths. Warp specialisation hides a tile's waits, and the pipeline never drains."""
         body, work = self._body, self._work
         adding = fitted.gemm_hopper_rescales if body.block_loops else where(promotes, fitted.gemm_hopper_promotes, 1)
         lanes = adding * body.settings.rows * build.total(where(each > 0, _wgmma_width(each), 0) for each in widths)
