@@ -401,4 +401,4 @@ def linear_weight_gradient_product_2(
         tl.store(dbias_ptr + n * dbias_stride_0, total.to(T), n_mask)
 
 
-KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="d5f574f7188d")
+KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="f848e9b86fcb")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_weight_gradient",
-    digest="d5f574f7188d",
+    digest="f848e9b86fcb",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,7 +27,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="39eeff4e7bdb",
+            digest="ebd115943961",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -64,45 +64,49 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
                         " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.n, 256 if tile.n > 32 else 128)),"
-                        " max(3 * launch.batches * cdiv(launch.height, tile.n) * launch.width // (2 * gpu.sms), 64)),"
+                        " tile.n, 256 if tile.n > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.n) *"
+                        " launch.width // (2 * gpu.sms)),"
                         " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
                         " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.n, 256 if tile.n > 32 else 128)), 32 if tile.n > 32 else 64), 16)"
+                        " tile.n, 256 if tile.n > 32 else 64)), 128 if tile.n > 64 and not launch.needs_work"
+                        " and not launch.is_narrow else 64), 16)"
                     ),
                     alternatives=(
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
                             " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 128)),"
+                            " tile.n, 256 if tile.n > 32 else 64)),"
                             " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
                             " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 128))),"
+                            " tile.n, 256 if tile.n > 32 else 64))),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
                             " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 128)), 32 if tile.n > 32 else 64), 16)"
+                            " tile.n, 256 if tile.n > 32 else 64)), 128 if tile.n > 64 and not launch.needs_work"
+                            " and not launch.is_narrow else 64), 16)"
                         ),
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
                             " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 128)),"
+                            " tile.n, 256 if tile.n > 32 else 64)),"
                             " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
                             " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 128)) // 2),"
+                            " tile.n, 256 if tile.n > 32 else 64)) // 2),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
                             " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 128)), 32 if tile.n > 32 else 64), 16)"
+                            " tile.n, 256 if tile.n > 32 else 64)), 128 if tile.n > 64 and not launch.needs_work"
+                            " and not launch.is_narrow else 64), 16)"
                         ),
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
                             " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 128)),"
+                            " tile.n, 256 if tile.n > 32 else 64)),"
                             " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
                             " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 128)) // 4),"
+                            " tile.n, 256 if tile.n > 32 else 64)) // 4),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
                             " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.n, 256 if tile.n > 32 else 128)), 32 if tile.n > 32 else 64), 16)"
+                            " tile.n, 256 if tile.n > 32 else 64)), 128 if tile.n > 64 and not launch.needs_work"
+                            " and not launch.is_narrow else 64), 16)"
                         ),
                     ),
                 ),
@@ -110,11 +114,16 @@ DESCRIPTION = runtime.Description(
                     "tile.m",
                     (16, 32, 64, 128, 256, 512),
                     (
-                        "max(fit(launch.length, min((128 if tile.n * tile.k * max(launch.bytes // 2, 1) >= 8192"
-                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, 32 if tile.n * tile.k >= 8192"
-                        " else 64) if launch.is_narrow else"
-                        " (128 if tile.n * tile.k * max(launch.bytes // 2, 1) >= 8192"
-                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes), 16, 32 // bytes_of(T))"
+                        "max(fit(launch.length, min(min((128"
+                        " if tile.n * tile.k * max(launch.bytes // 2, 1) >="
+                        " (16384 if gpu.tma and act == 'identity' and stride1.dy == 1 or gpu.tma"
+                        " and act != 'identity' and stride2.early == 1 else 8192) or gpu.shared_bytes <= 160000"
+                        " else 256) // launch.bytes, 32 if tile.n * tile.k >= 8192 else 64) if launch.is_narrow"
+                        " else (128 if tile.n * tile.k * max(launch.bytes // 2, 1) >="
+                        " (16384 if gpu.tma and act == 'identity' and stride1.dy == 1 or gpu.tma"
+                        " and act != 'identity' and stride2.early == 1 else 8192) or gpu.shared_bytes <= 160000"
+                        " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
+                        " (2 * (tile.n + tile.k) * launch.bytes))), 16, 32 // bytes_of(T))"
                     ),
                 ),
                 runtime.Knob(
@@ -603,23 +612,25 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(fit(fit(launch1.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
                         " and not launch1.is_narrow and not launch1.needs_work else 16384) // launch1.accumulators //"
-                        " launch1.rows, 256 if launch1.rows > 32 else 128)),"
-                        " max(3 * launch1.batches * cdiv(launch1.height, launch1.rows) * launch1.width //"
-                        " (2 * gpu.sms), 64)), min(fit(launch1.width,"
-                        " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch1.is_narrow"
-                        " and not launch1.needs_work else 16384) // launch1.accumulators // launch1.rows, 256"
-                        " if launch1.rows > 32 else 128)), 32 if launch1.rows > 32 else 64), 16)"
+                        " launch1.rows, 256 if launch1.rows > 32 else 64)), 3 * launch1.batches *"
+                        " cdiv(launch1.height, launch1.rows) * launch1.width // (2 * gpu.sms)),"
+                        " min(fit(launch1.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch1.is_narrow and not launch1.needs_work else 16384) // launch1.accumulators //"
+                        " launch1.rows, 256 if launch1.rows > 32 else 64)), 128 if launch1.rows > 64"
+                        " and not launch1.needs_work and not launch1.is_narrow else 64), 16)"
                     ),
                 ),
                 (
                     "launch1.depth",
                     (
-                        "max(fit(launch1.length, min((128"
-                        " if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) >= 8192"
-                        " or gpu.shared_bytes <= 160000 else 256) // launch1.bytes, 32"
-                        " if launch1.rows * launch1.columns >= 8192 else 64) if launch1.is_narrow"
-                        " else (128 if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) >= 8192"
-                        " or gpu.shared_bytes <= 160000 else 256) // launch1.bytes), 16, 32 // bytes_of(T))"
+                        "max(fit(launch1.length, min(min((128"
+                        " if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) >="
+                        " (16384 if gpu.tma and operands.stride2.w == 1 else 8192) or gpu.shared_bytes <= 160000"
+                        " else 256) // launch1.bytes, 32 if launch1.rows * launch1.columns >= 8192 else 64)"
+                        " if launch1.is_narrow else (128 if launch1.rows * launch1.columns *"
+                        " max(launch1.bytes // 2, 1) >= (16384 if gpu.tma and operands.stride2.w == 1 else 8192)"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch1.bytes, (gpu.shared_bytes - 16384) //"
+                        " (2 * (launch1.rows + launch1.columns) * launch1.bytes))), 16, 32 // bytes_of(T))"
                     ),
                 ),
                 (

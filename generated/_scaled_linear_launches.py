@@ -63,45 +63,49 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
                         " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 128)),"
-                        " max(3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms), 64)),"
+                        " tile.m, 256 if tile.m > 32 else 64)), 3 * launch.batches * cdiv(launch.height, tile.m) *"
+                        " launch.width // (2 * gpu.sms)),"
                         " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
                         " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                        " tile.m, 256 if tile.m > 32 else 128)), 32 if tile.m > 32 else 64), 16)"
+                        " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
+                        " and not launch.is_narrow else 64), 16)"
                     ),
                     alternatives=(
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
                             " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128)),"
+                            " tile.m, 256 if tile.m > 32 else 64)),"
                             " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
                             " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128))),"
+                            " tile.m, 256 if tile.m > 32 else 64))),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
                             " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128)), 32 if tile.m > 32 else 64), 16)"
+                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
+                            " and not launch.is_narrow else 64), 16)"
                         ),
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
                             " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128)),"
+                            " tile.m, 256 if tile.m > 32 else 64)),"
                             " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
                             " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128)) // 2),"
+                            " tile.m, 256 if tile.m > 32 else 64)) // 2),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
                             " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128)), 32 if tile.m > 32 else 64), 16)"
+                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
+                            " and not launch.is_narrow else 64), 16)"
                         ),
                         (
                             "max(fit(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
                             " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128)),"
+                            " tile.m, 256 if tile.m > 32 else 64)),"
                             " fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
                             " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128)) // 4),"
+                            " tile.m, 256 if tile.m > 32 else 64)) // 4),"
                             " min(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
                             " and not launch.is_narrow and not launch.needs_work else 16384) // launch.accumulators //"
-                            " tile.m, 256 if tile.m > 32 else 128)), 32 if tile.m > 32 else 64), 16)"
+                            " tile.m, 256 if tile.m > 32 else 64)), 128 if tile.m > 64 and not launch.needs_work"
+                            " and not launch.is_narrow else 64), 16)"
                         ),
                     ),
                 ),
@@ -109,11 +113,14 @@ DESCRIPTION = runtime.Description(
                     "tile.k",
                     (16, 32, 64, 128, 256, 512),
                     (
-                        "max(fit(launch.length, min((128 if tile.m * tile.n * max(launch.bytes // 2, 1) >= 8192"
-                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, 32 if tile.m * tile.n >= 8192"
-                        " else 64) if launch.is_narrow else"
-                        " (128 if tile.m * tile.n * max(launch.bytes // 2, 1) >= 8192"
-                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes), 32)"
+                        "max(fit(launch.length, min(min((128"
+                        " if tile.m * tile.n * max(launch.bytes // 2, 1) >="
+                        " (16384 if gpu.tma and operands.stride2.x == 1 else 8192) or gpu.shared_bytes <= 160000"
+                        " else 256) // launch.bytes, 32 if tile.m * tile.n >= 8192 else 64) if launch.is_narrow"
+                        " else (128 if tile.m * tile.n * max(launch.bytes // 2, 1) >="
+                        " (16384 if gpu.tma and operands.stride2.x == 1 else 8192) or gpu.shared_bytes <= 160000"
+                        " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
+                        " (2 * (tile.m + tile.n) * launch.bytes))), 32)"
                     ),
                 ),
                 runtime.Knob(
