@@ -10,7 +10,7 @@ from kdsl.schedules.invariance import with_invariance
 from kdsl.schedules.nest.l2_resident import with_rows_in_l2
 from kdsl.schedules.overrides import apply_tuning
 from kdsl.schedules.plan import Plan, Variant
-from kdsl.schedules.plans.stages import stagings
+from kdsl.schedules.plans.stages import Staging, stagings
 from kdsl.schedules.plans.variants import staged_variants, when_linear
 from kdsl.schedules.selection import Offer, general_variants, offer_for
 from kdsl.semantics.expr import Knob, Term, walk
@@ -27,14 +27,10 @@ def plan_kernel(kernel: Kernel) -> Plan:
     whole, plans = offer_for(equations, rewriter), list(stagings(equations, rewriter))
     quick = [each for each in plans if not each.is_slow]
     is_slow = whole.is_slow and not quick
-    general = [] if whole.fast or (whole.missed and quick) else general_variants(whole, rewriter)
-    fused = [*_sparing_scratch(whole, kernel), *general]
-    staged = list(staged_variants(plans if is_slow else quick, kernel, rewriter))
-    variants = staged + fused if whole.is_slow and quick else fused + staged
-    variants += [] if general else general_variants(whole, rewriter, variants)
+    variants = _variants(kernel, whole, plans if is_slow else quick, rewriter)
     warnings = [*(_missed_tensor_cores(kernel, whole, rewriter) if is_slow else ()), *_copies(kernel, variants[0])]
     variants, ignored = apply_tuning(variants, kernel.tuning)
-    variants = with_rows_in_l2(variants) if general else variants
+    variants = variants if whole.fast or whole.missed else with_rows_in_l2(variants)
     reduces = any(launch.fusion.reducers for variant in variants for launch in variant.launches)
     cleared = {output.name: writes.when_to_clear(output, whole.equations, rewriter) for output in kernel.outputs}
     checks = BoundsChecks(kernel, rewriter)
@@ -49,6 +45,16 @@ def plan_kernel(kernel: Kernel) -> Plan:
         (*warnings, *ignored),
         checks.requirements,
     )
+
+
+def _variants(kernel: Kernel, whole: Offer, plans: list[Staging], rewriter: Rewriter) -> list[Variant]:
+    """The fused ones first, unless only a staged plan has every matmul on the tensor cores."""
+    fused, staged = list(_sparing_scratch(whole, kernel)), list(staged_variants(plans, kernel, rewriter))
+    needs_stages = whole.is_slow and not all(each.is_slow for each in plans)
+    if not fused and not needs_stages:
+        return general_variants(whole, rewriter) + staged
+    variants = staged + fused if needs_stages else fused + staged
+    return variants + general_variants(whole, rewriter, variants)
 
 
 def _sparing_scratch(whole: Offer, kernel: Kernel) -> Iterator[Variant]:

@@ -55,8 +55,10 @@ def offer_for(equations: Equations, rewriter: Rewriter) -> Offer:
             missed = missed or reason
     slow = {name: _slow_matmul(variant, equations) for name, variant in fast.items()}
     slow_matmul = next(iter(slow.values()), None) if all(slow.values()) else None
-    kept = tuple(each for each in fast.values() if slow_matmul or not slow[each.name] or each.schedule != "stream")
-    return Offer(without_fast_sums(equations, rewriter), kept, None if fast else missed, slow_matmul)
+    kept = [each for each in fast.values() if slow_matmul or not slow[each.name] or each.schedule != "stream"]
+    # The first names the kernel's schedule. A stream that a GEMM can take whole has no values, and is no attention.
+    kept.sort(key=lambda each: each.schedule == "stream" and any(map(_is_one_gemm, fast.values())))
+    return Offer(without_fast_sums(equations, rewriter), tuple(kept), None if fast else missed, slow_matmul)
 
 
 def general_variants(offer: Offer, rewriter: Rewriter, others: Iterable[Variant] | None = None) -> list[Variant]:
@@ -87,6 +89,11 @@ def _finished(variant: Variant, equations: Equations) -> Variant:
     )
     scratch = (*(Scratch(each, zeroed=True) for each in totals), *variant.scratch)
     return with_estimate(replace(variant, scratch=scratch, terms={**scratch_facts(totals), **variant.terms}))
+
+
+def _is_one_gemm(variant: Variant) -> bool:
+    written = (equation.target for each in variant.launches if each.body for equation in each.fusion.equations)
+    return variant.schedule == "contract" and all(each.role != "scratch" for each in written)
 
 
 def _slow_matmul(variant: Variant, equations: Equations) -> Reduce | None:
