@@ -85,13 +85,13 @@ class GemmCost:
 
     def on_hopper(self, promotes: Formula, widths: Iterable[Formula]) -> Estimate:
         """With wgmmas of these widths. Warp specialisation hides a tile's waits, and the pipeline never drains."""
-        body, work = self._body, self._work
+        body, work, (dot,) = self._body, self._work, self._body.dots
         adding = fitted.gemm_hopper_rescales if body.block_loops else where(promotes, fitted.gemm_hopper_promotes, 1)
         lanes = adding * body.settings.rows * build.total(where(each > 0, _wgmma_width(each), 0) for each in widths)
-        steps = work.over_steps(lambda loop: overlapped(lanes * _lane_cycles(*loop.dots, loop), self._loading(loop)))
+        steps = work.over_steps(lambda loop: overlapped(lanes * _lane_cycles(dot, loop), self._loading(loop)))
         tile = fitted.gemm_hopper_steps * steps + fitted.gemm_hopper_tile_cycles + self._epilogue()
         cycles = build.op("ceil", work.tiles() / gpu.sms) * tile
-        limit = Limit(_BUSY, in_microseconds(cycles), body.dots[0].matmuls[0])
+        limit = Limit(_BUSY, in_microseconds(cycles), dot.matmuls[0])
         return self._launch(fitted.gemm_hopper_start_cycles + cycles, [limit])
 
     def _launch(self, cycles: Formula, limits: Iterable[Limit]) -> Estimate:

@@ -34,7 +34,9 @@ from kdsl.semantics.formula import (
 from kdsl.transforms.rewriter import Rewriter
 
 WGMMA_ROWS, CONSUMERS = 64, 2
-_STEP_BYTES = _BLOCK = 128  # of each row in one step, and the columns that a block's scale may cover
+_STEP_BYTES = 128  # of each row
+_BLOCK = 128  # the columns of a block-scaled tile, so that it may have one scale
+_NARROWEST = 16  # columns of a wgmma
 _WIDTHS = (64, 80, 96, 128, 144, 160, 192)
 _BARRIER_BYTES = 1024
 
@@ -141,12 +143,11 @@ def _as_hopper_gemm(body: Contraction) -> HopperGemm:
 
         return Part(width, narrowed(dot.right.copies[0][1]), narrowed(store))
 
-    widths = (
-        (Const(_BLOCK), ZERO) if body.block_loops else (host_call(f, s.columns, 16) for f in ("main_tile", "rest_tile"))
-    )
-    promotes = TRUE if body.block_loops else equal(footprint.widest_operand(dot), 1) & ~dot.fast
+    main, rest = (host_call(each, s.columns, _NARROWEST) for each in ("main_tile", "rest_tile"))
+    main, rest = (Const(_BLOCK), ZERO) if body.block_loops else (main, rest)
     may_be_fp8 = not set(TYPE_CLASSES["fp8"]).isdisjoint(element_in_dot(dot.left.value).choices)
-    return HopperGemm(body, dot.left.copies[0][1], *map(part, widths), _term(body), promotes & may_be_fp8)
+    promotes = TRUE if body.block_loops else equal(footprint.widest_operand(dot), 1) & ~dot.fast & may_be_fp8
+    return HopperGemm(body, dot.left.copies[0][1], part(main), part(rest), _term(body), promotes)
 
 
 def _term(body: Contraction) -> Expr:

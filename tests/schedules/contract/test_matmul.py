@@ -149,7 +149,7 @@ MISSES = {
     "its condition depends": "kernel f(a: f16[M, K], b: f16[N, K]) -> (y: f32[M, N]):\n"
     "    y[m, n] = sum(k if k < m + n: a[m, k] * b[n, k])",
     "ties its rows": "kernel f(a: f16[M, K], b: f16[M, K]) -> (y: f32[M * M]):\n"
-    "    for m < M, n in m..2 * m if n < M:\n        y[m * M + n] = sum(k: a[m, k] * b[n, k])",
+    "    let z = sum(k: a[m, k] * b[n, k])\n    for m < M, n in m..2 * m if n < M:\n        y[m * M + n] = z",
     "updates in place": "kernel f(inout a: f16[M, K], b: f16[K, K]):\n    a[m, n] = sum(k: a[m, k] * b[n, k])",
 }
 
