@@ -8,17 +8,17 @@ from collections.abc import Iterable
 
 from kdsl.analysis.range_tests import range_tests
 from kdsl.ir import ops
-from kdsl.ir.values import ZERO, Value
+from kdsl.ir.values import TRUE, ZERO, Value
 from kdsl.lowering.casts import widened
 from kdsl.lowering.parameters import constant, element_type, pointer, presence, stride
-from kdsl.lowering.scope import Scope
+from kdsl.lowering.scope import PeeledTile, Scope
 from kdsl.schedules.bounds.checks import UnclampedLoad
 from kdsl.schedules.nest.alignment import hinted_multiple, row_accesses, row_bounds
 from kdsl.schedules.plan import is_part
 from kdsl.schedules.stream.body import HopperStream, PortableStream
 from kdsl.semantics import expr
 from kdsl.semantics.expr import Const, Expr, Index, Load, Op
-from kdsl.semantics.formula import config, equal, where
+from kdsl.semantics.formula import config, equal, maximum, where
 from kdsl.transforms.flattening import Flat
 
 _NEIGHBOURS = {"+": "next", "-": "previous"}
@@ -37,28 +37,63 @@ def access(
         checks += (unproved := [] if isinstance(subscript, Flat) else range_tests(subscript, size, prover))
         if subscript.length > 3 and any(subscript in check.children for check in unproved):
             scope.define(subscript, scope.local(subscript, f"{name}_index"))
-        at, step = scope(subscript), stride(tensor, dimension)
-        if at is not ZERO:
-            offsets.append(ops.elementwise("kl.unfold", at, step) if tensor.folded and dimension == 0 else at * step)
+        if (offset := _offset(scope, place, dimension)) is not ZERO:
+            offsets.append(offset)
     # In attention's loop, a tile of offsets is half the registers and work of a tile of pointers that is added to.
     if isinstance(scope.launch.body, PortableStream | HopperStream):
         offsets = [sum(offsets, ZERO)]
     elif place in scope.aligned_rows and len(offsets) > 1:
-        offsets = [as_multiple(scope, sum(offsets[:-1], ZERO)), offsets[-1]]
+        offsets = _aligned(scope, place, row_offset(scope, place), offsets[-1])
     pointers = scope.spanning(sum(offsets, pointer(tensor, exists)), indices)
     return ops.hinted(f"{name}_ptrs", pointers), ops.hinted(f"{name}_mask", scope.mask(indices, checks))
+
+
+def _offset(scope: Scope, place: Load, dimension: int) -> Value:
+    at, step = scope(place.subscripts[dimension]), stride(place.tensor, dimension)
+    if at is ZERO:
+        return ZERO
+    return ops.elementwise("kl.unfold", at, step) if place.tensor.folded and dimension == 0 else at * step
+
+
+def row_offset(scope: Scope, place: Load) -> Value:
+    return sum((_offset(scope, place, dimension) for dimension in range(len(place.subscripts) - 1)), ZERO)
+
+
+def _aligned(scope: Scope, place: Load, row: Value, along: Value) -> list[Value]:
+    """The offsets of a row and along it, such that Triton sees what the first is a multiple of."""
+    if (tile := peeled_tile(scope, place)) is None:
+        return [as_multiple(scope, row), along]
+    assert scope.launch.peeling is not None
+    multiple = constant("ROW_ALIGN", maximum(scope.launch.peeling.vector, hinted_multiple(scope.launch)))
+    last = len(place.subscripts) - 1
+    step = stride(place.tensor, last)  # added last and alone, the lanes become the instructions' own offsets
+    row = ops.elementwise("kl.multiple_of", row, multiple)
+    return [row if tile.start is ZERO else row + tile.start * step, tile.lanes * step]
 
 
 def align_rows(scope: Scope) -> None:
     scope.aligned_rows = accesses = row_accesses(scope.launch)
     for bound in row_bounds(accesses.values()):
         if not scope(bound).is_constexpr:
-            scope.define(bound, ops.hinted(f"aligned_{scope.name(bound, 'length')}", as_multiple(scope, scope(bound))))
+            scope.define(bound, ops.hinted(f"aligned_{_word_for(scope, bound) or 'end'}", as_multiple(scope, scope(bound))))
 
 
 def as_multiple(scope: Scope, value: Value) -> Value:
     """For a bound of the launch's rows, or the offset of one."""
     return ops.elementwise("kl.multiple_of", value, constant("ALIGN", hinted_multiple(scope.launch)))
+
+
+def peeled_tile(scope: Scope, place: Load) -> PeeledTile | None:
+    peeling = scope.launch.peeling
+    return scope.peeled if peeling and place in peeling.accesses else None
+
+
+def mask_of_rows(scope: Scope, place: Load, indices: Iterable[Index] = (), predicate: Expr = expr.TRUE) -> Value:
+    """A peeled access's mask, but for the range of the peeled index."""
+    assert scope.launch.peeling is not None
+    inner = scope.inner()
+    inner.masks[scope.launch.peeling.index] = TRUE
+    return access(inner, place, indices, predicate)[1]
 
 
 def segment_of(scope: Scope, end: Expr, rows: Expr) -> Value:
@@ -109,6 +144,9 @@ def load_from(scope: Scope, node: Load, pointers: Value, mask: Value) -> Value:
     tensor, other = node.tensor, 0 if node.is_integer else None
     policy = _EVICT if _is_last_use(scope, node) else None
     value = ops.load(pointers, mask, element_type(tensor.element), other=other, eviction_policy=policy)
+    if (tile := peeled_tile(scope, node)) is not None:
+        rows = mask_of_rows(scope, node, (), scope.live_rows.get(node, expr.TRUE))
+        value = ops.read(value.type, "kl.load_row", pointers, rows, tile.vectors, policy or "")
     value = widened(value, tensor.element)
     if tensor.splits is not None and not isinstance(node, UnclampedLoad):
         value = ops.elementwise("kl.clamp_offset", value, scope(tensor.splits))

@@ -2,27 +2,30 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from kdsl.diagnostics import error
 from kdsl.ir import ops
+from kdsl.ir.statements import Return
 from kdsl.ir.values import TRUE, Type, Value
-from kdsl.lowering import latency, memory, pairs, reducers, stores
+from kdsl.lowering import latency, memory, pairs, reducers, stores, tiles
 from kdsl.lowering.checks import add_checkers
 from kdsl.lowering.parameters import INT, constant, presence, size
 from kdsl.lowering.scope import Scope
-from kdsl.schedules.nest import alignment, loops
+from kdsl.schedules.nest import loops
+from kdsl.schedules.nest.empty_tiles import EmptyTiles, empty_tiles
 from kdsl.schedules.nest.padding import live_rows
 from kdsl.schedules.nest.pairs import find_pairs
 from kdsl.schedules.nest.taps import unrolled_steps
-from kdsl.schedules.plan import BoundsCheck, Launch, Strided, is_part
-from kdsl.semantics import build, expr
+from kdsl.schedules.plan import BoundsCheck, Launch, Strided
+from kdsl.semantics import expr
 from kdsl.semantics.expr import Expr, Index, Load, Reduce, reduces
-from kdsl.semantics.formula import cdiv, config, divides, equal, gpu, where
+from kdsl.semantics.formula import config, equal, gpu, where
 from kdsl.semantics.limits import MOST_LOOPS
 from kdsl.transforms.loaded_bounds import may_be_any
 
 _Accumulators = dict[Reduce, reducers.Accumulator]
-_PREFETCH_STEP = 16  # elements
+_RESIDENT_WARPS = 64  # of an SM
 
 
 def lower_nest(scope: Scope, _: None) -> None:
@@ -34,12 +37,16 @@ def lower_nest(scope: Scope, _: None) -> None:
     scope.live_rows = live_rows(launch.fusion)
     positions = _bind_grid(scope, program)
     for index in (each for each in launch.fusion.indices if each in launch.fusion.held):
-        _bind_tile(scope, index, scope(index.lo), scope(index.hi))
-    block = loops.build_nest(launch.fusion)
+        tiles.bind_tile(scope, index, scope(index.lo), scope(index.hi))
+    block, empty = loops.build_nest(launch.fusion), empty_tiles(launch.fusion)
     # All that needs no memory comes first, since it can be done while the previous launch still runs.
-    with scope.builder.only_if(constant("OVERLAP", launch.overlap).eq("prefetch")):
-        _prefetch(scope.inner(), block, positions)
+    if empty is None:
+        prefetches = constant("OVERLAP", launch.overlap).eq("prefetch")
+        with scope.builder.only_if(prefetches), scope.builder.only_if(_may_start_early(scope, program)):
+            _prefetch(scope.inner(), block, positions)
     scope.wait_for_previous_launch()
+    if empty is not None:
+        _return_if_empty(scope, empty)
     _block(scope, block, {}, True, 0)
 
 
@@ -58,28 +65,33 @@ def _bind_grid(scope: Scope, program: Value) -> dict[Index, Value]:
         name = f"pid_{index.name}" if is_tiled or index.lo is not expr.ZERO else index.name
         position = positions[index] = scope.builder.let(name, positions[index])
         if is_tiled:
-            _bind_tile(scope, index, scope.from_start(index, position * scope.block(index)), scope(index.hi))
+            tiles.bind_tile(scope, index, scope.from_start(index, position * scope.block(index)), scope(index.hi))
         else:
             scope.bind(index, scope.builder.let(index.name, scope.from_start(index, position)))
     return positions
 
 
-def _bind_tile(scope: Scope, index: Index, start: Value, hi: Value, suffix: str = "", lo: Value | None = None) -> None:
-    """Its lanes are in range below `hi`, and from `lo` if that is given."""
-    launch, lanes = scope.launch, scope.builder.let(index.name + suffix, start + scope.lanes(index))
-    mask = lanes < hi if lo is None else (lanes < hi) & (lanes >= lo)
-    # The length of a row is worth a compile of its own when tiles divide it. A batch size is not, nor is a split.
-    is_row = index in launch.tiling.contiguous or index in launch.fusion.held
-    if _has_static_range(index) and is_row and not is_part(index):
-        mask |= constant(f"EVEN_{index.name.upper()}", divides(launch.tiles[index], build.length(index)))
-    scope.bind(index, lanes, scope.builder.let(f"{index.name}{suffix}_mask", mask))
-    scope.tile_starts[index] = start
+def _return_if_empty(scope: Scope, empty: EmptyTiles) -> None:
+    live = scope.mask(frozenset().union(*(each.reach for each in empty.conditions)), empty.conditions)
+    with scope.builder.only_if(~(ops.any(live) if live.shape else live), "No point of this tile is in the domain."):
+        if empty.fusion.equations:
+            inner = scope.inner()
+            inner.launch = replace(scope.launch, fusion=empty.fusion)
+            _block(inner, loops.build_nest(empty.fusion), {}, True, 0)
+        scope.builder.add(Return())
+
+
+def _may_start_early(scope: Scope, program: Value) -> Value:
+    """Programs past the first wave wait for nothing, so a map's would only ask twice for what they load at once."""
+    if scope.launch.fusion.reducers:
+        return TRUE
+    return program < constant("FIRST_WAVE", gpu.sms * (_RESIDENT_WARPS // scope.launch.warps))
 
 
 def _prefetch(scope: Scope, block: loops.Block, positions: dict[Index, Value]) -> None:
     def prefetch(loads: list[Load]) -> None:
         for load in loads:
-            pointers, mask = memory.access(_by_sectors(scope, load), load)
+            pointers, mask = memory.access(tiles.by_sectors(scope, load), load)
             is_first = (positions[index].eq(0) for index in latency.rows_that_share(load, scope.launch))
             with scope.builder.only_if(presence(load.tensor)):
                 scope.builder.call("kl.prefetch", pointers, ops.all_of((mask, *is_first)))
@@ -87,20 +99,9 @@ def _prefetch(scope: Scope, block: loops.Block, positions: dict[Index, Value]) -
     prefetch(latency.direct_loads(block, scope.launch.fusion))
     for loop in block.loops[:1]:
         index, loads = loop.index, latency.direct_loads(loop.body, scope.launch.fusion)
-        if any(index in load.reach for load in loads) and _has_static_range(index):
-            _bind_tile(scope, index, _first_tile(scope, index, scope(index.lo)), scope(index.hi), "_ahead")
+        if any(index in load.reach for load in loads) and index.has_static_range:
+            tiles.bind_tile(scope, index, _first_tile(scope, index, scope(index.lo)), scope(index.hi))
             prefetch(loads)
-
-
-def _by_sectors(scope: Scope, load: Load) -> Scope:
-    """With one lane for each sector along the load's rows, since a prefetch takes an instruction for each lane."""
-    if (index := alignment.row_accesses(scope.launch).get(load)) is None:
-        return scope
-    inner, tiling, step = scope.inner(), scope.launch.tiling, _PREFETCH_STEP
-    count = constant(f"{index.name.upper()}_SECTORS", cdiv(scope.launch.tiles[index], step))
-    lanes = scope.tile_starts[index] + ops.lanes(count, INT, tiling.dimensions[index], tiling.rank) * step
-    inner.bind(index, lanes := ops.named(f"{index.name}_sector", lanes), lanes < scope(index.hi))
-    return inner
 
 
 def _first_tile(scope: Scope, index: Index, lo: Value) -> Value:
@@ -152,7 +153,7 @@ def _loop(scope: Scope, loop: loops.Loop, outer: _Accumulators, is_last_pass: bo
     with scope.builder.loop(f"{index.name}_start", *bounds, carries=carries, **options) as start:
         inner = scope.inner()
         inner.reread = scope.reread - {index} if is_last_pass else scope.reread | {index}
-        _bind_tile(inner, index, start, hi, lo=lo if _is_tile(scope, index.lo) else None)
+        tiles.bind_tile(inner, index, start, hi, lo=lo if _is_tile(scope, index.lo) else None)
         _block(inner, loop.body, accumulators, is_last_pass, depth)
     for accumulator in dict.fromkeys(own.values()):
         accumulator.finish(scope)
@@ -168,8 +169,8 @@ def _stages(launch: Launch) -> Value:
 def _range(scope: Scope, loop: loops.Loop, lo: Value, hi: Value) -> tuple[Value, Value]:
     """Where lanes have bounds of their own, the loop covers them all, and each lane is masked by its own."""
     index = loop.index
-    if _has_static_range(index):
-        return lo, hi
+    if index.has_static_range:
+        return lo, tiles.with_margin(scope, index, hi)
     live = scope.mask(index.lo.reach | index.hi.reach, loop.conditions)
     if _is_tile(scope, index.lo):
         lo = ops.named(f"{index.name}_first", ops.call(Type(INT), "kl.loop_start", lo, live, INT))
@@ -189,7 +190,7 @@ def _share(scope: Scope, index: Index, start: Value, end: Value) -> tuple[Value,
     if may_be_any(index.lo):  # an empty range may start at the greatest integer, where an offset would wrap
         first = ops.where(start < end, first, start)
     first = ops.named(f"{index.name}_first", first)
-    if not _has_static_range(index):
+    if not index.has_static_range:
         return first, end, step
     once = constant(f"ONE_{index.name.upper()}_TILE", equal(scope.launch.tile_count(index), index.part.hi))
     end = ops.named(f"{index.name}_end", ops.choose(once, first + block, end))
@@ -198,8 +199,3 @@ def _share(scope: Scope, index: Index, start: Value, end: Value) -> tuple[Value,
 
 def _is_tile(scope: Scope, node: Expr) -> bool:
     return reduces(node) or not node.reach.isdisjoint(scope.launch.tiling.dimensions)
-
-
-def _has_static_range(index: Index) -> bool:
-    """Unlike `is_rectangular`, it also holds for a program's share of such a range."""
-    return index.lo.is_static and index.hi.is_static

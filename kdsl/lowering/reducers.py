@@ -17,7 +17,7 @@ from kdsl.semantics.expr import Index, Reduce
 from kdsl.semantics.formula import divides, gpu, where
 from kdsl.semantics.ops import OPS
 from kdsl.semantics.primitives import PRIMITIVES
-from kdsl.semantics.reducers import UNWEIGHTED, maximum_of, over
+from kdsl.semantics.reducers import UNWEIGHTED, maximum_of
 from kdsl.transforms.split_reduction import state_of
 
 # By the op that merges two results: the function that reduces a tile's dimension, and a name for what it gives.
@@ -58,8 +58,11 @@ def across(node: Reduce, tile: Value, dimensions: Iterable[int], keep: bool = Tr
 
 
 def masked_body(scope: Scope, node: Reduce) -> Value:
-    value = scope(node.body) if node.types == expr.F32 else ops.cast(scope(node.body), dtype_of(node))
-    return ops.where(_mask(scope, node), value, identity(node))
+    return ops.where(_mask(scope, node), _typed_body(scope, node), identity(node))
+
+
+def _typed_body(scope: Scope, node: Reduce) -> Value:
+    return scope(node.body) if node.types == expr.F32 else ops.cast(scope(node.body), dtype_of(node))
 
 
 def _mask(scope: Scope, node: Reduce) -> Value:
@@ -122,7 +125,10 @@ class Accumulator:
 
     def update(self, scope: Scope) -> None:
         (acc,), node = self.carries, self.node
-        scope.builder.assign(acc, merge(node, acc.value, masked_body(scope, node)), scope.comment(node))
+        merged = merge(
+            node, acc.value, _typed_body(scope, node)
+        )  # masked afterwards, a product and its sum are one FMA
+        scope.builder.assign(acc, ops.where(_mask(scope, node), merged, acc.value), scope.comment(node))
 
     def finish(self, scope: Scope) -> None:
         value = across(self.node, self.carries[0].value, _dimensions(scope, self.node))
@@ -182,7 +188,8 @@ class _RowSoftmax(Accumulator):
         self.node, self._rows = node, _block_shape(scope, node.reach)[:-1]
         # `kl.add_exponentials` takes aligned runs of four, so the tile must be a multiple of four times the count.
         threads = launch.warps * gpu.warp_size
-        has_runs = (launch.tiles[index] >= 32 * threads) & divides(16, build.length(index))
+        has_vectors = divides(8, build.length(index)) | (launch.margin(index) > 0)
+        has_runs = (launch.tiles[index] >= 32 * threads) & has_vectors
         count = constant("MAXIMA", where(has_runs, 2 * threads, 1))
         maxima = ops.full((*self._rows, count), -math.inf, F32)
         totals = ops.full((*self._rows, ops.choose(count.eq(1), scope.block(index), count)), 0, F32)
@@ -198,32 +205,44 @@ class _RowSoftmax(Accumulator):
 
 
 class _Deviations(Accumulator):
-    """A value's count, its sum, and its squared deviations from its mean."""
+    """A value's count, its sum, and its squared deviations from its mean.
+
+    Down columns each lane has its own, and a tile's columns share the divisions. Along rows, each row has.
+    """
 
     def __init__(self, scope: Scope, node: Reduce) -> None:
-        shape = _block_shape(scope, (*node.reach, *node.indices))
-        # The lanes of one point of the reducer's domain share a count, and so its reciprocal.
-        counted = _block_shape(scope, node.predicate.reach.union(*(index.reach for index in node.indices)))
-        shapes = {"count": counted, "total": shape, "squares": shape}
-        self.node = node
+        dimensions, reduced = scope.launch.tiling.dimensions, _dimensions(scope, node)
+        is_row = all(dimensions.get(index, -1) < min(reduced) for index in node.reach)
+        self.node, self._in_each_step, self._at_the_end = node, reduced * is_row, reduced * (not is_row)
+        counted = node.predicate.reach.union(*(index.reach for index in node.indices)) - set(node.indices)
+        lanes = () if is_row else node.indices
+        spans = {"count": node.reach if is_row else counted, "total": node.reach, "squares": node.reach}
+        shapes = {name: _block_shape(scope, (*indices, *lanes)) for name, indices in spans.items()}
         self.carries = [scope.builder.variable(f"{name}_acc", start(node, each)) for name, each in shapes.items()]
 
     def update(self, scope: Scope) -> None:
-        step = ops.call(Type(), "kl.add_deviations", *self.carries, scope(self.node.body), _mask(scope, self.node))
+        mask, x = _mask(scope, self.node), scope(self.node.body)
+        parts = self._merged(ops.cast(mask, F32), ops.where(mask, x, 0.0), lift(0.0), self._in_each_step)
+        step = ops.call(Type(), "kl.add_deviations", *self.carries, *parts)
         scope.builder.assign(self.carries, step, scope.comment(self.node))
 
     def finish(self, scope: Scope) -> None:
-        node, lanes = self.node, [each.value for each in self.carries]
+        count, total, squares = (each.value for each in self.carries)
+        for node, value in zip(state_of(self.node), self._merged(count, total, squares, self._at_the_end), strict=True):
+            scope.define(node, scope.builder.let(name_of(scope, node), value))
 
-        def define(kind: str, tile: Value) -> Value:
-            result = over(node, kind, node.body)
-            scope.define(
-                result, scope.builder.let(name_of(scope, result), across(node, tile, _dimensions(scope, node)))
-            )
-            return scope(result)
-
-        count, total = define("count", lanes[0]), define("sum", lanes[1])
-        define("deviations", ops.elementwise("kl.about_mean", *lanes, operator("/", total, ops.maximum(count, 1))))
+    def _merged(self, count: Value, total: Value, squares: Value, dimensions: list[int]) -> tuple[Value, Value, Value]:
+        """Across lanes. Within a step each has at most one point, whose mean takes no division."""
+        if not dimensions:
+            return count, total, squares
+        counts, totals = count, total
+        for dimension in dimensions:  # summed alone, a mask would take the layout of its sum, in every thread
+            type = across(self.node, counts + totals, [dimension]).type
+            both = ops.call(Type(), "kl.sum_both", counts, totals, dimension)
+            counts, totals = ops.results(both, [("points", type), ("sums", type)])
+        own = total if dimensions is self._in_each_step else operator("/", total, ops.maximum(count, 1))
+        shift = ops.named("shift", own - operator("/", totals, ops.maximum(counts, 1)))
+        return counts, totals, across(self.node, squares + count * shift * shift, dimensions)
 
 
 def start_accumulators(scope: Scope, nodes: Collection[Reduce]) -> dict[Reduce, Accumulator]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
 
 from kdsl.diagnostics import Span
 from kdsl.ir import ops
@@ -15,6 +16,14 @@ from kdsl.schedules.plan import Launch, Plan
 from kdsl.semantics.expr import Expr, Index, Knob, Load, conjuncts
 
 Rule = Callable[["Scope", Expr], Value]
+
+
+class PeeledTile(NamedTuple):
+    """The current tile of a launch's `Peeling`."""
+
+    start: Value  # counted from the boundary before the row
+    lanes: Value
+    vectors: Value  # as `kl.peel` describes them
 
 
 class Scope:
@@ -30,6 +39,7 @@ class Scope:
         self.reread: frozenset[Index] = frozenset()  # the indices of loops that a later loop goes over again
         self.aligned_rows: Collection[Load] = ()  # the accesses whose rows start at a known multiple
         self.live_rows: dict[Load, Expr] = {}  # in a loop nest, where a load's rows are not padding
+        self.peeled: PeeledTile | None = None
 
     def inner(self) -> Scope:
         """A scope for a loop or branch, whose bindings end with it."""

@@ -6,7 +6,7 @@ from kdsl.ir import ops
 from kdsl.ir.statements import Evaluate, If, Statement, Store, statements
 from kdsl.ir.values import POINTER, TRUE, Type, Value
 from kdsl.lowering.casts import narrowed
-from kdsl.lowering.memory import access, load_as_stored
+from kdsl.lowering.memory import access, load_as_stored, mask_of_rows, peeled_tile
 from kdsl.lowering.parameters import constant, element_type, presence
 from kdsl.lowering.scope import Scope, spec_line
 from kdsl.schedules.plan import BoundsCheck
@@ -48,7 +48,12 @@ def store(scope: Scope, equation: Equation) -> Statement:
     if launch.fusion.reducers and launch.tiling.dimensions.keys().isdisjoint(equation.indices):
         shape = scope.shape(())  # reductions keep their dimensions
         pointers = ops.call(Type(POINTER, shape), "tl.broadcast_to", pointers, shape)
-    made = Store(pointers, value, mask, equation.accumulates, eviction(scope, equation), comment=comment(equation))
+    policy = eviction(scope, equation)
+    made: Statement = Store(pointers, value, mask, equation.accumulates, policy, comment=comment(equation))
+    if (tile := peeled_tile(scope, equation.destination)) is not None:
+        rows = mask_of_rows(scope, equation.destination, equation.indices, equation.predicate)
+        call = ops.effect("kl.store_row", pointers, value, rows, tile.vectors, policy or "")
+        made = Evaluate(call, comment=comment(equation))
     return only_if(presence(equation.target), made)
 
 

@@ -8,13 +8,12 @@ from typing import Protocol
 from kdsl.cost.model import Estimate
 from kdsl.diagnostics import Diagnostic
 from kdsl.semantics import build
-from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Knob, Load, Reduce, Tensor, Term, walk
+from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Knob, Load, Reduce, Tensor, walk
 from kdsl.semantics.formula import Formula, Substitution, config, dotted_name, equal, gpu, num_tiles, replaced, where
 from kdsl.semantics.kernel import Equation, Kernel, Origin, Requirement, Value, expressions_of
 from kdsl.semantics.prover import Prover
 
 THREADS = config.warps * gpu.warp_size
-COST = Term("estimate.cost")  # by which the runtime judges whether a tuned entry suits another shape
 
 
 class Strided(Index):
@@ -110,6 +109,15 @@ class Tiling:
         return 1 + max(self.dimensions.values(), default=-1)
 
 
+@dataclass(frozen=True)
+class Peeling:
+    """The tiles of `index` start at the multiple of `vector` elements before each row of these accesses."""
+
+    index: Index
+    accesses: tuple[Load, ...]
+    vector: Formula  # 1 in a call that has no use for it
+
+
 class Body(Protocol):
     """The work of a launch that is not a plain loop nest."""
 
@@ -142,6 +150,7 @@ class Launch:
     checks: tuple[BoundsCheck, ...] = ()  # for extra programs at the front of its grid
     once: bool = False  # a check that depends on sizes alone, so that only the first call with them needs it
     estimate: Estimate | None = None
+    peeling: Peeling | None = None
     passed: Mapping[str, str] = field(default_factory=dict)  # the tensors that it gets in place of its function's own
     owner: "Variant | None" = None  # the variant of an earlier stage that it belongs to
 
@@ -155,7 +164,11 @@ class Launch:
         return self.when & build.any_of(equation.target.condition for equation in self.fusion.equations)
 
     def tile_count(self, index: Index) -> Formula:
-        return num_tiles(build.length(index), self.tiles.get(index, 1))
+        return num_tiles(build.length(index) + self.margin(index), self.tiles.get(index, 1))
+
+    def margin(self, index: Index) -> Formula:
+        """The most lanes that may come before the index's first point."""
+        return self.peeling.vector - 1 if self.peeling and self.peeling.index is index else ZERO
 
     def grid_size(self, has_work: Iterable[Formula]) -> Formula:
         """Without the programs that make bounds checks. It is 0 if the call has no use for the launch."""

@@ -7,7 +7,6 @@ from kdsl.analysis.contraction import streams_in
 from kdsl.diagnostics import Diagnostic, warning
 from kdsl.schedules.bounds.placement import BoundsChecks
 from kdsl.schedules.invariance import with_invariance
-from kdsl.schedules.nest.l2_resident import with_rows_in_l2
 from kdsl.schedules.overrides import apply_tuning
 from kdsl.schedules.plan import Plan, Variant
 from kdsl.schedules.plans.stages import Staging, stagings
@@ -30,7 +29,6 @@ def plan_kernel(kernel: Kernel) -> Plan:
     variants = _variants(kernel, whole, plans if is_slow else quick, rewriter)
     warnings = [*(_missed_tensor_cores(kernel, whole, rewriter) if is_slow else ()), *_copies(kernel, variants[0])]
     variants, ignored = apply_tuning(variants, kernel.tuning)
-    variants = variants if whole.fast or whole.missed else with_rows_in_l2(variants)
     reduces = any(launch.fusion.reducers for variant in variants for launch in variant.launches)
     cleared = {output.name: writes.when_to_clear(output, whole.equations, rewriter) for output in kernel.outputs}
     checks = BoundsChecks(kernel, rewriter)

@@ -174,6 +174,11 @@ class Index(Expr):
     def is_rectangular(self) -> bool:
         return all(bound.is_static for bound in self.children)
 
+    @property
+    def has_static_range(self) -> bool:
+        """Unlike `is_rectangular`, it also holds for a program's share of such a range."""
+        return self.lo.is_static and self.hi.is_static
+
 
 @dataclass(frozen=True)
 class Tensor:

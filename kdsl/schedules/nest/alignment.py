@@ -6,12 +6,13 @@ from kdsl.analysis.subscripts import expression_of, steps_by_one
 from kdsl.schedules.plan import Launch
 from kdsl.schedules.tma import stride_of
 from kdsl.semantics import build
-from kdsl.semantics.expr import ONE, TRUE, ZERO, Const, Expr, Given, Index, Load, Tensor
+from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Given, Index, Load, Tensor
 from kdsl.semantics.formula import Formula, equal, host_call, where
 from kdsl.semantics.polynomial import Polynomial, polynomial
 from kdsl.transforms.flattening import Run, place_of
 
 SEEN_BY_TRITON = 16
+VECTOR_BYTES = 16  # of the widest load or store
 
 
 def when_present(tensor: Tensor) -> Formula:
@@ -62,7 +63,8 @@ def hinted_multiple(launch: Launch) -> Formula:
         return ONE
     strides = (each for access in accesses for each in row_strides(access, len(access.subscripts) - 1))
     multiple = common_multiple((*row_bounds(accesses.values()), *strides))
-    return where(multiple < SEEN_BY_TRITON, multiple, 1)
+    is_peeled = launch.peeling.vector > 1 if launch.peeling else FALSE
+    return where((multiple < SEEN_BY_TRITON) & ~is_peeled, multiple, 1)
 
 
 def is_contiguous(access: Load, run: Run) -> Formula:

@@ -1,60 +1,110 @@
-"""What an untuned call of the map and reduce schedules gets: its variant, tiles and warps."""
+"""The variants that the estimate weighs, and the few settings of each knob, of which the first is the default."""
 
 from kdsl.analysis.tiny_matmul import MOST_POINTS
 from kdsl.schedules.nest import extents
 from kdsl.schedules.nest.extents import ELEMENTS, Tiles, column_length, grid_rows, largest_loads, likely_points
+from kdsl.schedules.nest.loops import rereads
+from kdsl.schedules.nest.taps import is_short, taps_of
 from kdsl.schedules.nest.variants import Arrangement
 from kdsl.schedules.plan import Fusion, Launch, Tiling
+from kdsl.schedules.tma import stride_of
 from kdsl.semantics import build, formula
-from kdsl.semantics.expr import FALSE, ONE, TRUE, Const, Index, loads_in
-from kdsl.semantics.formula import Formula, config, equal, fit, gpu, largest, maximum, minimum, where
+from kdsl.semantics.expr import FALSE, ONE, TRUE, Const, Index
+from kdsl.semantics.formula import Formula, cdiv, config, divides, fit, gpu, largest, maximum, minimum, where
 
 # In elements.
-_LONGEST_HELD_ROW = 16384
-_SMALL_TILE = 512
-_LONGEST_UNSPLIT_COLUMN = 128
-_TRANSPOSE_EDGE = 64
 MERGE_TILE, MERGE_WIDTH = 4096, 32
-_SHORT_COLUMN, _LONGEST_HELD_COLUMN = 16, 512
-_THREADS_COLUMN = 8  # the longest that one thread holds whole
+_SMALL_TILE = 512
+_NARROW, _MEDIUM = 64, 256  # along a contiguous index, of which the first is a cache line or two
+_SHARING_ROWS = 16
+_LONG_TILES = (16384, 32768)
+_EASY_ROW, _LONGEST_HELD_ROW = 8192, 32768
+_SHORT_COLUMN, _LONGEST_UNSPLIT_COLUMN, _LONGEST_HELD_COLUMN = 16, 128, 512
 
 
-def tile_limit(index: Index, fusion: Fusion, tiling: Tiling, tiles: Tiles) -> Formula:
-    """How large a default tile of the index may be, beside the tiles of the indices inside it."""
-    if fusion.is_merge or fusion.has_loops:
-        budget = Const(MERGE_TILE) if fusion.is_merge else 2 * gpu.tile
-    else:  # a small problem takes small tiles, to reach more SMs
-        work = build.product(map(build.length, dict.fromkeys((*fusion.grid, *tiling.footprints[0]))))
-        budget = minimum(gpu.tile, maximum(_SMALL_TILE, work // (2 * gpu.sms)))
+def tile_limits(index: Index, fusion: Fusion, tiling: Tiling, tiles: Tiles) -> tuple[Formula, ...]:
+    """How large the index's tile may be, beside the tiles that are already settled."""
     beside = [[other for other in each if other is not index] for each in tiling.footprints if index in each]
     lengths = {each: likely_points([each], fusion) for each in _rows_that_share_a_load(fusion)}
     taken = {**{each: where(n <= MOST_POINTS, formula.next_power_of_2(n), 1) for each, n in lengths.items()}, **tiles}
-    room = budget // largest(build.product(taken.get(other, ONE) for other in others) for others in beside)
+    settled = largest(build.product(taken.get(other, ONE) for other in others) for others in beside)
+    room = _budget(fusion, tiling) // settled
     if fusion.is_merge:
-        return minimum(room, config.merge) if index in tiling.contiguous else room
-    if any(other in tiling.contiguous and other not in tiles for others in beside for other in others):
-        share = minimum(room, _TRANSPOSE_EDGE)
+        return (minimum(room, config.merge) if index in tiling.contiguous else room,)
+    if index in taps_of(fusion):
+        return (where(is_short(index), 1, room),)
+    later = [other for others in beside for other in others if other not in tiles and other not in taps_of(fusion)]
+    if index in tiling.contiguous:
+        limits = _along_memory(room, index, later, fusion, tiling)
     else:
-        share = _share(room, index, fusion, tiling, tiles)
+        limits = _across_memory(room, minimum(room, gpu.tile // 2 // settled), index, later, fusion, tiles)
     if index not in fusion.grid and lengths:  # each thread adds up a tiny matmul alone
-        return where(likely_points([index], fusion) <= MOST_POINTS, 1, share)
-    return share
+        return tuple(where(likely_points([index], fusion) <= MOST_POINTS, 1, each) for each in limits)
+    return limits
 
 
-def _share(room: Formula, index: Index, fusion: Fusion, tiling: Tiling, tiles: Tiles) -> Formula:
-    """How much of the room the index should take, given where it lies in memory."""
-    if fusion.has_loops and index in fusion.grid and index not in tiling.contiguous:
+def _budget(fusion: Fusion, tiling: Tiling) -> Formula:
+    """The elements of a usual tile. A small problem takes small tiles, to reach more SMs."""
+    if fusion.is_merge:
+        return Const(MERGE_TILE)
+    if fusion.has_loops and not taps_of(fusion):
+        return 2 * gpu.tile
+    work = likely_points(dict.fromkeys((*fusion.grid, *tiling.footprints[0])), fusion)
+    return minimum(gpu.tile, maximum(_SMALL_TILE, work // (2 * gpu.sms)))
+
+
+def _along_memory(
+    room: Formula, index: Index, later: list[Index], fusion: Fusion, tiling: Tiling
+) -> tuple[Formula, ...]:
+    narrow, medium, length = minimum(room, _NARROW), minimum(room, _MEDIUM), likely_points([index], fusion)
+    if tiling.contiguous.intersection(later):  # a transpose
+        return (narrow,)
+    if (column := column_length(fusion, tiling)) is not None and not taps_of(fusion):
+        if not fusion.has_loops:
+            return maximum(room, MERGE_WIDTH), maximum(room, _NARROW), where(column <= MOST_POINTS, gpu.tile // 2, room)
+        return where(column > _SHORT_COLUMN, medium, minimum(room, gpu.tile // 2)), narrow, minimum(room, gpu.tile)
+    if any(_is_shared(index, other, fusion) for other in later if other in fusion.grid) and _has_many_loads(fusion):
+        return room, medium, narrow if index in fusion.grid else minimum(room, _SHARING_ROWS)
+    if index not in fusion.grid:  # with one large program on each SM, rows that are read again are still in L2
+        return room, *(where(length > _EASY_ROW, each, room) for each in _LONG_TILES[: 1 + rereads(fusion)])
+    strides = (
+        stride_of(each.tensor, len(each.subscripts) - 1)
+        for each in largest_loads(fusion)
+        if each.subscripts and not each.tensor.optional
+    )
+    is_transposed = build.any_of(each > 1 for each in strides)
+    is_wasteful = 4 * length < 3 * fit(length, room) * cdiv(length, fit(length, room))
+    return (room, where(is_transposed | is_wasteful, narrow, room)) if later else (room,)
+
+
+def _across_memory(
+    room: Formula, small: Formula, index: Index, later: list[Index], fusion: Fusion, tiles: Tiles
+) -> tuple[Formula, ...]:
+    """`small` is the room in a tile that one warp can take, whose reductions need no barriers."""
+    if fusion.has_loops and index in fusion.grid and not (extents.split_loops(fusion) and later):
         others = extents.likely_tiles((each for each in grid_rows(fusion) if each is not index), fusion, tiles)
-        return minimum(room, build.length(index) * others // (2 * gpu.sms))
-    if (column := column_length(fusion, tiling)) is None:
-        return room
-    if not fusion.has_loops:
-        least = where(column <= _THREADS_COLUMN, gpu.tile // 2, MERGE_WIDTH)
-        return maximum(room, least) if index in tiling.contiguous else room
-    # Each thread adds up a short column alone. A long one is cut among the warps, in narrower tiles.
-    if index not in fusion.grid:
-        return where(column > _SHORT_COLUMN, room, 1)
-    return minimum(room, where(column > _SHORT_COLUMN, 4 * _TRANSPOSE_EDGE, gpu.tile // 2))
+        room, small = (minimum(each, build.length(index) * others // (2 * gpu.sms)) for each in (room, small))
+    limits = [room, small] if fusion.reducers else [room]
+    if any(_is_shared(index, other, fusion) for other in later):
+        limits.append(room // _SHARING_ROWS)
+    elif any(index not in load.reach and not load.reach.isdisjoint(tiles) for load in fusion.loads) and _has_many_loads(
+        fusion
+    ):
+        limits.append(4 * room)
+    return tuple(limits)
+
+
+def _is_shared(index: Index, by: Index, fusion: Fusion) -> bool:
+    """Whether the points of one index share a load along the other."""
+    return any(index in load.reach and by not in load.reach for load in fusion.loads)
+
+
+def _has_many_loads(fusion: Fusion) -> bool:
+    """Whether the loads that a tile's rows share may cost more than their own, as in a gather or a matmul."""
+    rows = set(grid_rows(fusion))
+    shared = [load for load in fusion.loads if load.reach and not rows <= load.reach]
+    is_gathered = any(each.axes and not isinstance(each, Index) for load in shared for each in load.subscripts[-1:])
+    return bool(shared) and (is_gathered or bool(taps_of(fusion)) or any(len(load.subscripts) > 1 for load in shared))
 
 
 def _rows_that_share_a_load(fusion: Fusion) -> list[Index]:
@@ -65,48 +115,43 @@ def _rows_that_share_a_load(fusion: Fusion) -> list[Index]:
     return [index for index in grid_rows(fusion) if any(index not in load.reach for load in largest_loads(fusion))]
 
 
-def default_warps(launch: Launch) -> Formula:
+def warp_counts(launch: Launch) -> tuple[Formula, ...]:
+    """A thread takes 16 elements, or fewer in a small tile. With more, a reduction crosses fewer warps."""
     usual = fit(16, maximum(ELEMENTS // 512, minimum(ELEMENTS // 128, 4)))
-    if launch.fusion.has_loops:
-        return usual
-    vector = _gemv_index(launch.fusion)
-    if (column := column_length(launch.fusion, launch.tiling)) is not None:
-        return minimum(usual, where(column <= _THREADS_COLUMN, 4, 16 if vector is None else maximum(column // 32, 4)))
-    if vector is None:
-        return usual
-    # Triton would lay the tile out as it does the vector, thinly across the warps, and reduce it through them all.
-    is_thin = (launch.tiles[vector] >= 128) & (launch.tiles[vector] <= 512) & equal(ELEMENTS, 2048)
-    return where(equal(gpu.warp_size, 32) & is_thin, 1, usual)
-
-
-def _gemv_index(fusion: Fusion) -> Index | None:
-    """The index of a reducer over one matrix and a vector that its rows share."""
-    matrices = set(largest_loads(fusion))
-    for reducer in fusion.reducers if len(matrices) == 1 else ():
-        loads = {load for load in loads_in(reducer.body) if load.reach.issuperset(reducer.indices)}
-        if len(reducer.indices) == 1 and matrices < loads:
-            return reducer.indices[0]
-    return None
+    if not launch.fusion.reducers and not _has_many_loads(launch.fusion):
+        return (usual,)
+    return usual, fit(32, ELEMENTS // 1024), where(ELEMENTS >= _EASY_ROW, fit(32, ELEMENTS // 2048), usual)
 
 
 def when_preferred(arrangement: Arrangement, launches: list[Launch]) -> Formula:
-    """When an untuned call should take the variant, if it has taken none of those before it."""
-    first = launches[0].fusion
-    columns = [length for each in launches if (length := column_length(each.fusion, each.tiling)) is not None]
-    rows_fit = extents.held_elements(launches, with_parts=False) <= _LONGEST_HELD_ROW  # no knob is set yet
-    match arrangement.name, arrangement.has_looped_rival:
-        case "row", True if len(columns) == len(launches):
-            # A loop down the columns is as quick, unless it would have to read them again to write them.
-            fusions = (launch.fusion for launch in launches)
-            rereads = any(fusion.held.intersection(each.indices) for fusion in fusions for each in fusion.equations)
-            return largest(columns) <= _LONGEST_HELD_COLUMN if rereads else FALSE
-        case "columns", True if grid_rows(first):
-            # Where programs can divide up the columns, a short one is not worth a merge.
-            return rows_fit & (build.product(map(build.length, extents.split_loops(first))) > _SHORT_COLUMN)
-        case "row" | "columns", _:
-            return rows_fit
-        case "split", True:
+    """When the variant has a chance of the least estimate. Leaving it out elsewhere only spares the search."""
+    is_awkward = (~divides(fit(_NARROW, maximum(16, 2 * run[-1].hi - 1)), run[-1].hi) for run in arrangement.runs)
+    return _has_a_chance(arrangement, launches) & (build.any_of(is_awkward) if arrangement.runs else TRUE)
+
+
+def _has_a_chance(arrangement: Arrangement, launches: list[Launch]) -> Formula:
+    name, rivals, last = arrangement.name.removesuffix("_flat"), arrangement.rivals, launches[-1]
+    if "tokens" in rivals and not name.startswith("tokens"):
+        return FALSE
+    held = extents.held_elements(launches, with_parts=False)  # no knob is set yet
+    match name:
+        case "row" | "tokens_row" | "columns" if "looped" not in rivals:
+            return held <= _LONGEST_HELD_ROW
+        case "row" if any(each.fusion.held.intersection(taps_of(each.fusion)) for each in launches):
+            return FALSE
+        case "row" if (column := column_length(last.fusion, last.tiling)) is not None:
+            return column <= _LONGEST_HELD_COLUMN
+        case "row" | "tokens_row" | "columns":
+            return held <= _LONGEST_HELD_ROW
+        case "split" if "looped" in rivals:
             return _when_to_split(launches)
+        case "looped" if "row" in rivals and not taps_of(last.fusion) and not _has_many_loads(last.fusion):
+            looped = [index for index in last.fusion.indices if index not in last.fusion.grid]
+            if column_length(last.fusion, last.tiling) is None and all(index.is_rectangular for index in looped):
+                return (
+                    largest(likely_points(set(each) & set(looped), last.fusion) for each in last.tiling.footprints)
+                    > _EASY_ROW
+                )
     return TRUE
 
 
@@ -117,6 +162,6 @@ def _when_to_split(launches: list[Launch]) -> Formula:
         rows = [index for index in rows if all(index in launch.fusion.grid for launch in launches)]
         long = [index for index in grid_rows(fusion) if index not in rows]
     # One program takes one row of a contiguous reduction, but many columns of a strided one.
-    programs = extents.likely_tiles(rows, fusion, dict.fromkeys(contiguous, Const(MERGE_WIDTH)))
-    limit = _LONGEST_HELD_ROW if contiguous.intersection(long) else _LONGEST_UNSPLIT_COLUMN
-    return (programs < 4 * gpu.sms) & (likely_points(long, fusion) > limit)
+    programs = extents.likely_tiles(rows, fusion, dict.fromkeys(contiguous, Const(_MEDIUM)))
+    is_row = column_length(fusion, launches[0].tiling) is None and set(long) >= contiguous
+    return (programs < 4 * gpu.sms) & (likely_points(long, fusion) > (_EASY_ROW if is_row else _LONGEST_UNSPLIT_COLUMN))

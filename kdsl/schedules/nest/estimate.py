@@ -1,235 +1,225 @@
-"""The time of a loop nest's launch: the greatest of its times in DRAM, in the caches, in issue slots and in waiting."""
+"""The time of a loop nest's launch, from its times in DRAM, in the caches, in issue slots and in waiting."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from functools import cached_property
 
 from kdsl.analysis.contraction import is_matmul
 from kdsl.cost.instructions import instructions
 from kdsl.cost.model import Estimate, Limit, fitted, in_microseconds, overlapped, rate
 from kdsl.schedules.nest import traffic
-from kdsl.schedules.nest.extents import footprints, largest_loads, loop_steps, tile_fill
-from kdsl.schedules.nest.loops import Block, build_nest, computed_in
-from kdsl.schedules.nest.traffic import if_present
-from kdsl.schedules.plan import BoundsCheck, Launch
+from kdsl.schedules.nest.extents import largest_loads, longest_to_typical, loop_steps
+from kdsl.schedules.nest.levels import Level, levels_of
+from kdsl.schedules.nest.taps import taps_of, unrolled_steps
+from kdsl.schedules.nest.threads import Threads
+from kdsl.schedules.nest.traffic import if_present, vector_length
+from kdsl.schedules.plan import Launch
 from kdsl.semantics import build
-from kdsl.semantics.expr import F32, Expr, Index, Load, Reduce, Tensor
-from kdsl.semantics.formula import Formula, cdiv, config, gpu, largest, maximum, minimum, type_bytes, where
+from kdsl.semantics.expr import ONE, ZERO, Expr, Index, Load, Reduce, Tensor
+from kdsl.semantics.formula import Formula, cdiv, config, equal, gpu, largest, maximum, minimum, type_bytes, where
 from kdsl.semantics.guards import when_used
 
-_MOST_PROGRAMS = 32  # that an SM holds
+_MOST_PROGRAMS, _SCHEDULERS = 32, 4  # of an SM
 _MOST_REGISTERS, _BASE_REGISTERS = 255, 16  # of a thread
-_SCHEDULERS = 4  # of an SM
+_FOR_EACH_TERM = {"sum_of_exp": 8, "first_at_max": 6, "deviations": 5, "count": 0}  # instructions, if not 2
 
 
-def with_estimate(launch: Launch) -> Launch:
-    return replace(launch, estimate=_Model(launch).estimate())
-
-
-@dataclass(frozen=True)
-class _Level:
-    """The work that is done once in each step of these loops."""
-
-    loops: tuple[Index, ...]
-    nodes: list[Expr]
-    stores: list[Load]
-    results: list[Reduce]  # those that are reduced across lanes here
-    carried: list[Reduce]  # those that take in a tile here
-
-    @property
-    def loads(self) -> list[Load]:
-        return [node for node in self.nodes if isinstance(node, Load)]
-
-
-def _levels(
-    block: Block, launch: Launch, around: tuple[_Level, ...] = (), index: Index | None = None
-) -> Iterator[_Level]:
-    """A node belongs to the innermost loop that it varies in, since it is hoisted out of the others."""
-    fusion, loops = launch.fusion, (*around[-1].loops, index) if index else ()
-    stores = [each.destination for each in block.stores if not isinstance(each, BoundsCheck)]
-    finished = [reducer for loop in block.loops for reducer in loop.reducers]
-    levels = (*around, own := _Level(loops, [], stores, finished, list(block.updates)))
-    for node in computed_in(block, fusion):
-        level = next(each for each in reversed(levels) if not each.loops or each.loops[-1] in node.reach)
-        if node not in level.nodes and not (isinstance(node, Reduce) and fusion.looped(node)):
-            level.nodes.append(node)
-            level.results.extend([node] if isinstance(node, Reduce) else [])
-    for loop in block.loops:
-        yield from _levels(loop.body, launch, levels, loop.index)
-    yield own
+def with_estimate(launch: Launch, read_before: Collection[Tensor] = ()) -> Launch:
+    """`read_before` are the tensors that the variant's earlier launches read, and so may have left in L2."""
+    return replace(launch, estimate=_Model(launch, read_before).estimate())
 
 
 class _Model:
-    """Amounts are for one program, and times in cycles, unless they say otherwise."""
+    """Amounts are for one program, and times are in cycles, unless they say otherwise."""
 
-    def __init__(self, launch: Launch) -> None:
-        self.launch, self.fusion = launch, launch.fusion
-        self.levels = list(_levels(build_nest(launch.fusion), launch))
+    def __init__(self, launch: Launch, read_before: Collection[Tensor]) -> None:
+        self.launch, self.fusion, self.read_before = launch, launch.fusion, read_before
+        self.levels, self.threads, self.taps = levels_of(launch.fusion), Threads(launch), taps_of(launch.fusion)
         self.uses = when_used(launch.fusion.equations, lambda node: instructions(node) > 1, longest=0)
-        self.threads = launch.warps * gpu.warp_size
         self.programs = build.product(map(launch.tile_count, launch.fusion.grid))
         self.per_sm = cdiv(self.programs, gpu.sms)
 
     def estimate(self) -> Estimate:
-        matmul = next(filter(is_matmul, self.fusion.reducers), None)
-        largest_load = next(iter(largest_loads(self.fusion)), None)
-        issue = self.per_sm * self.threads * self.instructions * fitted.nest_issue / rate.lanes
-        limits = (
-            Limit("it moves more bytes than the kernel's arguments have", self.dram_bytes / rate.memory, largest_load),
-            Limit(
-                "its tiles read memory in short runs, or read it many times",
-                in_microseconds(self.per_sm * self.cache_bytes / fitted.nest_cache_bytes),
-                largest_load,
-            ),
-            Limit(
-                "a matmul misses the tensor cores" if matmul else "it needs many instructions for each element",
-                in_microseconds(issue),
-                matmul,
-            ),
-            Limit(
-                "too few loads are in flight, since its programs are few or run long loops",
-                in_microseconds(maximum(self.per_sm / self.resident, 1) * self.latency),
-                next(iter(self.fusion.reducers), None),
-            ),
-            Limit("it has very many small programs", in_microseconds(self.programs * fitted.nest_dispatch)),
-        )
+        limits = tuple(self.limits())
         fixed = in_microseconds(fitted.nest_launch + fitted.nest_warp_start * self.launch.warps)
-        return Estimate(fixed + overlapped(*(each.microseconds for each in limits)), limits)
+        dram, *on_chip = (each.microseconds for each in limits)
+        return Estimate(fixed + overlapped(dram, *on_chip) + fitted.nest_not_overlapped * build.total(on_chip), limits)
 
-    def steps(self, level: _Level) -> Formula:
+    def limits(self) -> Iterator[Limit]:
+        load, reducer = (next(iter(each), None) for each in (largest_loads(self.fusion), self.fusion.reducers))
+        yield Limit("it moves more bytes than its arguments have", self.dram_bytes / rate.memory, load)
+        caches = in_microseconds(self.per_sm * self.cache_time)
+        yield Limit("its tiles read or write memory in short runs, or read it many times", caches, load)
+        issue = in_microseconds(self.per_sm * self.threads.count * self.instructions / rate.lanes)
+        matmul = next(filter(is_matmul, self.fusion.reducers), None)
+        cause = "a matmul misses the tensor cores" if matmul else "it needs many instructions for each element"
+        yield Limit(cause, issue, matmul)
+        loops = dict.fromkeys(index for level in self.levels for index in level.loops)
+        waves = maximum(self.per_sm / self.resident, largest(map(longest_to_typical, loops)))
+        cause = "too few loads are in flight, since its programs are few or run long loops"
+        # The first loads find their data prefetched, and the GPU idle. The others queue.
+        queueing = maximum(waves * self.round_trips - 1, 0) * fitted.nest_queueing
+        yield Limit(cause, in_microseconds(waves * self.latency + queueing), reducer)
+        yield Limit("it has very many small programs", in_microseconds(self.programs * fitted.nest_dispatch))
+
+    def steps(self, level: Level) -> Formula:
         return build.product(loop_steps(index, self.launch) for index in level.loops)
 
-    def tiled(self, indices: Iterable[Index]) -> list[Index]:
-        wanted = set(indices)
-        return [index for index in self.launch.tiling.dimensions if index in wanted]
+    def in_all_steps(self, amount: Callable[[Level], Formula]) -> Formula:
+        return build.total(self.steps(level) * amount(level) for level in self.levels)
 
-    def elements(self, indices: Iterable[Index]) -> Formula:
-        return build.product(self.launch.tiles[index] for index in self.tiled(indices))
-
-    def per_thread(self, indices: Iterable[Index]) -> Formula:
-        return cdiv(self.elements(indices), self.threads)
-
-    def over_levels(self, amounts: Iterable[Formula]) -> Formula:
-        return build.total(self.steps(level) * each for level, each in zip(self.levels, amounts, strict=True))
+    def stages(self, level: Level) -> Formula:
+        """Triton pipelines an innermost loop's loads if they are of four bytes or more."""
+        is_innermost = level.loops and not any(other.loops[:-1] == level.loops for other in self.levels)
+        if not is_innermost or not level.loads or "stages" not in self.launch.knobs:
+            return ONE
+        return where(self.threads.vector > 1, config.stages, 1)
 
     @cached_property
     def registers(self) -> Formula:
-        """Of a thread: its share of the tiles that are loaded or carried at one time."""
+        """Of a thread: its share of the tiles that are loaded or carried at one time. A vector stays packed."""
 
-        def live(level: _Level) -> Formula:
-            loaded = build.total(if_present(each.tensor, self.per_thread(each.reach)) for each in level.loads)
-            carried = build.total(self.per_thread((*each.reach, *each.indices)) for each in level.carried)
-            return fitted.nest_registers * loaded + carried
+        def loaded(load: Load) -> Formula:
+            packed = type_bytes(load.tensor.element) / 4
+            each = where(vector_length(load, self.launch) > 1, packed, fitted.nest_scalar_registers)
+            return if_present(load.tensor, each * self.threads.share(load.reach))
+
+        def live(level: Level) -> Formula:
+            carried = build.total(self.threads.share(_span(each)) for each in level.carried)
+            widest = largest(self.threads.share(each.reach) for each in level.accesses)
+            return build.total(map(loaded, level.loads)) + carried + fitted.nest_registers * widest
 
         *inner, top = map(live, self.levels)
         return _BASE_REGISTERS + top + largest(inner)
 
     @cached_property
     def kept_registers(self) -> Formula:
-        return minimum(self.registers, _MOST_REGISTERS, rate.registers / self.threads)
+        return minimum(self.registers, _MOST_REGISTERS, rate.registers / self.threads.count)
 
     @cached_property
     def resident(self) -> Formula:
         """The programs that share an SM."""
-        by_registers = rate.registers // (self.kept_registers * self.threads)
-        return maximum(minimum(by_registers, rate.threads // self.threads, _MOST_PROGRAMS), 1)
+        threads = minimum(rate.registers / self.kept_registers, rate.threads)
+        buffers = largest((self.stages(level) - 1) * self.loaded_bytes(level) for level in self.levels)
+        return maximum(minimum(threads / self.threads.count, gpu.shared_bytes / maximum(buffers, 1), _MOST_PROGRAMS), 1)
 
-    def moved_bytes(self, access: Load) -> Formula:
-        fill = build.product(tile_fill(index, self.launch) for index in self.tiled(access.reach))
-        return fill * type_bytes(access.tensor.element) * traffic.sector_waste(access, self.launch)
+    def loaded_bytes(self, level: Level) -> Formula:
+        return build.total(if_present(each.tensor, traffic.tile_bytes(each, self.launch)) for each in level.loads)
 
     @cached_property
-    def cache_bytes(self) -> Formula:
-        moved = self.over_levels(
-            build.total(if_present(each.tensor, self.moved_bytes(each)) for each in (*level.loads, *level.stores))
-            for level in self.levels
+    def cache_time(self) -> Formula:
+        """Each run of neighbouring elements is a request of its own, which costs as much as some more bytes."""
+
+        def cost(access: Load, overhead: Formula) -> Formula:
+            run = traffic.run_bytes(access, self.launch)
+            return if_present(access.tensor, traffic.tile_bytes(access, self.launch) * (1 + overhead / run))
+
+        def in_level(level: Level) -> Formula:
+            loads = (cost(each, fitted.nest_load_run) * self.miss_share(each) for each in level.loads)
+            return build.total((*loads, *(cost(each, fitted.nest_store_run) for each in level.stores)))
+
+        spilled = (self.registers - self.kept_registers) * self.threads.count * largest(map(self.steps, self.levels))
+        return (self.in_all_steps(in_level) + fitted.nest_spill_bytes * spilled) / fitted.nest_sm_bytes
+
+    def miss_share(self, load: Load) -> Formula:
+        """What a load costs beside one from L2. Windows that overlap, and small tensors that are shared, hit in L1."""
+        if traffic.overlaps_others(load, self.fusion):
+            return fitted.nest_l1_hit
+        if load.reach.issuperset(self.fusion.grid):
+            return ONE
+        return where(
+            traffic.distinct_bytes(load.tensor, [load], self.fusion) <= gpu.shared_bytes // 2, fitted.nest_l1_hit, 1
         )
-        spilled = (self.registers - self.kept_registers) * self.threads * largest(map(self.steps, self.levels))
-        return moved + fitted.nest_spill_bytes * spilled
 
     @cached_property
     def dram_bytes(self) -> Formula:
-        """Of all the programs. Scratch that fits stays in L2, and so does a row that is soon read again."""
-        loads = [load for level in self.levels for load in level.loads]
-        stores = [store for level in self.levels for store in level.stores]
-        room, total = fitted.nest_l2_share * rate.l2_bytes, []
-        for accesses in (loads, stores):
-            by_tensor: dict[Tensor, list[Load]] = {}
-            for access in accesses:
-                by_tensor.setdefault(access.tensor, []).append(access)
-            for tensor, own in by_tensor.items():
-                distinct = traffic.distinct_bytes(tensor, dict.fromkeys(own), self.fusion)
-                moved = maximum(distinct - room, 0) if tensor.role == "scratch" else distinct
-                if passes := max(map(own.count, own)) - 1:
-                    under_way = distinct * minimum(self.resident / self.per_sm, 1)
-                    moved += passes * distinct * maximum(1 - room / under_way, 0)
-                total.append(if_present(tensor, moved))
-        return fitted.nest_dram * build.total(total)
+        """Of all the programs. What fits in L2 stays there: scratch, and what is soon read again."""
+        room = fitted.nest_l2_share * rate.l2_bytes
+
+        def moved(tensor: Tensor, accesses: list[Load]) -> Formula:
+            own = [each for each in accesses if each.tensor == tensor]
+            distinct = traffic.distinct_bytes(tensor, dict.fromkeys(own), self.fusion)
+            is_cached = tensor.role == "scratch" or tensor in self.read_before
+            first = distinct * _missed(room, distinct) if is_cached else distinct
+            if not (later_passes := max(map(own.count, own)) - 1):
+                return first
+            return first + later_passes * distinct * _missed(room, distinct * minimum(self.resident / self.per_sm, 1))
+
+        def of(accesses: list[Load]) -> Formula:
+            tensors = dict.fromkeys(each.tensor for each in accesses)
+            return build.total(if_present(tensor, moved(tensor, accesses)) for tensor in tensors)
+
+        loads = [each for level in self.levels for each in level.loads]
+        return fitted.nest_dram * (of(loads) + of([each for level in self.levels for each in level.stores]))
 
     @cached_property
     def instructions(self) -> Formula:
         """Of a thread."""
-        return fitted.nest_prologue + self.over_levels(map(self.instructions_in, self.levels))
+        return fitted.nest_prologue + self.in_all_steps(self.instructions_in)
 
-    def instructions_in(self, level: _Level) -> Formula:
-        counts: dict[Formula, Counter[Formula]] = {}  # by the elements of a thread, then by the options that need them
+    def instructions_in(self, level: Level) -> Formula:
+        counts: dict[Formula, Counter[Formula]] = {}  # by a thread's elements, then by the options that need them
         for node in (*level.nodes, *level.carried):
-            indices, count = (
-                (node.reach.union(node.indices), _per_term(node))
-                if isinstance(node, Reduce)
-                else (node.reach, instructions(node))
-            )
             options = build.all_of(each for each in self.uses.get(node, ()) if each.is_static)
-            counts.setdefault(self.per_thread(indices), Counter())[options] += count
-        accesses = build.total(
-            if_present(each.tensor, cdiv(self.per_thread(each.reach), traffic.vector_length(each, self.launch)))
-            for each in (*level.loads, *level.stores)
-        )
-        arithmetic = build.total(
-            elements * build.total(where(options, count, 0) for options, count in own.items())
-            for elements, own in counts.items()
-        )
-        shuffles = build.total(map(self.shuffles, level.results))
-        return arithmetic + fitted.nest_access * accesses + fitted.nest_shuffle * shuffles
+            count = _FOR_EACH_TERM.get(node.kind, 2) if isinstance(node, Reduce) else instructions(node)
+            counts.setdefault(self.threads.share(_span(node)), Counter())[options] += count
+        arithmetic = (share * build.total(where(*each, 0) for each in own.items()) for share, own in counts.items())
+        accesses = (if_present(each.tensor, self.access_instructions(each)) for each in level.accesses)
+        loop = fitted.nest_step / self.unrolled(level) if level.loops else ZERO
+        loop += where(self.stages(level) > 1, fitted.nest_staged * len(level.loads), 0)
+        reductions = build.total(map(self.reduction_instructions, level.results))
+        return fitted.nest_issue * build.total(arithmetic) + build.total(accesses) + reductions + loop
+
+    def access_instructions(self, access: Load) -> Formula:
+        """A tile whose vectors are not those of the largest goes through shared memory, to change its layout."""
+        share, vector = self.threads.share(access.reach), vector_length(access, self.launch)
+        count = fitted.nest_access * cdiv(share, vector)
+        if self.launch.peeling and access in self.launch.peeling.accesses:
+            count += where(self.launch.peeling.vector > 1, fitted.nest_peeled * share, 0)
+        if access in largest_loads(self.fusion)[:1] or not access.reach:
+            return count
+        own = minimum(vector, cdiv(traffic.tile_elements(access, self.launch), self.threads.count))
+        is_alike = equal(own, self.threads.vector) if traffic.runs_along_last(access, self.launch) else equal(own, 0)
+        return count + where(is_alike, 0, fitted.nest_conversion + fitted.nest_converted * share)
+
+    def reduction_instructions(self, reducer: Reduce) -> Formula:
+        """Shuffles within a warp, and then shared memory between warps."""
+        within, along = (self.threads.along(reducer.indices, each) for each in (gpu.warp_size, self.threads.count))
+        each = fitted.nest_shuffle * build.apply("log2", within) + where(along > within, fitted.nest_across_warps, 0)
+        return self.threads.share(reducer.reach) * each
+
+    def unrolled(self, level: Level) -> Formula:
+        return build.product(unrolled_steps(index, self.launch) or ONE for index in level.loops)
 
     @cached_property
-    def vector(self) -> Formula:
-        """The neighbouring elements that a thread has."""
-        loads = largest_loads(self.fusion)[:1]
-        widest = largest(if_present(each.tensor, traffic.vector_length(each, self.launch)) for each in loads)
-        share = cdiv(largest(footprints(self.launch.tiling, self.launch.tiles)), self.threads)
-        return maximum(minimum(widest, share), 1)
+    def round_trips(self) -> Formula:
+        """To memory, one after another."""
 
-    def threads_along(self, reducer: Reduce) -> Formula:
-        """Triton lays threads out from a tile's last dimension."""
-        dimensions, points = self.launch.tiling.dimensions, self.elements(reducer.indices)
-        last = max(dimensions[index] for index in reducer.indices)
-        inside = [index for index in self.tiled(reducer.reach) if dimensions[index] > last]
-        if not inside:
-            return minimum(self.threads, cdiv(points, self.vector))
-        return minimum(points, cdiv(self.threads * self.vector, self.elements(inside)))
+        def in_level(level: Level) -> Formula:
+            in_flight = self.unrolled(level) * (1 + fitted.nest_pipelined * (self.stages(level) - 1))
+            return max(map(traffic.dependent_loads, level.loads), default=0) / in_flight
 
-    def shuffles(self, reducer: Reduce) -> Formula:
-        along = self.threads_along(reducer)
-        return cdiv(self.elements(reducer.reach) * along, self.threads) * build.apply("log2", along)
+        return self.in_all_steps(in_level)
 
     @cached_property
     def latency(self) -> Formula:
         """Of a program that has an SM to itself."""
 
-        def waits(level: _Level) -> Formula:
-            trips = max(map(traffic.dependent_loads, level.loads), default=0)
-            wait = trips * fitted.nest_memory_latency
-            if level.loops and "stages" in self.launch.knobs:
-                wait = where(config.stages > 1, wait * fitted.nest_pipelined / (config.stages - 1), wait)
-            depth = build.total(build.apply("log2", self.threads_along(each)) for each in level.results)
-            return wait + fitted.nest_shuffle_latency * depth
+        def shuffles(level: Level) -> Formula:
+            return build.total(build.apply("log2", self.threads.along(each.indices)) for each in level.results)
 
+        waits = (
+            self.round_trips * fitted.nest_memory_latency + self.in_all_steps(shuffles) * fitted.nest_shuffle_latency
+        )
         issue = self.instructions * maximum(self.launch.warps / _SCHEDULERS, fitted.nest_instruction_latency)
-        return self.over_levels(map(waits, self.levels)) + issue + self.cache_bytes / fitted.nest_cache_bytes
+        return waits + issue + self.cache_time
 
 
-def _per_term(reducer: Reduce) -> int:
-    online = {"sum_of_exp": 12, "first_at_max": 6, "deviations": 6}
-    return online.get(reducer.kind, 1 if reducer.types == F32 else 2)
+def _span(node: Expr) -> frozenset[Index]:
+    return node.reach.union(node.indices) if isinstance(node, Reduce) else node.reach
+
+
+def _missed(room: Formula, used: Formula) -> Formula:
+    """The share of so many bytes that a cache has lost by the time that they are needed again."""
+    return maximum(1 - room / maximum(used, 1), 0)

@@ -4,12 +4,13 @@ from collections.abc import Iterable, Mapping
 
 from kdsl.schedules.plan import Fusion, Launch, Strided, Tiling, is_part
 from kdsl.semantics import build
-from kdsl.semantics.expr import ONE, Const, Index, Load, Term
-from kdsl.semantics.formula import Formula, cdiv, largest, maximum
+from kdsl.semantics.expr import ONE, ZERO, Const, Index, Load, Term
+from kdsl.semantics.formula import Formula, cdiv, divides, equal, largest, maximum, where
 from kdsl.transforms.segments import segments_of
 
 Tiles = Mapping[Index, Formula]
 ELEMENTS = Term("launch.elements")  # in a variant's largest tile
+_SHORTEST_TRIMMED, _USUAL_MULTIPLE = 1024, 64
 
 
 def grid_rows(fusion: Fusion) -> list[Index]:
@@ -23,7 +24,7 @@ def split_loops(fusion: Fusion) -> list[Index]:
 
 def likely_length(index: Index, accesses: Iterable[Load], guess: int = 128) -> Formula:
     """For a range that the host does not know, the size of the first dimension that the index addresses."""
-    if index.lo.is_static and index.hi.is_static:
+    if index.has_static_range:
         return build.length(index)
     sizes = (each.tensor.shape[each.subscripts.index(index)] for each in accesses if index in each.subscripts)
     return next(sizes, Const(guess))
@@ -44,9 +45,16 @@ def typical_length(index: Index, fusion: Fusion) -> Formula:
     return likely_length(index, fusion.accesses)
 
 
+def longest_to_typical(index: Index) -> Formula:
+    """How much longer than the average the longest segment is likely to be, as it is for lengths drawn at random."""
+    if (segments := segments_of(index)) is None:
+        return ONE
+    return 1 + build.apply("log", maximum(segments.count, 1)) / 2
+
+
 def loop_steps(index: Index, launch: Launch) -> Formula:
     """Of one program."""
-    tiles = cdiv(typical_length(index, launch.fusion), launch.tiles[index])
+    tiles = cdiv(typical_length(index, launch.fusion) + launch.margin(index), launch.tiles[index])
     return cdiv(tiles, index.part.hi) if isinstance(index, Strided) and isinstance(index.part, Index) else tiles
 
 
@@ -54,6 +62,20 @@ def tile_fill(index: Index, launch: Launch) -> Formula:
     """The lanes of an average tile that are in range."""
     length = maximum(typical_length(index, launch.fusion), 1)
     return build.as_float(length) if index in launch.fusion.held else length / cdiv(length, launch.tiles[index])
+
+
+def trims_its_tile(index: Index, launch: Launch) -> bool:
+    """Whether the index is a row that is held whole, and whose code knows how much of the tile it needs."""
+    return index in launch.fusion.held and index in launch.tiling.contiguous and index.lo is ZERO and not is_part(index)
+
+
+def covered_lanes(index: Index, launch: Launch) -> Formula:
+    """A held row of a model's usual width, such as 768 or 5120, takes only some eighths of its tile."""
+    tile, length = launch.tiles[index], build.length(index)
+    if not trims_its_tile(index, launch):
+        return tile
+    is_usual = (tile >= _SHORTEST_TRIMMED) & divides(_USUAL_MULTIPLE, length) & equal(launch.margin(index), 0)
+    return where(is_usual, cdiv(length, cdiv(tile, 8)) * cdiv(tile, 8), tile)
 
 
 def footprints(tiling: Tiling, tiles: Tiles) -> list[Formula]:

@@ -1,17 +1,22 @@
 """The search space of a map or reduce variant: its knobs, and which settings can run or are worth a try."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from kdsl.schedules.nest import extents
-from kdsl.schedules.nest.defaults import MERGE_TILE, MERGE_WIDTH, default_warps, tile_limit, when_preferred
+from kdsl.cost.model import rate
+from kdsl.schedules.nest import extents, traffic
+from kdsl.schedules.nest.defaults import MERGE_TILE, MERGE_WIDTH, tile_limits, warp_counts, when_preferred
 from kdsl.schedules.nest.estimate import with_estimate
 from kdsl.schedules.nest.extents import ELEMENTS, Tiles, footprints, likely_points, likely_tiles
 from kdsl.schedules.nest.fusion import holding
+from kdsl.schedules.nest.loops import build_nest, rereads
+from kdsl.schedules.nest.odd_rows import find_peeling
+from kdsl.schedules.nest.taps import taps_of
 from kdsl.schedules.nest.tiling import tile_fusion
 from kdsl.schedules.nest.variants import Arrangement
-from kdsl.schedules.plan import COST, THREADS, Fusion, KnobRange, Launch, Variant, is_part, knob_for
+from kdsl.schedules.plan import THREADS, Fusion, KnobRange, Launch, Variant, is_part, knob_for
 from kdsl.semantics import build, formula
-from kdsl.semantics.expr import Const, Index, Knob, Term
+from kdsl.semantics.expr import ONE, Const, Index, Knob, Tensor
 from kdsl.semantics.formula import Formula, config, equal, fit, gpu, largest, next_power_of_2, where
 from kdsl.semantics.kernel import Equation
 from kdsl.transforms.rewriter import Equations, Rewriter
@@ -27,25 +32,22 @@ _RESIDENT = 32768  # about as many as an SM's registers hold
 _PREFETCH_BYTES = 65536  # every target has this much shared memory
 
 OVERLAP_IS_LEGAL = gpu.pdl | equal(config.overlap, "none")
-_CROWDS = Term("launch.crowds")
 
 
 def make_variant(arrangement: Arrangement) -> Variant:
     space = _Space(arrangement.splits_batch)
-    launches = _with_early_merges([with_estimate(space.add_launch(each)) for each in arrangement.fusions])
+    launches = _with_early_merges(list(_estimated(map(space.add_launch, arrangement.fusions))))
     tuned = [launch for launch in launches if not launch.fusion.is_merge]
     merges = [launch for launch in launches if launch.fusion.is_merge]
     terms = {ELEMENTS: largest(each for launch in tuned for each in footprints(launch.tiling, launch.tiles))}
-    # Programs that start early crowd onto the first SMs to have room, which long loops pay for.
-    has_loops = any(launch.fusion.has_loops for launch in launches)
-    overlap = overlap_knob(bool(merges), "prefetch", default="late" if has_loops else where(_CROWDS, "late", "early"))
+    overlap = overlap_knob(bool(merges), "prefetch", default=where(_crowds(tuned[0]), "late", "prefetch"))
     return Variant(
         arrangement.name,
         arrangement.summary,
         launches,
         arrangement.scratch,
         (*space.knobs(tuned), overlap),
-        terms if has_loops else terms | _crowding(tuned[0]),
+        terms,
         (formula.maximum(ELEMENTS, extents.held_elements(merges)) <= _LARGEST_TILE, THREADS <= 1024, OVERLAP_IS_LEGAL),
         space.sensible(),
         preferred=when_preferred(arrangement, tuned),
@@ -96,13 +98,20 @@ class _Space:
     def add_launch(self, fusion: Fusion) -> Launch:
         fusion, tiling = tile_fusion(fusion)
         tiles = {index: next_power_of_2(build.length(index)) for index in tiling.dimensions if index in fusion.held}
-        for index in (index for index in tiling.dimensions if index not in fusion.held):  # innermost first
-            knob, length = knob_for("tile", index.name), likely_points([index], fusion)
-            default = fit(length, tile_limit(index, fusion, tiling, tiles))
-            tiles[index] = default if fusion.is_merge else knob
+        knobs = {index: knob_for("tile", index.name) for index in tiling.dimensions if index not in fusion.held}
+        if not fusion.is_merge:
+            tiles |= {index: knob for index, knob in knobs.items() if knob in self.counts}
+        for index, knob in knobs.items():  # innermost first
+            if index not in tiles:
+                length = extents.typical_length(index, fusion)
+                default, *others = dict.fromkeys(
+                    fit(length, each) for each in tile_limits(index, fusion, tiling, tiles)
+                )
+                tiles[index] = default if fusion.is_merge else knob
             if not fusion.is_merge:
-                self.counts.setdefault(knob, KnobRange(knob, _TILES, default))
-                self.lengths.setdefault(knob, []).append(length)
+                if knob not in self.counts:
+                    self.counts[knob] = KnobRange(knob, _TILES, default, alternatives=tuple(others))
+                self.lengths.setdefault(knob, []).append(likely_points([index], fusion))
         if fusion.is_merge:
             if not tiling.contiguous.isdisjoint(fusion.grid):
                 self.counts.setdefault(config.merge, KnobRange(config.merge, _MERGE_WIDTHS, Const(MERGE_WIDTH)))
@@ -111,7 +120,8 @@ class _Space:
         obeyed = {"cache"} | ({"stages"} if fusion.has_loops else set())
         if not fusion.reducers and len(tiling.contiguous.intersection(fusion.grid)) > 1:
             obeyed.add("order")
-        return Launch(fusion, tiling, tiles, config.warps, frozenset(obeyed))
+        launch = Launch(fusion, tiling, tiles, config.warps, frozenset(obeyed))
+        return replace(launch, peeling=find_peeling(launch))
 
     def add_splits(self, fusion: Fusion, tiles: Tiles) -> None:
         factors = [likely_tiles(extents.grid_rows(fusion), fusion, tiles)]
@@ -121,19 +131,27 @@ class _Space:
             knob, count = knob_for("split", index.name), likely_tiles([index], fusion, tiles)
             share = wanted // formula.maximum(build.product(dict.fromkeys(factors)), 1)
             self.split_limits.setdefault(knob, count)
-            self.counts.setdefault(knob, KnobRange(knob, _SPLITS, fit(count, share), splits_batch=self.splits_batch))
+            others = (fit(count, share // 2 if self.splits_batch else 4 * share),) if len(factors) == 1 else ()
+            split = KnobRange(knob, _SPLITS, fit(count, share), splits_batch=self.splits_batch, alternatives=others)
+            self.counts.setdefault(knob, split)
             factors.append(knob)
 
     def knobs(self, launches: list[Launch]) -> tuple[KnobRange, ...]:
         loads = max(1, *(len(extents.largest_loads(launch.fusion)) for launch in launches))
+        first, (warps, *other_warps) = launches[0], warp_counts(launches[0])
+        is_gather = max(map(traffic.dependent_loads, extents.largest_loads(first.fusion)), default=0) > 1
+        stages = ONE if is_gather or taps_of(first.fusion) else where(_PREFETCH_BYTES // (8 * loads) >= ELEMENTS, 3, 1)
+        is_column = extents.column_length(first.fusion, first.tiling) is not None
         optional = (
-            KnobRange(config.stages, (1, 2, 3, 4), where(_PREFETCH_BYTES // (8 * loads) >= ELEMENTS, 3, 1)),
-            KnobRange(config.cache, ("default", "stream", "bypass"), Const("default")),
+            KnobRange(
+                config.stages, (1, 2, 3, 4), stages, alternatives=(ONE,) if is_column and stages is not ONE else ()
+            ),
+            KnobRange(config.cache, ("default", "stream", "bypass"), _cache_policy(launches)),
             KnobRange(config.order, ("inner", "outer"), Const("inner")),
         )
         return (
             *self.counts.values(),
-            KnobRange(config.warps, (1, 2, 4, 8, 16, 32), default_warps(launches[0])),
+            KnobRange(config.warps, (1, 2, 4, 8, 16, 32), warps, alternatives=tuple(other_warps)),
             *(knob for knob in optional if any(knob.name in launch.knobs for launch in launches)),
         )
 
@@ -144,8 +162,15 @@ class _Space:
             formula.minimum(_SMALLEST_USEFUL_TILE, build.product(whole.values())) <= ELEMENTS,
             *(knob <= next_power_of_2(count) for knob, count in self.split_limits.items()),
             equal(config.warps, 1) | (2 * THREADS <= ELEMENTS),
-            ELEMENTS <= 64 * THREADS,
+            ELEMENTS <= 128 * THREADS,
         )
+
+
+def _estimated(launches: Iterable[Launch]) -> Iterator[Launch]:
+    read = set[Tensor]()
+    for launch in launches:
+        yield with_estimate(launch, read)
+        read = read.union(load.tensor for load in launch.fusion.loads)
 
 
 def _with_early_merges(launches: list[Launch]) -> tuple[Launch, ...]:
@@ -158,15 +183,24 @@ def _with_early_merges(launches: list[Launch]) -> tuple[Launch, ...]:
     return tuple(launches)
 
 
-def _crowding(first: Launch) -> dict[Term, Formula]:
-    """A grid that fits the GPU once but not twice lands unevenly, if it starts beside the call before it.
+def _crowds(first: Launch) -> Formula:
+    """Programs that start beside the call before crowd onto the first SMs to have room.
 
-    That costs about a third, and the estimate keeps an entry that starts early from being extended to such a shape.
+    Long loops pay for that, and so does a grid that fits the GPU once but not twice.
     """
     programs = likely_tiles(first.fusion.grid, first.fusion, first.tiles)
     elements = programs * largest(footprints(first.tiling, first.tiles))
-    is_early = equal(config.overlap, "early") | equal(config.overlap, "prefetch")
-    return {
-        _CROWDS: (elements > _RESIDENT // 2 * gpu.sms) & (elements <= _RESIDENT * gpu.sms),
-        COST: where(_CROWDS & is_early, 4, 3),
-    }
+    steps = largest(extents.loop_steps(loop.index, first) for loop in build_nest(first.fusion).loops)
+    return ((elements > _RESIDENT // 2 * gpu.sms) | (steps > 2)) & (elements <= _RESIDENT * gpu.sms)
+
+
+def _cache_policy(launches: list[Launch]) -> Formula:
+    """What is read for the last time makes way for a row that is read again, or for results that fit in L2."""
+    fusion, others = launches[0].fusion, launches[1:]
+    if not others and rereads(fusion):
+        return where(2 * gpu.tile < ELEMENTS, "bypass", "default")
+    tensors = [load.tensor for load in extents.largest_loads(fusion)]
+    if others or fusion.has_loops or taps_of(fusion) or len(tensors) > 2 * len(set(tensors)):
+        return Const("default")
+    written = (traffic.distinct_bytes(each.target, [each.destination], fusion) for each in fusion.equations)
+    return where(build.total(written) <= rate.l2_bytes, "stream", "default")

@@ -53,6 +53,12 @@ def build_nest(fusion: Fusion) -> Block:
     return _block(fusion, [_Task(equation, fusion.looped(equation)) for equation in fusion.equations], frozenset())
 
 
+def rereads(fusion: Fusion) -> bool:
+    """Whether one loop goes over an index that an earlier one has."""
+    indices = [loop.index for loop in build_nest(fusion).loops]
+    return len(set(indices)) < len(indices)
+
+
 def computed_in(block: Block, fusion: Fusion) -> list[Expr]:
     """The nodes of the block's own updates and stores, down to the results of loops."""
 

@@ -3,30 +3,29 @@
 from collections.abc import Iterable, Iterator
 
 from kdsl.schedules.nest import alignment
+from kdsl.schedules.nest.alignment import VECTOR_BYTES
 from kdsl.schedules.nest.extents import likely_points, tile_fill
+from kdsl.schedules.nest.taps import taps_of
 from kdsl.schedules.plan import Fusion, Launch
 from kdsl.schedules.tma import stride_of
 from kdsl.semantics import build
+from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import ONE, Index, Load, Tensor, loads_in
-from kdsl.semantics.formula import Formula, equal, largest, maximum, minimum, type_bytes, where
-from kdsl.transforms.scratch import scratch_strides
+from kdsl.semantics.formula import Formula, equal, host_call, largest, maximum, minimum, type_bytes, where
+from kdsl.semantics.polynomial import polynomial
 
-VECTOR_BYTES, SECTOR_BYTES = 16, 32
+_NEARBY = 4  # lanes such as `i // 2` or `2 * i` count as a run of this fraction of their tile
 
 
 def if_present(tensor: Tensor, amount: Formula) -> Formula:
     return where(alignment.when_present(tensor), amount, 0)
 
 
-def stride(tensor: Tensor, dimension: int) -> Formula:
-    is_packed = tensor.role in ("scratch", "output")
-    return scratch_strides(tensor)[dimension] if is_packed else stride_of(tensor, dimension)
-
-
 def distinct_bytes(tensor: Tensor, accesses: Iterable[Load], fusion: Fusion) -> Formula:
     """What the accesses touch, with each element counted once."""
     touched = (likely_points((each for each in fusion.indices if each in access.axes), fusion) for access in accesses)
-    return minimum(build.total(touched), build.product(tensor.shape)) * type_bytes(tensor.element)
+    elements = minimum(build.total(touched), build.product(tensor.shape))
+    return host_call("float", elements * type_bytes(tensor.element), type=ValueType.F32)
 
 
 def vector_length(access: Load, launch: Launch) -> Formula:
@@ -38,21 +37,54 @@ def vector_length(access: Load, launch: Launch) -> Formula:
         starts = alignment.common_multiple(alignment.row_starts(access.subscripts[dimension], index))
         multiple = minimum(where(seen < alignment.SEEN_BY_TRITON, hinted, seen), starts)
         widest = where(
-            equal(stride_of(tensor, dimension), 1), minimum(multiple, VECTOR_BYTES // type_bytes(tensor.element)), 1
+            equal(stride_of(tensor, dimension), 1),
+            minimum(multiple, VECTOR_BYTES // type_bytes(tensor.element)),
+            1,
         )
         lengths.append(minimum(widest, launch.tiles[index]))
+    if launch.peeling and access in launch.peeling.accesses:
+        lengths.append(minimum(launch.peeling.vector, VECTOR_BYTES // type_bytes(tensor.element)))
     return largest(lengths)
 
 
-def sector_waste(access: Load, launch: Launch) -> Formula:
-    """Caches move whole sectors, so a tile's short runs of neighbouring elements cost this many times their bytes."""
+def tile_elements(access: Load, launch: Launch) -> Formula:
+    return build.product(launch.tiles[index] for index in launch.tiling.dimensions if index in access.reach)
+
+
+def tile_bytes(access: Load, launch: Launch) -> Formula:
+    """Of the lanes that are in range."""
+    fills = (tile_fill(index, launch) for index in launch.tiling.dimensions if index in access.reach)
+    return build.product(fills) * type_bytes(access.tensor.element)
+
+
+def run_bytes(access: Load, launch: Launch) -> Formula:
+    """The length of the runs of neighbouring elements in a tile."""
     tensor, steps, runs = access.tensor, dict(_unit_steps(access, launch)), []
     for dimension, index in steps.items():
         run = tile_fill(index, launch)
         if (outer := steps.get(dimension - 1)) is not None:  # whole rows run on into the next
             run *= where(run >= stride_of(tensor, dimension - 1), tile_fill(outer, launch), 1)
         runs.append(where(equal(stride_of(tensor, dimension), 1), run, 1))
-    return maximum(SECTOR_BYTES / (largest(runs) * type_bytes(tensor.element)), 1)
+    for last in (
+        each for each in access.subscripts[-1:] if len(access.subscripts) - 1 not in steps and not loads_in(each)
+    ):
+        runs += [tile_fill(index, launch) / _NEARBY for index in launch.tiling.dimensions if index in last.axes]
+    return maximum(1, *runs) * type_bytes(tensor.element)
+
+
+def runs_along_last(access: Load, launch: Launch) -> bool:
+    """Whether the access runs along the tile's last dimension, if the tensor's own last is contiguous."""
+    index = alignment.lanes_along(access.subscripts[-1], launch) if access.subscripts else None
+    return index is not None and launch.tiling.dimensions[index] == launch.tiling.rank - 1
+
+
+def overlaps_others(load: Load, fusion: Fusion) -> bool:
+    """Whether it is a window that the next tap reads most of again, in a loop or written out."""
+    taps = set(taps_of(fusion))
+    slides = any(each.axes & taps and each.axes - taps and not loads_in(each) for each in load.subscripts)
+    first = next(each for each in fusion.loads if each.tensor == load.tensor and each.reach == load.reach)
+    shifts = (polynomial(own) - polynomial(other) for own, other in zip(load.subscripts, first.subscripts, strict=True))
+    return slides or (first is not load and not any(each.atoms for each in shifts))
 
 
 def dependent_loads(load: Load) -> int:

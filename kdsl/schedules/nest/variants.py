@@ -32,7 +32,7 @@ class Arrangement:
     summary: str
     fusions: tuple[Fusion, ...]
     scratch: tuple[Scratch, ...] = ()
-    has_looped_rival: bool = True  # false if "looped" is not offered, since it would read what it has overwritten
+    rivals: frozenset[str] = frozenset()  # those offered with it; "looped" is not, if it would read what it overwrote
     splits_batch: bool = False  # its programs share out whole rows, and split only the sums down the columns
     applies: Formula = TRUE
     runs: tuple[Run, ...] = ()  # the indices that it has flattened
@@ -42,9 +42,11 @@ def arrangements(equations: Equations, rewriter: Rewriter) -> list[Arrangement]:
     """In the order that an untuned call considers them. At least one holds nothing, and so suits any size."""
     offered = [each for each in _candidates(equations, rewriter) if is_race_free(each.fusions, rewriter.prover)]
     if any(each.name in ("tiled", "looped") for each in offered):
-        return [*filter(None, (_flat(each, rewriter) for each in offered)), *offered]
-    last = next((each for each in offered if each.name == "split"), None) or _snapshot(equations, rewriter)
-    return [replace(each, has_looped_rival=False) for each in (*(e for e in offered if e is not last), last)]
+        offered = [*filter(None, (_flat(each, rewriter) for each in offered)), *offered]
+    else:
+        last = next((each for each in offered if each.name == "split"), None) or _snapshot(equations, rewriter)
+        offered = [*(each for each in offered if each is not last), last]
+    return [replace(each, rivals=frozenset(other.name for other in offered)) for each in offered]
 
 
 def fallback_arrangement(equations: Equations, rewriter: Rewriter) -> Arrangement:

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from kdsl.analysis.operands import element_in_attention, is_always_given, stored_alternatives, stored_operand
 from kdsl.analysis.subscripts import steps_by_one
 from kdsl.cost.instructions import instructions
-from kdsl.schedules.nest.traffic import if_present, stride
+from kdsl.schedules.nest.traffic import if_present
 from kdsl.schedules.stream.alignment import is_wide
 from kdsl.schedules.stream.body import Stream
 from kdsl.schedules.stream.geometry import COLUMNS, ROWS, Tiles
+from kdsl.schedules.tma import stride_of
 from kdsl.semantics import build
 from kdsl.semantics.expr import (
     F32,
@@ -146,7 +147,7 @@ def score_traffic(stream: Stream) -> Traffic:
         if any(each.axes >= {stream.row, stream.column} for each in load.subscripts):  # a table, which stays in L1
             amounts = ZERO, Const(_FROM_L1), ZERO, ONE
         else:
-            is_dense = equal(stride(load.tensor, len(load.subscripts) - 1), 1)
+            is_dense = equal(stride_of(load.tensor, len(load.subscripts) - 1), 1)
             is_dense &= steps_by_one(load.subscripts[-1], stream.column)
             amounts = type_bytes(load.tensor.element), where(is_dense, 0, 1), ZERO, ONE
         total += Traffic(*(if_present(load.tensor, each) for each in amounts))

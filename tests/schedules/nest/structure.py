@@ -23,9 +23,9 @@ def default_launches(built, name):
         shape = [static.evaluate(size, values) for size in tensor.shape]
         inputs[tensor.name] = torch.empty(shape, dtype=TORCH_TYPES[tensor.element.name])  # never touched, so free
     bound = kernel.bind(kernel.arrange(inputs))
-    config = configs.default_config(kernel.variants, bound.values | H100)
+    config = configs.default_config(kernel.variants, bound.known | H100)
     variant = configs.variant_of(config, kernel.variants)
-    return config, plan_launches(kernel.signature, bound, variant, config, bound.values | H100)
+    return config, plan_launches(kernel.signature, bound, variant, config, bound.known | H100)
 
 
 def access_widths(step):

@@ -1,0 +1,154 @@
+"""Odd, short and ragged rows get wide accesses and even shares of the work, and still the right results."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from kdsl import reference
+from kdsl.runtime import configs
+from kdsl.tuning.checking import fault_of
+from tests.building import ROOT, on
+from tests.schedules import watching
+from tests.schedules.exercising import watched
+from tests.schedules.nest.structure import access_widths, default_launches
+
+LAYOUTS = (ROOT / "tests/schedules/nest/layouts.kspec").read_text(encoding="utf-8")
+
+
+def inputs_of(built, name, device, **values):
+    kernel = built.program.kernel(name)
+    case = reference.small_cases(kernel, 1)[0]
+    return on(device, reference.make_inputs(kernel, replace(case, values={**case.values, **values})))
+
+
+def check(built, name, inputs, device, variant, **knobs):
+    """Against the reference. Returns the launches' constants. A knob's `.` is written `_`."""
+    trial = built.trial(name, inputs)
+    pinned = {"variant": variant} | {knob.replace("_", ".", 1): value for knob, value in knobs.items()}
+    config = configs.with_defaults(configs.variant_of(pinned, trial.built.variants), pinned, trial.binding.known)
+    with watched(device):
+        assert fault_of(trial, config) is None
+    steps = trial.built.launches(trial.binding, config).steps
+    return [dict(zip(step.launch.function.arg_names, step.request.args, strict=True)) for step in steps]
+
+
+PEELED = [("row", {}), ("looped", {"tile_n": 512, "tile_m": 2}), ("split", {"tile_n": 512, "split_n": 2})]
+
+
+@pytest.mark.parametrize(("variant", "knobs"), PEELED)
+@pytest.mark.parametrize(("name", "width"), [("softmax", 1531), ("add_and_normalise", 1534)])
+def test_peeled_rows(build, device, name, width, variant, knobs):
+    """The last tile of a row holds from none to all of the lanes that its shift adds."""
+    built = build(LAYOUTS)
+    launches = check(built, name, inputs_of(built, name, device, M=5, N=width), device, variant, **knobs)
+    assert 8 in [each.get("PEEL") for each in launches]
+
+
+@pytest.mark.parametrize(("start", "stride"), [(1, 521), (0, 524)])
+def test_rows_are_not_peeled_if_the_tensors_miss_the_boundary_by_different_amounts(build, device, start, stride):
+    x = torch.randn(3 * stride + 1, dtype=torch.float16, device=device).as_strided((3, 521), (stride, 1), start)
+    (launch,) = check(build(LAYOUTS), "softmax", {"x": x}, device, "row")
+    assert launch["PEEL"] == 1
+
+
+def test_the_end_of_a_vector_is_peeled(build, device):
+    built = build(LAYOUTS)
+    (launch,) = check(built, "halve", inputs_of(built, "halve", device, N=1027), device, "tiled", tile_n=512)
+    assert launch["PEEL"] == 4
+
+
+@pytest.mark.parametrize(("width", "used"), [(640, 640), (576, 640), (600, 1024)])
+def test_a_held_row_of_a_usual_width_leaves_out_the_rest_of_its_tile(build, device, width, used):
+    built = build(LAYOUTS)
+    (launch,) = check(built, "softmax", inputs_of(built, "softmax", device, M=2, N=width), device, "row")
+    assert launch["USED_N"] == used
+
+
+@pytest.mark.parametrize("variant", ["split_flat", "split", "looped"])
+def test_group_norm_with_channels_last(build, device, variant):
+    built = build(LAYOUTS)
+    inputs = inputs_of(built, "group_norm", device, B=2, P=21, G=3, C=10)
+    check(built, "group_norm", inputs, device, variant, tile_p=4, split_p=4)
+
+
+@pytest.mark.parametrize("variant", ["split", "looped"])
+def test_a_variance_in_one_pass_does_not_cancel(build, device, variant):
+    x = 1e4 + torch.randn(37, 45, generator=torch.Generator().manual_seed(0))
+    x[0, 0], keep = -1e4, torch.arange(37 * 45).view(37, 45) % 3 > 0
+    keep[5] = False
+    trial = build(LAYOUTS).trial("variance", on(device, {"x": x, "keep": keep}))
+    pinned = {"variant": variant, "tile.m": 16, "tile.n": 16, "split.m": 2, "split.n": 2}
+    config = configs.with_defaults(configs.variant_of(pinned, trial.built.variants), pinned, trial.binding.known)
+    found = trial.run(config)
+    rows = torch.stack([row[kept].double().var(correction=0) for row, kept in zip(x, keep, strict=True) if kept.any()])
+    torch.testing.assert_close(found["rows"].cpu()[keep.any(1)], rows.float(), rtol=2e-3, atol=0)
+    torch.testing.assert_close(found["columns"].cpu(), x.double().var(0, correction=0).float(), rtol=2e-3, atol=0)
+    assert found["rows"][5] == 0
+
+
+def test_a_map_is_flat_only_over_contiguous_dimensions(build, device):
+    built = build(LAYOUTS)
+    inputs = inputs_of(built, "to_channels_last", device, B=2, C=5, H=3, W=7)
+    check(built, "to_channels_last", inputs, device, "flat")
+    cropped = inputs | {"x": torch.cat([inputs["x"]] * 2, 3)[..., :7]}
+    assert built.check("to_channels_last", cropped) == ["tiled"]
+
+
+@pytest.mark.parametrize(("name", "variant"), [("packed_softmax", "tokens"), ("packed_norm", "tokens_row")])
+@pytest.mark.parametrize("offsets", [[0], [0, 11], [0, 0, 3, 3, 4, 9, 9]])
+def test_each_token_finds_its_segment(build, device, name, variant, offsets):
+    built = build(LAYOUTS)
+    inputs = inputs_of(built, name, device, N=11, B=len(offsets) - 1)
+    inputs["cu"] = torch.tensor(offsets).to(inputs["cu"])
+    check(built, name, inputs, device, variant, tile_t=4)
+
+
+@pytest.mark.parametrize(
+    ("name", "variant"), [("padded_norm", "row"), ("padded_norm", "looped"), ("padded_scale", "tiled")]
+)
+def test_an_empty_tile_loads_nothing(build, device, name, variant, monkeypatch):
+    built = build(LAYOUTS)
+    inputs = inputs_of(built, name, device, M=9, N=5) | {"rows": torch.tensor(3, dtype=torch.int32, device=device)}
+    touched = []
+    monkeypatch.setattr(watching._Watcher, "load", lambda _, pointers, mask: touched.append(int(mask.data.sum())))
+    check(built, name, inputs, device, variant, tile_m=2)
+    if device == "cpu":  # beside the bound, only the three live rows are loaded
+        assert sum(each for each in touched if each > 1) == 3 * 5 * (2 if variant == "looped" else 1)
+
+
+@pytest.mark.parametrize("size", [1, 3, 5])
+def test_few_taps_are_unrolled(build, device, size):
+    built = build(LAYOUTS)
+    (launch,) = check(built, "blur", inputs_of(built, "blur", device, C=2, H=6, W=5, K=size), device, "looped")
+    assert launch["UNROLL_J"] == size
+
+
+WIDE = """
+kernel rows(x: bf16[M, N]) -> (y: bf16[M, N]):
+    y[m, n] = x[m, n] / sum(n: x[m, n])
+workload rows vocabulary:
+    M = 1024
+    N = 50257
+
+kernel heads(x: bf16[N, H, D]) -> (y: bf16[H, N, D]):
+    y[h, n, d] = x[n, h, d]
+workload heads of_72:
+    N = 4096
+    H = 16
+    D = 72
+
+kernel channels(x: bf16[B, C, H, W], scale: bf16[C]) -> (y: bf16[B, C, H, W]):
+    y[b, c, h, w] = x[b, c, h, w] * scale[c]
+workload channels of_49:
+    B = 256
+    C = 2048
+    H = 7
+    W = 7
+"""
+
+
+@pytest.mark.parametrize("name", ["rows", "heads", "channels"])
+def test_wide_accesses(build, name):
+    loads, stores = access_widths(default_launches(build(WIDE), name)[1].steps[-1])
+    assert (max(loads), max(stores)) == (16, 16)
