@@ -75,7 +75,9 @@ def align_rows(scope: Scope) -> None:
     scope.aligned_rows = accesses = row_accesses(scope.launch)
     for bound in row_bounds(accesses.values()):
         if not scope(bound).is_constexpr:
-            scope.define(bound, ops.hinted(f"aligned_{_word_for(scope, bound) or 'end'}", as_multiple(scope, scope(bound))))
+            scope.define(
+                bound, ops.hinted(f"aligned_{_word_for(scope, bound) or 'end'}", as_multiple(scope, scope(bound)))
+            )
 
 
 def as_multiple(scope: Scope, value: Value) -> Value:

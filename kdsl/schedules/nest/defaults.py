@@ -17,7 +17,7 @@ MERGE_TILE, MERGE_WIDTH = 4096, 32
 _SMALL_TILE = 512
 _NARROW, _MEDIUM = 64, 256  # along a contiguous index, of which the first is a cache line or two
 _SHARING_ROWS = 16
-_LONG_TILES = (16384, 32768)
+_LONG_TILES = (8192, 16384, 32768)
 _EASY_ROW, _LONGEST_HELD_ROW = 8192, 32768
 _SHORT_COLUMN, _LONGEST_UNSPLIT_COLUMN, _LONGEST_HELD_COLUMN = 16, 128, 512
 
@@ -66,7 +66,7 @@ def _along_memory(
     if any(_is_shared(index, other, fusion) for other in later if other in fusion.grid) and _has_many_loads(fusion):
         return room, medium, narrow if index in fusion.grid else minimum(room, _SHARING_ROWS)
     if index not in fusion.grid:  # with one large program on each SM, rows that are read again are still in L2
-        return room, *(where(length > _EASY_ROW, each, room) for each in _LONG_TILES[: 1 + rereads(fusion)])
+        return room, *(where(length > _EASY_ROW, each, room) for each in _LONG_TILES[: 3 if rereads(fusion) else 1])
     strides = (
         stride_of(each.tensor, len(each.subscripts) - 1)
         for each in largest_loads(fusion)

@@ -141,6 +141,8 @@ class _Space:
         first, (warps, *other_warps) = launches[0], warp_counts(launches[0])
         is_gather = max(map(traffic.dependent_loads, extents.largest_loads(first.fusion)), default=0) > 1
         stages = ONE if is_gather or taps_of(first.fusion) else where(_PREFETCH_BYTES // (8 * loads) >= ELEMENTS, 3, 1)
+        if first.peeling:  # pipelined, the masks of its ends would take most of the registers
+            stages = where(first.peeling.vector > 1, 1, stages)
         is_column = extents.column_length(first.fusion, first.tiling) is not None
         optional = (
             KnobRange(
